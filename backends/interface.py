@@ -1,0 +1,75 @@
+"""All that the runtime asks of a backend: limits, compile, buffers, launch."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from portalazy._compiler.target import Forced, Limits, Source
+
+# Each backend has its own types for these, and the runtime only passes them back.
+Buffer = Any
+Kernel = Any
+
+
+class GroupTooLarge(Exception):
+    """The compiled kernel cannot run in groups of the planned size. The runtime plans again."""
+
+    def __init__(self, largest: int) -> None:
+        super().__init__(f"this kernel runs in groups of at most {largest} work-items")
+        self.largest = largest
+
+
+class Queue(ABC):
+    """The buffers and launches of one call, in order. One thread uses it, inside one `with`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:  # noqa: B027 - most queues hold nothing to release
+        """Release the buffers. What `fetch` returned stays valid."""
+
+    @abstractmethod
+    def read(self, array: Any) -> Buffer:
+        """Let kernels read `array` in C order. It may be strided, unaligned, read-only or empty."""
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """Uninitialised memory for kernels to write, which `fetch` can return. It may be empty."""
+
+    @abstractmethod
+    def scratch(self, size: int) -> Buffer:
+        """`size` uninitialised bytes that are never fetched, aligned to 128."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
+        """Run 1 to 2**31 - 1 groups of the kernel. `work` estimates its arithmetic operations."""
+
+    @abstractmethod
+    def fetch(self, buffer: Buffer) -> Any:
+        """The array in a buffer from `allocate`, after the launches so far."""
+
+
+class Backend(ABC):
+    """One device. Making one is cheap: contexts and compilers start on first use. Threads share it."""
+
+    name: str  # cpu, opencl:N or cuda:N
+    description: str
+    dialect: str  # Its file in templates/, without the suffix.
+    limits: Limits
+    forced: Forced = Forced()
+
+    @abstractmethod
+    def compile(self, source: Source) -> Mapping[str, Kernel]:
+        """The source's kernels by name, through the disk cache. May raise `GroupTooLarge`."""
+
+    @abstractmethod
+    def queue(self) -> Queue:
+        """A queue that takes and returns NumPy arrays."""
+
+    def variant(self, limits: Limits | None = None, forced: Forced | None = None) -> Self:
+        """The same device, planned for with other limits or with some choices forced."""
+        other = copy.copy(self)
+        other.limits = limits or self.limits
+        other.forced = forced or self.forced
+        return other

@@ -1,0 +1,47 @@
+"""What the compiler knows about a device, and what it hands to the device's backend."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A device as the planner sees it. Made-up limits let a GPU's plans run on a CPU driver."""
+
+    is_gpu: bool
+    compute_units: int
+    simd_bytes: int  # The width of a vector register; 0 on a GPU, whose kernels are scalar.
+    max_group_size: int
+    local_bytes: int
+    argument_bytes: int  # For all of a kernel's arguments together.
+    max_allocation: int
+    float64: bool
+
+
+@dataclass(frozen=True)
+class Forced:
+    """Choices taken away from the planner, so that tests can reach any plan. None leaves a choice free."""
+
+    lanes: int | None = None  # Rows in one vector: 1, 2, 4, 8 or 16. CUDA has only 1.
+    unroll: int | None = None  # Vectors of rows per work-item.
+    group_size: int | None = None
+    tile: int | None = None  # Columns per tile.
+    stage: bool | None = None  # Whether column tiles are copied to local memory.
+    splits: int | None = None  # Pieces that the columns are cut into.
+    strips: int | None = None  # Groups that share out the row tiles of a sum over all pairs.
+    unroll_width: int | None = None  # Longer vector axes become loops.
+    private_bytes: int | None = None  # A work-item's arrays beyond this go to a workspace in global memory.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kernel of a source text."""
+
+    name: str
+    parameters: str  # A letter each, as in `struct`: P a buffer, q an int64, f a float, d a double.
+    group_size: int
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    entries: tuple[Entry, ...]

@@ -1,0 +1,1 @@
+"""The lazy tensor, apart from any one array library."""

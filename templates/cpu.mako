@@ -1,0 +1,61 @@
+## OpenCL C for a bare clang: no headers, no built-in functions and no runtime. A group is one work-item.
+<%def name="prelude(lanes, float64)">\
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#pragma OPENCL FP_CONTRACT OFF
+typedef char i8;
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long i64;
+typedef unsigned long ulong;
+% for element in ("int", "long", "float", "double"):
+#define as_${element}(x) __builtin_astype((x), ${element})
+% if lanes > 1:
+typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})));
+#define as_${element}${lanes}(x) __builtin_astype((x), ${element}${lanes})
+#define convert_${element}${lanes}(x) __builtin_convertvector((x), ${element}${lanes})
+% endif
+% endfor
+#define INLINE static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define TABLE __constant
+#define RESTRICT restrict
+#define GROUP_ID group_id
+#define ITEM_ID 0
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+</%def>
+
+## Not inlined, so that no arithmetic moves across the change of floating-point mode in its caller.
+<%def name="kernel(entry, parameters)">\
+static __attribute__((noinline)) void ${entry.name}(
+    const i64 group_id,
+    ${",\n    ".join(parameters)})\
+</%def>
+
+## Every thread calls run_<kernel> on the same block of arguments, and takes groups until none is left.
+<%def name="epilogue(entries)">\
+typedef union { GLOBAL void* P; i64 q; float f; double d; } argument;
+
+/* x86 takes a hundred cycles over each subnormal result, and narrow kernels produce many: flush them to zero. */
+#if defined(__x86_64__)
+#define FLUSH_SUBNORMALS() const uint mode = __builtin_ia32_stmxcsr(); __builtin_ia32_ldmxcsr(mode | 0x8000)
+#define RESTORE_MODE() __builtin_ia32_ldmxcsr(mode)
+#else
+#define FLUSH_SUBNORMALS()
+#define RESTORE_MODE()
+#endif
+% for entry in entries:
+
+__attribute__((visibility("default"))) void run_${entry.name}(argument* block)
+{
+    const i64 groups = block[1].q, step = block[2].q;
+    const argument* a = block + 3;
+    FLUSH_SUBNORMALS();
+    for (i64 first; (first = __sync_fetch_and_add(&block[0].q, step)) < groups;)
+        for (i64 group = first; group < first + step && group < groups; group++)
+            ${entry.name}(group, ${", ".join("a[%d].%s" % pair for pair in enumerate(entry.parameters))});
+    RESTORE_MODE();
+}
+% endfor
+</%def>

@@ -1,0 +1,27 @@
+## CUDA C++ for NVRTC, which has no headers. Kernels are scalar: `lanes` is always 1.
+<%def name="prelude(lanes, float64)">\
+typedef signed char i8;
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long i64;
+#define INLINE static __device__ __forceinline__
+#define GLOBAL
+#define LOCAL __shared__
+#define TABLE static __device__ const
+#define RESTRICT __restrict__
+#define GROUP_ID ((i64)blockIdx.x)
+#define ITEM_ID ((int)threadIdx.x)
+#define BARRIER() __syncthreads()
+#undef INFINITY
+#undef NAN
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+</%def>
+
+<%def name="kernel(entry, parameters)">\
+extern "C" __global__ void __launch_bounds__(${entry.group_size}) ${entry.name}(
+    ${",\n    ".join(parameters)})\
+</%def>
+
+<%def name="epilogue(entries)"></%def>

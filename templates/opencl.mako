@@ -1,0 +1,26 @@
+## OpenCL C 1.2, for a driver's compiler.
+<%def name="prelude(lanes, float64)">\
+% if float64:
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+% endif
+## Products are fused only where the source says so: a value must round alike in every kernel that computes it.
+#pragma OPENCL FP_CONTRACT OFF
+typedef char i8;
+typedef long i64;
+#define INLINE static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define LOCAL __local
+#define TABLE __constant
+#define RESTRICT restrict
+#define GROUP_ID ((i64)get_group_id(0))
+#define ITEM_ID ((int)get_local_id(0))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+</%def>
+
+<%def name="kernel(entry, parameters)">\
+__kernel __attribute__((reqd_work_group_size(${entry.group_size}, 1, 1)))
+void ${entry.name}(
+    ${",\n    ".join(parameters)})\
+</%def>
+
+<%def name="epilogue(entries)"></%def>

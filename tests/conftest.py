@@ -1,0 +1,19 @@
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    """Tests compile into a cache of their own, which parallel workers share."""
+    if "PORTALAZY_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="portalazy-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["PORTALAZY_CACHE_DIR"] = folder.name
+    os.environ.pop("PORTALAZY_DEVICE", None)
+
+
+@pytest.fixture(scope="session")
+def missing():
+    """Call with the reason when something that CI installs is absent: it skips here, and fails in CI."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
