@@ -1,0 +1,245 @@
+"""An OpenCL device's programs, buffers and launches. Importing this module imports pyopencl."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from portalazy._compiler.target import Entry, Limits, Source
+from portalazy.backends import cache as disk
+from portalazy.backends.interface import Backend, GroupTooLarge, Queue
+from portalazy.backends.survey import Survey
+
+_SCALARS = {"P": None, "q": np.int64, "f": np.float32, "d": np.float64}
+_SHARED_INPUT = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+_COPIED_INPUT = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+_SHARED_OUTPUT = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+# Integrated GPUs work in place only on memory that starts on a page and ends on a cache line.
+_PAGE_BYTES = 4096
+_LINE_BYTES = 64
+
+
+def is_gpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def shares_memory(device: cl.Device) -> bool:
+    try:
+        return bool(device.type & cl.device_type.CPU or device.host_unified_memory)
+    except cl.Error:  # The query is deprecated since OpenCL 2.0.
+        return False
+
+
+def _limits(device: cl.Device) -> Limits:
+    gpu = is_gpu(device)
+    lanes = max(device.native_vector_width_float, device.preferred_vector_width_float)
+    return Limits(
+        is_gpu=gpu,
+        compute_units=device.max_compute_units,
+        simd_bytes=0 if gpu else 4 * min(lanes, 16),
+        max_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        argument_bytes=device.max_parameter_size,
+        # Intel's GPUs address 4 GB of a buffer unless both it and the kernel are made with special flags.
+        max_allocation=min(device.max_mem_alloc_size, 2**32 - 2**13 if gpu and "Intel" in device.vendor else 2**63),
+        float64="cl_khr_fp64" in device.extensions.split(),
+    )
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    function: cl.Kernel
+    group_size: int
+    # Arguments are state of the kernel object, from when they are set until the launch is queued.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class _Connection:
+    """A device's context and command queue, made on first use and shared by the variants of its backend."""
+
+    def __init__(self, device: cl.Device, survey: Survey) -> None:
+        self._device = device
+        self._survey = survey
+        self._lock = threading.Lock()
+        self._opened: tuple[cl.Context, cl.CommandQueue] | None = None
+
+    def open(self) -> tuple[cl.Context, cl.CommandQueue]:
+        self._survey.refuse_forked_child()
+        if self._opened is None:
+            with self._lock:
+                if self._opened is None:
+                    context = cl.Context([self._device])
+                    self._opened = context, cl.CommandQueue(context)
+        return self._opened
+
+
+class OpenClBackend(Backend):
+    dialect = "opencl"
+
+    def __init__(self, index: int, device: cl.Device, survey: Survey) -> None:
+        platform = device.platform
+        kind = "GPU" if is_gpu(device) else "CPU" if device.type & cl.device_type.CPU else "accelerator"
+        self.name = f"opencl:{index}"
+        self.description = f"{device.name.strip()}, {device.vendor.strip()} {kind}, through {platform.name.strip()}"
+        self.limits = _limits(device)
+        self.zero_copy = shares_memory(device)
+        # PoCL compiles every kernel a second time when asked for its binary, and keeps a cache of its own.
+        self.caches_binaries = platform.name != "Portable Computing Language"
+        # Silent (-w), since some drivers print their warnings. No fast-math flag: they lose NaN and infinity.
+        self.options = "-cl-std=CL1.2 -w"
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        self._device = device
+        self._connection = _Connection(device, survey)
+
+    def compile(self, source: Source) -> Mapping[str, _Kernel]:
+        context, _ = self._connection.open()
+        largest = min(self._device.max_work_group_size, self._device.max_work_item_sizes[0])
+        if any(entry.group_size > largest for entry in source.entries):
+            raise GroupTooLarge(largest)  # Some compilers would reject the source outright.
+        program = self._program(context, source.text)
+        return {entry.name: self._kernel(program, entry) for entry in source.entries}
+
+    def queue(self) -> Queue:
+        return _Queue(self, *self._connection.open())
+
+    def _program(self, context: cl.Context, text: str) -> Any:
+        if not self.caches_binaries:
+            return self._build(context, text)
+        built = []
+
+        def build() -> bytes:
+            built.append(self._build(context, text))
+            return bytes(built[0].get_info(cl.program_info.BINARIES)[0])
+
+        device, platform = self._device, self._device.platform
+        compiler = " ".join((platform.name, platform.version, device.driver_version, self.options))
+        binary = disk.cached(text, compiler, " ".join((device.vendor, device.name, device.version)), build)
+        if built:
+            return built[0]
+        try:
+            return self._build(context, [device], [binary])
+        except (cl.Error, RuntimeError):  # A driver may refuse what another build of the same version made.
+            return self._build(context, text)
+
+    def _build(self, context: cl.Context, *origin: Any) -> Any:
+        # Below `cl.Program`, which warns of any build log, takes flags from the environment, and has a cache
+        # where a stale lock stalls a build for a minute.
+        program = cl._cl._Program(context, *origin)
+        try:
+            program._build(self.options.encode(), [self._device])
+        except cl.Error as error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG)
+            raise RuntimeError(f"{self.name} failed to compile a kernel; please report this:\n{log}") from error
+        return program
+
+    def _kernel(self, program: Any, entry: Entry) -> _Kernel:
+        function = cl.Kernel(program, entry.name)
+        largest = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        if largest < entry.group_size:
+            raise GroupTooLarge(largest)
+        # Without the types, pyopencl spends over 10 µs on each scalar to find out what it is.
+        function.set_scalar_arg_dtypes([_SCALARS[letter] for letter in entry.parameters])
+        return _Kernel(function, entry.group_size)
+
+
+class _Queue(Queue):
+    def __init__(self, backend: OpenClBackend, context: cl.Context, commands: cl.CommandQueue) -> None:
+        self._backend = backend
+        self._context = context
+        self._commands = commands
+        self._buffers: list[cl.Buffer] = []
+        self._shared_inputs: dict[tuple[int, int], cl.Buffer] = {}  # By their first and past-the-last address.
+        self._outputs: dict[int, NDArray[Any]] = {}  # By the id of their buffer.
+        self._running = False
+
+    def __exit__(self, *exception: object) -> None:
+        # Kernels may be working on host arrays that are about to be freed.
+        if self._running:
+            self._commands.finish()
+        for buffer in self._buffers:
+            buffer.release()
+        self._buffers.clear()
+
+    def read(self, array: NDArray[Any]) -> cl.Buffer:
+        size = array.nbytes
+        if not size:
+            return self.scratch(0)
+        self._check_size(size)
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            array = array.copy()
+        # A GPU's driver pins shared pages for writing, which fails on a file that is mapped read-only.
+        if not self._backend.zero_copy or (self._backend.limits.is_gpu and not array.flags.writeable):
+            return self._buffer(_COPIED_INPUT, size, array)
+        start = array.ctypes.data
+        span = (start, start + size)
+        if span not in self._shared_inputs:
+            # OpenCL leaves it undefined what buffers over overlapping host memory hold.
+            for first, last in self._shared_inputs:
+                if first < start + size and start < last:
+                    return self._buffer(_COPIED_INPUT, size, array)
+            self._shared_inputs[span] = self._buffer(_SHARED_INPUT, size, array)
+        return self._shared_inputs[span]
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> cl.Buffer:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        self._check_size(size)
+        if not (size and self._backend.zero_copy):
+            array = np.empty(shape, dtype)
+            buffer = self.scratch(size)
+        elif self._backend.limits.is_gpu:
+            pages = _whole_lines_from_a_page(size)
+            array = pages[:size].view(dtype).reshape(shape)
+            buffer = self._buffer(_SHARED_OUTPUT, pages.size, pages)
+        else:
+            array = np.empty(shape, dtype)
+            buffer = self._buffer(_SHARED_OUTPUT, size, array)
+        self._outputs[id(buffer)] = array
+        return buffer
+
+    def scratch(self, size: int) -> cl.Buffer:
+        self._check_size(size)
+        return self._buffer(cl.mem_flags.READ_WRITE, max(size, 1), None)  # OpenCL has no empty buffers.
+
+    def launch(self, kernel: _Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
+        self._running = True
+        with kernel.lock:
+            kernel.function(self._commands, (groups * kernel.group_size,), (kernel.group_size,), *arguments)
+
+    def fetch(self, buffer: cl.Buffer) -> NDArray[Any]:
+        array = self._outputs[id(buffer)]
+        if array.size:
+            # Reading a shared buffer into its own host memory copies nothing. OpenCL allows it as the one-command
+            # equivalent of a map and an unmap.
+            cl.enqueue_copy(self._commands, array, buffer)
+            self._running = False
+        return array
+
+    def _check_size(self, size: int) -> None:
+        largest = self._backend.limits.max_allocation
+        if size > largest:
+            raise MemoryError(
+                f"An array of {size:,} bytes does not fit on {self._backend.name}, whose largest allocation is "
+                f"{largest:,} bytes. Work on it in pieces, or call portalazy.use('cpu')."
+            )
+
+    def _buffer(self, flags: int, size: int, array: NDArray[Any] | None) -> cl.Buffer:
+        try:
+            buffer = cl.Buffer(self._context, flags, size, array)
+        except cl.MemoryError as error:
+            raise MemoryError(f"{self._backend.name} has no room for {size:,} more bytes.") from error
+        self._buffers.append(buffer)
+        return buffer
+
+
+def _whole_lines_from_a_page(size: int) -> NDArray[np.uint8]:
+    size += -size % _LINE_BYTES
+    memory = np.empty(size + _PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _PAGE_BYTES
+    return memory[start : start + size]

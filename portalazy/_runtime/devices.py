@@ -1,0 +1,87 @@
+"""Which device runs a call."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._runtime.discovery import DRIVERS, backend, devices
+from portalazy._runtime.selection import selected, use
+from portalazy.backends import threads
+from portalazy.backends.interface import Backend
+
+__all__ = ["HOST", "Home", "backend", "choose", "devices", "selected", "use"]
+
+
+class Home(NamedTuple):
+    """Where a call's arrays live."""
+
+    kind: str  # host, cuda, rocm, xpu or mps
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nothing needs.
+
+
+HOST = Home("host", 0)
+
+# Round figures: a choice only has to be right when one side wins by a wide margin.
+_CORE_OPERATIONS_PER_SECOND = 3e10
+_COPIED_BYTES_PER_SECOND = 5e9
+_GPU_CALL_SECONDS = 2e-3  # Allocations, copies and a launch, with a share of starting the driver.
+_SMALL_WORK = _CORE_OPERATIONS_PER_SECOND * _GPU_CALL_SECONDS
+
+_VENDORS = {"rocm": r"\bAMD\b|Advanced Micro Devices", "xpu": r"\bIntel\b", "mps": r"\bApple\b"}
+
+_cores = cache(threads.allowed_cores)
+
+
+def choose(named: Backend | None, home: Home, work: float, copied_bytes: int, float64: bool) -> Backend:
+    """The device for a call of about `work` operations, whose inputs and results take `copied_bytes`."""
+    if named is not None:
+        if float64 and not named.limits.float64:
+            able = next((gpu.name for gpu in _gpus(float64) if gpu.name != named.name), "cpu")
+            raise TypeError(
+                f"{named.name} ({named.description}) has no float64. "
+                f"Convert the inputs to float32, or call portalazy.use({able!r})."
+            )
+        return named
+    if home.kind == "host":
+        if work < _SMALL_WORK or not _repays_the_copy(work, copied_bytes):
+            return backend("cpu")
+        roomy = (gpu for gpu in _gpus(float64) if copied_bytes <= gpu.limits.max_allocation)
+        return next(roomy, None) or backend("cpu")
+    if home.kind == "cuda":
+        return _cuda_device(home.index)
+    return _opencl_device(home, float64)
+
+
+def _repays_the_copy(work: float, copied_bytes: int) -> bool:
+    cpu_seconds = work / (_CORE_OPERATIONS_PER_SECOND * _cores())
+    return cpu_seconds > _GPU_CALL_SECONDS + copied_bytes / _COPIED_BYTES_PER_SECOND
+
+
+def _gpus(float64: bool, drivers: Iterable[str] = DRIVERS) -> Iterator[Backend]:
+    """Lazily, so that a driver is not started once an earlier one has a device that will do."""
+    for driver in drivers:
+        for device in DRIVERS[driver].discover():
+            if device.limits.is_gpu and (device.limits.float64 or not float64):
+                yield device
+
+
+def _cuda_device(index: int) -> Backend:
+    found: list[Backend] = DRIVERS["cuda"].discover()
+    if index < len(found):
+        return found[index]
+    # Copying through the host instead would hide a missing package behind a slow program.
+    other = next(_gpus(False, ["opencl"]), None)
+    raise RuntimeError(
+        " ".join((f"The tensors are on cuda:{index}, which portalazy cannot reach.", *DRIVERS["cuda"].advice()))
+        + f" To copy them through the host instead, call portalazy.use({other.name if other else 'cpu'!r})."
+    )
+
+
+def _opencl_device(home: Home, float64: bool) -> Backend:
+    """The tensors pass through the host, so any device is right; their own GPU is the one the user meant to use."""
+    gpus = list(_gpus(float64, ["opencl"]))
+    gpus = [gpu for gpu in gpus if re.search(_VENDORS[home.kind], gpu.description)] or gpus
+    if not gpus:
+        return backend("cpu")
+    return gpus[home.index if home.index < len(gpus) else 0]
