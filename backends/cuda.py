@@ -1,11 +1,78 @@
-"""The cuda:N devices."""
+"""The cuda:N devices: finding them, and saying what is missing."""
 
+import sys
+
+from portalazy._compiler.target import Limits
+from portalazy.backends import nvrtc
+from portalazy.backends.cuda_driver import ARGUMENT_BYTES, CudaBackend, DriverError, call
 from portalazy.backends.interface import Backend
+from portalazy.backends.nvrtc import compile_source
+from portalazy.backends.survey import Findings, Survey
+
+__all__ = ["H100", "CudaBackend", "advice", "compile_source", "discover"]
+
+# For planning and compiling where there is no GPU. Its compute capability is 90.
+H100 = Limits(
+    is_gpu=True,
+    compute_units=132,
+    simd_bytes=0,
+    max_group_size=1024,
+    local_bytes=48 * 1024,
+    argument_bytes=ARGUMENT_BYTES,
+    max_allocation=80 * 10**9,
+    float64=True,
+)
 
 
 def discover() -> list[Backend]:
-    return []
+    """The NVIDIA GPUs that can be compiled for, numbered as torch numbers them."""
+    return _survey.findings().backends
 
 
 def advice() -> list[str]:
-    return []
+    """What is missing and how to get it, a line each."""
+    return _survey.findings().advice
+
+
+def _search() -> Findings:
+    if sys.platform == "darwin":
+        return Findings([], [])
+    try:
+        call("cuInit", 0)
+        driver_major = call("cuDriverGetVersion") // 1000
+        found = [CudaBackend(index, _survey) for index in range(call("cuDeviceGetCount"))]
+    except ImportError:
+        return _none(f"NVIDIA GPUs need the package cuda-bindings: {_install(13)}")
+    except DriverError as error:
+        return _none(f"NVIDIA's driver offers no GPU: {error} Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    except (RuntimeError, OSError):  # Which one says that libcuda is absent depends on cuda-bindings' version.
+        return _none(
+            "No NVIDIA driver for CUDA 12 or later was found. An NVIDIA GPU needs one from nvidia.com/drivers."
+        )
+
+    try:
+        compiler_major, oldest = nvrtc.version()[0], min(nvrtc.architectures())
+    except (ImportError, RuntimeError, OSError):
+        return _none(f"NVIDIA's compiler NVRTC was not found: {_install(driver_major)}")
+    if compiler_major > driver_major:
+        return _none(
+            f"NVIDIA's driver is for CUDA {driver_major} and cannot run what NVRTC {compiler_major} compiles. "
+            f"Update the driver, or: {_install(12)}"
+        )
+    too_old = [
+        f"{gpu.description} is too old for NVRTC {compiler_major}. For compute capability 5.0 and up: {_install(12)}"
+        for gpu in found
+        if gpu.architecture < oldest
+    ]
+    return Findings([gpu for gpu in found if gpu.architecture >= oldest], too_old)
+
+
+def _none(reason: str) -> Findings:
+    return Findings([], [reason])
+
+
+def _install(cuda_major: int) -> str:
+    return f"pip install 'portalazy[{'cuda12' if cuda_major <= 12 else 'cuda'}]'"
+
+
+_survey = Survey("CUDA", _search)

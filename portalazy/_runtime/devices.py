@@ -67,13 +67,14 @@ def _gpus(float64: bool, drivers: Iterable[str] = DRIVERS) -> Iterator[Backend]:
 
 
 def _cuda_device(index: int) -> Backend:
-    found: list[Backend] = DRIVERS["cuda"].discover()
-    if index < len(found):
-        return found[index]
+    name = f"cuda:{index}"
+    for device in DRIVERS["cuda"].discover():
+        if device.name == name:
+            return device
     # Copying through the host instead would hide a missing package behind a slow program.
     other = next(_gpus(False, ["opencl"]), None)
     raise RuntimeError(
-        " ".join((f"The tensors are on cuda:{index}, which portalazy cannot reach.", *DRIVERS["cuda"].advice()))
+        " ".join((f"The tensors are on {name}, which portalazy cannot reach.", *DRIVERS["cuda"].advice()))
         + f" To copy them through the host instead, call portalazy.use({other.name if other else 'cpu'!r})."
     )
 

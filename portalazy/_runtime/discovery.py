@@ -1,11 +1,20 @@
 """Devices by name. A driver is started only when one of its devices is asked for."""
 
+from typing import Protocol
+
 from portalazy.backends import cuda, opencl
 from portalazy.backends.cpu import CpuBackend
 from portalazy.backends.interface import Backend
 
+
+class Driver(Protocol):
+    def discover(self) -> list[Backend]: ...
+
+    def advice(self) -> list[str]: ...
+
+
 # In order of preference: a GPU that both drivers list has less overhead through CUDA.
-DRIVERS = {"cuda": cuda, "opencl": opencl}
+DRIVERS: dict[str, Driver] = {"cuda": cuda, "opencl": opencl}
 
 _cpu: dict[str, Backend] = {}
 

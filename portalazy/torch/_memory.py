@@ -1,0 +1,90 @@
+"""Where tensors live, and queues that take and return them."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from portalazy._runtime.devices import HOST, Home
+from portalazy.backends.cuda import CudaBackend
+from portalazy.backends.interface import Backend, Buffer, Kernel, Queue
+
+_CPU = torch.device("cpu")
+
+
+def home_of(tensor: torch.Tensor) -> Home:
+    if tensor.is_cpu:
+        return HOST
+    device = tensor.device
+    if device.type not in ("cuda", "xpu", "mps"):
+        raise ValueError(
+            f"portalazy cannot compute on tensors on the device '{device}'. "
+            "It takes tensors on cpu, cuda, xpu and mps: move them with .to(device)."
+        )
+    return Home("rocm" if device.type == "cuda" and torch.version.hip else device.type, device.index or 0)
+
+
+def queue_for(backend: Backend, device: torch.device) -> Queue:
+    """A queue of `backend` that reads tensors on `device`, and whose results are tensors there."""
+    if isinstance(backend, CudaBackend):
+        stream = _shared_stream(backend, device)
+        if stream is not None:
+            return backend.queue_in_place(stream, _TorchMemory(device))
+    return _ThroughHost(backend.queue(), device)
+
+
+def _shared_stream(backend: CudaBackend, device: torch.device) -> int | None:
+    """Torch's current stream, if `backend` is the very GPU that holds the tensors."""
+    if backend.name != str(device) or torch.version.hip:
+        return None
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+class _TorchMemory:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def contiguous(self, array: torch.Tensor) -> torch.Tensor:
+        if array.is_contiguous() and not array.is_neg() and not array._is_zerotensor():
+            return array
+        # A negated view leaves the sign out of its memory, and autograd's zero tensors have no memory at all.
+        return torch.empty(array.shape, dtype=array.dtype, device=self._device).copy_(array.detach())
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
+
+class _ThroughHost(Queue):
+    """Tensors as NumPy arrays: views of those on the CPU, copies of the others."""
+
+    def __init__(self, queue: Queue, device: torch.device) -> None:
+        self._queue = queue
+        self._device = device
+
+    def __enter__(self) -> Self:
+        self._queue.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._queue.__exit__(*exception)
+
+    def read(self, array: torch.Tensor) -> Buffer:
+        if array._is_zerotensor():
+            array = torch.zeros(array.shape, dtype=array.dtype, device="cpu")
+        return self._queue.read(array.numpy(force=True))
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        return self._queue.allocate(shape, dtype)
+
+    def scratch(self, size: int) -> Buffer:
+        return self._queue.scratch(size)
+
+    def launch(self, kernel: Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
+        self._queue.launch(kernel, groups, arguments, work)
+
+    def fetch(self, buffer: Buffer) -> torch.Tensor:
+        tensor = torch.from_numpy(self._queue.fetch(buffer))
+        return tensor if self._device == _CPU else tensor.to(self._device)
