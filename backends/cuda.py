@@ -11,6 +11,10 @@ from portalazy.backends.survey import Findings, Survey
 
 __all__ = ["H100", "CudaBackend", "advice", "compile_source", "discover"]
 
+_INSTALL_13 = "pip install 'portalazy[cuda]'"
+_INSTALL_12 = "pip install 'portalazy[cuda12]'"
+_DOWNGRADE = f"pip uninstall nvidia-cuda-nvrtc && {_INSTALL_12}"  # With both installed, the newer NVRTC is loaded.
+
 # For planning and compiling where there is no GPU. Its compute capability is 90.
 H100 = Limits(
     is_gpu=True,
@@ -42,7 +46,7 @@ def _search() -> Findings:
         driver_major = call("cuDriverGetVersion") // 1000
         found = [CudaBackend(index, _survey) for index in range(call("cuDeviceGetCount"))]
     except ImportError:
-        return _none(f"NVIDIA GPUs need the package cuda-bindings: {_install(13)}")
+        return _none(f"NVIDIA GPUs need the package cuda-bindings: {_INSTALL_13}")
     except DriverError as error:
         return _none(f"NVIDIA's driver offers no GPU: {error} Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     except (RuntimeError, OSError):  # Which one says that libcuda is absent depends on cuda-bindings' version.
@@ -53,14 +57,14 @@ def _search() -> Findings:
     try:
         compiler_major, oldest = nvrtc.version()[0], min(nvrtc.architectures())
     except (ImportError, RuntimeError, OSError):
-        return _none(f"NVIDIA's compiler NVRTC was not found: {_install(driver_major)}")
+        return _none(f"NVIDIA's compiler NVRTC was not found: {_INSTALL_13 if driver_major > 12 else _INSTALL_12}")
     if compiler_major > driver_major:
         return _none(
             f"NVIDIA's driver is for CUDA {driver_major} and cannot run what NVRTC {compiler_major} compiles. "
-            f"Update the driver, or: {_install(12)}"
+            f"Update the driver, or: {_DOWNGRADE}"
         )
     too_old = [
-        f"{gpu.description} is too old for NVRTC {compiler_major}. For compute capability 5.0 and up: {_install(12)}"
+        f"{gpu.description} is too old for NVRTC {compiler_major}. For compute capability 5.0 and up: {_DOWNGRADE}"
         for gpu in found
         if gpu.architecture < oldest
     ]
@@ -69,10 +73,6 @@ def _search() -> Findings:
 
 def _none(reason: str) -> Findings:
     return Findings([], [reason])
-
-
-def _install(cuda_major: int) -> str:
-    return f"pip install 'portalazy[{'cuda12' if cuda_major <= 12 else 'cuda'}]'"
 
 
 _survey = Survey("CUDA", _search)
