@@ -1,0 +1,89 @@
+"""The factors that cost a compile, and the sets of cases that cover them."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from portalazy._compiler.target import Forced
+from portalazy.conformance.subjects import LONG, ROUNDING, SUBJECTS, Subject
+
+# The batch axes of rows, columns and parameters.
+BATCHES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
+    "unbatched": {"row": (), "column": (), "parameter": ()},
+    "batched": {"row": (2,), "column": (2,), "parameter": (2,)},
+    "broadcast": {"row": (2, 1), "column": (1, 3), "parameter": ()},
+}
+
+# The planner lowers a forced value to what the device allows, so every plan runs everywhere.
+PLANS: Mapping[str, Forced] = {
+    "planned": Forced(),
+    "scalar": Forced(lanes=1, unroll=1, group_size=8, tile=5, stage=False),
+    "staged": Forced(lanes=4, unroll=2, group_size=4, tile=12, stage=True),
+    "looped": Forced(lanes=8, unroll=1, group_size=2, tile=16, unroll_width=1),
+    "workspace": Forced(lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0),
+}
+
+AXES = ("i", "j")
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Subject
+    dtype: str
+    batch: str
+    axis: str  # The reduced one.
+    plan: str
+    order: int  # The highest derivative to check.
+
+    def __str__(self) -> str:
+        return f"{self.subject.name} [{self.dtype}, {self.batch}, over {self.axis}, {self.plan}]"
+
+
+_Setting = tuple[str, str, str, str]
+
+
+def _settings(float64: bool) -> list[_Setting]:
+    dtypes = ("float32", "float64") if float64 else ("float32",)
+    return list(itertools.product(dtypes, BATCHES, AXES, PLANS))
+
+
+def _pairs(family: str, setting: _Setting) -> set[tuple[str, str]]:
+    return set(itertools.combinations((family, *setting), 2))
+
+
+def _long(dtype: str) -> Iterator[Case]:
+    return (Case(subject, dtype, "unbatched", "j", "planned", 1) for subject in LONG)
+
+
+def pairwise(float64: bool, seed: int = 0) -> list[Case]:
+    """Every subject, and every two values of family, dtype, batch, axis and plan together.
+
+    All operations get second derivatives, and so does the first subject of each other family. Another seed gives
+    another cover.
+    """
+    settings = _settings(float64)
+    random.Random(seed).shuffle(settings)
+    families = {subject.family for subject in SUBJECTS}
+    wanted = {pair for family in families for setting in settings for pair in _pairs(family, setting)}
+    cases: list[Case] = []
+    for number, subject in enumerate(itertools.cycle(SUBJECTS)):
+        again = number >= len(SUBJECTS)
+        if again and not wanted:
+            break
+        allowed = [setting for setting in settings if again or subject not in ROUNDING or setting[0] == "float32"]
+        best = max(allowed, key=lambda setting: len(_pairs(subject.family, setting) & wanted))
+        covered = _pairs(subject.family, best) & wanted
+        if covered or not again:
+            first = all(case.subject.family != subject.family for case in cases)
+            cases.append(Case(subject, *best, order=2 if first or subject.family == "operations" else 1))
+            wanted -= covered
+            # Among equally good settings, the next subject then prefers another.
+            settings.append(settings.pop(settings.index(best)))
+    return [*cases, *_long("float32")]
+
+
+def full(float64: bool) -> list[Case]:
+    """The whole cross, with second derivatives throughout."""
+    cases = [Case(subject, *setting, order=2) for setting in _settings(float64) for subject in SUBJECTS]
+    return [*cases, *_long("float32"), *(_long("float64") if float64 else ())]

@@ -1,0 +1,110 @@
+"""Run a case on a backend, and judge each observation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from portalazy._runtime.devices import use
+from portalazy.backends.interface import Backend
+from portalazy.conformance.cases import PLANS, Case
+from portalazy.conformance.observations import Observation, inputs_of, lazy_formula, observe
+from portalazy.conformance.outcomes import Failure, Outcome
+from portalazy.conformance.samples import draw
+from portalazy.conformance.trials import Trial, trials
+
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+
+# A result of fewer numbers than this can cancel by chance, which is ill-conditioned input. When one misses the
+# tolerance, it is judged together with further draws of the same trial, and stays among them.
+_FEWEST_NUMBERS = 8
+
+
+def error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """`|got - expected| / |expected|`. It is infinite if an integer, a NaN or an infinity differs."""
+    ours, theirs = got.numpy(), expected.numpy()
+    if not expected.is_floating_point():
+        return 0.0 if np.array_equal(ours, theirs) else math.inf
+    finite = np.isfinite(theirs)
+    if not finite.all():
+        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+            return math.inf
+        ours, theirs = ours[finite], theirs[finite]
+    distance, size = math.sqrt(np.square(ours - theirs).sum()), math.sqrt(np.square(theirs).sum())
+    if distance == 0:
+        return 0.0
+    return distance / size if size and math.isfinite(distance) else math.inf
+
+
+def _passes(seen: Observation, found: float) -> bool:
+    return found <= TOLERANCE.get(seen.precision, 0)
+
+
+def _describe(seen: Observation, found: float) -> str:
+    got, expected = seen.got.flatten(), seen.expected.flatten()
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    k = int(torch.where(same, -1, (got.double() - expected.double()).abs().nan_to_num(math.inf)).argmax())
+    example = f"entry {k} of {len(got)} is {got[k].item()!r}, not {expected[k].item()!r}"
+    return f"error {found:.1e}; {example}" if math.isfinite(found) else example
+
+
+def _pooled(draws: Sequence[Observation]) -> Observation:
+    got, expected = torch.stack([seen.got for seen in draws]), torch.stack([seen.expected for seen in draws])
+    return replace(draws[0], got=got, expected=expected)
+
+
+def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: Outcome) -> None:
+    further: list[list[Observation]] = []
+    for position, seen in enumerate(observe(case, trial, device, seed)):
+        found = error(seen.got, seen.expected)
+        if not _passes(seen, found) and math.isfinite(found) and seen.expected.numel() < _FEWEST_NUMBERS:
+            further = further or [list(observe(case, trial, device, seed + k)) for k in range(1, _FEWEST_NUMBERS)]
+            seen = _pooled([seen, *(other[position] for other in further)])
+            found = error(seen.got, seen.expected)
+        outcome.checks += 1
+        if not _passes(seen, found):
+            outcome.failures.append(Failure(seen.record, seen.check, str(trial), _describe(seen, found)))
+        elif seen.expected.is_floating_point():
+            outcome.worst[seen.precision] = max(found, outcome.worst.get(seen.precision, 0))
+
+
+def _tile_edges(case: Case, backend: Backend) -> tuple[int, int]:
+    """Rows per group and columns per tile, as planned for the case."""
+    random = np.random.default_rng(0)
+    arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
+    formula, dim, _ = lazy_formula(case, arrays, "Vi")
+    with use(backend.variant(forced=PLANS[case.plan])):
+        plan = formula.explain("sum", dim=dim).plan
+    return plan.lanes * plan.unroll * plan.group_size, plan.tile
+
+
+def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, bool]:
+    """The outcome, and whether an exception cut it short."""
+    outcome = Outcome(backend.name, case.subject.family, str(case))
+    doing = "planning"
+    try:
+        for number, trial in enumerate(trials(case, *_tile_edges(case, backend))):
+            doing = str(trial)
+            forced = replace(PLANS[case.plan], splits=trial.splits, strips=trial.strips)
+            with use(backend.variant(forced=forced)):
+                _judge(case, trial, device, number * _FEWEST_NUMBERS, outcome)
+    except Exception as exception:  # One case that a driver cannot build must not hide the others.
+        outcome.failures.append(Failure(case.subject.name, "runs", doing, f"{type(exception).__name__}: {exception}"))
+        return outcome, True
+    return outcome, False
+
+
+def check(case: Case, backend: Backend, device: torch.device | None = None) -> Outcome:
+    """Run every trial of the case, with its tensors on `device` (by default, the host)."""
+    subject, device = case.subject, device or torch.device("cpu")
+    if subject.needs_float64 and not backend.limits.float64:
+        return Outcome(backend.name, subject.family, str(case), skipped="the device has no float64")
+    outcome, raised = _run(case, backend, device)
+    if raised and len(subject.formulas) > 1:
+        # An exception does not say which formula of a shared kernel caused it.
+        for formula in subject.formulas:
+            alone = replace(case, subject=replace(subject, name=formula.name, formulas=(formula,)))
+            outcome.failures += [f for f in _run(alone, backend, device)[0].failures if f.check == "runs"]
+    return outcome

@@ -1,0 +1,57 @@
+"""The kinds of record: an input's samples, a formula and a reduction, each with its dense reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# "reduced" is a row or a column, whichever the case reduces over.
+Role = Literal["row", "column", "parameter", "reduced"]
+
+# In place of a dtype's name: float32 or float64, as the case says.
+REAL = "real"
+
+
+@dataclass(frozen=True)
+class Input:
+    """One array, with samples between `low` and `high`.
+
+    Samples lie on a grid on which the sum of two is exact, so that a step, a tie or a rounding falls on the same
+    side in the kernel and in the float64 reference. On the `coarse` grid, short sums of products are exact too.
+    """
+
+    role: Role
+    low: float = -2
+    high: float = 2
+    width: int = 1
+    dtype: str = REAL
+    coarse: bool = False
+    special: bool = True  # Whether the result is defined when it holds NaN or an infinity.
+    lazy: bool = True  # False hands the formula the plain (..., N, width) array.
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`lazy` takes a LazyTensor for each input; `dense` takes float64 or int64 tensors of shape (..., M, N, width)."""
+
+    name: str
+    inputs: tuple[Input, ...]
+    lazy: Callable[..., Any]
+    dense: Callable[..., Any] | None = None  # None where torch has the same spelling and the same meaning.
+    dtype: str = REAL  # Of the formula's value.
+    order: int = 2  # The highest derivative that is well conditioned on these samples.
+
+    @property
+    def needs_float64(self) -> bool:
+        return any(spec.dtype == "float64" for spec in self.inputs)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`lazy(K, dim, *inputs)` against `dense(K, *inputs)`, where the reduced axis of a dense tensor is always -2."""
+
+    name: str
+    lazy: Callable[..., Any]
+    dense: Callable[..., Any]
+    inputs: tuple[Input, ...] = ()
+    fewest: int = 0  # The shortest reduced axis that it accepts.
+    flat_at_one: bool = False  # Over one column its derivatives cancel to zero, where no error is relative.

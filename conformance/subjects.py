@@ -1,0 +1,157 @@
+"""Which formulas meet which reductions. Each subject is one kernel, and its derivatives' kernels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from portalazy.conformance import reductions
+from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
+from portalazy.conformance.records import Formula, Reduction
+
+# Compiles dominate, so operations share kernels. Each brings its own arrays, and the second derivative of this
+# many still fits in the 128 arguments that OpenCL guarantees.
+_INPUTS_PER_KERNEL = 36
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A reduction of some formulas, side by side on the vector axis."""
+
+    family: str  # Subjects of one family run through the same parts of the engine.
+    name: str
+    formulas: tuple[Formula, ...]
+    reduction: Reduction
+    sizes: tuple[tuple[int, int], ...] = ()  # Kept and reduced lengths, in place of those around the tile edges.
+
+    @property
+    def needs_float64(self) -> bool:
+        return any(formula.needs_float64 for formula in self.formulas)
+
+
+def _packs() -> Iterator[Subject]:
+    """Concatenation promotes, so only formulas of one dtype go together."""
+    for dtype in dict.fromkeys(formula.dtype for formula in OPERATIONS):
+        packs: list[list[Formula]] = [[]]
+        for formula in OPERATIONS:
+            if formula.dtype == dtype:
+                if sum(len(other.inputs) for other in (*packs[-1], formula)) > _INPUTS_PER_KERNEL:
+                    packs.append([])
+                packs[-1].append(formula)
+        for pack in packs:
+            yield Subject("operations", f"{pack[0].name} .. {pack[-1].name}", tuple(pack), reductions.SUM)
+
+
+def _subjects(family: str, *pairs: tuple[Reduction, Formula]) -> list[Subject]:
+    return [
+        Subject(family, f"{reduction.name} of {formula.name}", (formula,), reduction) for reduction, formula in pairs
+    ]
+
+
+# These four are exact in float32, so the indices of their extremes are too.
+_POINTS = row(-1, 1, 3, coarse=True), column(-1, 1, 3, coarse=True)
+_SCALAR = Formula(
+    "dot products",
+    (*_POINTS, parameter(1, 2, dtype="int64")),
+    lambda x, y, n: (x | y) * n,
+    lambda x, y, n: dot(x, y) * n,
+)
+_VECTOR = Formula("vectors", (*_POINTS, parameter(width=3, coarse=True, special=False)), lambda x, y, p: (x + p) * y)
+_DISTANCE = Formula("distances", _POINTS, lambda x, y: x.sqdist(y), sqdist)
+_INTEGER = Formula(
+    "integers beyond 2^53",
+    (row(2**60, 2**60 + 9, dtype="int64"), column(-20, 20, dtype="int32")),
+    lambda a, b: a + b,
+    dtype="int64",
+)
+
+_GAUSSIAN = Formula(
+    "a Gaussian",
+    (row(-1, 1, 3), column(-1, 1, 3), parameter(0.5, 1, special=False)),
+    lambda x, y, p: (-p * x.sqdist(y)).exp(),
+    lambda x, y, p: (-p * sqdist(x, y)).exp(),
+)
+# A Python scalar's sign decides whether the exponential may skip its clamp.
+_FALLING = Formula(
+    "a Gaussian far from the origin",
+    (row(1000, 1002, 3), column(1000, 1002, 3)),
+    lambda x, y: (-x.sqdist(y) / 1.7).exp(),
+    lambda x, y: (-sqdist(x, y) / 1.7).exp(),
+)
+_RISING = Formula(
+    "a rising exponential", _POINTS, lambda x, y: (-x.sqdist(y) / -3.0).exp(), lambda x, y: (sqdist(x, y) / 3).exp()
+)
+_STEEP = Formula("values that overflow exp", (row(-40, 40), column(-40, 40)), lambda x, y: x * y, order=0)
+
+_WIDE = (
+    Formula(
+        "distances in 70 dimensions, far from the origin",
+        (row(100, 100.25, 70), column(100, 100.25, 70)),
+        lambda x, y: (-((x - y) ** 2).sum(-1)).exp(),
+        lambda x, y: (-sqdist(x, y)).exp(),
+    ),
+    Formula(
+        "vectors of 45",
+        (row(width=5), column(width=9), parameter(width=45)),
+        lambda x, y, p: x.tensorprod(y) * p.sin(),
+        lambda x, y, p: outer(x, y) * p.sin(),
+    ),
+    Formula(
+        "a network with 33 hidden units",
+        (row(-1, 1, 3), column(-1, 1, 3), parameter(-0.5, 0.5, 99, special=False), parameter(-1, 1, 66, special=False)),
+        lambda x, y, first, second: first.matvecmult(x - y).tanh().vecmatmult(second),
+        lambda x, y, first, second: vecmat(matvec(first, x - y).tanh(), second),
+    ),
+)
+_WIDE_EXACT = Formula("exact vectors of 37", (row(width=37), column(width=37)), lambda x, y: x + y)
+
+SUBJECTS = (
+    *_packs(),
+    *_subjects(
+        "sum",
+        (reductions.MATMUL, _GAUSSIAN),
+        (reductions.SUM, _FALLING),
+        (reductions.SUM, _RISING),
+        (reductions.DENSE, _VECTOR),
+        (reductions.DENSE, _DISTANCE),
+    ),
+    *_subjects(
+        "softmax",
+        (reductions.WEIGHTED_LOGSUMEXP, _SCALAR),
+        (reductions.SOFTMAX, _SCALAR),
+        (reductions.LOGSUMEXP, _VECTOR),
+        (reductions.SOFTMAX, _VECTOR),
+        (reductions.LOGSUMEXP, _STEEP),
+    ),
+    *_subjects(
+        "extremes",
+        (reductions.MIN_ARGMIN, _VECTOR),
+        (reductions.MAX, _SCALAR),
+        (reductions.MIN, _DISTANCE),
+        (reductions.ARGMIN, _SCALAR),
+        (reductions.ARGMAX, _VECTOR),
+        # No integer is infinite, so the extreme of no integers is left undefined.
+        (replace(reductions.MAX_ARGMAX, fewest=1), _INTEGER),
+    ),
+    *_subjects(
+        "Kmin",
+        (reductions.KMIN_ARGKMIN, _VECTOR),
+        (reductions.KMIN, _DISTANCE),
+        (reductions.ARGKMIN, _SCALAR),
+        (reductions.NEAREST, _INTEGER),
+    ),
+    *_subjects("wide", *((reductions.SUM, formula) for formula in _WIDE), (reductions.MAX_ARGMAX, _WIDE_EXACT)),
+)
+
+# These probe the range and the rounding of float32, so a cover does not spend their one case on float64.
+ROUNDING = tuple(subject for subject in SUBJECTS if subject.formulas[0] in (_FALLING, _STEEP, _WIDE[0]))
+
+# Terms of one sign and nearly one size are the worst case for a running float32 sum.
+_LEVEL = Formula(
+    "a million terms", (row(1, 1.1), column(1, 1.1), parameter(1, 1.1)), lambda x, y, p: x * y * p, order=1
+)
+LONG = tuple(
+    Subject("accuracy", f"{reduction.name} of {_LEVEL.name}", (_LEVEL,), reduction, sizes)
+    for reduction, sizes in (
+        (reductions.SUM, ((2, 1_000_003), (1_000_003, 2))),
+        (reductions.LOGSUMEXP, ((2, 1_000_003),)),
+    )
+)

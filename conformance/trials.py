@@ -1,0 +1,93 @@
+"""The variations of a case that cost no compile: sizes, kinds of data, splits, and ways to pass arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from portalazy.conformance.cases import Case
+
+# "ties" are whole numbers, so zeros and equal values abound. "special" puts each special value against each other
+# one. "sprinkled" hides NaN and infinities among ordinary columns.
+Data = Literal["ordinary", "ties", "special", "sprinkled"]
+Spelling = Literal["Vi", "indexed", "strided", "numpy"]
+
+_NAN, _INF = float("nan"), float("inf")
+SPECIAL = (_NAN, _INF, -_INF, 0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5)
+# Where along the reduced axis, as a slice's arguments, and what.
+SPRINKLES: tuple[tuple[tuple[tuple[int | None, ...], float], ...], ...] = (
+    (((0, 1), _NAN),),
+    (((2, 3), _NAN), ((-1, None), _NAN), ((1, 2), -_INF)),
+    (((0, 1), -_INF),),
+    (((1, 2), _INF), ((-1, None), -_INF)),
+    (((0, -1), _INF),),
+    (((0, None), _INF),),
+    (((0, None), _NAN),),
+)
+
+# The reference holds every pair, so a trial beyond an edge on one axis keeps the other short.
+_MOST_PAIRS = 6000
+
+
+@dataclass(frozen=True)
+class Trial:
+    kept: int
+    reduced: int
+    order: int
+    data: Data = "ordinary"
+    variant: int = 0  # Into SPECIAL or SPRINKLES.
+    spelling: Spelling = "Vi"
+    splits: int | None = None
+    strips: int | None = None
+
+    def __str__(self) -> str:
+        words = [f"{self.kept} kept x {self.reduced} reduced"]
+        if self.data != "ordinary":
+            words.append(self.data if self.data == "ties" else f"{self.data} {self.variant}")
+        if self.spelling != "Vi":
+            words.append(self.spelling)
+        if self.splits:
+            words.append(f"{self.splits} splits, {self.strips} strips")
+        return ", ".join(words)
+
+
+def order_of(case: Case) -> int:
+    return min(case.order, *(formula.order for formula in case.subject.formulas))
+
+
+def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
+    """`rows` per group and columns per `tile` come from the case's real plan."""
+    subject, reduction = case.subject, case.subject.reduction
+    order = order_of(case)
+    if subject.sizes:
+        # Splitting the columns would shorten the very sums that these sizes are meant to make long.
+        yield from (Trial(*size, order, splits=1, strips=1) for size in subject.sizes)
+        return
+    for trial in dict.fromkeys(_around_edges(rows, tile, order, len(subject.formulas) > 1)):
+        if reduction.flat_at_one and trial.reduced == 1:
+            yield replace(trial, order=0)
+        else:
+            yield replace(trial, reduced=max(trial.reduced, reduction.fewest))
+
+
+def _around_edges(rows: int, tile: int, order: int, packed: bool) -> Iterator[Trial]:
+    yield Trial(rows + 1, max(3, min(tile + 1, _MOST_PAIRS // rows)), order)
+    yield Trial(rows - 1, 3, 0, spelling="numpy")
+    yield Trial(rows, 2, 0)
+    yield Trial(3, tile - 1, 0)
+    yield Trial(2, tile, 0)
+    # A column's gradient runs over the transpose, where the columns fill the groups and the rows the tiles.
+    yield Trial(3, max(rows, tile) + 1, min(order, 1), spelling="indexed")
+    yield Trial(max(2 * rows, tile) + 3, 5, min(order, 1), spelling="strided", splits=7, strips=2)
+    yield Trial(4, 2 * tile + 3, min(order, 1), splits=3, strips=1)
+    yield Trial(1, 1, min(order, 1))
+    yield Trial(0, 3, min(order, 1))
+    yield Trial(3, 0, min(order, 1))
+    yield Trial(9, 13, order, "ties")
+    if packed:
+        # Over one column a sum is the formula itself, and no NaN drowns its neighbours.
+        yield from (Trial(2 * len(SPECIAL), 1, 0, "special", variant) for variant in range(len(SPECIAL)))
+        return
+    for splits in (1, 3):
+        yield Trial(5, 2 * tile + 3, 0, "ties", splits=splits, strips=1)
+        for variant in range(len(SPRINKLES)):
+            yield Trial(9, tile + 3, 0, "sprinkled", variant, splits=splits, strips=1)
