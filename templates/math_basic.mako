@@ -1,4 +1,4 @@
-## Math functions of an instruction or a few, for CPUs. mathlib.py explains the names that all math templates see.
+## Math functions of an instruction or a few, for CPUs. `_Spelling` in mathlib.py gives the names used here.
 ## A comparison gives 1 for a scalar and -1 in a vector, so masks only ever meet `?:`, `&`, `|` and `!`.
 
 <%def name="any()">
@@ -8,6 +8,8 @@ INLINE int any_${T}(${T} mask)
     return mask != 0;
 % elif dialect == "cpu":
     return __builtin_reduce_or(mask) < 0;
+% elif not software:
+    return any(mask);
 % else:
 #if defined(__clang__) && __clang_major__ >= 15 && (defined(__x86_64__) || defined(__aarch64__))
     return __builtin_reduce_or(mask) < 0;
@@ -67,36 +69,44 @@ INLINE ${T} upper_bits_${T}(${T} x)
 }
 </%def>
 
-## Where the processor has no rounding instruction, clang's built-ins would call the C library.
+## Without a rounding instruction clang's built-ins would call the C library. With one, they beat PoCL's.
+<%def name="if_rounding_instruction()">\
+% if dialect == "cpu":
+#if defined(__SSE4_1__) || defined(__aarch64__)
+% else:
+#if defined(__clang__) && __clang_major__ >= 15 && (defined(__SSE4_1__) || defined(__aarch64__))
+% endif
+</%def>
+
 <%def name="rint()">
 INLINE ${T} rint_${T}(${T} x)
 {
-% if dialect == "cpu":
-#if defined(__SSE4_1__) || defined(__aarch64__)
+${if_rounding_instruction()}\
     return __builtin_elementwise_roundeven(x);
 #else
+% if dialect == "cpu":
     const ${T} size = fabs_${T}(x), whole = ${real(2**fraction_bits)};
     return size < whole ? copysign_${T}((size + whole) - whole, x) : x;
-#endif
 % else:
     return rint(x);
 % endif
+#endif
 }
 </%def>
 
 <%def name="floor()">
 INLINE ${T} floor_${T}(${T} x)
 {
-% if dialect == "cpu":
-#if defined(__SSE4_1__) || defined(__aarch64__)
+${if_rounding_instruction()}\
     return __builtin_elementwise_floor(x);
 #else
+% if dialect == "cpu":
     const ${T} nearest = rint_${T}(x);
     return nearest > x ? nearest - 1 : nearest;
-#endif
 % else:
     return floor(x);
 % endif
+#endif
 }
 </%def>
 

@@ -1,7 +1,8 @@
 ## exp2 and the functions built on an exponential, for CPUs.
 
 ## One AVX-512 instruction applied to T, which may fill part of a register or two of them. Every lane count takes
-## this path, so that a value does not depend on the plan. `operands` has a {} for the register's index.
+## this path, so that a value does not depend on the plan. `operands` has a {0} for the register's index.
+## The builtins end with a pass-through value, a mask of all lanes and, at 512 bits, 4 for the current rounding mode.
 <%def name="avx512(result, instruction, operands)">\
 <%
     register_bytes = min(max(lanes * size, 16), 64)
@@ -14,7 +15,7 @@
 </%def>
 
 <%def name="exp2_nonpositive()">
-/* 2^x, for x up to ${bias + 1}. */
+/* 2^x. It also holds above zero, up to ${bias + 1} inclusive. */
 INLINE ${T} exp2_nonpositive_${T}(${T} x)
 {
 #if defined(__AVX512DQ__) && defined(__AVX512VL__)
@@ -25,6 +26,7 @@ INLINE ${T} exp2_nonpositive_${T}(${T} x)
     union { part part[${max(lanes * size // 64, 1)}]; ${T} all; } t = {{(part)0}}, f = t, p = t;
     t.all = x;
     /* f = t - floor(t), then p 2^floor(t). Both instructions take infinities, so nothing is clamped. */
+## 9 is: to a whole number, downwards, raising no exception.
 ${avx512("f", "reduce", "t.part[{0}], 9")}\
     p.all = fma_${T}(exp2_unit_series_${T}(f.all), f.all, 1);
 ${avx512("p", "scalef", "p.part[{0}], t.part[{0}]")}\

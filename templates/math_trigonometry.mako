@@ -14,9 +14,8 @@ INLINE ${T} cos_${T}(${T} x)
 }
 </%def>
 
-## n has at most `whole_bits` bits, so its products with the pieces of pi / 2 are exact even when they are not fused.
+## n has at most `turn_bits` bits, so its products with the pieces of pi / 2 are exact even when they are not fused.
 <%def name="turned_sin()">
-<% whole_bits = 26 if wide else 13 %>
 /* sin(x + turns pi / 2), from x = n pi / 2 + r. */
 INLINE ${T} turned_sin_${T}(${T} x, int turns)
 {
@@ -24,10 +23,10 @@ INLINE ${T} turned_sin_${T}(${T} x, int turns)
     const ${T} rounded = fma_${T}(x, ${real(1 / half_pi)}, rounder), n = rounded - rounder;
     ${I} quadrant = ${as_I}(rounded);
     ${T} r = x;
-% for piece in pieces(-half_pi, 4, fraction_bits + 1 - whole_bits):
+% for piece in pieces(-half_pi, 4, fraction_bits + 1 - turn_bits):
     r = fma_${T}(n, ${piece}, r);
 % endfor
-    const ${I} huge = size > ${real(1.5 * 2**whole_bits)};
+    const ${I} huge = size > ${real(1.5 * 2**turn_bits)};
     if (${any_lane("huge")}) {
         ${I} huge_quadrant;
         const ${T} huge_r = reduce_huge_${T}(x, &huge_quadrant);
@@ -49,7 +48,7 @@ static __attribute__((noinline, cold)) ${T} reduce_huge_${T}(${T} x, ${I}* quadr
     union { ${I} all; ${"i64" if wide else "int"} lane[${lanes}]; } n;
     for (int k = 0; k < ${lanes}; k++) {
         int lane_quadrant = 0;
-        if (fabs_${S}(r.lane[k]) > ${real(1.5 * 2 ** (26 if wide else 13))})
+        if (fabs_${S}(r.lane[k]) > ${real(1.5 * 2**turn_bits)})
             r.lane[k] = reduce_lane_${S}(r.lane[k], &lane_quadrant);
         n.lane[k] = lane_quadrant;
     }

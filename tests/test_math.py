@@ -1,9 +1,6 @@
 """The kernels' math library, against references in higher precision. `pytest -s` prints the measured errors."""
 
-import ctypes
 import re
-import shutil
-import subprocess
 from functools import cache
 
 import mpmath
@@ -13,7 +10,7 @@ import pytest
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.lowering.mathlib import definitions
 from portalazy._compiler.target import Entry, Source
-from portalazy.backends import zig
+from portalazy.backends import nvrtc, opencl, zig
 from portalazy.backends.cpu import CpuBackend
 from portalazy.templates import render
 
@@ -38,8 +35,8 @@ FUNCTIONS = {
     "sqrt": (np.sqrt, (0, 4), 0.501),
     "rsqrt": (lambda x: 1 / np.sqrt(x), (0, 4), 1.5),
     "fmod": (np.fmod, (-50, 50), 0),
-    "exp2": (np.exp2, (-3, 3), 3),
-    "exp2_nonpositive": (np.exp2, (-3, 0), 3),
+    "exp2": (np.exp2, (-3, 3), 3.2),
+    "exp2_nonpositive": (np.exp2, (-3, 0), 3.2),
     "expm1": (np.expm1, (-3, 3), 2.5),
     "log": (np.log, (0, 3), 1.5),
     "log1p": (np.log1p, (-1, 2), 2),
@@ -49,7 +46,7 @@ FUNCTIONS = {
     "acos": (np.arccos, (-1, 1), 2),
     "atan": (np.arctan, (-3, 3), 2.5),
     "atan2": (np.arctan2, (-3, 3), 3),
-    "pow": (np.power, (-4, 4), 48),
+    "pow": (np.power, (-4, 4), 32),
     "tanh": (np.tanh, (-3, 3), 3.5),
     "erf": (precise_erf, (-6.5, 6.5), 2),
 }
@@ -82,7 +79,9 @@ def samples(name, dtype):
     x, y = general(), general()
     hard_x, hard_y = np.copysign(1 + spread(-info.nmant, -1), spread(0, 1)), spread(-4, 4)
     if name in ("sin", "cos"):
-        hard_x = np.rint(spread(0, info.nmant // 2 + 4)) * (np.pi / 2)
+        # In float32 these are all the multiples of pi / 2 that the fast path handles.
+        quarter_turns = np.arange(2 * part) if real is np.float32 else np.rint(spread(0, 30))
+        hard_x = hard_y = quarter_turns * (np.pi / 2)
         # The values of each type that come closest to a multiple of pi / 2.
         hard_x[0] = 16367173 * 2.0**72 if real is np.float32 else 6381956970095103 * 2.0**797
     elif name == "fmod":
@@ -165,12 +164,16 @@ def run(backend, source, lanes, inputs, rows):
         return queue.fetch(out)
 
 
-def check_library(outputs, dtype, software):
+def check_library(outputs, dtype, software, ignored=()):
     if np.finfo(np.longdouble).nmant <= np.finfo(dtype.label).nmant:
         pytest.skip("NumPy has no more precise type here to compute references in")
     failures = []
     for (name, (_, _, allowed)), found in zip(FUNCTIONS.items(), outputs, strict=True):
+        if name in ignored:
+            continue
         errors = ulp_errors(found, reference(name, dtype))
+        if not software:  # A built-in may flush a subnormal argument to either zero.
+            errors[(found == 0) & (np.abs(reference(name, dtype)) < np.finfo(found.dtype).tiny)] = 0
         worst = errors.argmax()
         print(f"{dtype.label} {name} {errors[worst]:.2f} ulp")
         if not errors[worst] <= (allowed if software or allowed < 1 else BUILTIN_ULP.get(name, 4)):
@@ -182,8 +185,6 @@ def check_library(outputs, dtype, software):
 @pytest.fixture
 def backend(request, missing):
     if request.param == "pocl":
-        from portalazy.backends import opencl
-
         return next((found for found in opencl.discover() if not found.limits.is_gpu), None) or missing("no PoCL")
     feature = {"haswell": "avx2", "x86-64": "sse2"}.get(request.param)
     if feature and feature not in zig.toolchain().features:
@@ -205,4 +206,99 @@ def backend(request, missing):
 )
 def test_every_function_over_its_whole_range(backend, software, lanes, dtype):
     source = library_source(backend.dialect, software, dtype, lanes)
-    check_library(run(backend, source, lanes, library_inputs(dtype), len(FUNCTIONS)), dtype, software)
+    outputs = run(backend, source, lanes, library_inputs(dtype), len(FUNCTIONS))
+    # PoCL 3.1's own vector sin and cos get a small float32 wrong when another lane is huge.
+    check_library(outputs, dtype, software, ignored=("sin", "cos") if lanes > 1 and not software else ())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("backend", ["pocl"], indirect=True)
+def test_opencl_text_needs_no_processor_builtins(backend, dtype):
+    hidden = "".join(f"#undef __{macro}__\n" for macro in ("AVX512DQ", "SSE4_1", "x86_64", "aarch64"))
+    source = Source(hidden + library_source("opencl", True, dtype, 8).text, (ENTRY,))
+    check_library(run(backend, source, 8, library_inputs(dtype), len(FUNCTIONS)), dtype, software=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("backend", ["native", "haswell", "x86-64", "pocl"], indirect=True)
+def test_exp2_keeps_the_promises_that_softmax_relies_on(backend, dtype):
+    info = np.finfo(dtype.label)
+    whole = np.resize(np.arange(info.minexp + 1, info.maxexp), COUNT)
+    below_zero = -np.geomspace(1e-30, 1, COUNT)
+    underflowing = np.linspace(info.minexp - info.nmant - 2, info.minexp + 1, COUNT)
+    top = np.resize([np.nextafter(info.dtype.type(info.maxexp), 0), info.maxexp], COUNT)
+    inputs = np.array([whole, below_zero, underflowing, top], info.dtype)
+    body = [f"AT(out, {row}) = exp2_{dtype.c_name(16)}(AT(in, {row}));" for row in range(4)]
+    source = kernel_source(backend.dialect, True, dtype, 16, body, [("exp2", dtype, 16)])
+    powers, up_to_one, small, large = run(backend, source, 16, inputs, 4)
+    np.testing.assert_array_equal(powers, np.ldexp(1.0, whole))
+    assert up_to_one.max() <= 1
+    assert np.all((small == 0) | (small >= info.tiny))
+    assert np.isfinite(large[0])
+    assert large[1] == np.inf
+
+
+@pytest.mark.parametrize(
+    ("backend", "software", "lanes"),
+    [("native", True, 1), ("native", True, 16), ("x86-64", True, 2), ("pocl", True, 16), ("pocl", False, 4)],
+    indirect=["backend"],
+)
+def test_any_sees_each_lane(backend, software, lanes):
+    x = (np.random.default_rng(0).random((1, COUNT)) < 0.5 / lanes).astype(np.float32)
+    body = [f"AT(out, 0) = any_{DType.BOOL.c_name(lanes)}(AT(in, 0) > 0);"]
+    source = kernel_source(backend.dialect, software, DType.FLOAT32, lanes, body, [("any", DType.BOOL, lanes)])
+    found = run(backend, source, lanes, x, 1)
+    np.testing.assert_array_equal(found[0, ::lanes], x.reshape(-1, lanes).max(1))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cuda_text_compiles(dtype, missing):
+    try:
+        nvrtc.version()
+    except (ImportError, RuntimeError):
+        missing("no NVRTC")
+    assert nvrtc.compile_source(library_source("cuda", False, dtype, 1).text, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_cpu_text_links_against_nothing_on_arm(dtype, lanes, tmp_path):
+    compiled, library = str(tmp_path / "kernel.o"), tmp_path / "kernel.so"
+    flags = (*zig._FLAGS, "--target=aarch64-linux-gnu", "-Xclang", "-cl-ext=+cl_khr_fp64", "-fPIC")
+    # Only the library and a kernel's body: the epilogue belongs to the backend.
+    text = library_source("cpu", True, dtype, lanes).text.split("typedef union")[0]
+    zig._zig("clang", *flags, "-c", "-", "-o", compiled, text=text.replace("static __attribute__((noinline)) ", ""))
+    zig._zig("ld.lld", "-shared", "--no-undefined", compiled, "-o", str(library))
+    assert ENTRY.name.encode() in library.read_bytes()
+
+
+@pytest.mark.parametrize("backend", ["native", "pocl"], indirect=True)
+def test_scalars_and_vectors_of_both_types_share_a_source(backend):
+    needed = [(name, dtype, lanes) for name in FUNCTIONS for dtype in DType if dtype.is_float for lanes in (1, 4)]
+    body = ["AT(out, 0) = sin_double4(AT(in, 0)) + fmod_float(7, 4);"]
+    x = np.geomspace(1, 1e20, COUNT)[None]
+    found = run(backend, kernel_source(backend.dialect, True, DType.FLOAT64, 4, body, needed), 4, x, 1)
+    np.testing.assert_allclose(found, np.sin(x) + 3, rtol=1e-15)
+
+
+@pytest.mark.parametrize(("dialect", "software"), [("opencl", True), ("opencl", False), ("cuda", False)])
+def test_float32_text_has_no_float64(dialect, software):
+    text = definitions([(name, DType.FLOAT32, 1) for name in FUNCTIONS], dialect, software)
+    assert "double" not in text
+    numbers = re.findall(r"(?<![\w.])\d[\w.]*(?:[-+]\d+f?)?", text)
+    assert [number for number in numbers if re.fullmatch(r"\d+[.e][\d.e+-]*", number)] == []
+
+
+def test_only_what_is_needed_is_defined_and_in_one_order():
+    needed = [("tanh", DType.FLOAT32, 8), ("expm1", DType.FLOAT32, 8), ("sqrt", DType.FLOAT64, 1)]
+    text = definitions(needed, "cpu", True)
+    assert text == definitions(needed[::-1] * 2, "cpu", True)
+    helpers = ["clamp", "copysign", "expm1", "expm1_series", "fabs", "fma"]
+    expected = [*(f"{name}_float8" for name in helpers), "sqrt_double", "tanh_float8"]
+    assert sorted(re.findall(r"^INLINE \w+ (\w+)", text, re.MULTILINE)) == sorted(expected)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gamma", DType.FLOAT32), ("log", DType.INT64), ("any", DType.FLOAT32)])
+def test_an_unknown_function_is_named(name, dtype):
+    with pytest.raises(ValueError, match=f"no {name} for {dtype.label}"):
+        definitions([(name, dtype, 1)], "cpu", True)

@@ -61,7 +61,7 @@ def _definition(function: Function, dialect: str, software: bool) -> tuple[str, 
     name, dtype, lanes = function
     if name not in _TEMPLATE_OF or (dtype is not DType.BOOL if name == "any" else not dtype.is_float):
         raise ValueError(f"The math library has no {name} for {dtype.label}")
-    names = _Spelling(dtype, lanes).names() | {"dialect": dialect}
+    names = _Spelling(dtype, lanes).names() | {"dialect": dialect, "software": software}
     if software or name == "any":
         text = render(_TEMPLATE_OF[name], name, **names)
     else:
@@ -94,6 +94,8 @@ class _Spelling:
             "size": self.dtype.size,
             "wide": self.wide,
             "fraction_bits": fraction_bits,
+            # sin and cos reduce an angle quickly while it is under 2 ** turn_bits quarter turns.
+            "turn_bits": 26 if self.wide else 13,
             "bias": 1023 if self.wide else 127,
             # Adding this rounds a small number to a whole one, which then stands in the low bits of the sum.
             "rounder": 1.5 * 2**fraction_bits,
