@@ -11,7 +11,7 @@ _NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/local/nvidia/lib64")
 _HOW_TO_GET_A_DRIVER = (
     "OpenCL comes with NVIDIA's driver, with ROCm and with Intel's compute runtime; "
-    "Debian and Ubuntu have intel-opencl-icd, rocm-opencl-icd and, for CPUs, pocl-opencl-icd."
+    "Debian and Ubuntu have intel-opencl-icd and, for CPUs, pocl-opencl-icd."
 )
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from portalazy._runtime.devices import HOST, Home
 from portalazy.backends.cuda import CudaBackend
@@ -40,21 +42,37 @@ def _shared_stream(backend: CudaBackend, device: torch.device) -> int | None:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A negated view leaves the sign out of its memory, and autograd's zero tensors have no memory at all."""
+    return not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def _plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+
+
 class _TorchMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def contiguous(self, array: torch.Tensor) -> torch.Tensor:
-        if array.is_contiguous() and not array.is_neg() and not array._is_zerotensor():
-            return array
-        # A negated view leaves the sign out of its memory, and autograd's zero tensors have no memory at all.
-        return torch.empty(array.shape, dtype=array.dtype, device=self._device).copy_(array.detach())
+        return array if array.is_contiguous() and _is_plain(array) else _plain_copy(array, self._device)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
 
     def address(self, array: torch.Tensor) -> int:
         return array.data_ptr()
+
+
+class _Export:
+    """Shows a tensor to NumPy. `tensor.numpy()` would forbid its owner ever to resize it, and `__dlpack__` is slow."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, /, **options: object) -> Any:
+        return to_dlpack(self._tensor)
 
 
 class _ThroughHost(Queue):
@@ -72,9 +90,9 @@ class _ThroughHost(Queue):
         self._queue.__exit__(*exception)
 
     def read(self, array: torch.Tensor) -> Buffer:
-        if array._is_zerotensor():
-            array = torch.zeros(array.shape, dtype=array.dtype, device="cpu")
-        return self._queue.read(array.numpy(force=True))
+        if not (array.is_cpu and _is_plain(array)):
+            array = _plain_copy(array, _CPU)
+        return self._queue.read(np.from_dlpack(_Export(array)))
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
         return self._queue.allocate(shape, dtype)
