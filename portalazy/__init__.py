@@ -1,1 +1,9 @@
-"""Symbolic matrices."""
+"""Symbolic matrices: reduce and differentiate a formula over all pairs, in linear memory, on any GPU or CPU.
+
+The lazy tensors are in `portalazy.torch` and `portalazy.numpy`.
+"""
+
+from portalazy._runtime.devices import devices, use
+from portalazy._version import __version__
+
+__all__ = ["__version__", "devices", "use"]

@@ -20,6 +20,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 #define GLOBAL __global
 #define TABLE __constant
 #define RESTRICT restrict
+#define RARELY(test) __builtin_expect(!!(test), 0)
 #define GROUP_ID group_id
 #define ITEM_ID 0
 #define INFINITY __builtin_inff()

@@ -10,6 +10,7 @@ typedef long long i64;
 #define LOCAL __shared__
 #define TABLE static __device__ const
 #define RESTRICT __restrict__
+#define RARELY(test) (test)
 #define GROUP_ID ((i64)blockIdx.x)
 #define ITEM_ID ((int)threadIdx.x)
 #define BARRIER() __syncthreads()

@@ -12,6 +12,11 @@ typedef long i64;
 #define LOCAL __local
 #define TABLE __constant
 #define RESTRICT restrict
+#ifdef __clang__
+#define RARELY(test) __builtin_expect(!!(test), 0)
+#else
+#define RARELY(test) (test)
+#endif
 #define GROUP_ID ((i64)get_group_id(0))
 #define ITEM_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)

@@ -1,0 +1,1 @@
+"""From a Program and its Plan to kernel source."""

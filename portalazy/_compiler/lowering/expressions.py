@@ -1,0 +1,208 @@
+"""Graph nodes as C statements, computed on demand and at the outermost stage that they allow.
+
+A short vector is a variable for each entry. A long one is computed inside its consumer's loop, or kept in an array
+when that would repeat work.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import ROW, Node
+from portalazy._compiler.lowering.arguments import Inputs
+from portalazy._compiler.lowering.code import Array, Code, Index, LoopIndex, added, stage_of
+from portalazy._compiler.lowering.products import product_loops
+from portalazy._compiler.ops import OPS, Kind
+from portalazy._compiler.program import Program
+
+_T = TypeVar("_T")
+# A step yields the steps whose results it needs, and `run` keeps the stack: formulas can be deeper than Python's.
+Step = Generator[Any, Any, _T]
+
+_CALL = re.compile(r"(\w+)_\{T\}")
+_VIEWS = ("extract", "expand", "iota")
+
+
+def run(step: Step[_T]) -> _T:
+    stack: list[Step[Any]] = [step]
+    answer: Any = None
+    while True:
+        try:
+            stack.append(stack[-1].send(answer))
+            answer = None
+        except StopIteration as finished:
+            stack.pop()
+            answer = finished.value
+            if not stack:
+                return answer  # type: ignore[no-any-return]
+
+
+def varies(node: Node) -> bool:
+    return bool(node.axes & ROW)
+
+
+class Expressions:
+    def __init__(self, program: Program, code: Code, inputs: Inputs) -> None:
+        self._code = code
+        self._inputs = inputs
+        self._arrays: dict[Node, Array] = {}
+        self._uses = Counter(arg for node in program.nodes for arg in set(node.args))
+        self._uses.update(value for fold in program.folds for value in fold.values)
+
+    def operand(self, node: Node, index: Index, varying: bool) -> Step[str]:
+        """An entry of `node`, as a vector of rows if `varying`."""
+        text: str = yield self._element(node, index)
+        return self._code.splat(text, node.dtype) if varying and not varies(node) else text
+
+    def plus(self, total: str, node: Node, index: Index, varying: bool) -> Step[str]:
+        """`total + node[index]`, as one instruction if the node is a product."""
+        if node.op in ("mul", "square") and varies(node) == varying and not self._is_kept(node, index):
+            left = yield self.operand(node.args[0], index, varying)
+            right = yield self.operand(node.args[-1], index, varying)
+            return self._spell("fma", node.dtype, varying, left, right, total)
+        term = yield self.operand(node, index, varying)
+        return f"{total} + {term}"
+
+    def _element(self, node: Node, index: Index) -> Step[str]:
+        code = self._code
+        if node.width == 1:
+            index = 0
+        if node.op == "constant":
+            return code.literal(float(node.attr) if node.dtype.is_float else int(node.attr), node.dtype)
+        if node.op == "iota":
+            return f"(i64)({index})"
+        if node.op in ("extract", "expand"):
+            return (yield self._element(node.args[0], _shifted(index, node.attr or 0)))  # type: ignore[no-any-return]
+        if node.op == "concat" and isinstance(index, int):
+            for part in node.args:
+                if index < part.width:
+                    return (yield self.operand(part, index, varies(node)))  # type: ignore[no-any-return]
+                index -= part.width
+
+        scope = code.scope(index, stage_of(node.axes))
+        key = (node, index if isinstance(index, int) else index.offset)
+        if key not in scope.known:
+            if node in self._arrays or self._is_kept(node, index):
+                text = (yield self._array(node))(str(index))
+            else:
+                text = yield self._compute(node, index)
+            if not text.replace("@", "").isidentifier():
+                name = code.fresh("v", varies(node))
+                code.emit(f"const {code.type(node.dtype, varies(node))} {name} = {text};", scope)
+                text = name
+            scope.known[key] = text
+        return scope.known[key]
+
+    def _is_kept(self, node: Node, index: Index) -> bool:
+        """Whether to read this entry from an array of the whole vector."""
+        longest = self._code.plan.unroll_width
+        if node.op == "contract":
+            return isinstance(index, LoopIndex) or max(node.width, node.attr.inner) > longest
+        if isinstance(index, int):
+            return False
+        hoisted = stage_of(node.axes) < index.scope.stage
+        if node.op == "input":
+            return hoisted and varies(node)
+        # Computing again is as quick as loading when it takes one instruction on values that are at hand.
+        is_cheap = node.op in OPS and OPS[node.op].cost <= 1
+        is_cheap = is_cheap and all(arg.op == "input" or arg.width == 1 or arg in self._arrays for arg in node.args)
+        return hoisted or node.op == "concat" or (self._uses[node] > 1 and not is_cheap)
+
+    def _array(self, node: Node) -> Step[Array]:
+        code = self._code
+        if node in self._arrays:
+            return self._arrays[node]
+        if node.op == "input" and not varies(node):
+            return self._inputs.array(node)
+        if node.op == "extract":
+            whole = yield self._array(node.args[0])
+            return lambda index: whole(added(index, node.attr))  # type: ignore[no-any-return]
+        stage = stage_of(node.axes)
+        array = code.array("a", node.dtype, node.width, varies(node))
+        if node.op == "contract":
+            left, right = (
+                (yield self._operand_array(node.args[0], node)),
+                (yield self._operand_array(node.args[1], node)),
+            )
+            code.emit(product_loops(code, node, left, right, array, self._spell), code.scopes[stage])
+        else:
+            start = 0
+            for part in node.args if node.op == "concat" else (node,):
+                for index in code.over(part.width, stage):
+                    if part is node and node.op not in (*_VIEWS, "constant"):
+                        text = yield self._compute(node, index)
+                    else:
+                        text = yield self.operand(part, index, varies(node))
+                    code.emit(f"{array(added(index, start))} = {text};", code.scope(index, stage))
+                start += part.width
+        self._arrays[node] = array
+        return array
+
+    def _operand_array(self, node: Node, user: Node) -> Step[Array]:
+        array = yield self._array(node)
+        if varies(node) == varies(user):
+            return array  # type: ignore[no-any-return]
+        return lambda index: self._code.splat(array(index), node.dtype)
+
+    def _compute(self, node: Node, index: Index) -> Step[str]:
+        if node.op == "input":
+            return self._inputs.array(node)(str(index))
+        if node.op == "reduce":
+            return (yield self._reduce(node))  # type: ignore[no-any-return]
+        if node.op == "contract":
+            assert isinstance(index, int)
+            return (yield self._short_product(node, index))  # type: ignore[no-any-return]
+        operands = []
+        for arg in node.args:
+            operands.append((yield self.operand(arg, index, varies(node))))
+        if node.op == "cast":
+            return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
+        return self._spell(node.op, node.args[-1].dtype, varies(node), *operands)
+
+    def _spell(self, name: str, dtype: DType, varying: bool, *operands: str) -> str:
+        """An elementwise operation's C, for operands of type `dtype`."""
+        code, op = self._code, OPS[name]
+        template = op.code if dtype.is_float else op.integer_code or op.code
+        assert isinstance(template, str), "rewriting spells out the operations that have no C"
+        for function in _CALL.findall(template):
+            code.function(function, dtype, varying)
+        if op.kind is Kind.CHOICE:
+            operands = (code.mask(operands[0], dtype, varying), *operands[1:])
+        zero, one = (code.literal(value, dtype, varying) for value in (0, 1))
+        text = template.format(*operands, T=code.type(dtype, varying), zero=zero, one=one)
+        return code.condition(text, dtype, varying) if op.kind is Kind.COMPARISON else text
+
+    def _reduce(self, node: Node) -> Step[str]:
+        code, (vector,), stage, varying = self._code, node.args, stage_of(node.axes), varies(node)
+        total, kind = code.fresh("v", varying), code.type(node.dtype, varying)
+        is_loop = vector.width > code.plan.unroll_width
+        if is_loop and node.attr == "add":
+            start = code.literal(0, node.dtype, varying)
+        else:
+            start = yield self._element(vector, 0)
+        code.emit(f"{kind} {total} = {start};", code.scopes[stage])
+        for index in code.over(vector.width, stage):
+            if index == 0:
+                continue
+            if node.attr == "add":
+                step = yield self.plus(total, vector, index, varying)
+            else:
+                step = self._spell(node.attr, node.dtype, varying, total, (yield self._element(vector, index)))
+            code.emit(f"{total} = {step};", code.scope(index, stage))
+        return total
+
+    def _short_product(self, node: Node, index: int) -> Step[str]:
+        row, column = divmod(index, node.attr.columns)
+        (row_stride, left_step), (column_stride, right_step) = node.attr.left_strides, node.attr.right_strides
+        total = ""
+        for k in range(node.attr.inner):
+            left = yield self.operand(node.args[0], row * row_stride + k * left_step, varies(node))
+            right = yield self.operand(node.args[1], column * column_stride + k * right_step, varies(node))
+            total = self._spell("fma", node.dtype, varies(node), left, right, total) if k else f"{left} * {right}"
+        return total
+
+
+def _shifted(index: Index, offset: int) -> Index:
+    return index + offset if isinstance(index, int) else index._replace(offset=index.offset + offset)

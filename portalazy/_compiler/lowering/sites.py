@@ -1,0 +1,105 @@
+"""What a monoid sees of the kernel that it writes into."""
+
+from collections.abc import Iterator
+
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import COLUMN, Node
+from portalazy._compiler.lowering.code import Array, Code, Index, added, scaled
+from portalazy._compiler.lowering.expressions import Expressions, run
+from portalazy._compiler.program import Fold
+
+
+class _Site:
+    """C in the fold's own type."""
+
+    in_registers: bool  # Whether values are vectors of rows in a work-item's memory, or scalars in global memory.
+
+    def __init__(self, fold: Fold, code: Code) -> None:
+        self.fold = fold
+        self.code = code
+        self.type = code.type(fold.dtype, self.in_registers)
+        self.mask_type = code.type(DType.BOOL, self.in_registers)
+
+    def literal(self, value: float) -> str:
+        return self.code.literal(value, self.fold.dtype, self.in_registers)
+
+    def function(self, name: str) -> str:
+        return self.code.function(name, self.fold.dtype, self.in_registers)
+
+    def condition(self, comparison: str) -> str:
+        return self.code.condition(comparison, self.fold.dtype, self.in_registers)
+
+    def mask(self, condition: str) -> str:
+        return self.code.mask(condition, self.fold.dtype, self.in_registers)
+
+    def any_mask(self, condition: str) -> str:
+        if self.code.lanes(self.in_registers) == 1:
+            return condition
+        return f"{self.code.function('any', DType.BOOL, True)}({condition})"
+
+
+class FoldSite(_Site):
+    """One fold in the kernel that walks the columns."""
+
+    in_registers = True
+
+    def __init__(self, fold: Fold, code: Code, expressions: Expressions) -> None:
+        super().__init__(fold, code)
+        self._expressions = expressions
+        self._arrays: dict[str, tuple[Array, int]] = {}
+
+    def declare(self, name: str, dtype: DType, length: int, initial: float) -> str:
+        """Make an array of state, and give the C that fills it."""
+        array = self.code.array(name, dtype, length, varying=True)
+        self._arrays[name] = (array, length)
+        return self.code.repeat(length, lambda k: f"{array(k)} = {self.code.literal(initial, dtype, True)};")
+
+    def at(self, name: str, index: object) -> str:
+        return self._arrays[name][0](str(index))
+
+    def length(self, name: str) -> int:
+        return self._arrays[name][1]
+
+    def index(self, slot: str, channel: Index) -> str:
+        return added(scaled(slot, self.fold.channels), channel)
+
+    def over(self, width: int) -> Iterator[Index]:
+        return self.code.over(width, COLUMN)
+
+    def emit(self, text: str, index: Index) -> None:
+        """Add a statement to the column loop, inside the loop of `index` if it has one."""
+        self.code.emit(text, self.code.scope(index, COLUMN))
+
+    def element(self, node: Node, index: Index) -> str:
+        return run(self._expressions.operand(node, index, varying=True))
+
+    def accumulate(self, total: str, node: Node, index: Index) -> None:
+        self.emit(f"{total} = {run(self._expressions.plus(total, node, index, varying=True))};", index)
+
+    def any(self, comparison: str, across_unroll: bool = False) -> str:
+        """Whether a comparison holds in any lane: of one vector of rows, or of all the work-item's."""
+        if across_unroll:
+            comparison = " | ".join(f"({copy})" for copy in self.code.copies(comparison))
+        return self.any_mask(self.condition(comparison))
+
+
+class MergeSite(_Site):
+    """One row and channel of a fold, in the kernel that joins its splits."""
+
+    in_registers = False
+
+    def part(self, name: str, slot: str = "0") -> str:
+        """An entry of the state of split `part`."""
+        slots = next(field.slots for field in self.fold.state if field.name == name)
+        return f"{name}_parts[{_entry(scaled('(first + part * rows)', slots), slot)}]"
+
+    def result(self, name: str, slot: str = "0") -> str:
+        slots = next(field.slots for field in self.fold.results if field.name == name)
+        return f"{name}_result[{_entry(scaled('row', slots), slot)}]"
+
+    def over_parts(self, body: str) -> str:
+        return self.code.block("for (i64 part = 0; part < parts; part++)", body)
+
+
+def _entry(row: str, slot: str) -> str:
+    return f"({added(row, slot)}) * channels + channel"

@@ -1,0 +1,71 @@
+"""What a reduction must say. Two kernels use it: `fold` walks the columns, and `merge` joins their splits."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import Node
+
+if TYPE_CHECKING:
+    from portalazy._compiler.lowering.sites import FoldSite, MergeSite
+    from portalazy._compiler.program import Fold
+
+
+class Field(NamedTuple):
+    """An array with `slots` values for each row and channel."""
+
+    name: str
+    dtype: DType
+    slots: int = 1
+    differentiable: bool = True
+    needed_for_gradient: bool = False
+
+
+class Monoid(ABC):
+    """Subclasses are frozen dataclasses, since they are part of a kernel's key."""
+
+    cost = 1  # Roughly, instructions per pair and channel.
+
+    @property
+    def shortest_split(self) -> int:
+        """The fewest columns that are worth a state of their own."""
+        return 128
+
+    @abstractmethod
+    def state(self, fold: Fold) -> tuple[Field, ...]:
+        """What one split of the columns leaves in memory."""
+
+    def results(self, fold: Fold) -> tuple[Field, ...]:
+        """What `merge` leaves. Where this equals the state, a single split needs no merge."""
+        return self.state(fold)
+
+    @abstractmethod
+    def identity(self, site: FoldSite) -> str:
+        """C that declares a work-item's state for no columns."""
+
+    @abstractmethod
+    def lift(self, site: FoldSite) -> None:
+        """Emit the code that takes in column `j`."""
+
+    def close_tile(self, site: FoldSite) -> str:
+        """C to run after each tile of columns."""
+        return ""
+
+    def stored(self, site: FoldSite, field: Field, index: str) -> str:
+        """The C value that goes to memory for one entry of the state."""
+        return site.at(field.name, index)
+
+    @abstractmethod
+    def combine(self, site: MergeSite) -> str:
+        """C that joins the splits' states, in column order, for one row and channel."""
+
+    def finish(self, site: MergeSite) -> str:
+        """C that turns the combined state into the results."""
+        return ""
+
+    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
+        """Each value's adjoint at a pair, from the row's results and the adjoints `given` for some of them."""
+        raise TypeError(f"{self} is not differentiated pair by pair.")

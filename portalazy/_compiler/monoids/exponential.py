@@ -1,0 +1,196 @@
+"""Sums of exponentials, kept as `exp(shift) * total` so that they neither overflow nor vanish.
+
+The shift follows the running maximum lazily: it moves only when a value passes it by more than `_SLACK`. That is a
+rare branch, and leaves one exponential for each pair. It is -inf before the first column and finite after it.
+
+The shift is a constant to differentiation, which is sound because no result depends on its choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from portalazy._compiler.graph import Node
+from portalazy._compiler.monoids.base import Field, Monoid
+from portalazy._compiler.monoids.summation import close_sum, start_sum, sum_over_parts
+from portalazy._compiler.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
+from portalazy._compiler.vectors import reduce
+
+if TYPE_CHECKING:
+    from portalazy._compiler.lowering.code import Index
+    from portalazy._compiler.lowering.sites import FoldSite, MergeSite
+    from portalazy._compiler.program import Fold
+
+_SLACK = 1.0
+
+
+def _largest(fold: Fold) -> float:
+    return float(np.finfo(fold.dtype.label).max)
+
+
+def _exp(site: FoldSite | MergeSite, argument: str) -> str:
+    return f"{site.function('exp2')}(({argument}) * {site.literal(math.log2(math.e))})"
+
+
+def _shift_and_total(fold: Fold) -> tuple[Field, Field]:
+    shift = Field("shift", fold.dtype, differentiable=False, needed_for_gradient=True)
+    return shift, Field("total", fold.dtype, needed_for_gradient=True)
+
+
+class _ShiftedSums(Monoid):
+    cost = 12
+
+    def _sums(self, fold: Fold) -> tuple[Field, ...]:
+        return self.state(fold)[1:]
+
+    def identity(self, site: FoldSite) -> str:
+        channels = site.fold.channels
+        sums = (start_sum(site, field.name, field.slots * channels) for field in self._sums(site.fold))
+        return "\n".join((site.declare("shift", site.fold.dtype, channels, -math.inf), *sums))
+
+    def _term(self, site: FoldSite, value: str, channel: Index) -> str:
+        """Emit the test of the shift, and give the name of `exp(value - shift)`."""
+        code, kind, shift = site.code, site.type, site.at("shift", channel)
+        largest, slack = site.literal(_largest(site.fold)), site.literal(_SLACK)
+        gap = code.fresh("gap", varying=True)
+        site.emit(f"{kind} {gap} = {value} - {shift};", channel)
+
+        def rescale(field: Field) -> str:
+            def entry(slot: str) -> str:
+                index = site.index(slot, channel)
+                return f"{site.at(field.name, index)} *= scale;\n{site.at(field.name + '_tile', index)} *= scale;"
+
+            return code.repeat(field.slots, entry)
+
+        move = [
+            f"{kind} moved = {value} > {shift} ? {value} : {shift};",
+            f"moved = moved > {largest} ? {largest} : moved < -{largest} ? -{largest} : moved;",
+            f"const {kind} scale = {_exp(site, f'{shift} - moved')};",
+            *map(rescale, self._sums(site.fold)),
+            f"{shift} = moved;",
+            f"{gap} = {value} - moved;",
+        ]
+        # Written so that NaN passes: -inf minus the identity is NaN.
+        site.emit(code.rarely(site.any(f"!({gap} <= {slack})", across_unroll=True), "\n".join(move), True), channel)
+        term = code.fresh("term", varying=True)
+        site.emit(f"const {kind} {term} = {_exp(site, gap)};", channel)
+        return term
+
+    def close_tile(self, site: FoldSite) -> str:
+        return "\n".join(close_sum(site, field.name) for field in self._sums(site.fold))
+
+    def combine(self, site: MergeSite) -> str:
+        shift = site.part("shift")
+        scale = f"({shift} == top ? {site.literal(1)} : {_exp(site, f'{shift} - top')})"
+
+        def joined(field: Field) -> str:
+            return site.code.repeat(
+                field.slots,
+                lambda slot: sum_over_parts(
+                    site, site.result(field.name, slot), f"{site.part(field.name, slot)} * {scale}"
+                ),
+                unroll=False,
+            )
+
+        top = (
+            f"{site.type} top = {site.literal(-math.inf)};\n{site.over_parts(f'top = {shift} > top ? {shift} : top;')}"
+        )
+        return "\n".join((top, f"{site.result('shift')} = top;", *map(joined, self._sums(site.fold))))
+
+
+@dataclass(frozen=True)
+class LogSumExp(_ShiftedSums):
+    """`log(sum(exp(value) * weight))`. The weight is optional, and has the value's width or width 1."""
+
+    def state(self, fold: Fold) -> tuple[Field, ...]:
+        return _shift_and_total(fold)
+
+    def results(self, fold: Fold) -> tuple[Field, ...]:
+        return Field("logsumexp", fold.dtype), *self.state(fold)
+
+    def lift(self, site: FoldSite) -> None:
+        for channel in site.over(site.fold.channels):
+            value, *weights = (site.element(node, channel) for node in site.fold.values)
+            total = site.at("total_tile", channel)
+            if not weights:
+                site.emit(f"{total} += {self._term(site, value, channel)};", channel)
+                continue
+            # A pair of weight 0 must not set the shift, or the pairs that count could all round to nothing.
+            counted = site.code.fresh("counted", varying=True)
+            dropped = f"{value} - {site.literal(math.inf)}"
+            site.emit(
+                f"const {site.type} {counted} = {weights[0]} == {site.literal(0)} ? {dropped} : {value};", channel
+            )
+            term = self._term(site, counted, channel)
+            site.emit(f"{total} = {site.function('fma')}({term}, {weights[0]}, {total});", channel)
+
+    def finish(self, site: MergeSite) -> str:
+        return f"{site.result('logsumexp')} = top + {site.function('log')}({site.result('total')});"
+
+    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
+        value, *weights = fold.values
+        to_total = [div(given["logsumexp"], results["total"])] if "logsumexp" in given else []
+        to_total += [given["total"]] if "total" in given else []
+        gap = _gap(value, results)
+        if not weights:
+            return [(value, mul(_added(to_total), exp(gap)))]
+        (weight,) = weights
+        # Far above the shift, a pair of weight 0 would give 0 * inf.
+        overflows = both(eq(weight, 0), lt(math.log(_largest(fold)) / 2, gap))
+        to_value = mul(mul(_added(to_total), exp(where(overflows, 0, gap))), weight)
+        to_weight = mul(_added(to_total), exp(gap))
+        return [(value, to_value), (weight, reduce(to_weight) if weight.width == 1 else to_weight)]
+
+
+@dataclass(frozen=True)
+class SoftmaxAverage(_ShiftedSums):
+    """`sum(softmax(value) * weight)`. The weight has the value's width, or any width beside a scalar value."""
+
+    def state(self, fold: Fold) -> tuple[Field, ...]:
+        average = Field("average", fold.dtype, fold.values[1].width // fold.channels, needed_for_gradient=True)
+        return *_shift_and_total(fold), average
+
+    def results(self, fold: Fold) -> tuple[Field, ...]:
+        shift, total, average = self.state(fold)
+        return average, shift, total
+
+    def lift(self, site: FoldSite) -> None:
+        value, weight = site.fold.values
+        for channel in site.over(value.width):
+            term = self._term(site, site.element(value, channel), channel)
+            site.emit(f"{site.at('total_tile', channel)} += {term};", channel)
+            for entry in site.over(weight.width) if value.width == 1 else [channel]:
+                average = site.at("average_tile", entry)
+                factor = site.element(weight, entry)
+                site.emit(f"{average} = {site.function('fma')}({term}, {factor}, {average});", entry)
+
+    def finish(self, site: MergeSite) -> str:
+        divide = site.code.repeat(
+            site.fold.results[0].slots, lambda slot: f"{site.result('average', slot)} /= {site.result('total')};", False
+        )
+        return site.code.block(f"if (top != {site.literal(-math.inf)})", divide)
+
+    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
+        value, weight = fold.values
+        term = exp(_gap(value, results))
+        to_term = [given["total"]] if "total" in given else []
+        seeds = []
+        if "average" in given:
+            scaled = div(given["average"], results["total"])
+            pull = mul(scaled, sub(weight, results["average"]))
+            to_term.append(reduce(pull) if value.width == 1 else pull)
+            seeds.append((weight, mul(scaled, term)))
+        return [(value, mul(_added(to_term), term)), *seeds]
+
+
+def _gap(value: Node, results: Mapping[str, Node]) -> Node:
+    return sub(apply("rounded", value), results["shift"])
+
+
+def _added(terms: list[Node]) -> Node:
+    return terms[0] if len(terms) == 1 else add(*terms)

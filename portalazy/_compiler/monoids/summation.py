@@ -1,0 +1,69 @@
+"""Sums whose error does not grow with the number of terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from portalazy._compiler.graph import Node
+from portalazy._compiler.monoids.base import Field, Monoid
+
+if TYPE_CHECKING:
+    from portalazy._compiler.lowering.code import Code
+    from portalazy._compiler.lowering.sites import FoldSite, MergeSite
+    from portalazy._compiler.program import Fold
+
+
+@dataclass(frozen=True)
+class Sum(Monoid):
+    def state(self, fold: Fold) -> tuple[Field, ...]:
+        return (Field("sum", fold.dtype),)
+
+    def identity(self, site: FoldSite) -> str:
+        return start_sum(site, "sum", site.fold.channels)
+
+    def lift(self, site: FoldSite) -> None:
+        (value,) = site.fold.values
+        for channel in site.over(value.width):
+            site.accumulate(site.at("sum_tile", channel), value, channel)
+
+    def close_tile(self, site: FoldSite) -> str:
+        return close_sum(site, "sum")
+
+    def combine(self, site: MergeSite) -> str:
+        return sum_over_parts(site, site.result("sum"), site.part("sum"))
+
+    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
+        return [(fold.values[0], given["sum"])]
+
+
+def start_sum(site: FoldSite, name: str, length: int) -> str:
+    """Declare `name`, the sum of the finished tiles, and `name_tile`, which takes the current tile's terms."""
+    return "\n".join(site.declare(part, site.fold.dtype, length, 0) for part in (name, f"{name}_tile"))
+
+
+def close_sum(site: FoldSite, name: str) -> str:
+    return site.code.repeat(
+        site.length(name), lambda k: _carry(site.code, site, site.at(name, k), site.at(f"{name}_tile", k))
+    )
+
+
+def sum_over_parts(site: MergeSite, target: str, term: str) -> str:
+    kind = site.type
+    step = f"pending += {term};\n{_carry(site.code, site, 'running', 'pending')}"
+    return site.code.block("", f"{kind} running = 0, pending = 0;\n{site.over_parts(step)}\n{target} = running;")
+
+
+def _carry(code: Code, site: FoldSite | MergeSite, total: str, pending: str) -> str:
+    """Move `pending` into `total`, and leave in it what rounding lost. An infinite total has nothing to lose."""
+    kind, zero = site.type, site.literal(0)
+    if not site.fold.dtype.is_float:
+        return f"{total} += {pending};\n{pending} = {zero};"
+    return code.block(
+        "",
+        f"const {kind} next = {total} + {pending};\n"
+        f"const {kind} lost = {pending} - (next - {total});\n"
+        f"{pending} = lost - lost == {zero} ? lost : {zero};\n"
+        f"{total} = next;",
+    )

@@ -1,0 +1,47 @@
+"""torch's rules for mixing types."""
+
+from collections.abc import Iterable
+
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import FLEXIBLE, Node, constant, make, walk
+
+Operand = Node | float
+
+
+def common_dtype(operands: Iterable[Operand], at_least: DType = DType.BOOL) -> DType:
+    """The type that the operands combine in. Among floats, only the firmest have a say."""
+    firmness, dtype = FLEXIBLE, at_least
+    for operand in operands:
+        if isinstance(operand, Node):
+            firmness, dtype = max((firmness, dtype), (operand.firmness, operand.dtype))
+        else:
+            literal = DType.FLOAT32 if isinstance(operand, float) else DType.INT64
+            firmness, dtype = max((firmness, dtype), (FLEXIBLE, literal))
+    return dtype
+
+
+def promote(operand: Operand, dtype: DType) -> Node:
+    if not isinstance(operand, Node):
+        return constant(operand, dtype)
+    if operand.dtype != dtype and _is_flexible(operand) and dtype.is_float:
+        return _recomputed(operand, dtype)
+    return cast(operand, dtype)
+
+
+def cast(node: Node, dtype: DType, firmness: int = FLEXIBLE) -> Node:
+    if node.dtype == dtype and (node.firmness >= firmness or not dtype.is_float):
+        return node
+    return make("cast", (node,), dtype, node.width, firmness=firmness)
+
+
+def _is_flexible(node: Node) -> bool:
+    return node.dtype.is_float and node.firmness == FLEXIBLE
+
+
+def _recomputed(root: Node, dtype: DType) -> Node:
+    """Redo the arithmetic in `dtype`, so that `0.1 * condition` beside float64 is not a rounded float32."""
+    new: dict[Node, Node] = {}
+    for node in walk([root], _is_flexible):
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        new[node] = make(node.op, args, dtype, node.width, node.attr, axes=node.axes)
+    return new[root]

@@ -1,0 +1,127 @@
+"""A lazy tensor's entry-by-entry operations. Operands broadcast, and may be arrays, numbers or lists."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Self, TypeVar
+
+from portalazy._compiler import composites, ops
+from portalazy._compiler.graph import Node
+from portalazy._frontend.symbolic import Symbolic, whole_number
+from portalazy._frontend.variables import plain_number
+
+_Lazy = TypeVar("_Lazy", bound=Symbolic)
+_Build = Callable[..., Node]
+
+
+@cache
+def _builder(operation: str | _Build) -> _Build:
+    return partial(ops.apply, operation) if isinstance(operation, str) else operation
+
+
+def unary(operation: str | _Build, description: str) -> Callable[[_Lazy], _Lazy]:
+    """A method for a row of the table of operations, or for a composite."""
+    build = _builder(operation)
+
+    def method(self: _Lazy) -> _Lazy:
+        return self._map(build)
+
+    method.__doc__ = description
+    return method
+
+
+def binary(operation: str | _Build, description: str = "", reflected: bool = False) -> Callable[[_Lazy, Any], _Lazy]:
+    build = _builder(operation)
+
+    def method(self: _Lazy, other: Any) -> _Lazy:
+        return self._combine(build, other, self) if reflected else self._combine(build, self, other)
+
+    method.__doc__ = description
+    return method
+
+
+class Elementwise(Symbolic):
+    __add__, __radd__ = binary("add"), binary("add", reflected=True)
+    __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
+    __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = binary("div"), binary("div", reflected=True)
+    __rmod__, __rpow__ = binary("remainder", reflected=True), binary(composites.power, reflected=True)
+    __lt__, __gt__ = binary("lt"), binary("lt", reflected=True)
+    __le__, __ge__ = binary("le"), binary("le", reflected=True)
+    __eq__ = binary("eq")  # type: ignore[assignment]
+    __ne__ = binary("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __and__, __rand__ = binary("and"), binary("and", reflected=True)
+    __invert__ = unary("not", "The opposite of a condition.")
+    __neg__ = unary("neg", "`-x`.")
+
+    __abs__ = abs = unary("abs", "`|x|`.")
+    sign = unary("sign", "-1, 0 or 1; 0 for NaN.")
+    step = unary(composites.step, "1 where `x >= 0`, and else 0.")
+    relu = unary("relu", "`max(x, 0)`.")
+    floor = unary("floor", "The largest whole number that is not above `x`.")
+    square = unary("square", "`x * x`.")
+    sqrt = unary("sqrt", "The square root. Its derivative at 0 is 0.")
+    rsqrt = unary("rsqrt", "`1 / sqrt(x)`, and 0 at 0.")
+    exp = unary("exp", "`e ** x`.")
+    expm1 = unary("expm1", "`exp(x) - 1`, accurate near 0.")
+    log = unary("log", "The natural logarithm.")
+    log1p = unary("log1p", "`log(1 + x)`, accurate near 0.")
+    xlogx = unary(composites.xlogx, "`x * log(x)`, and 0 at 0.")
+    sin = unary("sin", "The sine of radians.")
+    cos = unary("cos", "The cosine of radians.")
+    asin = unary("asin", "The inverse sine.")
+    acos = unary("acos", "The inverse cosine.")
+    atan = unary("atan", "The inverse tangent.")
+    sinxdivx = unary(composites.sinxdivx, "`sin(x) / x`, and 1 at 0.")
+    sinc = unary(composites.sinc, "`sin(pi * x) / (pi * x)`, and 1 at 0.")
+    tanh = unary("tanh", "The hyperbolic tangent.")
+    sigmoid = unary("sigmoid", "`1 / (1 + exp(-x))`.")
+    erf = unary("erf", "The error function.")
+    atan2 = binary("atan2", "The angle of the point `(other, self)`.")
+    minimum = binary("minimum", "The smaller of two values, or NaN if either is.")
+    maximum = binary("maximum", "The larger of two values, or NaN if either is.")
+
+    def __pos__(self) -> Self:
+        return self
+
+    def power(self, other: Any) -> Self:
+        """`x ** other`. Small whole exponents and 0.5 become products and roots; `0 ** -0.5` is 0."""
+        exponent = plain_number(other)
+        if exponent is not None and composites.has_fixed_form(exponent):
+            return self._map(composites.fixed_power, exponent, isinstance(exponent, float))
+        return self._combine(composites.power, self, other)
+
+    __pow__ = power
+
+    def mod(self, modulus: Any, offset: Any = 0) -> Self:
+        """`x` moved by a multiple of `modulus` into [offset, offset + modulus), as in a periodic box."""
+        if type(offset) is int and offset == 0:
+            return self % modulus
+        self._check_modulus(modulus)
+        return self._combine(composites.mod, self, modulus, offset)
+
+    def __mod__(self, other: Any) -> Self:
+        self._check_modulus(other)
+        return self._combine(_builder("remainder"), self, other)
+
+    def _check_modulus(self, modulus: Any) -> None:
+        if type(plain_number(modulus)) is int and modulus == 0 and not self._formula.node.dtype.is_float:
+            raise ZeroDivisionError("Integer modulo by zero.")
+
+    def round(self, other: int = 0) -> Self:
+        """`x` rounded to `other` decimal places. Halves go to the even neighbour."""
+        return self._map(composites.round_to, whole_number(other, "The number of decimals"))
+
+    def clamp(self, other1: Any = None, other2: Any = None) -> Self:
+        """`x` limited to [other1, other2]. None leaves that side open."""
+        if other1 is None and other2 is None:
+            raise ValueError("clamp needs a lower bound, an upper bound or both.")
+        if other1 is None:
+            return self._combine(composites.at_most, self, other2)
+        if other2 is None:
+            return self._combine(composites.at_least, self, other1)
+        return self._combine(_builder("clamp"), self, other1, other2)
+
+    def ifelse(self, other1: Any, other2: Any) -> Self:
+        """`other1` where `x >= 0`, and else `other2`. On a condition: `other1` where it holds."""
+        return self._combine(composites.ifelse, self, other1, other2)

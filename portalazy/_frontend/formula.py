@@ -1,0 +1,148 @@
+"""A formula is a node of the graph, the values in its slots, and the sizes that they agree on."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler import graph
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import NODES, Node
+from portalazy._runtime.runner import Memory, Number
+
+
+class Frame(NamedTuple):
+    """What the inputs have fixed so far. None is an axis, or a place, that no input has."""
+
+    batch: tuple[int, ...] = ()
+    rows: int | None = None
+    columns: int | None = None
+    memory: Memory | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return 1 if self.rows is None else self.rows, 1 if self.columns is None else self.columns
+
+
+class Formula(NamedTuple):
+    handle: int
+    values: tuple[Any, ...]  # Arrays of shape (..., points, width), and Numbers.
+    frame: Frame
+
+    @property
+    def node(self) -> Node:
+        return NODES[self.handle]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.frame.batch, *self.frame.sizes, self.node.width)
+
+
+NO_FRAME = Frame()
+_NUMBER_HANDLES = {
+    kind: graph.number_input(0, dtype).handle
+    for kind, dtype in ((bool, DType.BOOL), (int, DType.INT64), (float, DType.FLOAT32))
+}
+_BUILT: dict[Hashable, int] = {}
+
+
+def of_number(value: float) -> Formula:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        value = float(value)
+    return Formula(_NUMBER_HANDLES[type(value)], (Number(value),), NO_FRAME)
+
+
+def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Hashable) -> Formula:
+    """`build(*nodes, *settings)`, which runs only the first time: after that an operation is one lookup."""
+    layouts, values, frame = share_slots(operands)
+    key = (build, layouts, settings)
+    handle = _BUILT.get(key)
+    if handle is None:
+        handle = _BUILT[key] = build(*nodes_of(layouts), *settings).handle
+    return Formula(handle, values, frame)
+
+
+# A node's handle, and the new slot of each of its own; None where they stay.
+Layout = tuple[int, tuple[int, ...] | None]
+
+
+def share_slots(operands: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...], Frame]:
+    """One set of slots for all the operands, in which a value that they share appears once."""
+    base = operands[0]
+    if len(operands) == 1:
+        return ((base.handle, None),), base.values, base.frame
+    # Moving an operand's slots rebuilds its graph, so the deepest stays: a long chain then takes linear time.
+    for operand in operands:
+        if NODES[operand.handle].depth > NODES[base.handle].depth:
+            base = operand
+    values, frame = base.values, None
+    layouts: list[Layout] = []
+    for operand in operands:
+        frame = operand.frame if frame is None else _joined(frame, operand.frame)
+        if operand.values is base.values:
+            layouts.append((operand.handle, None))
+            continue
+        positions = dict(zip(map(id, values), range(len(values)), strict=True))
+        slots = []
+        for value in operand.values:
+            slot = positions.get(id(value))
+            if slot is None:
+                slot = len(values)
+                values += (value,)
+            slots.append(slot)
+        layouts.append((operand.handle, None if slots == list(range(len(slots))) else tuple(slots)))
+    assert frame is not None
+    return tuple(layouts), values, frame
+
+
+def nodes_of(layouts: Sequence[Layout]) -> list[Node]:
+    return [NODES[handle] if slots is None else _renumbered(NODES[handle], slots) for handle, slots in layouts]
+
+
+def _renumbered(node: Node, slots: tuple[int, ...]) -> Node:
+    return graph.replace_inputs([node], lambda leaf: graph.moved(leaf, slots[leaf.attr.slot], leaf.axes))[0]
+
+
+def transposed(formula: Formula) -> Formula:
+    batch, rows, columns, memory = formula.frame
+    return apply(_transposed_node, [formula])._replace(frame=Frame(batch, columns, rows, memory))
+
+
+def _transposed_node(node: Node) -> Node:
+    return graph.transposed([node])[0]
+
+
+def _joined(left: Frame, right: Frame) -> Frame:
+    if right is NO_FRAME or left == right:
+        return left
+    if left is NO_FRAME:
+        return right
+    if left.memory is not right.memory and left.memory and right.memory:
+        raise ValueError(
+            f"A formula's arrays must be on one device, but some are on {left.memory} and some on {right.memory}. "
+            "Move them with .to(device)."
+        )
+    return Frame(
+        left.batch if left.batch == right.batch or not right.batch else _broadcast(left.batch, right.batch),
+        _agreed(left.rows, right.rows, "rows (i)"),
+        _agreed(left.columns, right.columns, "columns (j)"),
+        left.memory or right.memory,
+    )
+
+
+def _agreed(left: int | None, right: int | None, axis: str) -> int | None:
+    if left is None or right is None or left == right:
+        return right if left is None else left
+    raise ValueError(
+        f"Cannot combine {left} {axis} with {right}. Two sets of points go on different axes: "
+        "x[:, None, :] or Vi(x) for rows, and y[None, :, :] or Vj(y) for columns."
+    )
+
+
+def _broadcast(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(left, right)
+    except ValueError:
+        raise ValueError(
+            f"The batch shapes {left} and {right} do not broadcast: counted from the right, sizes must be equal or 1."
+        ) from None

@@ -1,0 +1,42 @@
+"""What the front end needs from NumPy or torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from portalazy._compiler.dtypes import DType
+from portalazy._runtime.runner import Call, Memory, run
+
+
+class Library(ABC):
+    name: str
+    array_type: type
+
+    @abstractmethod
+    def admit(self, array: Any) -> tuple[Any, str, Memory]:
+        """A plain array that kernels can read, the name of its dtype, and where it lives.
+
+        The third is one object for each place, so that places compare by identity.
+        """
+
+    @abstractmethod
+    def default_memory(self) -> Memory:
+        """Where results go when a formula has only Python numbers."""
+
+    def default_float(self) -> DType:
+        return DType.FLOAT32
+
+    def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
+        return run(call, values)
+
+    def is_tracked(self, values: Sequence[Any]) -> bool:
+        """Whether results made from these values must carry derivatives."""
+        return False
+
+    def gather(self, array: Any, indices: Any) -> Any:
+        """From (..., N, D) and (..., M), with broadcast batches, the points (..., M, D). Only for tracked values."""
+        raise NotImplementedError
+
+    def arange(self, count: int, like: Any) -> Any:
+        """Only for tracked values."""
+        raise NotImplementedError

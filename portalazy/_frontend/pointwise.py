@@ -1,0 +1,80 @@
+"""A formula's values at chosen pairs.
+
+The pairs are laid out as the rows and batch entries of a sum over one column. They thereby need no kernel of their
+own, and have derivatives of every order.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from portalazy._compiler import graph
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.monoids.summation import Sum
+from portalazy._compiler.ops import apply, eq, where
+from portalazy._compiler.program import Fold, Program, program
+from portalazy._compiler.promotion import common_dtype, promote
+from portalazy._compiler.vectors import iota, reduce
+from portalazy._frontend.formula import Formula
+from portalazy._frontend.library import Library
+from portalazy._runtime import devices
+from portalazy._runtime.runner import Call
+
+
+def dense(library: Library, formula: Formula) -> Any:
+    """Every pair, as (..., M, N, D): i becomes a batch axis, and j the rows."""
+    node, frame = formula.node, formula.frame
+    rows, columns = frame.sizes
+    dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
+    built, leaves = _evaluation(promote(node, dtype), UNIFORM, False)
+    values = _laid_out(
+        leaves, formula.values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
+    )
+    call = Call(built, (*frame.batch, rows), columns, 1, frame.memory or library.default_memory(), devices.selected())
+    result = library.fold(call, values)[0]
+    return result > 0 if node.dtype == DType.BOOL else result
+
+
+def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, columns: Any) -> Any:
+    """A selection's `best` values again, as a function of the inputs: slots and channels become batch axes."""
+    (fold,) = call.program.folds
+    if call.columns == 0:
+        nothing = call._replace(program=program(Fold(Sum(), fold.values)))
+        return best + library.fold(nothing, values)[0]
+
+    batch = (*call.batch, fold.state[0].slots, fold.channels)
+    winners = columns.swapaxes(-1, -2).reshape((*batch, call.rows))
+
+    def lay_out(array: Any, axes: int) -> Any:
+        array = array[..., None, None, :, :]
+        return library.gather(array, winners) if axes == COLUMN else array
+
+    built, leaves = _evaluation(fold.values[0], ROW, fold.channels > 1)
+    laid_out = _laid_out(leaves, values, lay_out)
+    if fold.channels > 1:
+        laid_out.append(library.arange(fold.channels, columns)[:, None, None])
+    found = library.fold(call._replace(program=built, batch=batch, columns=1), laid_out)[0]
+    return found.reshape((*call.batch, best.shape[-1], call.rows)).swapaxes(-1, -2).contiguous()
+
+
+@cache
+def _evaluation(node: Node, rows_become: int, one_channel: bool) -> tuple[Program, list[Node]]:
+    """A Program whose rows are `node`'s columns, and the input of `node` that each of its slots stands for.
+
+    With `one_channel`, a further slot says which entry of the vector to give.
+    """
+    leaves = graph.inputs([node])
+    slots = {leaf: slot for slot, leaf in enumerate(leaves)}
+    roles = {UNIFORM: UNIFORM, ROW: rows_become, COLUMN: ROW}
+    (value,) = graph.replace_inputs([node], lambda leaf: graph.moved(leaf, slots[leaf], roles[leaf.axes]))
+    if one_channel:
+        value = reduce(where(eq(iota(value.width), graph.array_input(len(leaves), "int64", 1, UNIFORM)), value, 0))
+    return program(Fold(Sum(), (apply("exact", value),))), leaves
+
+
+def _laid_out(leaves: list[Node], values: Sequence[Any], lay_out: Callable[[Any, int], Any]) -> list[Any]:
+    return [
+        values[leaf.attr.slot] if leaf.attr.storage == NUMBER else lay_out(values[leaf.attr.slot], leaf.axes)
+        for leaf in leaves
+    ]

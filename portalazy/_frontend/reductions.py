@@ -1,0 +1,116 @@
+"""The reductions by name: each one's Program, and the shapes that users get back."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from portalazy._compiler import graph
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import Node
+from portalazy._compiler.monoids.exponential import LogSumExp, SoftmaxAverage
+from portalazy._compiler.monoids.selection import Select
+from portalazy._compiler.monoids.summation import Sum
+from portalazy._compiler.ops import apply, common_width
+from portalazy._compiler.program import Fold, Program, program
+from portalazy._compiler.promotion import common_dtype, promote
+from portalazy._compiler.vectors import expand
+from portalazy._frontend import pointwise
+from portalazy._frontend.formula import Formula, Layout, nodes_of, share_slots
+from portalazy._frontend.library import Library
+from portalazy._runtime import devices
+from portalazy._runtime.runner import Call, run
+
+
+def _log_sum_exp(count: int, value: Node, *weights: Node) -> Fold:
+    return Fold(LogSumExp(), (expand(value, common_width(value, *weights)), *weights))
+
+
+def _softmax_average(count: int, value: Node, weight: Node) -> Fold:
+    return Fold(SoftmaxAverage(), (value, expand(weight, common_width(value, weight))))
+
+
+def _selection(largest: bool = False, nan_wins: bool = True) -> Callable[[int, Node], Fold]:
+    # Exact, so that a tie in the user's formula is a tie here.
+    return lambda count, value: Fold(Select(count, largest, nan_wins), (apply("exact", value),))
+
+
+class Reduction(NamedTuple):
+    fold: Callable[..., Fold]  # From K and the formula, then its weight if it has one.
+    returns: tuple[int, ...] = (0,)  # Which of the fold's results users get.
+    least_dtype: DType = DType.INT64
+    weights: tuple[int, ...] = (0,)  # How many it may have.
+    takes_count: bool = False
+
+
+_MIN, _MAX, _KMIN = _selection(), _selection(largest=True), _selection(nan_wins=False)
+REDUCTIONS = {
+    "sum": Reduction(lambda count, value: Fold(Sum(), (value,))),
+    "logsumexp": Reduction(_log_sum_exp, least_dtype=DType.FLOAT32, weights=(0, 1)),
+    "sumsoftmaxweight": Reduction(_softmax_average, least_dtype=DType.FLOAT32, weights=(1,)),
+    "min": Reduction(_MIN),
+    "argmin": Reduction(_MIN, (1,)),
+    "min_argmin": Reduction(_MIN, (0, 1)),
+    "max": Reduction(_MAX),
+    "argmax": Reduction(_MAX, (1,)),
+    "max_argmax": Reduction(_MAX, (0, 1)),
+    "Kmin": Reduction(_KMIN, takes_count=True),
+    "argKmin": Reduction(_KMIN, (1,), takes_count=True),
+    "Kmin_argKmin": Reduction(_KMIN, (0, 1), takes_count=True),
+}
+
+
+class Request(NamedTuple):
+    call: Call
+    values: tuple[Any, ...]
+    transposed: bool
+
+
+def request(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None) -> Request:
+    """Check a reduction of `operands[0]`, weighted by the others, and say what to run."""
+    reduction = REDUCTIONS.get(name)
+    if reduction is None:
+        raise ValueError(f"Unknown reduction {name!r}. The reductions are: {', '.join(REDUCTIONS)}.")
+    if len(operands) - 1 not in reduction.weights:
+        raise TypeError(f"{name} {'takes no' if len(operands) > 1 else 'needs a'} weight.")
+    if (count is not None) != reduction.takes_count:
+        raise TypeError(f"{name} {'needs' if count is None else 'takes no'} K.")
+    layouts, values, frame = share_slots(operands)
+    first = len(frame.batch)
+    if axis not in (first, first + 1):
+        raise ValueError(
+            f"{name} of a lazy tensor of shape {(*frame.batch, *frame.sizes, operands[0].node.width)} needs "
+            f"dim={first} (over i) or dim={first + 1} (over j), not {axis!r}."
+        )
+    rows, columns = reversed(frame.sizes) if axis == first else frame.sizes
+    if count is not None and not 1 <= count <= columns:
+        raise ValueError(f"K must be between 1 and the {columns} points that are reduced over, not {count}.")
+    built = _program(name, layouts, axis == first, count or 1, library.default_float())
+    memory = frame.memory or library.default_memory()
+    return Request(Call(built, frame.batch, rows, columns, memory, devices.selected()), values, axis == first)
+
+
+@cache
+def _program(name: str, layouts: tuple[Layout, ...], transposed: bool, count: int, default_float: DType) -> Program:
+    reduction, nodes = REDUCTIONS[name], nodes_of(layouts)
+    dtype = common_dtype(nodes, reduction.least_dtype)
+    if dtype.is_float:
+        dtype = common_dtype(nodes, default_float)
+    values = [promote(node, dtype) for node in nodes]
+    return program(reduction.fold(count, *(graph.transposed(values) if transposed else values)))
+
+
+def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None = None) -> Any:
+    call, values, _ = request(library, name, operands, axis, count)
+    (fold,), returns = call.program.folds, REDUCTIONS[name].returns
+    if not isinstance(fold.monoid, Select):
+        return library.fold(call, values)[0]
+
+    best, columns = run(call, values)
+    if 0 in returns and fold.dtype.is_float and library.is_tracked(values):
+        best = pointwise.at_winners(library, call, values, best, columns)
+    if operands[0].node.dtype == DType.BOOL:
+        best = best > 0
+    results = [(best, columns)[number] for number in returns]
+    if count is not None and fold.channels > 1:
+        results = [result.reshape((*result.shape[:-1], count, fold.channels)) for result in results]
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,122 @@
+"""The core of a lazy tensor: what it holds, its shape, and how an operation makes the next one."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, NoReturn, Self
+
+from portalazy._compiler.graph import COLUMN, FLEXIBLE, ROW, Node
+from portalazy._frontend import formula, variables
+from portalazy._frontend.formula import Formula
+from portalazy._frontend.library import Library
+
+
+def whole_number(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+
+
+class Symbolic:
+    _library: ClassVar[Library]
+    _formula: Formula
+
+    # NumPy then leaves `array * lazy` to us, and does not build an array of objects.
+    __array_ufunc__ = None
+
+    def __init__(self, x: Any, axis: int | None = None) -> None:
+        if isinstance(x, Symbolic) and axis is None:
+            self._formula = self._operand(x)
+        else:
+            self._formula = variables.variable(self._library, x, axis)
+
+    @classmethod
+    def _of(cls, built: Formula) -> Self:
+        lazy = cls.__new__(cls)
+        lazy._formula = built
+        return lazy
+
+    def _operand(self, other: Any) -> Formula:
+        if not isinstance(other, Symbolic):
+            return formula.of_number(other) if type(other) is float else variables.variable(self._library, other)
+        if other._library is not self._library:
+            raise TypeError(
+                "One formula cannot mix lazy tensors of portalazy.numpy and portalazy.torch. "
+                "Convert the arrays with torch.from_numpy(array) or tensor.numpy()."
+            )
+        return other._formula
+
+    def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
+        return self._of(formula.apply(build, (self._formula,), *settings))
+
+    def _combine(self, build: Callable[..., Node], *operands: Any) -> Self:
+        return self._of(formula.apply(build, [self._operand(operand) for operand in operands]))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self._formula.shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(..., M, N, D), or (..., M, N) when D is 1."""
+        shape = self._shape
+        return shape[:-1] if shape[-1] == 1 else shape
+
+    @property
+    def dtype(self) -> str:
+        """One of "float32", "float64", "int64" and "bool"."""
+        node = self._formula.node
+        undecided = node.dtype.is_float and node.firmness == FLEXIBLE
+        return (self._library.default_float() if undecided else node.dtype).label
+
+    @property
+    def ndim(self) -> int:
+        """D, the length of the vector axis, as in PyKeOps. For the number of axes, see `dim`."""
+        return self._formula.node.width
+
+    def dim(self) -> int:
+        """The number of axes, counting the vector axis even when its length is 1."""
+        return len(self._formula.frame.batch) + 3
+
+    @property
+    def ni(self) -> int | None:
+        """M, or None if nothing depends on i."""
+        return self._formula.frame.rows
+
+    @property
+    def nj(self) -> int | None:
+        """N, or None if nothing depends on j."""
+        return self._formula.frame.columns
+
+    @property
+    def batchdims(self) -> tuple[int, ...] | None:
+        """The batch shape, or None if there is none."""
+        return self._formula.frame.batch or None
+
+    @property
+    def nbatchdims(self) -> int:
+        """The number of batch axes."""
+        return len(self._formula.frame.batch)
+
+    @property
+    def axis(self) -> int | None:
+        """For a variable: 0 for rows, 1 for columns, 2 for a parameter. None for anything computed."""
+        node = self._formula.node
+        return {ROW: 0, COLUMN: 1}.get(node.axes, 2) if node.op == "input" else None
+
+    def __repr__(self) -> str:
+        return f"LazyTensor(shape={self.shape}, dtype={self.dtype})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ranges" and value is not None:
+            raise NotImplementedError("Block-sparse ranges are not supported. Multiply by a condition instead.")
+        object.__setattr__(self, name, value)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A lazy tensor has no truth value. Write conditions with &, | and ~, as in (a < x) & (x < b), "
+            "and choose between values with ifelse."
+        )
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense().")

@@ -1,0 +1,92 @@
+"""A lazy tensor's operations along its vector axis. Their results are lazy too."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from portalazy._compiler import composites, vectors
+from portalazy._frontend.elementwise import Elementwise, binary, unary
+from portalazy._frontend.symbolic import whole_number
+
+
+class VectorAxis(Elementwise):
+    __or__ = binary(composites.dot_or_either, "The dot product; between two scalar conditions, OR.")
+    __ror__ = binary(composites.dot_or_either, reflected=True)
+    sqnorm2 = unary(composites.sqnorm, "The squared Euclidean norm.")
+    norm2 = unary(composites.norm, "The Euclidean norm. Its derivative at 0 is 0.")
+    normalize = unary(composites.normalize, "`x / |x|`, and 0 for the zero vector.")
+    weightedsqnorm = binary(
+        composites.weighted_sqnorm, "`x' S x`, where `other` holds S as 1 value, a diagonal of D, or D * D values."
+    )
+    matvecmult = binary(composites.matvecmult, "A flat row-major (A, B) matrix times a vector of B, giving A values.")
+    vecmatmult = binary(composites.vecmatmult, "A vector of A times a flat row-major (A, B) matrix, giving B values.")
+    tensorprod = binary(composites.tensorprod, "The outer product of vectors of A and B, as A * B row-major values.")
+    concat = binary(vectors.concat, "The two vectors, end to end.")
+
+    def _is_vector_axis(self, axis: int | None) -> bool:
+        return axis == -1 or axis == len(self._formula.frame.batch) + 2
+
+    def _require_vector_axis(self, axis: int, name: str) -> None:
+        if not self._is_vector_axis(axis):
+            raise ValueError(f"{name} works on the vector axis, dim=-1, and not on dim={axis!r} of {self._shape}.")
+
+    def norm(self, dim: int = -1) -> Self:
+        """The Euclidean norm. `dim` must be the vector axis."""
+        self._require_vector_axis(dim, "norm")
+        return self.norm2()
+
+    def sqdist(self, other: Any) -> Self:
+        """The squared Euclidean distance, computed from the differences."""
+        return (self - other).sqnorm2()
+
+    def weightedsqdist(self, g: Any, s: Any) -> Self:
+        """`(x - g).weightedsqnorm(s)`."""
+        return (self - g).weightedsqnorm(s)
+
+    def one_hot(self, D: int) -> Self:
+        """D values, of which the one at `round(x)` is 1. A label outside [0, D) gives all zeros."""
+        return self._map(composites.one_hot, whole_number(D, "D"))
+
+    def elem(self, i: int) -> Self:
+        """Entry `i` of the vector. A negative index counts from the end."""
+        index = whole_number(i, "An index into the vector axis")
+        if not -self.ndim <= index < self.ndim:
+            raise IndexError(f"Index {index} is outside a vector of length {self.ndim}.")
+        return self.extract(index % self.ndim, 1)
+
+    def extract(self, i: int, d: int) -> Self:
+        """`d` entries of the vector, from entry `i` on."""
+        return self._map(composites.section, whole_number(i, "i"), whole_number(d, "d"))
+
+    def __getitem__(self, key: Any) -> Self:
+        """`K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis."""
+        if isinstance(key, tuple):
+            whole_axes = [part for part in key[:-1] if isinstance(part, slice) and part == slice(None)]
+            if not (len(key) == 2 and key[0] is Ellipsis) and not len(whole_axes) == len(key) - 1 == self.dim() - 1:
+                raise IndexError(
+                    f"Only the vector axis of a lazy tensor of shape {self._shape} can be indexed, as K[k] or "
+                    "K[..., a:b]. To keep some rows or columns, slice the arrays that it is made from."
+                )
+            key = key[-1]
+        if not isinstance(key, slice):
+            return self.elem(key)
+        entries = range(self.ndim)[key]
+        if not entries:
+            raise IndexError(f"{key} leaves nothing of a vector of length {self.ndim}.")
+        if entries.step == 1:
+            return self.extract(entries.start, len(entries))
+        return self._combine(vectors.concat, *(self.elem(entry) for entry in entries))
+
+    @staticmethod
+    def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any:
+        """The vectors, end to end. `axis` must be the vector axis."""
+        first = next((part for part in tuple_of_lt if isinstance(part, VectorAxis)), None)
+        if first is None or not isinstance(tuple_of_lt, list | tuple):
+            raise TypeError("concatenate takes a list or a tuple with at least one lazy tensor.")
+        joined = first._combine(vectors.concat, *tuple_of_lt)
+        joined._require_vector_axis(axis, "concatenate")
+        return joined
+
+    @staticmethod
+    def cat(tuple_of_lt: Sequence[Any], dim: int = -1) -> Any:
+        """`concatenate`, as torch spells it."""
+        return VectorAxis.concatenate(tuple_of_lt, dim)

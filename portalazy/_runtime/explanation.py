@@ -1,0 +1,52 @@
+"""What `LazyTensor.explain` returns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from portalazy._compiler import planner
+from portalazy._compiler.graph import COLUMN, NUMBER, ROW
+from portalazy._compiler.lowering.arguments import input_name
+from portalazy._compiler.planner import Plan
+from portalazy._runtime.executable import generate
+from portalazy._runtime.runner import Call, prepare
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it to read the plan. `device` is a name for `portalazy.use`, and `source` is the kernel.
+
+    `plan` is the planner's own record, and may change between releases.
+    """
+
+    device: str
+    source: str
+    plan: Plan
+    _summary: str
+
+    def __repr__(self) -> str:
+        return self._summary
+
+
+def explain(call: Call, values: Sequence[Any], title: str, transposed: bool) -> Explanation:
+    backend, known, *_ = prepare(call, values)
+    plan, lowered = generate(call.program, known, backend, backend.limits)
+    entries = math.prod(call.batch)
+    grid = planner.schedule(call.program, plan, backend.limits, backend.forced, entries, call.rows, call.columns)
+    lines = [
+        f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else ""),
+        f"device   {backend.name} ({backend.description})",
+        f"rows     {plan.rows_per_group} per group: {plan.group_size} work-items x {plan.unroll} x {plan.lanes} lanes",
+        f"columns  tiles of {plan.tile}, in {grid.splits} splits",
+        f"groups   {grid.groups}, at about {call.program.pair_cost} operations per pair",
+    ]
+    if lowered.workspace_bytes:
+        lines.append(f"         each with {lowered.workspace_bytes} bytes of arrays in global memory")
+    roles = {ROW: "by j", COLUMN: "by i"} if transposed else {ROW: "by i", COLUMN: "by j"}
+    for leaf, (memory, reason) in plan.placements:
+        kind = leaf.dtype.label if leaf.attr.storage == NUMBER else f"{leaf.attr.storage}[{leaf.width}]"
+        lines.append(
+            f"input    {input_name(leaf)}: {kind} {roles.get(leaf.axes, 'shared')}, in {memory} memory: {reason}"
+        )
+    return Explanation(backend.name, lowered.source.text, plan, "\n".join(lines))

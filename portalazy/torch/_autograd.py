@@ -1,0 +1,72 @@
+"""Programs under torch's autograd. The backward pass is made of Programs too, so every order works."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from portalazy._compiler import autodiff
+from portalazy._runtime.runner import Call, run
+
+
+def is_tracked(values: Sequence[Any]) -> bool:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("torch.func transforms do not reach lazy tensors. Use torch.autograd.grad.")
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    # A tangent does not show in requires_grad, and would be dropped in silence.
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(value).tangent is not None for value in tensors):
+        raise NotImplementedError("Forward-mode derivatives do not reach lazy tensors. Use torch.autograd.grad.")
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def fold(call: Call, values: Sequence[Any]) -> Sequence[torch.Tensor]:
+    if is_tracked(values):
+        return _Fold.apply(call, *values)  # type: ignore[no-any-return, no-untyped-call]
+    return run(call, values)
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *values: Any) -> tuple[torch.Tensor, ...]:
+        results = run(call, values)
+        fields = [field for fold in call.program.folds for field in fold.results]
+        outputs = list(zip(results, fields, strict=True))
+        ctx.call = call
+        ctx.numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(out for out, field in outputs if not (field.differentiable and field.dtype.is_float))
+        )
+        # A result that is not saved stays the user's to edit in place.
+        ctx.save_for_backward(
+            *(value if isinstance(value, torch.Tensor) else None for value in values),
+            *(out if field.needed_for_gradient else None for out, field in outputs),
+        )
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call, count = ctx.call, len(ctx.numbers)
+        values = [*ctx.saved_tensors, *adjoints]
+        for slot, number in enumerate(ctx.numbers):
+            if number is not None:
+                values[slot] = number
+        wanted = frozenset(slot for slot, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
+
+        gradients: dict[int, torch.Tensor] = {}
+        for each in autodiff.backward(call.program, count, wanted, tuple(seed is not None for seed in adjoints)):
+            rows, columns = (call.columns, call.rows) if each.transposed else (call.rows, call.columns)
+            read = set(each.program.array_slots)
+            # Tensors that a pass does not read must not tie it to their history.
+            passed = [
+                None if isinstance(value, torch.Tensor) and slot not in read else value
+                for slot, value in enumerate(values)
+            ]
+            results = fold(call._replace(program=each.program, rows=rows, columns=columns), passed)
+            for slot, result in zip(each.slots, results, strict=True):
+                result = result.sum_to_size(values[slot].shape)
+                gradients[slot] = gradients[slot] + result if slot in gradients else result
+        # As in torch, a formula that is flat in an input gives it zeros, and not nothing.
+        zeros = {slot: torch.zeros_like(values[slot]) for slot in wanted - gradients.keys()}
+        return None, *((gradients | zeros).get(slot) for slot in range(count))

@@ -1,0 +1,58 @@
+## Moves one entry of `lanes` neighbouring rows between row-major memory and a vector.
+% for stored, dtype in loaders:
+<% test = " != 0" if dtype.label == "bool" else "" %>\
+% if lanes == 1:
+INLINE ${dtype.c_name()} load_${stored}_as_${dtype.label}(GLOBAL const ${stored}* first, i64 width, i64 row, i64 rows)
+{
+    return first[(row < rows ? row : rows - 1) * width]${test};
+}
+% else:
+static __attribute__((noinline)) ${dtype.c_name(lanes)} load_${stored}_as_${dtype.label}(
+    GLOBAL const ${stored}* first, i64 width, i64 row, i64 rows)
+{
+    union { ${dtype.c_name(lanes)} all; ${dtype.c_name()} lane[${lanes}]; } value;
+    for (int l = 0; l < ${lanes}; l++)
+        value.lane[l] = first[(row + l < rows ? row + l : rows - 1) * width]${test and test + " ? -1 : 0"};
+    return value.all;
+}
+% endif
+
+% endfor
+% for dtype in stored_types:
+% if lanes == 1:
+INLINE void store_${dtype.label}(GLOBAL ${dtype.c_name()}* first, i64 width, i64 row, i64 rows, ${dtype.c_name()} value)
+{
+    if (row < rows)
+        first[row * width] = value;
+}
+% else:
+static __attribute__((noinline)) void store_${dtype.label}(
+    GLOBAL ${dtype.c_name()}* first, i64 width, i64 row, i64 rows, ${dtype.c_name(lanes)} all)
+{
+    union { ${dtype.c_name(lanes)} all; ${dtype.c_name()} lane[${lanes}]; } value;
+    value.all = all;
+    for (int l = 0; l < ${lanes} && row + l < rows; l++)
+        first[(row + l) * width] = value.lane[l];
+}
+% endif
+
+% endfor
+% for dtype in totals:
+% if lanes == 1:
+INLINE ${dtype.c_name()} sum_rows_${dtype.label}(i64 row, i64 rows, ${dtype.c_name()} value)
+{
+    return row < rows ? value : 0;
+}
+% else:
+static __attribute__((noinline)) ${dtype.c_name()} sum_rows_${dtype.label}(i64 row, i64 rows, ${dtype.c_name(lanes)} all)
+{
+    union { ${dtype.c_name(lanes)} all; ${dtype.c_name()} lane[${lanes}]; } value;
+    value.all = all;
+    ${dtype.c_name()} sum = 0;
+    for (int l = 0; l < ${lanes} && row + l < rows; l++)
+        sum += value.lane[l];
+    return sum;
+}
+% endif
+
+% endfor
