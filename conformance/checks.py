@@ -32,9 +32,9 @@ def error(got: torch.Tensor, expected: torch.Tensor) -> float:
         if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
             return math.inf
         ours, theirs = ours[finite], theirs[finite]
-    distance, size = math.sqrt(np.square(ours - theirs).sum()), math.sqrt(np.square(theirs).sum())
-    if distance == 0:
+    if np.array_equal(ours, theirs):
         return 0.0
+    distance, size = math.sqrt(np.square(ours - theirs).sum()), math.sqrt(np.square(theirs).sum())
     return distance / size if size and math.isfinite(distance) else math.inf
 
 
@@ -74,9 +74,9 @@ def _tile_edges(case: Case, backend: Backend) -> tuple[int, int]:
     """Rows per group and columns per tile, as planned for the case."""
     random = np.random.default_rng(0)
     arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
-    formula, dim, _ = lazy_formula(case, arrays, "Vi")
+    formula, dim, extras = lazy_formula(case, arrays, "Vi")
     with use(backend.variant(forced=PLANS[case.plan])):
-        plan = formula.explain("sum", dim=dim).plan
+        plan = case.subject.reduction.explain(formula, dim, *extras).plan
     return plan.lanes * plan.unroll * plan.group_size, plan.tile
 
 

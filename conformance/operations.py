@@ -51,6 +51,12 @@ def _sinxdivx(x: Tensor) -> Tensor:
     return torch.where(near, series, large.sin() / large)
 
 
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    """Torch masks the derivative of `x ** y` where y is 0, which loses the mixed second derivative, 1 / x."""
+    smooth = (x > 0) & x.isfinite() & y.isfinite()
+    return torch.where(smooth, (y * x.log()).exp(), x.detach() ** y.detach())
+
+
 def dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, keepdim=True)
 
@@ -95,7 +101,7 @@ ARITHMETIC = (
     Formula("divide", (row(), column(0.5, 3)), lambda x, y: x / y),
     Formula("remainder", (row(-4, 4, coarse=True), column(0.5, 3, coarse=True)), lambda x, y: x % y),
     Formula("remainder, negative", (row(-4, 4, coarse=True), column(-3, -0.5, coarse=True)), lambda x, y: x % y),
-    Formula("power, lazy", (row(0.5, 3), column()), lambda x, y: x**y),
+    Formula("power, lazy", (row(0.5, 3), column()), lambda x, y: x**y, _power),
     Formula("scalar on the right", XY, lambda x, y: ((x + 0.75) * 1.5 - 2) / 3 * y),
     Formula("scalar on the left", POSITIVE, lambda x, y: (0.1 + 2 * x) * (7 - y) + 3 / (x + y)),
     unary(
@@ -108,7 +114,7 @@ ARITHMETIC = (
     ),
     unary("scalar base", lambda x: 1.5**x),
     Formula("scalar 0 and 1", XY, lambda x, y: (x * 0 + 1 * y) / 1 + (0 - x)),
-    unary("negate", operator.neg),
+    unary("unary minus and plus", lambda x: -x * +x),
     unary("abs", lambda x: x.abs() + abs(x - 1)),
     unary("square"),
     unary("power 3", lambda x: x.power(3), lambda x: x**3),
@@ -240,6 +246,7 @@ CONDITIONS = (
     Formula("comparison with a scalar", COARSE, lambda x, y: x + y >= 1, dtype="bool"),
     Formula("and", XY, lambda x, y: (x < y) & (y > 0), dtype="bool"),
     Formula("or", XY, lambda x, y: (x < y) | (y > 0), dtype="bool"),
+    Formula("logic with a Python bool", XY, lambda x, y: (True & (x < y)) | (False | (y > 0)), dtype="bool"),
     Formula("not", XY, lambda x, y: ~(x < y), dtype="bool"),
     Formula("stored conditions", (row(dtype="bool"), column(dtype="bool")), lambda a, b: a & ~b, dtype="bool"),
     Formula(

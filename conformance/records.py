@@ -53,5 +53,7 @@ class Reduction:
     lazy: Callable[..., Any]
     dense: Callable[..., Any]
     inputs: tuple[Input, ...] = ()
+    # Takes the arguments of `lazy`. Its plan tells where the tile edges are.
+    explain: Callable[..., Any] = lambda formula, dim, *inputs: formula.explain("sum", dim=dim)
     fewest: int = 0  # The shortest reduced axis that it accepts.
     flat_at_one: bool = False  # Over one column its derivatives cancel to zero, where no error is relative.

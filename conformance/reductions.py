@@ -1,6 +1,7 @@
 """A record for each reduction. The references reduce axis -2 of a dense (..., kept, reduced, width) tensor."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,38 +36,54 @@ def _smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values.gather(-2, indices).squeeze(-1), indices.squeeze(-1)
 
 
-SUM = Reduction("sum", lambda k, dim: k.sum(dim=dim), lambda k: k.sum(-2))
+def _method(
+    name: str, dense: Callable[..., Any], weight: Input | None = None, count: int = 0, flat_at_one: bool = False
+) -> Reduction:
+    """The method called `name`, which may take a `weight`, or a `count` as its K."""
+
+    def keywords(weights: Sequence[Any]) -> dict[str, Any]:
+        return {"K": count} if count else {"weight": weights[0]} if weight else {}
+
+    return Reduction(
+        f"{name}(weight)" if weight else f"{name}({count})" if count else name,
+        lambda k, dim, *weights: getattr(k, name)(dim=dim, **keywords(weights)),
+        dense,
+        (weight,) if weight else (),
+        lambda k, dim, *weights: k.explain(name, dim=dim, **keywords(weights)),
+        fewest=count,
+        flat_at_one=flat_at_one,
+    )
+
+
+SUM = _method("sum", lambda k: k.sum(-2))
 DENSE = Reduction("dense", lambda k, dim: _by_rows(k, dim).dense(), lambda k: k.squeeze(-1))
-MATMUL = Reduction(
-    "@",
-    lambda k, dim, b: _by_rows(k, dim) @ b,
-    lambda k, b: (k * b).sum(-2),
-    (Input("reduced", -1, 2, width=2, special=False, lazy=False),),
+
+_SIGNAL = (Input("reduced", -1, 2, width=2, special=False, lazy=False),)
+MATMUL = Reduction("K @ b", lambda k, dim, b: _by_rows(k, dim) @ b, lambda k, b: (k * b).sum(-2), _SIGNAL)
+RMATMUL = Reduction(
+    "a @ K",
+    lambda k, dim, a: a.swapaxes(-1, -2) @ _by_rows(k, dim).T,
+    lambda k, a: (k * a).sum(-2).swapaxes(-1, -2),
+    _SIGNAL,
 )
 
-LOGSUMEXP = Reduction("logsumexp", lambda k, dim: k.logsumexp(dim=dim), _logsumexp)
-WEIGHTED_LOGSUMEXP = Reduction(
-    "weighted logsumexp",
-    lambda k, dim, w: k.logsumexp(dim=dim, weight=w),
-    _logsumexp,
-    (Input("reduced", 0, 3, special=False),),
-)
-SOFTMAX = Reduction(
+LOGSUMEXP = _method("logsumexp", _logsumexp)
+WEIGHTED_LOGSUMEXP = _method("logsumexp", _logsumexp, Input("reduced", 0, 3, special=False))
+SOFTMAX = _method(
     "sumsoftmaxweight",
-    lambda k, dim, w: k.sumsoftmaxweight(w, dim=dim),
     lambda k, w: (k.softmax(-2) * w).sum(-2),
-    (Input("reduced", width=3, special=False),),
+    Input("reduced", width=3, special=False),
     flat_at_one=True,
 )
 
-MIN = Reduction("min", lambda k, dim: k.min(dim=dim), lambda k: _extreme(k, False)[0])
-MAX = Reduction("max", lambda k, dim: k.max(dim=dim), lambda k: _extreme(k, True)[0])
-ARGMIN = Reduction("argmin", lambda k, dim: k.argmin(dim=dim), lambda k: _extreme(k, False)[1])
-ARGMAX = Reduction("argmax", lambda k, dim: k.argmax(dim=dim), lambda k: _extreme(k, True)[1])
-MIN_ARGMIN = Reduction("min_argmin", lambda k, dim: k.min_argmin(dim=dim), lambda k: _extreme(k, False))
-MAX_ARGMAX = Reduction("max_argmax", lambda k, dim: k.max_argmax(dim=dim), lambda k: _extreme(k, True))
+MIN = _method("min", lambda k: _extreme(k, False)[0])
+MAX = _method("max", lambda k: _extreme(k, True)[0])
+ARGMIN = _method("argmin", lambda k: _extreme(k, False)[1])
+ARGMAX = _method("argmax", lambda k: _extreme(k, True)[1])
+MIN_ARGMIN = _method("min_argmin", lambda k: _extreme(k, False))
+MAX_ARGMAX = _method("max_argmax", lambda k: _extreme(k, True))
 
-KMIN = Reduction("Kmin", lambda k, dim: k.Kmin(3, dim=dim), lambda k: _smallest(k, 3)[0], fewest=3)
-ARGKMIN = Reduction("argKmin", lambda k, dim: k.argKmin(40, dim=dim), lambda k: _smallest(k, 40)[1], fewest=40)
-KMIN_ARGKMIN = Reduction("Kmin_argKmin", lambda k, dim: k.Kmin_argKmin(5, dim=dim), lambda k: _smallest(k, 5), fewest=5)
-NEAREST = Reduction("Kmin_argKmin of 1", lambda k, dim: k.Kmin_argKmin(1, dim=dim), lambda k: _smallest(k, 1), fewest=1)
+KMIN = _method("Kmin", lambda k: _smallest(k, 3)[0], count=3)
+ARGKMIN = _method("argKmin", lambda k: _smallest(k, 40)[1], count=40)
+KMIN_ARGKMIN = _method("Kmin_argKmin", lambda k: _smallest(k, 5), count=5)
+NEAREST = _method("Kmin_argKmin", lambda k: _smallest(k, 1), count=1)

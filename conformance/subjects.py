@@ -109,7 +109,7 @@ SUBJECTS = (
         "sum",
         (reductions.MATMUL, _GAUSSIAN),
         (reductions.SUM, _FALLING),
-        (reductions.SUM, _RISING),
+        (reductions.RMATMUL, _RISING),
         (reductions.DENSE, _VECTOR),
         (reductions.DENSE, _DISTANCE),
     ),
@@ -148,10 +148,10 @@ ROUNDING = tuple(subject for subject in SUBJECTS if subject.formulas[0] in (_FAL
 _LEVEL = Formula(
     "a million terms", (row(1, 1.1), column(1, 1.1), parameter(1, 1.1)), lambda x, y, p: x * y * p, order=1
 )
-LONG = tuple(
-    Subject("accuracy", f"{reduction.name} of {_LEVEL.name}", (_LEVEL,), reduction, sizes)
-    for reduction, sizes in (
-        (reductions.SUM, ((2, 1_000_003), (1_000_003, 2))),
-        (reductions.LOGSUMEXP, ((2, 1_000_003),)),
-    )
+_EXACT_LEVEL = Formula("many ties", (row(coarse=True), column(coarse=True)), lambda x, y: x * y, order=1)
+# Few rows against many columns also get a plan of their own.
+LONG = (
+    Subject("long", "sum of a million terms", (_LEVEL,), reductions.SUM, ((2, 1_000_003), (300_007, 2))),
+    Subject("long", "logsumexp of a million terms", (_LEVEL,), reductions.LOGSUMEXP, ((2, 1_000_003),)),
+    Subject("long", "Kmin_argKmin among many ties", (_EXACT_LEVEL,), reductions.KMIN_ARGKMIN, ((2, 300_007),)),
 )

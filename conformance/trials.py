@@ -59,8 +59,10 @@ def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
     subject, reduction = case.subject, case.subject.reduction
     order = order_of(case)
     if subject.sizes:
-        # Splitting the columns would shorten the very sums that these sizes are meant to make long.
-        yield from (Trial(*size, order, splits=1, strips=1) for size in subject.sizes)
+        for size in subject.sizes:
+            # Splitting the columns shortens the very sums that these sizes are meant to make long.
+            yield Trial(*size, order, splits=1, strips=1)
+            yield Trial(*size, 0)
         return
     for trial in dict.fromkeys(_around_edges(rows, tile, order, len(subject.formulas) > 1)):
         if reduction.flat_at_one and trial.reduced == 1:
