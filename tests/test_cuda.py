@@ -1,14 +1,14 @@
 """The cuda backend with no GPU: real NVRTC and cuda-bindings, over the stand-in driver in cuda_shim/."""
 
 import multiprocessing
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
-from cuda_shim.process import Simulator, simulated
+from cuda_shim.fixtures import compiler, simulator  # noqa: F401
+from cuda_shim.process import simulated
 from sample_kernels import affine, awkward_arrays, source
 
 from portalazy._runtime.devices import HOST, Home, backend, choose, devices
@@ -18,30 +18,12 @@ from portalazy.backends.interface import GroupTooLarge
 X = np.arange(20, dtype=np.float32)
 
 
-@pytest.fixture(scope="module")
-def compiler(missing):
-    try:
-        nvrtc.version()
-    except (ImportError, RuntimeError) as error:
-        missing(f"no NVRTC ({error}): pip install 'portalazy[cuda]'")
-
-
-@pytest.fixture(scope="module")
-def simulator(compiler, missing, tmp_path_factory):
-    if sys.platform != "linux":
-        pytest.skip("the stand-in driver needs Linux")
-    if not shutil.which("g++"):
-        missing("the stand-in driver needs g++")
-    simulator = Simulator(tmp_path_factory.mktemp("cuda"))
-    yield simulator
-    simulator.close()
-
-
 def gpu_and_kernels(name="cuda:0"):
     return backend(name), backend(name).compile(source("cuda"))
 
 
-def test_a_known_architecture_gets_a_cubin_once(compiler, tmp_path, monkeypatch, capfd):
+@pytest.mark.usefixtures("compiler")
+def test_a_known_architecture_gets_a_cubin_once(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("PORTALAZY_CACHE_DIR", str(tmp_path))
     text = source("cuda", extra="INLINE void unused() { int never_read; }").text
     images = [cuda.compile_source(text, architecture) for architecture in (80, 90)]
@@ -52,14 +34,16 @@ def test_a_known_architecture_gets_a_cubin_once(compiler, tmp_path, monkeypatch,
     assert cuda.compile_source(text, 90) == images[1]
 
 
-def test_a_newer_architecture_gets_ptx_with_nothing_fused(compiler):
+@pytest.mark.usefixtures("compiler")
+def test_a_newer_architecture_gets_ptx_with_nothing_fused():
     ptx = cuda.compile_source(source("cuda").text, 990)
     assert f".target sm_{max(nvrtc.architectures())}".encode() in ptx and ptx.endswith(b"\0")
     # Without a rounding mode, the driver would be free to fuse the product.
     assert b"mul.rn.f32" in ptx and b"fma" not in ptx.partition(b".version")[2]
 
 
-def test_compiler_errors_are_clear(compiler):
+@pytest.mark.usefixtures("compiler")
+def test_compiler_errors_are_clear():
     with pytest.raises(RuntimeError, match="no_such_name"):
         cuda.compile_source("__global__ void k() { no_such_name = 1; }", 90)
     with pytest.raises(ValueError, match=r"compute capability 3\.5"):
@@ -146,7 +130,6 @@ def test_threads_bring_their_own_context_and_keep_it(driver):
             np.testing.assert_array_equal(affine(gpu.queue(), kernels, X, X, a=float(index)), (index + 1) * X + 0.5)
         assert driver.stack == other
 
-    gpu_and_kernels()  # g++ builds the host's copy once.
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compute, range(4)))
 

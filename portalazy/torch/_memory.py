@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from portalazy._runtime.devices import HOST, Home
 from portalazy.backends.cuda import CudaBackend
@@ -72,7 +71,7 @@ class _Export:
         self._tensor = tensor
 
     def __dlpack__(self, /, **options: object) -> Any:
-        return to_dlpack(self._tensor)
+        return torch.utils.dlpack.to_dlpack(self._tensor)  # type: ignore[attr-defined]
 
 
 class _ThroughHost(Queue):

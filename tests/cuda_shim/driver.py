@@ -11,7 +11,6 @@ import numpy as np
 from cuda.bindings.driver import CUdevice_attribute, CUfunction_attribute, CUresult
 
 LEGACY_STREAM = 1
-SYNCHRONISING = {"cuMemAlloc", "cuMemFree", "cuMemcpyHtoD", "cuMemcpyDtoH", "cuStreamSynchronize"}
 _CONTEXT_BASE = 0x1000
 _GUARD = 256
 _POISON = 0xFF  # NaN as a float, and -1 as an integer.

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import subprocess
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -66,10 +67,13 @@ def _install(folder):
     library = folder / "libcuda.so.1"
     _driver = Driver(ctypes.CDLL(library))
     compile_for_gpu = nvrtc.compile_source
+    lock = threading.Lock()
 
     def compile_for_both(text, architecture):
         image = compile_for_gpu(text, architecture)
-        _driver.images[image] = (architecture, *_compile_for_host(text, library))
+        with lock:
+            # Rebound, not changed: the driver may be searching it in another thread.
+            _driver.images = {**_driver.images, image: (architecture, *_compile_for_host(text, library))}
         return image
 
     nvrtc.compile_source = compile_for_both

@@ -1,0 +1,116 @@
+"""Generated CUDA kernels, planned for an H100 and simulated by cuda_shim/, against dense float64."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from cuda_shim.fixtures import compiler, simulator  # noqa: F401
+from cuda_shim.process import simulated
+from sample_kernels import affine, source
+
+import portalazy
+import portalazy.numpy
+from portalazy._compiler.target import Forced
+from portalazy._runtime.devices import backend
+from portalazy.conformance.cases import Case
+from portalazy.conformance.checks import check
+from portalazy.conformance.subjects import SUBJECTS
+from portalazy.torch import LazyTensor, _memory
+
+CPU = torch.device("cpu")
+
+
+def assert_near(result, expected, tolerance=1e-5):
+    assert result.shape == expected.shape
+    assert np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def distances(x, y, lazy=lambda array: array):
+    return ((lazy(x[..., :, None, :]) - lazy(y[..., None, :, :])) ** 2).sum(-1)
+
+
+@contextlib.contextmanager
+def in_place(driver, stream):
+    """CPU tensors play CUDA tensors: they take the in-place queue, and the driver counts their memory as its own."""
+
+    def address(_, tensor):
+        if tensor.numel():
+            driver.adopt(tensor.detach().numpy())
+        return tensor.data_ptr()
+
+    driver.streams[stream] = driver.primary(0)
+    with (
+        mock.patch.object(_memory, "_shared_stream", lambda *_: stream),
+        mock.patch.object(_memory._TorchMemory, "address", address),
+    ):
+        yield
+    assert {launch["stream"] for launch in driver.launches} == {stream or 1}  # 1 is the legacy stream's own name.
+    assert not {"cuMemAlloc", "cuMemFree", "cuMemcpyHtoD", "cuMemcpyDtoH", "cuStreamSynchronize"} & set(driver.calls)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@simulated
+def test_reductions_of_batched_host_arrays(driver, splits):
+    random = np.random.default_rng(0)
+    x, y = random.random((2, 1, 150, 3), np.float32), random.random((1, 2, 310, 3), np.float32)
+    lazy, dense = distances(x, y, portalazy.numpy.LazyTensor), distances(x.astype(float), y.astype(float))
+    with portalazy.use(backend("cuda:0").variant(forced=Forced(splits=splits))):
+        assert_near((-lazy).exp().sum(dim=3), np.exp(-dense).sum(3)[..., None])
+        assert_near((-lazy).logsumexp(dim=2), np.log(np.exp(-dense).sum(2))[..., None])
+        values, indices = lazy.Kmin_argKmin(4, dim=3)
+    assert_near(values, np.sort(dense)[..., :4])
+    np.testing.assert_array_equal(indices, np.argsort(dense)[..., :4], strict=True)
+    assert len(driver.launches) >= 3
+
+
+@pytest.mark.parametrize("route", ["copied", "in place"])
+@simulated
+def test_two_derivatives_from_a_thread_with_no_context(driver, route):
+    torch.manual_seed(0)
+    inputs = x, y, b = [
+        torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((70, 3), (90, 3), (90, 2))
+    ]
+
+    def derivatives(result):
+        first = torch.autograd.grad(result.square().sum(), inputs, create_graph=True)
+        return result, *first, *torch.autograd.grad(first[0].square().sum(), inputs)
+
+    with in_place(driver, 0x7000) if route == "in place" else contextlib.nullcontext():
+        with portalazy.use("cuda:0"):
+            result = (-distances(x, y, LazyTensor)).exp() @ b
+        forward = len(driver.launches)
+        with ThreadPoolExecutor(1) as pool:  # As autograd does for CUDA tensors.
+            found = pool.submit(derivatives, result).result()
+    assert len(driver.launches) > forward > 0
+    for value, expected in zip(found, derivatives((-distances(x, y)).exp() @ b), strict=True):
+        assert_near(value.detach().numpy(), expected.detach().numpy(), 1e-12)
+
+
+@pytest.mark.parametrize("stream", [0, 0x7F0000001000])
+@simulated
+def test_in_place_copies_only_what_it_must(driver, stream):
+    gpu = backend("cuda:0")
+    kernels = gpu.compile(source("cuda"))
+    x = torch.arange(40.0).requires_grad_()
+    plain = x[3:23]
+    with in_place(driver, stream):
+        for other in (x[::2], torch._neg_view(plain), torch._efficientzerotensor(20), x[:1].expand(20)):
+            result = affine(_memory.queue_for(gpu, CPU), kernels, plain, other)
+            assert result.tolist() == (2 * plain + other + 0.5).tolist()
+            assert driver.launches[-1]["addresses"][::2] == [plain.data_ptr(), result.data_ptr()]
+        assert affine(_memory.queue_for(gpu, CPU), kernels, x[:0], x[:0]).shape == (0,)
+
+
+@simulated
+def test_a_slice_of_the_conformance_suite(driver):
+    """The first subject of each family of reductions, in small blocks: barriers among many host threads are slow."""
+    families = ("sum", "softmax", "extremes", "Kmin")
+    subjects = [next(subject for subject in SUBJECTS if subject.family == family) for family in families]
+    cases = [Case(subject, "float32", "batched", "j", "scalar", order=1) for subject in subjects]
+    outcomes = [check(case, backend("cuda:0"), CPU) for case in cases]
+    failures = [(outcome.case, failure) for outcome in outcomes for failure in outcome.failures]
+    assert not failures, failures
+    assert all(outcome.checks for outcome in outcomes) and driver.launches
