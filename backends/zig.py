@@ -54,7 +54,7 @@ class Toolchain:
 def toolchain(processor: str = "native") -> Toolchain:
     """Ask clang what it would compile for, which is what a cached binary depends on."""
     report = _zig("clang", "--version")
-    aim = (f"-march={processor}",) if "Target: x86_64" in report else (f"-mcpu={processor}",)
+    aim: tuple[str, ...] = (f"-march={processor}",) if "Target: x86_64" in report else (f"-mcpu={processor}",)
     command = _zig("clang", *aim, "-###", "-x", "c", "-c", "-")
     name = re.search(r'"-target-cpu" "([^"]+)"', command)
     features = frozenset(re.findall(r'"-target-feature" "\+([^"]+)"', command))

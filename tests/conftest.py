@@ -2,6 +2,9 @@ import os
 import tempfile
 
 import pytest
+from spies import SpyBackend
+
+import portalazy
 
 
 def pytest_configure(config):
@@ -17,3 +20,11 @@ def pytest_configure(config):
 def missing():
     """Call with the reason when something that CI installs is absent: it skips here, and fails in CI."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture
+def spy():
+    """Runs the test on a `SpyBackend`."""
+    backend = SpyBackend()
+    with portalazy.use(backend):
+        yield backend

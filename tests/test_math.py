@@ -264,7 +264,7 @@ def test_cuda_text_compiles(dtype, missing):
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_cpu_text_links_against_nothing_on_arm(dtype, lanes, tmp_path):
     compiled, library = str(tmp_path / "kernel.o"), tmp_path / "kernel.so"
-    flags = (*zig._FLAGS, "--target=aarch64-linux-gnu", "-Xclang", "-cl-ext=+cl_khr_fp64", "-fPIC")
+    flags = (*zig._FLAGS, "--target=aarch64-linux-gnu", "-fPIC")
     # Only the library and a kernel's body: the epilogue belongs to the backend.
     text = library_source("cpu", True, dtype, lanes).text.split("typedef union")[0]
     zig._zig("clang", *flags, "-c", "-", "-o", compiled, text=text.replace("static __attribute__((noinline)) ", ""))

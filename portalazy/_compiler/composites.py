@@ -134,6 +134,14 @@ def weighted_sqnorm(x: Node, weights: Node) -> Node:
     raise ValueError(f"A vector of length {x.width} takes 1, {x.width} or {x.width**2} weights, not {weights.width}.")
 
 
+def sqdist(x: Node, y: Node) -> Node:
+    return sqnorm(sub(x, y))
+
+
+def weighted_sqdist(x: Node, y: Node, weights: Node) -> Node:
+    return weighted_sqnorm(sub(x, y), weights)
+
+
 def extreme(x: Node, combine: str) -> Node:
     found = reduce(x, combine)
     return ne(found, 0) if x.dtype == DType.BOOL else found

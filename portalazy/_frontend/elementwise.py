@@ -96,7 +96,7 @@ class Elementwise(Symbolic):
     def mod(self, modulus: Any, offset: Any = 0) -> Self:
         """`x` moved by a multiple of `modulus` into [offset, offset + modulus), as in a periodic box."""
         if type(offset) is int and offset == 0:
-            return self % modulus
+            return self.__mod__(modulus)
         self._check_modulus(modulus)
         return self._combine(composites.mod, self, modulus, offset)
 

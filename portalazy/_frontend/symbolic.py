@@ -107,10 +107,15 @@ class Symbolic:
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self.shape}, dtype={self.dtype})"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "ranges" and value is not None:
+    @property
+    def ranges(self) -> Any:
+        """None: every pair is reduced."""
+        return None
+
+    @ranges.setter
+    def ranges(self, value: Any) -> None:
+        if value is not None:
             raise NotImplementedError("Block-sparse ranges are not supported. Multiply by a condition instead.")
-        object.__setattr__(self, name, value)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

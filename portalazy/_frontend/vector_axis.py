@@ -32,15 +32,15 @@ class VectorAxis(Elementwise):
     def norm(self, dim: int = -1) -> Self:
         """The Euclidean norm. `dim` must be the vector axis."""
         self._require_vector_axis(dim, "norm")
-        return self.norm2()
+        return self._map(composites.norm)
 
     def sqdist(self, other: Any) -> Self:
         """The squared Euclidean distance, computed from the differences."""
-        return (self - other).sqnorm2()
+        return self._combine(composites.sqdist, self, other)
 
     def weightedsqdist(self, g: Any, s: Any) -> Self:
         """`(x - g).weightedsqnorm(s)`."""
-        return (self - g).weightedsqnorm(s)
+        return self._combine(composites.weighted_sqdist, self, g, s)
 
     def one_hot(self, D: int) -> Self:
         """D values, of which the one at `round(x)` is 1. A label outside [0, D) gives all zeros."""

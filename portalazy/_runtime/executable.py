@@ -39,7 +39,8 @@ _COMPILED: WeakKeyDictionary[Backend, _Compiled] = WeakKeyDictionary()
 
 def generate(program: Program, known: Specialisation, backend: Backend, limits: Limits) -> tuple[Plan, Lowered]:
     improved = rewrite.rewritten(program, dict(zip(rewrite.classed_slots(program), known.sign_classes, strict=True)))
-    plan = planner.plan(improved, limits, backend.forced, known.few_rows)
+    forced = replace(backend.forced, lanes=1) if backend.dialect == "cuda" else backend.forced  # It has no vectors.
+    plan = planner.plan(improved, limits, forced, known.few_rows)
     batch_axes = dict(zip(program.array_slots, known.batch_axes, strict=True))
     return plan, lower(improved, plan, batch_axes, backend.dialect, limits.is_gpu)
 

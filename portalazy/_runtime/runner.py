@@ -135,7 +135,9 @@ def _number(leaf: Node, value: float) -> float:
 def _without_repeats(array: Any, memory: Memory) -> Any:
     """An expanded batch axis is broadcast by the kernel, and never copied."""
     strides = memory.strides(array)[:-2]
-    return array[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else array
+    if 0 not in strides or 0 in array.shape:  # NumPy gives an empty array any strides.
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def _collapse_batch(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
+from portalazy.torch._dynamo import untraced as _untraced
 from portalazy.torch._library import TorchLibrary as _Library
 
 __all__ = ["LazyTensor", "Pm", "Vi", "Vj"]
@@ -22,6 +23,15 @@ class LazyTensor(_GenericLazyTensor):
     """
 
     _library = _Library()
+
+    __init__ = _untraced(_GenericLazyTensor.__init__)
+    __matmul__ = _untraced(_GenericLazyTensor.__matmul__)
+    _map = _untraced(_GenericLazyTensor._map)
+    _combine = _untraced(_GenericLazyTensor._combine)
+    _reduce = _untraced(_GenericLazyTensor._reduce)
+    t = _untraced(_GenericLazyTensor.t)
+    dense = _untraced(_GenericLazyTensor.dense)
+    explain = _untraced(_GenericLazyTensor.explain)
 
 
 def Vi(x_or_ind: Any) -> LazyTensor:

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from portalazy._compiler import autodiff
 from portalazy._runtime.runner import Call, run
+from portalazy.torch._dynamo import untraced
 
 
 def is_tracked(values: Sequence[Any]) -> bool:
@@ -15,9 +16,13 @@ def is_tracked(values: Sequence[Any]) -> bool:
         raise NotImplementedError("torch.func transforms do not reach lazy tensors. Use torch.autograd.grad.")
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     # A tangent does not show in requires_grad, and would be dropped in silence.
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(value).tangent is not None for value in tensors):
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
         raise NotImplementedError("Forward-mode derivatives do not reach lazy tensors. Use torch.autograd.grad.")
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def fold(call: Call, values: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -46,9 +51,10 @@ class _Fold(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *adjoints: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, count = ctx.call, len(ctx.numbers)
-        values = [*ctx.saved_tensors, *adjoints]
+        values: list[Any] = [*ctx.saved_tensors, *adjoints]
         for slot, number in enumerate(ctx.numbers):
             if number is not None:
                 values[slot] = number

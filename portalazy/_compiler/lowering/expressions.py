@@ -118,7 +118,7 @@ class Expressions:
             return self._inputs.array(node)
         if node.op == "extract":
             whole = yield self._array(node.args[0])
-            return lambda index: whole(added(index, node.attr))  # type: ignore[no-any-return]
+            return lambda index: whole(added(index, node.attr))
         stage = stage_of(node.axes)
         array = code.array("a", node.dtype, node.width, varies(node))
         if node.op == "contract":

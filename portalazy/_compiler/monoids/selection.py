@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from portalazy._compiler.dtypes import DType
@@ -101,7 +102,7 @@ class Select(Monoid):
 
     def combine(self, site: MergeSite) -> str:
         code = site.code
-        best, columns = (lambda slot: site.result("best", slot)), (lambda slot: site.result("column", slot))
+        best, columns = partial(site.result, "best"), partial(site.result, "column")
         empty = code.repeat(
             self.count,
             lambda slot: f"{best(slot)} = {site.literal(self._worst(site.fold))};\n{columns(slot)} = -1;",
