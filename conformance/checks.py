@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -84,11 +85,14 @@ def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, b
     """The outcome, and whether an exception cut it short."""
     outcome = Outcome(backend.name, case.subject.family, str(case))
     doing = "planning"
+    # Kernels are loaded once for each Backend object, so trials share these.
+    variant = cache(
+        lambda splits, strips: backend.variant(forced=replace(PLANS[case.plan], splits=splits, strips=strips))
+    )
     try:
         for number, trial in enumerate(trials(case, *_tile_edges(case, backend))):
             doing = str(trial)
-            forced = replace(PLANS[case.plan], splits=trial.splits, strips=trial.strips)
-            with use(backend.variant(forced=forced)):
+            with use(variant(trial.splits, trial.strips)):
                 _judge(case, trial, device, number * _FEWEST_NUMBERS, outcome)
     except Exception as exception:  # One case that a driver cannot build must not hide the others.
         outcome.failures.append(Failure(case.subject.name, "runs", doing, f"{type(exception).__name__}: {exception}"))

@@ -83,7 +83,8 @@ def _widened(array: Any) -> Tensor:
 def _argument(array: Any, spelling: Spelling, device: torch.device) -> Any:
     if spelling == "numpy":
         return array
-    tensor = torch.tensor(array, device=device)
+    # NumPy gives an empty array zero strides, which would read as another broadcasting pattern and cost a compile.
+    tensor = torch.from_numpy(array).to(device).clone(memory_format=torch.contiguous_format)
     return tensor.repeat_interleave(2, -1)[..., ::2] if spelling == "strided" else tensor
 
 
