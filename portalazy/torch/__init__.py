@@ -24,7 +24,10 @@ class LazyTensor(_GenericLazyTensor):
 
     _library = _Library()
 
-    __init__ = _untraced(_GenericLazyTensor.__init__)
+    @_untraced
+    def __init__(self, x: Any, axis: int | None = None) -> None:
+        super().__init__(x, axis)
+
     __matmul__ = _untraced(_GenericLazyTensor.__matmul__)
     _map = _untraced(_GenericLazyTensor._map)
     _combine = _untraced(_GenericLazyTensor._combine)
