@@ -25,7 +25,7 @@ _SLOT_FORMATS = {"P": "Q", "q": "q", "f": "f4x", "d": "d"}
 @dataclass(frozen=True)
 class _Kernel:
     function: Callable[[Any], None]
-    block: struct.Struct  # The next group, the group count, the step; then 8 bytes for each argument.
+    block: struct.Struct  # The next group, the group count, the step, the next worker; then 8 bytes for each argument.
     block_type: Any
 
 
@@ -56,7 +56,7 @@ class _Queue(Queue):
     def launch(self, kernel: _Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
         step = max(1, min(groups, int(groups * _WORK_PER_STEP / (work + 1))))
         block = kernel.block_type()
-        kernel.block.pack_into(block, 0, 0, groups, step, *arguments)
+        kernel.block.pack_into(block, 0, 0, groups, step, 0, *arguments)
         count = min(self._cores, groups, int(work / _WORK_PER_THREAD))
         if count > 1:
             threads.run_together(partial(kernel.function, block), count)
@@ -83,9 +83,10 @@ class CpuBackend(Backend):
             simd_bytes=simd_bytes,
             max_group_size=1,
             local_bytes=0,
-            argument_bytes=sys.maxsize,
+            argument_bytes=8 * 512,
             max_allocation=sys.maxsize,
             float64=True,
+            workers=self._cores,
         )
 
     def compile(self, source: Source) -> Mapping[str, _Kernel]:
@@ -94,7 +95,7 @@ class CpuBackend(Backend):
         for entry in source.entries:
             function = library[f"run_{entry.name}"]
             function.restype = None
-            block = struct.Struct("=qqq" + "".join(_SLOT_FORMATS[letter] for letter in entry.parameters))
+            block = struct.Struct("=qqqq" + "".join(_SLOT_FORMATS[letter] for letter in entry.parameters))
             kernels[entry.name] = _Kernel(function, block, ctypes.c_int64 * (block.size // 8))
         return kernels
 

@@ -48,6 +48,9 @@ def _limits(device: cl.Device) -> Limits:
         # Intel's GPUs address 4 GB of a buffer unless both it and the kernel are made with special flags.
         max_allocation=min(device.max_mem_alloc_size, 2**32 - 2**13 if gpu and "Intel" in device.vendor else 2**63),
         float64="cl_khr_fp64" in device.extensions.split(),
+        # Some room is left for the compiler's own constants, which share it.
+        constant_bytes=max(0, device.max_constant_buffer_size - 4096),
+        constant_arguments=max(0, device.max_constant_args - 1),
     )
 
 

@@ -17,7 +17,14 @@ from portalazy.backends import cache as disk
 _FLAGS = (
     *("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-Xclang", "-cl-ext=+cl_khr_fp64", "-O2", "-w"),
     # The library links against nothing, so clang must not call into a C runtime.
-    *("-ffreestanding", "-fno-builtin", "-fno-math-errno", "-fno-stack-protector", "-mno-stack-arg-probe"),
+    *(
+        "-ffreestanding",
+        "-fno-builtin",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fno-stack-protector",
+        "-mno-stack-arg-probe",
+    ),
     # Kernels arrive vectorised and unrolled; looking for more only costs compile time.
     *("-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops", "-fomit-frame-pointer", "-ffp-contract=off"),
 )

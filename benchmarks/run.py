@@ -61,17 +61,22 @@ def measure(workload: Workload, options: argparse.Namespace) -> tuple[list[str],
     size = (options.points,) * 2 if options.points else workload.gpu_size if on_gpu else workload.cpu_size
     data = make_data(workload, size, options.tensors)
     contenders = {device: ours(workload, data, device) for device in options.devices}
-    contenders |= {peer: PEERS[peer](workload, data) for peer in options.peers}
+    peers = [peer for peer in options.peers if peer not in workload.unable]
+    contenders |= {peer: PEERS[peer](workload, data) for peer in peers}
     rows, expected = reference(workload, data)
     errors = {name: error(contender(), rows, expected) for name, contender in contenders.items()}
-    for peer in options.peers:
+    for peer in peers:
         if not errors[peer] <= _PEER_TOLERANCE:
             raise RuntimeError(f"{peer} is off by {errors[peer]:.1e} on {workload.name}: the race would mean nothing.")
     times = medians(contenders, options.rounds)
 
-    cells = [workload.name, f"{size[0]} x {size[1]}", *(f"{1e3 * time:.4g}" for time in times.values())]
-    if options.peers:
-        ratio = min(times[peer] for peer in options.peers) / times[options.devices[0]]
+    cells = [
+        workload.name,
+        f"{size[0]} x {size[1]}",
+    ]
+    cells += [f"{1e3 * times[name]:.4g}" if name in times else "cannot" for name in (*options.devices, *options.peers)]
+    if peers:
+        ratio = min(times[peer] for peer in peers) / times[options.devices[0]]
         cells += [f"{ratio:.1f}x", f"{workload.gpu_target if on_gpu else workload.cpu_target:g}x"]
     own_errors = [errors[device] for device in options.devices]
     return [*cells, f"{max(own_errors):.1e}"], all(value <= _TOLERANCE for value in own_errors)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import portalazy
+
 Data = dict[str, Tensor]
 Distance = Callable[[Tensor, Tensor], Tensor]
 
@@ -26,6 +28,7 @@ class Workload:
     row_inputs: tuple[str, ...] = ("x",)
     differentiated: tuple[str, ...] = ()
     width: int = 1  # Values per pair in the dense version's largest temporary.
+    unable: tuple[str, ...] = ()  # Peers that cannot run it.
 
 
 def unrolled(x: Tensor, y: Tensor) -> Tensor:
@@ -78,17 +81,69 @@ def _dense_neighbours(data: Data, distance: Distance) -> Tensor:
     return distance(data["x"], data["y"]).topk(_NEIGHBOURS, 1, largest=False).indices
 
 
+_LAYERS = ((3, 32), (32, 32), (32, 1))
+_WEIGHTS = tuple(f"{kind}{layer}" for layer in range(len(_LAYERS)) for kind in "wc")
+
+
+def _network(rows: int, columns: int) -> Data:
+    data = _clouds(rows, columns)
+    for layer, (inputs, outputs) in enumerate(_LAYERS):
+        linear = torch.nn.Linear(inputs, outputs)
+        data |= {f"w{layer}": linear.weight, f"c{layer}": linear.bias}
+    return data
+
+
+def _lazy_network(lazy: Any, data: Data) -> Tensor:
+    """With flat weights, the one spelling that PyKeOps has. Our `nn.Linear` builds the same formula."""
+    h = (lazy(data["x"][:, None, :]) - lazy(data["y"][None, :, :])).abs()
+    for layer in range(len(_LAYERS)):
+        h = lazy(data[f"w{layer}"].view(-1)).matvecmult(h.relu() if layer else h) + lazy(data[f"c{layer}"])
+    return h.sum(dim=1)
+
+
+def _dense_network(data: Data, distance: Distance) -> Tensor:
+    h = (data["x"][:, None] - data["y"]).abs()
+    for layer in range(len(_LAYERS)):
+        h = torch.nn.functional.linear(h.relu_() if layer else h, data[f"w{layer}"], data[f"c{layer}"])
+    return h.sum(1)
+
+
+def _table(rows: int, columns: int) -> Data:
+    side = 2000 if rows <= 10_000 else 10_000
+    indices = {"I": torch.randint(side, (rows,)), "J": torch.randint(side, (columns,))}
+    return _clouds(rows, columns) | indices | {"A": torch.randn(side, side)}
+
+
+def _lazy_lookup(lazy: Any, data: Data) -> Tensor:
+    entries = portalazy.lookup(data["A"], lazy(data["I"][:, None, None]), lazy(data["J"][None, :, None]))
+    return (_distances(lazy, data) * entries).sum(dim=1)
+
+
+def _dense_lookup(data: Data, distance: Distance) -> Tensor:
+    table, rows, columns = data["A"], data["I"], data["J"]
+    if distance is unrolled:
+        return (distance(data["x"], data["y"]) * table[rows[:, None], columns]).sum(1, keepdim=True)
+    # Eager torch gathers whole rows, and then within them, far faster than it takes both indices at once.
+    entries = table.index_select(0, rows).gather(1, columns.expand(len(rows), -1))
+    return (distance(data["x"], data["y"]) * entries).sum(1, keepdim=True)
+
+
 def _square(points: int) -> tuple[int, int]:
     return points, points
 
 
 _LARGE = _square(100_000)
 _GAUSS = (_clouds, _lazy_gauss, _dense_gauss)
+_NETWORK = (_network, _lazy_network, _dense_network)
+_LOOKUP = (_table, _lazy_lookup, _dense_lookup)
 WORKLOADS = [
     Workload("gauss", _square(10_000), _LARGE, 3, 1.5, *_GAUSS),
     Workload("gauss_grad", _square(7_000), _LARGE, 20, 1.8, *_GAUSS, differentiated=("x", "y", "b")),
     Workload("logsumexp", _square(10_000), _LARGE, 4, 2, _clouds, _lazy_logsumexp, _dense_logsumexp),
     Workload("knn3", _square(15_000), _LARGE, 6, 1.5, _clouds, _lazy_neighbours, _dense_neighbours),
+    Workload("mlp", _square(1_000), _square(10_000), 2, 3, *_NETWORK, width=32),
+    Workload("mlp_grad", _square(1_000), _square(10_000), 2, 2, *_NETWORK, differentiated=_WEIGHTS, width=32),
+    Workload("lookup", _square(10_000), _LARGE, 8, 3, *_LOOKUP, row_inputs=("x", "I"), unable=("pykeops",)),
     Workload("skinny", (100, 1_000_000), (100, 1_000_000), 3, 3, *_GAUSS),
     Workload("tiny", _square(100), _square(100), 5, 2, *_GAUSS),
 ]

@@ -3,7 +3,8 @@
 The lazy tensors are in `portalazy.torch` and `portalazy.numpy`.
 """
 
+from portalazy._frontend.tables import lookup
 from portalazy._runtime.devices import devices, use
 from portalazy._version import __version__
 
-__all__ = ["__version__", "devices", "use"]
+__all__ = ["__version__", "devices", "lookup", "use"]

@@ -22,6 +22,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 #define RESTRICT restrict
 #define RARELY(test) __builtin_expect(!!(test), 0)
 #define GROUP_ID group_id
+#define WORKSPACE_ID worker
 #define ITEM_ID 0
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -31,6 +32,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 <%def name="kernel(entry, parameters)">\
 static __attribute__((noinline)) void ${entry.name}(
     const i64 group_id,
+    const i64 worker,
     ${",\n    ".join(parameters)})\
 </%def>
 
@@ -51,12 +53,21 @@ typedef union { GLOBAL void* P; i64 q; float f; double d; } argument;
 __attribute__((visibility("default"))) void run_${entry.name}(argument* block)
 {
     const i64 groups = block[1].q, step = block[2].q;
-    const argument* a = block + 3;
+    const argument* a = block + 4;
+    const i64 worker = __sync_fetch_and_add(&block[3].q, 1);
     FLUSH_SUBNORMALS();
     for (i64 first; (first = __sync_fetch_and_add(&block[0].q, step)) < groups;)
         for (i64 group = first; group < first + step && group < groups; group++)
-            ${entry.name}(group, ${", ".join("a[%d].%s" % pair for pair in enumerate(entry.parameters))});
+            ${entry.name}(group, worker, ${", ".join("a[%d].%s" % pair for pair in enumerate(entry.parameters))});
     RESTORE_MODE();
 }
 % endfor
+</%def>
+
+<%def name="atomics(dtype)">
+<% T, bits = dtype.c_name(), "int" if dtype.size == 4 else "long" %>\
+INLINE int swap_if_${dtype.label}(GLOBAL ${T}* target, ${T} expected, ${T} value)
+{
+    return __sync_bool_compare_and_swap((GLOBAL ${bits}*)target, as_${bits}(expected), as_${bits}(value));
+}
 </%def>

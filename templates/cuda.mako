@@ -8,6 +8,8 @@ typedef long long i64;
 #define INLINE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL __shared__
+#define IN_LOCAL
+#define WORKSPACE_ID GROUP_ID
 #define TABLE static __device__ const
 #define RESTRICT __restrict__
 #define RARELY(test) (test)
@@ -26,3 +28,12 @@ extern "C" __global__ void __launch_bounds__(${entry.group_size}) ${entry.name}(
 </%def>
 
 <%def name="epilogue(entries)"></%def>
+
+<%def name="atomics(dtype)">
+<% T, bits, cast = dtype.c_name(), *(("uint", "__float_as_int") if dtype.size == 4 else ("unsigned long long", "__double_as_longlong")) %>\
+INLINE int swap_if_${dtype.label}(${T}* target, ${T} expected, ${T} value)
+{
+    const ${bits} before = ${cast}(expected), after = ${cast}(value);
+    return atomicCAS((${bits}*)target, before, after) == before;
+}
+</%def>

@@ -2,7 +2,7 @@
 ## work-item reaches every barrier.
 <%! from textwrap import indent %>\
 <%def name="lines(texts, depth)">\
-% for text in texts:
+% for text in filter(None, texts):
 ${indent(text, "    " * depth)}
 % endfor
 </%def>\
@@ -24,11 +24,8 @@ BARRIER();
 </%def>\
 ${signature}
 {
-% for tile in staged:
-    LOCAL ${tile.type} ${tile.name}[${plan.tile * tile.width}] __attribute__((aligned(16)));
-% endfor
-% for dtype in shared_sums:
-    LOCAL ${dtype.c_name()} shared_${dtype.label}[${plan.group_size}];
+% for name, (kind, length) in local_arrays.items():
+    LOCAL ${kind} ${name}[${length}]${"" if kind[-1].isdigit() and kind != "i64" else " __attribute__((aligned(16)))"};
 % endfor
     const i64 strip = (first_group + GROUP_ID) % strips;
     const i64 part = (first_group + GROUP_ID) / strips;
@@ -44,25 +41,36 @@ ${signature}
 % for name, offset in batch_offsets:
     ${name} += ${offset};
 % endfor
-% if workspace_bytes:
-    workspace += GROUP_ID * ${workspace_bytes};
+% if has_workspace:
+    workspace += WORKSPACE_ID * workspace_bytes;
 % endif
-${lines(declarations, 1)}\
+% if shelves:
+    GLOBAL uchar* next_shelf = workspace + ${array_bytes};
+% endif
+% for shelf in shelves:
+    GLOBAL ${shelf.type}* ${shelf.name} = (GLOBAL ${shelf.type}*)next_shelf;
+    next_shelf += (${shelf.length} * ${shelf.entry_bytes} + 127) / 128 * 128;
+% endfor
+% for copy in parameter_copies:
+    for (int k = ITEM_ID; k < ${copy.width}; k += ${plan.group_size})
+        ${copy.name}[k] = ${copy.source};
+% endfor
+% if parameter_copies:
+    BARRIER();
+% endif
 ${lines(uniform, 1)}\
-${lines(openings, 1)}\
 
     for (i64 row_tile = strip; row_tile * ${plan.rows_per_group} < rows; row_tile += strips) {
 % for copy in range(plan.unroll):
         const i64 row_${copy} = row_tile * ${plan.rows_per_group} + (${copy * plan.group_size} + ITEM_ID) * ${plan.lanes};
 % endfor
 ${lines(row, 2)}\
-${lines(identities, 2)}\
 
         for (i64 tile_start = first_column; tile_start < end_column; tile_start += ${plan.tile}) {
             const int tile_length = end_column - tile_start < ${plan.tile} ? (int)(end_column - tile_start) : ${plan.tile};
-% if staged:
+% if tile_copies:
             BARRIER();
-% for tile in staged:
+% for tile in tile_copies:
             for (int k = ITEM_ID; k < tile_length * ${tile.width}; k += ${plan.group_size})
                 ${tile.name}[k] = ${tile.source};
 % endfor

@@ -10,6 +10,9 @@ typedef long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
+#define IN_LOCAL __local
+#define CONSTANT __constant
+#define WORKSPACE_ID GROUP_ID
 #define TABLE __constant
 #define RESTRICT restrict
 #ifdef __clang__
@@ -29,3 +32,15 @@ void ${entry.name}(
 </%def>
 
 <%def name="epilogue(entries)"></%def>
+
+## Float atomics are optional in OpenCL, and this is not.
+<%def name="atomics(dtype)">
+<% T, bits, swap = dtype.c_name(), *(("int", "atomic_cmpxchg") if dtype.size == 4 else ("long", "atom_cmpxchg")) %>\
+% if dtype.size == 8:
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+% endif
+INLINE int swap_if_${dtype.label}(GLOBAL ${T}* target, ${T} expected, ${T} value)
+{
+    return ${swap}((volatile GLOBAL ${bits}*)target, as_${bits}(expected), as_${bits}(value)) == as_${bits}(expected);
+}
+</%def>

@@ -1,14 +1,14 @@
 ## Moves one entry of `lanes` neighbouring rows between row-major memory and a vector.
-% for stored, dtype in loaders:
+% for space, stored, dtype in loaders:
 <% test = " != 0" if dtype.label == "bool" else "" %>\
 % if lanes == 1:
-INLINE ${dtype.c_name()} load_${stored}_as_${dtype.label}(GLOBAL const ${stored}* first, i64 width, i64 row, i64 rows)
+INLINE ${dtype.c_name()} load_${space.lower()}_${stored}_as_${dtype.label}(${space} const ${stored}* first, i64 width, i64 row, i64 rows)
 {
     return first[(row < rows ? row : rows - 1) * width]${test};
 }
 % else:
-static __attribute__((noinline)) ${dtype.c_name(lanes)} load_${stored}_as_${dtype.label}(
-    GLOBAL const ${stored}* first, i64 width, i64 row, i64 rows)
+static __attribute__((noinline)) ${dtype.c_name(lanes)} load_${space.lower()}_${stored}_as_${dtype.label}(
+    ${space} const ${stored}* first, i64 width, i64 row, i64 rows)
 {
     union { ${dtype.c_name(lanes)} all; ${dtype.c_name()} lane[${lanes}]; } value;
     for (int l = 0; l < ${lanes}; l++)

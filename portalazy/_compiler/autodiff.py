@@ -1,19 +1,25 @@
 """Reverse-mode differentiation. The derivative of a Program is at most two Programs."""
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from portalazy._compiler import graph
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.ops import OPS, add
-from portalazy._compiler.program import Fold, Program, program
+from portalazy._compiler.program import Fold, Program, Scatter, Sink, is_outer_product, program
 from portalazy._compiler.vectors import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, expand, reduce
+
+_OTHER_RULES = ELEMENTWISE_DERIVATIVES | STRUCTURAL_DERIVATIVES
 
 
 def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[Node, Node]:
-    """The adjoint of each input read from `slots`, given the adjoints of some nodes. Zeros are left out."""
+    """The adjoint of each input and each gather that reads one of `slots`, given those of some nodes.
+
+    Zeros are left out.
+    """
     seeds = list(seeds)
     order = graph.walk(node for node, _ in seeds)
     active: set[Node] = set()
@@ -31,7 +37,7 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
         if node in active:
             accumulate(node, seed)
     for node in reversed(order):
-        if node not in found or not node.args:
+        if node not in found or node.op in ("input", "gather"):
             continue
         elementwise = node.op not in STRUCTURAL_DERIVATIVES
         rule = OPS[node.op].derivative if node.op in OPS else _OTHER_RULES[node.op]
@@ -41,15 +47,12 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
             if adjoint is not None and arg in active:
                 was_broadcast = elementwise and arg.width < node.width
                 accumulate(arg, reduce(expand(adjoint, node.width)) if was_broadcast else adjoint)
-    return {node: expand(adjoint, node.width) for node, adjoint in found.items() if node.op == "input"}
-
-
-_OTHER_RULES = ELEMENTWISE_DERIVATIVES | STRUCTURAL_DERIVATIVES
+    return {node: expand(adjoint, node.width) for node, adjoint in found.items() if node.op in ("input", "gather")}
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One traversal of the pairs. Each of its folds adds to the gradient of one slot."""
+    """One traversal of the pairs. Each of its results adds to the gradient of one slot."""
 
     program: Program
     transposed: bool
@@ -63,6 +66,29 @@ def backward(forward: Program, slot_count: int, wanted: frozenset[int], seeded: 
     They read the forward Program's `slot_count` slots, then one slot for each of its results, then one for each
     result's adjoint.
     """
+    sinks: dict[int, list[tuple[int, Sink]]] = {ROW: [], COLUMN: [], UNIFORM: []}
+    scatters: list[tuple[int, Sink]] = []
+    for node, adjoint in adjoints(_seeds(forward, slot_count, seeded), wanted).items():
+        if node.op == "gather":
+            scatters.append((node.args[0].attr.slot, Scatter((node, adjoint))))
+        elif node.axes == UNIFORM:
+            sinks[UNIFORM] += [(node.attr.slot, Fold(Sum(), (term,), False)) for term in _outer_products_apart(adjoint)]
+        else:
+            sinks[node.axes].append((node.attr.slot, Fold(Sum(), (adjoint,))))
+    # The gradients of parameters and tables sum over every pair, so they ride along with whichever pass there is.
+    sinks[COLUMN if sinks[COLUMN] and not sinks[ROW] else ROW] += sinks[UNIFORM] + scatters
+
+    passes = []
+    for axes in (ROW, COLUMN):
+        if sinks[axes]:
+            slots, built = zip(*sinks[axes], strict=True)
+            if axes == COLUMN:
+                built = tuple(replace(sink, values=graph.transposed(sink.values)) for sink in built)
+            passes.append(Pass(program(*built), axes == COLUMN, slots))
+    return tuple(passes)
+
+
+def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[tuple[Node, Node]]:
     seeds: list[tuple[Node, Node]] = []
     number = 0
     for fold in forward.folds:
@@ -76,17 +102,27 @@ def backward(forward: Program, slot_count: int, wanted: frozenset[int], seeded: 
             number += 1
         if given:
             seeds += fold.monoid.adjoints(fold, results, given)
+    for result, scatter in enumerate(forward.scatters, number):
+        if seeded[result]:
+            target, value = scatter.values
+            table = graph.table_input(slot_count + len(seeded) + result, target.dtype.label, target.width)
+            seeds.append((value, graph.with_args(target, (table, *target.args[1:]))))
+    return seeds
 
-    found = adjoints(seeds, wanted)
-    rows, columns, totals = ([leaf for leaf in found if leaf.axes == axes] for axes in (ROW, COLUMN, UNIFORM))
-    # A parameter's gradient sums over every pair, so it rides along with whichever pass there is.
-    (columns if columns and not rows else rows).extend(totals)
 
-    passes = []
-    for leaves, transposed in ((rows, False), (columns, True)):
-        if leaves:
-            values = tuple(found[leaf] for leaf in leaves)
-            values = graph.transposed(values) if transposed else values
-            folds = (Fold(Sum(), (value,), leaf.axes != UNIFORM) for leaf, value in zip(leaves, values, strict=True))
-            passes.append(Pass(program(*folds), transposed, tuple(leaf.attr.slot for leaf in leaves)))
-    return tuple(passes)
+def _outer_products_apart(total: Node) -> list[Node]:
+    """A sum as terms, with each outer product alone: those have a faster way to be summed over the pairs."""
+    outer, others, stack = [], [], [total]
+    holders: set[Node] = set()
+    for node in graph.walk([total], lambda node: node.op in ("add", "contract") and node.width == total.width):
+        if is_outer_product(node) or (node.op == "add" and not holders.isdisjoint(node.args)):
+            holders.add(node)
+    while stack:
+        node = stack.pop()
+        if node not in holders:
+            others.append(expand(node, total.width))
+        elif node.op == "add":
+            stack += node.args
+        else:
+            outer.append(node)
+    return outer + ([functools.reduce(add, others)] if others else [])

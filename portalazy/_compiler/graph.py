@@ -22,6 +22,8 @@ class Leaf(NamedTuple):
 
     slot: int
     storage: str
+    placement: str | None = None  # The memory that the user asked for.
+    is_table: bool = False  # It has any number of entries of the node's width, and only gathers read it.
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -73,8 +75,14 @@ def make(
     return found
 
 
-def array_input(slot: int, storage: str, width: int, axes: int, firmness: int = FIRM) -> Node:
-    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage), axes=axes, firmness=firmness)
+def array_input(
+    slot: int, storage: str, width: int, axes: int, firmness: int = FIRM, placement: str | None = None
+) -> Node:
+    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, placement), axes=axes, firmness=firmness)
+
+
+def table_input(slot: int, storage: str, width: int) -> Node:
+    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, is_table=True), firmness=FIRM)
 
 
 def number_input(slot: int, dtype: DType) -> Node:

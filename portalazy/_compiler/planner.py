@@ -1,15 +1,16 @@
 """How a Program runs on a device. Pure functions: the Plan fixes the kernel, the Schedule one call's grid."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from portalazy._compiler.graph import COLUMN, NUMBER, ROW, Node
+from portalazy._compiler.graph import PAIR, ROW, Node
+from portalazy._compiler.ops import OPS
+from portalazy._compiler.placement import Placement, Placer
 from portalazy._compiler.program import Program, cost
 from portalazy._compiler.target import Forced, Limits
 
-# Sums are plain within a tile and compensated across tiles, so this also bounds their rounding error.
-_TILE = 128
-_SMALLEST_STAGED_TILE = 32
 _UNROLL_WIDTH = 16
 _GPU_GROUP_SIZE = 128
 # Selections count columns in 32 bits from the start of their split.
@@ -17,11 +18,8 @@ _LONGEST_SPLIT = 2**30
 # Cutting the columns finer than this many operations per group costs more than it gains.
 _LEAST_GROUP_WORK = 1e6
 _WORKSPACE_BYTES = 2**28
-
-
-class Placement(NamedTuple):
-    memory: str  # private, local or global
-    reason: str
+_PARTIAL_SUM_BYTES = 2**28
+_LARGEST_SHELF = 2**24
 
 
 @dataclass(frozen=True)
@@ -33,20 +31,24 @@ class Plan:
     unroll_width: int
     private_bytes: int
     column_unroll: int
-    product_tile: int  # Entries of a matrix product that are accumulated together.
-    placements: tuple[tuple[Node, Placement], ...]
+    loop_unroll: int  # Of the innermost loops over a vector axis.
+    accumulators: int  # Vectors that a matrix product keeps in registers.
+    outer_tile: int  # The side of the blocks in which a group sums outer products through local memory, or 0.
+    shelves: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
+    placements: Mapping[Node, Placement]
 
     @property
     def rows_per_group(self) -> int:
         return self.lanes * self.unroll * self.group_size
 
-    @property
-    def staged(self) -> list[Node]:
-        return [leaf for leaf, placement in self.placements if placement.memory == "local"]
+    @cached_property
+    def refusal(self) -> str:
+        """Why some input is not where the user asked for it, if one is not."""
+        return next((placement.reason for placement in self.placements.values() if placement.refused), "")
 
     @property
     def stage(self) -> bool:
-        return bool(self.staged)
+        return any(placement.memory == "local" for placement in self.placements.values())
 
 
 class Schedule(NamedTuple):
@@ -63,19 +65,20 @@ def has_few_rows(batch: int, rows: int, columns: int) -> bool:
     return rows <= 32 and batch * columns >= 2**18
 
 
-def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool) -> Plan:
+def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes: Mapping[int, int]) -> Plan:
     unroll_width = forced.unroll_width or _UNROLL_WIDTH
     lanes = forced.lanes or max(1, min(16, limits.simd_bytes // (8 if program.uses_float64 else 4)))
     group_size = forced.group_size or (1 if not limits.is_gpu else 32 if few_rows else _GPU_GROUP_SIZE)
     group_size = min(group_size, limits.max_group_size)
-    statements = sum(min(cost(node), 4 * unroll_width) for node in program.nodes)
+    statements = sum(_statements(node, unroll_width) for node in program.nodes)
     unroll = forced.unroll or (1 if few_rows else _unroll(program, limits, unroll_width, statements))
 
+    outer_tile, outer_bytes = _outer_tile(program, limits, group_size) if lanes == 1 < group_size else (0, 0)
+    # A sum over the rows passes through a word of each float type per work-item.
+    reserved = outer_bytes + (12 * group_size + 32 if program.has_totals else 0)
     stage = limits.is_gpu if forced.stage is None else forced.stage
-    # Half at most, so that several groups fit on a compute unit; sums over the rows need a word per work-item.
-    room = limits.local_bytes // 2 - 8 * group_size if stage else 0
-    tile, staged = _column_tile(program, room, forced.tile)
-    placements = tuple((leaf, _place(leaf, staged, stage, unroll_width)) for leaf in program.inputs)
+    placer = Placer(limits, reserved, lanes * unroll * group_size, stage, unroll_width, sizes)
+    tile, placements = placer.place(program, forced.tile)
 
     default_private_bytes = 2048 if limits.is_gpu or group_size > 1 else 96 * 1024
     return Plan(
@@ -85,14 +88,30 @@ def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool) -> Pl
         tile=tile,
         unroll_width=unroll_width,
         private_bytes=default_private_bytes if forced.private_bytes is None else forced.private_bytes,
-        column_unroll=4 if limits.is_gpu and statements * unroll <= 200 else 1,
-        product_tile=4,
+        column_unroll=4 if limits.is_gpu and statements * unroll <= 200 and not program.scatters else 1,
+        loop_unroll=4 if limits.is_gpu else 1,
+        accumulators=16 if limits.is_gpu or limits.simd_bytes >= 64 else 12,
+        outer_tile=outer_tile,
+        shelves=not limits.is_gpu and limits.float64 and group_size == 1,
         placements=placements,
     )
 
 
+def _statements(node: Node, unroll_width: int) -> int:
+    """Roughly, the instructions in a node's text, where a long vector is a loop."""
+    if node.op == "contract":
+        return 8 if max(node.width, node.attr.inner) > unroll_width else cost(node)
+    if node.op in OPS and node.width > unroll_width:
+        return OPS[node.op].cost
+    return min(cost(node), 4 * unroll_width)
+
+
 def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int) -> int:
     """Several vectors of rows share each column's loads and hide each other's latency, while registers last."""
+    products = [node for node in program.nodes if node.op == "contract" and node.axes == PAIR]
+    if any(max(node.width, node.attr.inner) > unroll_width for node in products) and statements <= 1200:
+        # Each weight is then loaded once for all of a register tile's rows.
+        return 2 if limits.is_gpu else 4 if limits.simd_bytes >= 64 else 3
     if statements > 600:
         return 1  # A long formula has parallelism of its own, and compile time counts.
     widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
@@ -103,32 +122,14 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     return 4 if limits.simd_bytes >= 64 and live <= 10 and statements <= 300 else 2
 
 
-def _column_tile(program: Program, room: int, forced_tile: int | None) -> tuple[int, set[Node]]:
-    """The tile's length, and the column inputs that fit in local memory at that length, narrowest first."""
-    staged, column_bytes = set(), 0
-    for leaf in sorted((leaf for leaf in program.inputs if leaf.axes == COLUMN), key=lambda leaf: leaf.width):
-        size = leaf.width * leaf.dtype.size
-        if (column_bytes + size) * (forced_tile or _SMALLEST_STAGED_TILE) <= room:
-            staged.add(leaf)
-            column_bytes += size
-    tile = forced_tile or _TILE
-    while staged and tile * column_bytes > room:
-        tile //= 2
-    return tile, staged
-
-
-def _place(leaf: Node, staged: set[Node], stage: bool, unroll_width: int) -> Placement:
-    if leaf.attr.storage == NUMBER:
-        return Placement("private", "a number, passed by value")
-    if leaf.axes == ROW:
-        return Placement("private", "each work-item keeps its own rows")
-    if leaf in staged:
-        return Placement("local", "the group shares a tile of columns")
-    if leaf.axes == COLUMN:
-        return Placement("global", "a tile does not fit in local memory" if stage else "read in order, through caches")
-    if leaf.width <= unroll_width:
-        return Placement("private", "a short parameter, read once")
-    return Placement("global", "a long parameter, read where it is used")
+def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int, int]:
+    """The block's side, and the local memory for both factors of every row of the group."""
+    word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if fold.sums_outer_products})
+    for side in (16, 8, 4) if word else ():
+        size = 2 * (side + 1) * group_size * word
+        if size <= limits.local_bytes // 2:
+            return side, size
+    return 0, 0
 
 
 def schedule(
@@ -138,24 +139,35 @@ def schedule(
         return Schedule(1, 1, plan.tile, 0)
     # Enough groups that the last ones to finish leave little of the device idle.
     enough = limits.compute_units * (16 if limits.is_gpu else 8) if limits.compute_units > 1 else 1
+    affordable = min(_PARTIAL_SUM_BYTES, limits.max_allocation)
     strips = max(1, -(-rows // plan.rows_per_group))
     if program.has_totals:
         # Each group writes a partial sum of every parameter, so their number must not grow with the rows.
-        strips = min(strips, forced.strips or -(-4 * enough // batch))
+        most = max(1, min(4 * enough, affordable // program.total_bytes))
+        strips, enough = min(strips, forced.strips or -(-most // batch)), min(enough, most)
 
     splits = forced.splits or enough // (batch * strips)
     if splits > 1 and not forced.splits:
         worthwhile = int(columns * program.pair_cost * plan.rows_per_group / _LEAST_GROUP_WORK)
-        splits = min(splits, worthwhile, columns // max(fold.monoid.shortest_split for fold in program.folds))
+        shortest = max((fold.monoid.shortest_split for fold in program.folds), default=plan.tile)
+        splits = min(splits, worthwhile, columns // shortest, affordable // max(1, batch * rows * program.row_bytes))
     tiles = max(1, -(-columns // (max(1, splits) * plan.tile)))
     span = min(tiles, _LONGEST_SPLIT // plan.tile) * plan.tile
     splits = max(1, -(-columns // span))
     return Schedule(strips, splits, span, batch * strips * splits)
 
 
-def groups_per_launch(limits: Limits, workspace_per_group: int) -> int:
-    """Launches reuse one workspace, which keeps it bounded."""
+def repays_a_shelf(entries: int, entry_bytes: int, visits: int) -> bool:
+    """Whether to copy `entries` of a table for a tile of rows that will make `visits` to them."""
+    return entries <= visits and entries * entry_bytes <= _LARGEST_SHELF
+
+
+def launches(limits: Limits, groups: int, workspace_per_group: int) -> tuple[int, int]:
+    """The groups in one launch, and the workspaces that they need. Launches reuse these, which keeps them bounded."""
+    step = 2**23  # Times the group size, this stays within a 32-bit grid.
     if not workspace_per_group:
-        return 2**23  # Times the group size, this stays within a 32-bit grid.
-    room = min(_WORKSPACE_BYTES, limits.max_allocation) // workspace_per_group
-    return max(1, min(room, 16 * limits.compute_units))
+        return step, 0
+    if not limits.workers:
+        room = min(_WORKSPACE_BYTES, limits.max_allocation) // workspace_per_group
+        step = max(1, min(room, (16 if limits.is_gpu else 4) * limits.compute_units))
+    return step, min(groups, limits.workers or step)

@@ -1,18 +1,15 @@
-"""A Program is what one kernel computes: folds of formulas over the columns of each row."""
+"""A Program is what one kernel computes: sinks that formulas over all pairs flow into."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
 
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import COLUMN, NUMBER, Node
+from portalazy._compiler.graph import COLUMN, NUMBER, ROW, Node
+from portalazy._compiler.monoids.base import Field, Monoid
 from portalazy._compiler.ops import OPS
-
-if TYPE_CHECKING:
-    from portalazy._compiler.monoids.base import Field, Monoid
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,10 @@ class Fold:
     def dtype(self) -> DType:
         return self.values[0].dtype
 
+    @property
+    def sums_outer_products(self) -> bool:
+        return not self.keeps_rows and is_outer_product(self.values[0])
+
     @cached_property
     def state(self) -> tuple[Field, ...]:
         return self.monoid.state(self)
@@ -40,19 +41,64 @@ class Fold:
         return self.monoid.results(self)
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """Adds a value, for every pair, to the entry that a gather reads. The result has the shape of the table."""
+
+    values: tuple[Node, ...]  # The gather, which is not evaluated, and the value.
+
+    @property
+    def table(self) -> Node:
+        return self.values[0].args[0]
+
+
+Sink = Fold | Scatter
+
+
+def is_outer_product(node: Node) -> bool:
+    """One that is large enough to be worth summing as a matrix product."""
+    return node.op == "contract" and node.attr.inner == 1 and node.width >= 64
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Make one with `program`, so that equal Programs are one object and quick to look up.
 
     Its inputs are slots. An array in a slot has the shape (..., points, width), with one point if it is uniform;
-    a result has the shape (..., rows, slots * channels).
+    a result has the shape (..., rows, slots * channels). The folds' results come first, and then the scatters'.
     """
 
-    folds: tuple[Fold, ...]
+    sinks: tuple[Sink, ...]
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        return [sink for sink in self.sinks if isinstance(sink, Fold)]
+
+    @cached_property
+    def scatters(self) -> list[Scatter]:
+        return [sink for sink in self.sinks if isinstance(sink, Scatter)]
+
+    @property
+    def values(self) -> list[Node]:
+        return [value for sink in self.sinks for value in sink.values]
+
+    @cached_property
+    def results(self) -> list[Field]:
+        tables = [Field("table", scatter.table.dtype) for scatter in self.scatters]
+        return [field for fold in self.folds for field in fold.results] + tables
+
+    @cached_property
+    def tables(self) -> set[Node]:
+        return {node.args[0] for node in self.nodes if node.op == "gather"}
+
+    @cached_property
+    def constant_slots(self) -> tuple[int, ...]:
+        """Those that the user wants in constant memory."""
+        return tuple(leaf.attr.slot for leaf in self.inputs if leaf.attr.placement == "constant")
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return graph.walk(value for fold in self.folds for value in fold.values)
+        return graph.walk(self.values)
 
     @cached_property
     def inputs(self) -> list[Node]:
@@ -73,23 +119,37 @@ class Program:
     @cached_property
     def row_bytes(self) -> int:
         """The size of one row's results."""
-        return sum(field.slots * fold.channels * field.dtype.size for fold in self.folds for field in fold.results)
+        folds = [fold for fold in self.folds if fold.keeps_rows]
+        return sum(field.slots * fold.channels * field.dtype.size for fold in folds for field in fold.results)
+
+    @cached_property
+    def total_bytes(self) -> int:
+        """The size of the sums over all pairs."""
+        return sum(fold.channels * fold.dtype.size for fold in self.folds if not fold.keeps_rows)
+
+    @cached_property
+    def row_cost(self) -> int:
+        """Roughly, the instructions spent on each row. Moving one value in or out costs a few dozen."""
+        formula = sum(32 * node.width if node.op == "input" else cost(node) for node in self.nodes if node.axes == ROW)
+        return formula + 8 * self.row_bytes
 
     @cached_property
     def pair_cost(self) -> int:
         """Roughly, the instructions spent on each pair."""
-        formula = sum(cost(node) for node in self.nodes if node.axes & COLUMN)
+        formula = sum(cost(node) for node in self.nodes if node.axes & COLUMN) + 40 * len(self.scatters)
         return formula + sum(fold.monoid.cost * max(value.width for value in fold.values) for fold in self.folds)
 
 
 @cache
-def program(*folds: Fold) -> Program:
-    return Program(folds)
+def program(*sinks: Sink) -> Program:
+    return Program(sinks)
 
 
 def cost(node: Node) -> int:
     if node.op == "contract":
         return int(node.width * node.attr.inner)
+    if node.op == "gather":
+        return 16 * node.width
     if node.op == "reduce":
         return node.args[0].width
     return OPS[node.op].cost * node.width if node.op in OPS else 0

@@ -43,7 +43,7 @@ def classed_slots(original: Program) -> tuple[int, ...]:
 
 def rewritten(original: Program, classes: Mapping[int, int]) -> Program:
     rewriter = _Rewriter(classes)
-    return program(*(replace(fold, values=tuple(map(rewriter.rewrite, fold.values))) for fold in original.folds))
+    return program(*(replace(sink, values=tuple(map(rewriter.rewrite, sink.values))) for sink in original.sinks))
 
 
 class _Rewriter:
@@ -76,7 +76,7 @@ class _Rewriter:
         return self._done[root, Care.LOOSE]
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:
-        if care == Care.RELATIVE and not self._keeps_relative_error(node):
+        if node.op == "check" or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
             care = Care.EXACT
         own = OPS[node.op].care if node.op in OPS else ()
         return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]

@@ -15,6 +15,9 @@ class Limits:
     argument_bytes: int  # For all of a kernel's arguments together.
     max_allocation: int
     float64: bool
+    constant_bytes: int = 0  # For all of a kernel's arguments in constant memory; 0 where there is no such thing.
+    constant_arguments: int = 0
+    workers: int = 0  # If not 0, groups run on this many threads, and those of one thread share a workspace.
 
 
 @dataclass(frozen=True)

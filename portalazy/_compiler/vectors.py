@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node, constant, make
-from portalazy._compiler.ops import either, eq, ne, where
+from portalazy._compiler.ops import either, eq, mul, ne, where
 from portalazy._compiler.promotion import cast, common_dtype, promote
 
 
@@ -66,6 +66,8 @@ def position(x: Node, combine: str) -> Node:
 def contract(left: Node, right: Node, product: Product) -> Node:
     dtype = common_dtype([left, right], DType.INT64)
     args = (promote(left, dtype), promote(right, dtype))
+    if product.inner == 1 and 1 in (product.rows, product.columns):
+        return mul(*args)
     return make("contract", args, dtype, product.rows * product.columns, product)
 
 

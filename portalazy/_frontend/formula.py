@@ -8,7 +8,7 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import NODES, Node
-from portalazy._runtime.runner import Memory, Number
+from portalazy._runtime.call import Memory, Number
 
 
 class Frame(NamedTuple):

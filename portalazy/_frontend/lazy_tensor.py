@@ -6,7 +6,7 @@ from portalazy._compiler import composites, vectors
 from portalazy._frontend import formula, pointwise, reductions, variables
 from portalazy._frontend.symbolic import Symbolic, whole_number
 from portalazy._frontend.vector_axis import VectorAxis
-from portalazy._runtime.explanation import Explanation, explain
+from portalazy._runtime.explanation import Explanation
 
 
 def _chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -> int | None:
@@ -152,5 +152,4 @@ class GenericLazyTensor(VectorAxis):
         if axis is None:
             axis = max(len(operand.frame.batch) for operand in operands) + 1
         count = None if K is None else whole_number(K, "K")
-        call, values, transposed = reductions.request(self._library, reduction, operands, axis, count)
-        return explain(call, values, f"{reduction} over {'i' if transposed else 'j'}", transposed)
+        return reductions.explanation(self._library, reduction, operands, axis, count)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from portalazy._compiler.dtypes import DType
-from portalazy._runtime.runner import Call, Memory, run
+from portalazy._runtime.call import Call, Memory
+from portalazy._runtime.runner import run
 
 
 class Library(ABC):
@@ -40,3 +41,10 @@ class Library(ABC):
     def arange(self, count: int, like: Any) -> Any:
         """Only for tracked values."""
         raise NotImplementedError
+
+
+def as_signed(bits: Any) -> Any:
+    """A uint64 array that has been viewed as int64, if that has changed no value."""
+    if (bits < 0).any():
+        raise ValueError("Integers are computed in int64, and this uint64 array holds a value of 2**63 or more.")
+    return bits

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
@@ -19,7 +21,7 @@ from portalazy._compiler.vectors import iota, reduce
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 from portalazy._runtime import devices
-from portalazy._runtime.runner import Call
+from portalazy._runtime.call import Call
 
 
 def dense(library: Library, formula: Formula) -> Any:
@@ -54,8 +56,22 @@ def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, c
     laid_out = _laid_out(leaves, values, lay_out)
     if fold.channels > 1:
         laid_out.append(library.arange(fold.channels, columns)[:, None, None])
-    found = library.fold(call._replace(program=built, batch=batch, columns=1), laid_out)[0]
+    found = library.fold(call._replace(program=built, batch=batch, columns=1, is_users=False), laid_out)[0]
     return found.reshape((*call.batch, best.shape[-1], call.rows)).swapaxes(-1, -2).contiguous()
+
+
+def at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
+    """The call that evaluates a part of `call`'s formula that depends on i alone, on j alone, or on neither."""
+    built = _per_point(node)
+    batch = np.broadcast_shapes(*(tuple(values[slot].shape[:-2]) for slot in built.array_slots))
+    points = {ROW: call.rows, COLUMN: call.columns, UNIFORM: 1}[node.axes]
+    return call._replace(program=built, batch=batch, rows=points, columns=1)
+
+
+@cache
+def _per_point(node: Node) -> Program:
+    (value,) = graph.transposed([node]) if node.axes == COLUMN else (node,)
+    return program(Fold(Sum(), (apply("exact", value),)))
 
 
 @cache

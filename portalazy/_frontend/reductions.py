@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node
+from portalazy._compiler.hoisting import hoist
 from portalazy._compiler.monoids.exponential import LogSumExp, SoftmaxAverage
 from portalazy._compiler.monoids.selection import Select
 from portalazy._compiler.monoids.summation import Sum
@@ -18,7 +21,9 @@ from portalazy._frontend import pointwise
 from portalazy._frontend.formula import Formula, Layout, nodes_of, share_slots
 from portalazy._frontend.library import Library
 from portalazy._runtime import devices
-from portalazy._runtime.runner import Call, run
+from portalazy._runtime.call import Call
+from portalazy._runtime.explanation import Explanation, explain
+from portalazy._runtime.runner import run
 
 
 def _log_sum_exp(count: int, value: Node, *weights: Node) -> Fold:
@@ -101,6 +106,7 @@ def _program(name: str, layouts: tuple[Layout, ...], transposed: bool, count: in
 
 def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None = None) -> Any:
     call, values, _ = request(library, name, operands, axis, count)
+    call, values = _after_hoisting(call, values, lambda part, given: library.fold(part, given)[0])
     (fold,), returns = call.program.folds, REDUCTIONS[name].returns
     if not isinstance(fold.monoid, Select):
         return library.fold(call, values)[0]
@@ -114,3 +120,27 @@ def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int |
     if count is not None and fold.channels > 1:
         results = [result.reshape((*result.shape[:-1], count, fold.channels)) for result in results]
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:
+    call, values, transposed = request(library, name, operands, axis, count)
+    parts = []
+
+    def stand_in(part: Call, given: Sequence[Any]) -> Any:
+        (fold,) = part.program.folds
+        parts.append(part)
+        return part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))
+
+    call, values = _after_hoisting(call, values, stand_in)
+    return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)
+
+
+def _after_hoisting(
+    call: Call, values: tuple[Any, ...], evaluate: Callable[[Call, Sequence[Any]], Any]
+) -> tuple[Call, tuple[Any, ...]]:
+    remaining, sections, parts = hoist(call.program, len(values))
+    if remaining is call.program:
+        return call, values
+    values += tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
+    values += tuple(evaluate(pointwise.at_points(call, node, values), values) for node in parts)
+    return call._replace(program=remaining), values

@@ -24,11 +24,11 @@ class Symbolic:
     # NumPy then leaves `array * lazy` to us, and does not build an array of objects.
     __array_ufunc__ = None
 
-    def __init__(self, x: Any, axis: int | None = None) -> None:
-        if isinstance(x, Symbolic) and axis is None:
+    def __init__(self, x: Any, axis: int | None = None, *, placement: str | None = None) -> None:
+        if isinstance(x, Symbolic) and axis is None and placement is None:
             self._formula = self._operand(x)
         else:
-            self._formula = variables.variable(self._library, x, axis)
+            self._formula = variables.variable(self._library, x, axis, placement)
 
     @classmethod
     def _of(cls, built: Formula) -> Self:

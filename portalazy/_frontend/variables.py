@@ -8,8 +8,10 @@ import numpy as np
 from portalazy._compiler import graph, vectors
 from portalazy._compiler.dtypes import STORAGE
 from portalazy._compiler.graph import COLUMN, FIRM, ROW, UNIFORM, ZERO_DIM
+from portalazy._compiler.placement import MEMORIES
 from portalazy._frontend.formula import Formula, Frame, apply, of_number
 from portalazy._frontend.library import Library
+from portalazy._runtime.call import Memory
 
 _AXES = (ROW, COLUMN, UNIFORM)
 
@@ -24,12 +26,14 @@ def plain_number(value: Any) -> float | None:
     return None
 
 
-def variable(library: Library, data: Any, axis: int | None = None) -> Formula:
+def variable(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
     """`axis` is 0 for rows, 1 for columns, 2 for a parameter, and None to read the role from the shape."""
     if axis not in (None, 0, 1, 2):
         raise ValueError(f"axis must be 0 (rows, i), 1 (columns, j) or 2 (a parameter), not {axis!r}.")
+    if placement is not None and placement not in MEMORIES:
+        raise ValueError(f"placement must be one of {', '.join(MEMORIES)}, not {placement!r}.")
     if isinstance(data, library.array_type):
-        return _of_array(library, data, axis)
+        return _of_array(library, data, axis, placement)
     numbers = [plain_number(item) for item in (data if isinstance(data, list | tuple) else [data])]
     if not numbers or None in numbers:
         raise TypeError(
@@ -37,17 +41,24 @@ def variable(library: Library, data: Any, axis: int | None = None) -> Formula:
             f"not {type(data).__module__}.{type(data).__name__}. One formula cannot mix NumPy and torch: "
             "convert with torch.from_numpy(array) or tensor.numpy()."
         )
+    if placement is not None:
+        raise ValueError("Numbers and lists are passed by value. To choose a placement, pass an array.")
     if axis in (0, 1):
         raise ValueError("Numbers and lists are parameters. For rows or columns, pass an array of shape (points, D).")
     parts = [of_number(number) for number in numbers if number is not None]
     return parts[0] if len(parts) == 1 else apply(vectors.concat, parts)
 
 
-def _of_array(library: Library, data: Any, axis: int | None) -> Formula:
+def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
     array, storage, memory = library.admit(data)
-    shape = tuple(array.shape)
     if storage not in STORAGE:
         raise TypeError(f"Arrays of {storage} are not supported. Convert to one of: {', '.join(STORAGE)}.")
+    return array, storage, memory
+
+
+def _of_array(library: Library, data: Any, axis: int | None, placement: str | None) -> Formula:
+    array, storage, memory = admitted(library, data)
+    shape = tuple(array.shape)
     if shape and shape[-1] == 0:
         raise ValueError(f"The last axis is the vector axis, and cannot be empty: the shape is {shape}.")
     axes, batch, points = _layout(shape, axis)
@@ -58,12 +69,12 @@ def _of_array(library: Library, data: Any, axis: int | None) -> Formula:
     else:
         view = array[...] if len(shape) >= 2 else array[None] if shape else array[None, None]
     frame = Frame(batch, points if axes == ROW else None, points if axes == COLUMN else None, memory)
-    return Formula(_input_handle(storage, width, axes, FIRM if shape else ZERO_DIM), (view,), frame)
+    return Formula(_input_handle(storage, width, axes, FIRM if shape else ZERO_DIM, placement), (view,), frame)
 
 
 @cache
-def _input_handle(storage: str, width: int, axes: int, firmness: int) -> int:
-    return graph.array_input(0, storage, width, axes, firmness).handle
+def _input_handle(storage: str, width: int, axes: int, firmness: int, placement: str | None) -> int:
+    return graph.array_input(0, storage, width, axes, firmness, placement).handle
 
 
 def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...], int]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from portalazy._compiler import composites, vectors
+from portalazy._frontend import tables
 from portalazy._frontend.elementwise import Elementwise, binary, unary
-from portalazy._frontend.symbolic import whole_number
+from portalazy._frontend.symbolic import Symbolic, whole_number
 
 
 class VectorAxis(Elementwise):
@@ -58,7 +59,7 @@ class VectorAxis(Elementwise):
         return self._map(composites.section, whole_number(i, "i"), whole_number(d, "d"))
 
     def __getitem__(self, key: Any) -> Self:
-        """`K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis."""
+        """`K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis. `k` may be lazy."""
         if isinstance(key, tuple):
             whole_axes = [part for part in key[:-1] if isinstance(part, slice) and part == slice(None)]
             if not (len(key) == 2 and key[0] is Ellipsis) and not len(whole_axes) == len(key) - 1 == self.dim() - 1:
@@ -67,6 +68,8 @@ class VectorAxis(Elementwise):
                     "K[..., a:b]. To keep some rows or columns, slice the arrays that it is made from."
                 )
             key = key[-1]
+        if isinstance(key, Symbolic):
+            return self._of(tables.index_vector(self, key))
         if not isinstance(key, slice):
             return self.elem(key)
         entries = range(self.ndim)[key]

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from portalazy._compiler import planner, rewrite
 from portalazy._compiler.lowering.kernels import Lowered, lower
+from portalazy._compiler.packing import Packs, packed
 from portalazy._compiler.planner import Plan
 from portalazy._compiler.program import Program
 from portalazy._compiler.target import Limits, Source
@@ -19,11 +20,18 @@ class Specialisation(NamedTuple):
     batch_axes: tuple[tuple[bool, ...], ...]  # For each of the Program's array slots, the batch axes that it has.
     sign_classes: tuple[int, ...]  # For each of its `rewrite.classed_slots`.
     few_rows: bool
+    constant_bytes: tuple[int, ...]  # A bound for each of its `constant_slots`.
+    fixed_order: bool
+
+
+class Generated(NamedTuple):
+    plan: Plan
+    lowered: Lowered
+    packs: Packs
 
 
 class Executable(NamedTuple):
-    plan: Plan
-    lowered: Lowered
+    generated: Generated
     kernels: Mapping[str, Kernel]
 
 
@@ -37,12 +45,37 @@ class _Compiled:
 _COMPILED: WeakKeyDictionary[Backend, _Compiled] = WeakKeyDictionary()
 
 
-def generate(program: Program, known: Specialisation, backend: Backend, limits: Limits) -> tuple[Plan, Lowered]:
+def generate(program: Program, known: Specialisation, backend: Backend, limits: Limits) -> Generated:
     improved = rewrite.rewritten(program, dict(zip(rewrite.classed_slots(program), known.sign_classes, strict=True)))
-    forced = replace(backend.forced, lanes=1) if backend.dialect == "cuda" else backend.forced  # It has no vectors.
-    plan = planner.plan(improved, limits, forced, known.few_rows)
     batch_axes = dict(zip(program.array_slots, known.batch_axes, strict=True))
-    return plan, lower(improved, plan, batch_axes, backend.dialect, limits.is_gpu)
+    sizes = {slot: 0 for slot, axes in batch_axes.items() if any(axes)}
+    sizes.update(zip(program.constant_slots, known.constant_bytes, strict=True))
+    forced = replace(backend.forced, lanes=1) if backend.dialect == "cuda" else backend.forced  # It has no vectors.
+    if known.fixed_order:
+        forced = replace(forced, group_size=1)
+
+    def attempt(candidate: Program, packs: Packs) -> Generated:
+        plan = planner.plan(candidate, limits, forced, known.few_rows, sizes)
+        return Generated(plan, lower(candidate, plan, batch_axes, backend.dialect, limits.is_gpu), packs)
+
+    most = limits.argument_bytes // 8
+    if len(improved.inputs) < most and _arguments(generated := attempt(improved, {})) <= most:
+        return generated
+    joined, packs = packed(improved, batch_axes)
+    for slot, (first, *_) in packs.items():
+        batch_axes[slot] = batch_axes.get(first.attr.slot, ())
+        sizes |= {slot: 0} if any(batch_axes[slot]) else {}
+    generated = attempt(joined, packs)
+    if _arguments(generated) > most:
+        raise ValueError(
+            f"This formula's {len(program.tables)} tables need {_arguments(generated)} kernel arguments, and "
+            f"{backend.name} allows {most}. Stack tables of one shape into one, and add an index."
+        )
+    return generated
+
+
+def _arguments(generated: Generated) -> int:
+    return max(len(entry.parameters) for entry in generated.lowered.source.entries)
 
 
 def executable(program: Program, known: Specialisation, backend: Backend) -> Executable:
@@ -50,8 +83,7 @@ def executable(program: Program, known: Specialisation, backend: Backend) -> Exe
     found = compiled.by_program.get((program, known))
     limits = backend.limits
     while found is None:
-        plan, lowered = generate(program, known, backend, limits)
-        _check_arguments(lowered.source, backend)
+        plan, lowered, _ = generated = generate(program, known, backend, limits)
         try:
             if lowered.source not in compiled.by_source:
                 compiled.by_source[lowered.source] = backend.compile(lowered.source)
@@ -60,14 +92,5 @@ def executable(program: Program, known: Specialisation, backend: Backend) -> Exe
                 raise
             limits = replace(limits, max_group_size=refusal.largest)
         else:
-            found = compiled.by_program[program, known] = Executable(plan, lowered, compiled.by_source[lowered.source])
+            found = compiled.by_program[program, known] = Executable(generated, compiled.by_source[lowered.source])
     return found
-
-
-def _check_arguments(source: Source, backend: Backend) -> None:
-    count, most = max(len(entry.parameters) for entry in source.entries), backend.limits.argument_bytes // 8
-    if count > most:
-        raise ValueError(
-            f"This formula needs {count} kernel arguments, and {backend.name} allows {most}. "
-            "Gather its numbers or arrays into one array and index that, or call portalazy.use('cpu')."
-        )

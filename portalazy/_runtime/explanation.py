@@ -9,8 +9,10 @@ from portalazy._compiler import planner
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW
 from portalazy._compiler.lowering.arguments import input_name
 from portalazy._compiler.planner import Plan
+from portalazy._runtime.call import Call
 from portalazy._runtime.executable import generate
-from portalazy._runtime.runner import Call, prepare
+from portalazy._runtime.preparation import prepare
+from portalazy._runtime.runner import shelf_lengths
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,9 +31,10 @@ class Explanation:
         return self._summary
 
 
-def explain(call: Call, values: Sequence[Any], title: str, transposed: bool) -> Explanation:
+def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, parts: Sequence[Call]) -> Explanation:
+    """`parts` are the calls that come first, to compute some of the inputs."""
     backend, known, *_ = prepare(call, values)
-    plan, lowered = generate(call.program, known, backend, backend.limits)
+    plan, lowered, packs = generated = generate(call.program, known, backend, backend.limits)
     entries = math.prod(call.batch)
     grid = planner.schedule(call.program, plan, backend.limits, backend.forced, entries, call.rows, call.columns)
     lines = [
@@ -41,10 +44,16 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool) -> 
         f"columns  tiles of {plan.tile}, in {grid.splits} splits",
         f"groups   {grid.groups}, at about {call.program.pair_cost} operations per pair",
     ]
-    if lowered.workspace_bytes:
-        lines.append(f"         each with {lowered.workspace_bytes} bytes of arrays in global memory")
+    shelves, workspace_bytes = shelf_lengths(generated, values, min(grid.span, call.columns))
+    if workspace_bytes:
+        lines.append(f"         each with {workspace_bytes} bytes of its own arrays, too many for private memory")
+    lines += [f"table    a tile of rows first copies its lines of {length} entries" for length in shelves if length]
+    for part in parts:
+        lines.append(f"first    {part.program.folds[0].channels} values, once for each of {part.rows} points")
+    for slot, members in packs.items():
+        lines.append(f"packed   {len(members)} inputs side by side as number {slot}: a kernel has too few arguments")
     roles = {ROW: "by j", COLUMN: "by i"} if transposed else {ROW: "by i", COLUMN: "by j"}
-    for leaf, (memory, reason) in plan.placements:
+    for leaf, (memory, reason, _) in plan.placements.items():
         kind = leaf.dtype.label if leaf.attr.storage == NUMBER else f"{leaf.attr.storage}[{leaf.width}]"
         lines.append(
             f"input    {input_name(leaf)}: {kind} {roles.get(leaf.axes, 'shared')}, in {memory} memory: {reason}"

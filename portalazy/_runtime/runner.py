@@ -2,128 +2,140 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-from portalazy._compiler import planner, rewrite
+import numpy as np
+
+from portalazy._compiler import planner
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import NUMBER, Node
+from portalazy._compiler.lowering.sinks import Bundle
+from portalazy._compiler.lowering.tables import REPORT_WORDS
+from portalazy._compiler.monoids.base import Field
 from portalazy._compiler.planner import Schedule
-from portalazy._compiler.program import Fold, Program
-from portalazy._runtime import devices
-from portalazy._runtime.executable import Executable, Specialisation, executable
-from portalazy.backends.interface import Backend, Buffer, Queue
+from portalazy._runtime import index_errors
+from portalazy._runtime.call import Call
+from portalazy._runtime.executable import Executable, Generated, executable
+from portalazy._runtime.preparation import prepare
+from portalazy.backends.interface import Buffer, Queue
 
 _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
-_MERGE_COST = 400  # A merge is scalar code, so each entry costs what many vectorised operations do.
-
-
-class Number:
-    """A Python number in a slot. Slots are shared by identity, and equal numbers need not stay equal."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: float) -> None:
-        self.value = value
-
-
-class Memory(Protocol):
-    """Where a call's arrays live."""
-
-    @property
-    def home(self) -> devices.Home: ...
-
-    def queue(self, backend: Backend) -> Queue: ...
-
-    def strides(self, array: Any) -> Sequence[int]: ...
-
-
-class Call(NamedTuple):
-    program: Program
-    batch: tuple[int, ...]
-    rows: int
-    columns: int
-    memory: Memory
-    named: Backend | None  # The device that the user had named, which the gradient's calls keep.
-
-
-class Prepared(NamedTuple):
-    backend: Backend
-    known: Specialisation
-    batch_sizes: tuple[int, ...]
-    arrays: dict[int, Any]
-    work: float
-
-
-def prepare(call: Call, values: Sequence[Any]) -> Prepared:
-    program, entries = call.program, math.prod(call.batch)
-    arrays = {slot: values[slot] for slot in program.array_slots}
-    if call.batch:
-        arrays = {slot: _without_repeats(array, call.memory) for slot, array in arrays.items()}
-        batch_sizes, batch_axes = _collapse_batch(call.batch, [array.shape[:-2] for array in arrays.values()])
-    else:
-        batch_sizes, batch_axes = (), ((),) * len(arrays)
-    # Loading and storing a row costs about what a few dozen columns do.
-    work = float(entries * call.rows * (call.columns + 32) * program.pair_cost)
-    copied = sum(array.nbytes for array in arrays.values()) + entries * call.rows * program.row_bytes
-    backend = devices.choose(call.named, call.memory.home, work, copied, program.uses_float64)
-    classes = tuple([rewrite.sign_class(values[slot].value) for slot in rewrite.classed_slots(program)])
-    known = Specialisation(batch_axes, classes, planner.has_few_rows(entries, call.rows, call.columns))
-    return Prepared(backend, known, batch_sizes, arrays, work)
+_MERGE_COST = 100  # A merge is scalar code, so each entry costs what many vectorised operations do.
 
 
 def run(call: Call, values: Sequence[Any]) -> list[Any]:
-    """Every result of every fold, each of shape (*batch, rows, width)."""
+    """The Program's results: a fold's are (*batch, rows, width), and a scatter's has the shape of its table."""
     backend, known, batch_sizes, arrays, work = prepare(call, values)
-    program, entries = call.program, math.prod(call.batch)
+    program = call.program
     compiled = executable(program, known, backend)
-    plan, lowered, kernels = compiled
-    grid = planner.schedule(program, plan, backend.limits, backend.forced, entries, call.rows, call.columns)
-    step = planner.groups_per_launch(backend.limits, lowered.workspace_bytes)
+    plan, lowered, packs = compiled.generated
+    if call.is_users and plan.refusal:
+        raise ValueError(f"An input cannot have its placement on {backend.name}: {plan.refusal}. Leave placement out.")
+    for slot, leaves in packs.items():
+        arrays[slot] = _packed(call, leaves, arrays, values)
+    grid = planner.schedule(
+        program, plan, backend.limits, backend.forced, math.prod(call.batch), call.rows, call.columns
+    )
+    shelves, workspace_bytes = shelf_lengths(compiled.generated, values, min(grid.span, call.columns))
+    step, workspaces = planner.launches(backend.limits, grid.groups, workspace_bytes)
+    step = 1 if known.fixed_order else step
 
     with call.memory.queue(backend) as queue:
-        buffers = {slot: queue.read(array) for slot, array in arrays.items()}
+        launcher = _Launcher(queue, call, compiled, grid)
         arguments: list[Any] = [call.rows, call.columns, grid.strips, grid.splits, grid.span, *batch_sizes]
+        buffers: dict[int, Buffer] = {}
         for leaf in lowered.leaves:
-            slot, storage = leaf.attr
-            arguments.append(_number(leaf, values[slot].value) if storage == NUMBER else buffers[slot])
-        states = [_allocate_state(queue, call, fold, grid) for fold in program.folds]
-        for state in states:
-            arguments += state
-        if lowered.workspace_bytes:
-            arguments.append(queue.scratch(min(step, grid.groups) * lowered.workspace_bytes))
+            slot = leaf.attr.slot
+            if leaf.attr.storage == NUMBER:
+                arguments.append(_number(leaf, values[slot].value))
+            else:
+                arguments.append(
+                    buffers[slot] if slot in buffers else buffers.setdefault(slot, queue.read(arrays[slot]))
+                )
+        arguments += [math.prod(arrays[leaf.attr.slot].shape[-2:]) for leaf in lowered.batched_tables]
+        states = [launcher.state(bundle) for bundle, _ in lowered.bundles]
+        tables = [
+            [
+                launcher.zeros(tuple(arrays[scatter.table.attr.slot].shape), scatter.table.dtype, fetched)
+                for fetched in (True, False)
+            ]
+            for scatter in program.scatters
+        ]
+        reports = [launcher.zeros((len(lowered.checks), REPORT_WORDS), DType.INT64, True)] if lowered.checks else []
+        for more in (*states, *tables, reports, shelves):
+            arguments += more
+        if lowered.workspace_bytes or shelves:
+            arguments += [queue.scratch(workspaces * workspace_bytes), workspace_bytes]
         for first in range(0, grid.groups, step):
             groups = min(step, grid.groups - first)
-            queue.launch(kernels["fold"], groups, [first, *arguments], work * groups / grid.groups)
+            queue.launch(compiled.kernels["fold"], groups, [first, *arguments], work * groups / grid.groups)
 
-        results = []
-        for fold, state, merge in zip(program.folds, states, lowered.merges, strict=True):
-            is_finished = _parts(fold, grid) == 1 and fold.results == fold.state
-            results += state if is_finished else _merge(queue, call, fold, grid, state, compiled, merge)
-        return [queue.fetch(result) for result in results]
-
-
-def _parts(fold: Fold, grid: Schedule) -> int:
-    return grid.splits if fold.keeps_rows else grid.splits * grid.strips
+        merged = [launcher.merged(*bundle, state) for bundle, state in zip(lowered.bundles, states, strict=True)]
+        if reports and call.is_users:
+            index_errors.check(call.memory, queue.fetch(reports[0]), lowered.checks)
+        results = [[queue.fetch(buffer) for buffer in each] for each in merged]
+        return _by_fold(call, compiled, results) + [queue.fetch(table) for table, _ in tables]
 
 
-def _allocate_state(queue: Queue, call: Call, fold: Fold, grid: Schedule) -> list[Buffer]:
-    rows = _parts(fold, grid) * (call.rows if fold.keeps_rows else 1)
-    return [queue.allocate((*call.batch, rows, field.slots * fold.channels), field.dtype.label) for field in fold.state]
+def shelf_lengths(generated: Generated, values: Sequence[Any], columns: int) -> tuple[list[int], int]:
+    """The length of each shelf, 0 where it would not pay, and a group's whole workspace with them."""
+    lengths, size = [], generated.lowered.workspace_bytes
+    for shelf in generated.lowered.shelves:
+        entries = math.prod(values[slot].value for slot in shelf.sizes)
+        lengths.append(entries if planner.repays_a_shelf(entries, shelf.entry_bytes, columns * shelf.visits) else 0)
+        size += -(-lengths[-1] * shelf.entry_bytes // 128) * 128
+    return lengths, size
 
 
-def _merge(
-    queue: Queue, call: Call, fold: Fold, grid: Schedule, state: list[Buffer], compiled: Executable, name: str
-) -> list[Buffer]:
-    rows, parts = call.rows if fold.keeps_rows else 1, _parts(fold, grid)
-    results = [
-        queue.allocate((*call.batch, rows, field.slots * fold.channels), field.dtype.label) for field in fold.results
-    ]
-    items = math.prod(call.batch) * rows * fold.channels
-    if items:
-        groups = -(-items // compiled.lowered.merge_items)
-        arguments = [items, rows, fold.channels, parts, *state, *results]
-        queue.launch(compiled.kernels[name], groups, arguments, items * parts * fold.state[-1].slots * _MERGE_COST)
-    return results
+class _Launcher:
+    """The buffers and the small kernels around one call's `fold`."""
+
+    def __init__(self, queue: Queue, call: Call, compiled: Executable, grid: Schedule) -> None:
+        self._queue, self._call, self._compiled, self._grid = queue, call, compiled, grid
+
+    def _rows_and_parts(self, bundle: Bundle) -> tuple[int, int]:
+        grid = self._grid
+        return (self._call.rows, grid.splits) if bundle.fold.keeps_rows else (1, grid.splits * grid.strips)
+
+    def _allocate(self, bundle: Bundle, fields: Sequence[Field], rows: int) -> list[Buffer]:
+        allocate, batch = self._queue.allocate, self._call.batch
+        return [allocate((*batch, rows, field.slots * bundle.channels), field.dtype.label) for field in fields]
+
+    def _launch(self, name: str, items: int, arguments: Sequence[Any], cost: int) -> None:
+        if items:
+            groups = -(-items // self._compiled.generated.lowered.items_per_group)
+            self._queue.launch(self._compiled.kernels[name], groups, [items, *arguments], items * cost)
+
+    def state(self, bundle: Bundle) -> list[Buffer]:
+        return self._allocate(bundle, bundle.fold.state, math.prod(self._rows_and_parts(bundle)))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType, fetched: bool) -> Buffer:
+        size = math.prod(shape) * dtype.size
+        buffer = self._queue.allocate(shape, dtype.label) if fetched else self._queue.scratch(size)
+        self._launch("clear", size // 4, [buffer], 30)
+        return buffer
+
+    def merged(self, bundle: Bundle, name: str, state: list[Buffer]) -> list[Buffer]:
+        fold, (rows, parts) = bundle.fold, self._rows_and_parts(bundle)
+        if parts == 1 and fold.results == fold.state:
+            return state
+        results = self._allocate(bundle, fold.results, rows)
+        items, cost = math.prod(self._call.batch) * rows * bundle.channels, parts * fold.state[-1].slots * _MERGE_COST
+        self._launch(name, items, [rows, bundle.channels, parts, *state, *results], cost)
+        return results
+
+
+def _by_fold(call: Call, compiled: Executable, results: list[list[Any]]) -> list[Any]:
+    """The bundles' results, taken apart and in the order of the folds."""
+    if len(results) == len(call.program.folds):
+        return [array for arrays in results for array in arrays]
+    found = {}
+    for (bundle, _), (whole,) in zip(compiled.generated.lowered.bundles, results, strict=True):
+        start = 0
+        for member, width in zip(bundle.members, bundle.widths, strict=True):
+            found[member] = call.memory.join([whole[..., start : start + width]])
+            start += width
+    return [found[member] for member in range(len(found))]
 
 
 def _number(leaf: Node, value: float) -> float:
@@ -132,29 +144,9 @@ def _number(leaf: Node, value: float) -> float:
     return value
 
 
-def _without_repeats(array: Any, memory: Memory) -> Any:
-    """An expanded batch axis is broadcast by the kernel, and never copied."""
-    strides = memory.strides(array)[:-2]
-    if 0 not in strides or 0 in array.shape:  # NumPy gives an empty array any strides.
-        return array
-    return array[tuple(slice(None if stride else 1) for stride in strides)]
-
-
-def _collapse_batch(
-    batch: tuple[int, ...], shapes: list[tuple[int, ...]]
-) -> tuple[tuple[int, ...], tuple[tuple[bool, ...], ...]]:
-    """Drop axes of size 1, and join neighbours that the same arrays have: fewer patterns make fewer kernels."""
-    sizes: list[int] = []
-    holders: list[tuple[bool, ...]] = []
-    for axis, size in enumerate(batch, -len(batch)):
-        if size == 1:
-            continue
-        held = tuple(len(shape) >= -axis and shape[axis] != 1 for shape in shapes)
-        if holders and holders[-1] == held:
-            sizes[-1] *= size
-        else:
-            sizes.append(size)
-            holders.append(held)
-    if not shapes:
-        return (), ()
-    return tuple(sizes), tuple(tuple(held[number] for held in holders) for number in range(len(shapes)))
+def _packed(call: Call, leaves: Sequence[Node], arrays: dict[int, Any], values: Sequence[Any]) -> Any:
+    if leaves[0].attr.storage == NUMBER:
+        numbers = [_number(leaf, values[leaf.attr.slot].value) for leaf in leaves]
+        return call.memory.adopt(np.array([numbers], leaves[0].dtype.label))
+    members = [arrays[leaf.attr.slot] for leaf in leaves]
+    return call.memory.join([array.reshape((math.prod(array.shape[:-1]), array.shape[-1])) for array in members])

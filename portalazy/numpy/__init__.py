@@ -13,6 +13,7 @@ class LazyTensor(_GenericLazyTensor):
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,
     which may also be a number or a list. With `axis` 0 or 1, `x` is as for `Vi` or `Vj`. It is not copied.
+    `placement` overrides the memory that kernels read it from: "private", "local", "constant" or "global".
 
     >>> import numpy as np
     >>> x, y = np.array([[0.0], [1.0]]), np.array([[1.0], [3.0]])
@@ -24,30 +25,30 @@ class LazyTensor(_GenericLazyTensor):
     _library = _Library()
 
 
-def Vi(x_or_ind: Any) -> LazyTensor:
+def Vi(x_or_ind: Any, *, placement: str | None = None) -> LazyTensor:
     """Rows: an array (..., M, D) as the variable x_i.
 
     >>> import numpy as np
     >>> Vi(np.ones((5, 3))).shape
     (5, 1, 3)
     """
-    return LazyTensor(x_or_ind, 0)
+    return LazyTensor(x_or_ind, 0, placement=placement)
 
 
-def Vj(x_or_ind: Any) -> LazyTensor:
+def Vj(x_or_ind: Any, *, placement: str | None = None) -> LazyTensor:
     """Columns: an array (..., N, D) as the variable y_j.
 
     >>> import numpy as np
     >>> Vj(np.ones((5, 3))).shape
     (1, 5, 3)
     """
-    return LazyTensor(x_or_ind, 1)
+    return LazyTensor(x_or_ind, 1, placement=placement)
 
 
-def Pm(x_or_ind: Any) -> LazyTensor:
+def Pm(x_or_ind: Any, *, placement: str | None = None) -> LazyTensor:
     """A parameter, the same for every pair: a number, a list, or an array (D,) or (..., 1, D).
 
     >>> Pm([1.0, 2.0]).shape
     (1, 1, 2)
     """
-    return LazyTensor(x_or_ind, 2)
+    return LazyTensor(x_or_ind, 2, placement=placement)

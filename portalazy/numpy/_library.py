@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._frontend.library import Library
+from portalazy._frontend.library import Library, as_signed
+from portalazy._runtime.call import Memory
 from portalazy._runtime.devices import HOST
-from portalazy._runtime.runner import Memory
 from portalazy.backends.interface import Backend, Queue
 
 
@@ -20,6 +20,21 @@ class _HostMemory:
 
     def strides(self, array: Any) -> Sequence[int]:
         return array.strides  # type: ignore[no-any-return]
+
+    def adopt(self, array: Any) -> Any:
+        return array
+
+    def inspect(self, array: Any) -> Any:
+        return array
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        return np.concatenate(arrays, -1)
+
+    def needs_fixed_order(self, backend: Backend) -> bool:
+        return False
 
 
 _MEMORY = _HostMemory()
@@ -41,6 +56,8 @@ class NumpyLibrary(Library):
             array = np.asarray(array)
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder("="))
+        if array.dtype == np.uint64:
+            array = as_signed(array.view(np.int64))
         return array, _name_of(array.dtype), _MEMORY
 
     def default_memory(self) -> Memory:

@@ -7,7 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from portalazy._compiler import autodiff
-from portalazy._runtime.runner import Call, run
+from portalazy._runtime.call import Call
+from portalazy._runtime.runner import run
 from portalazy.torch._dynamo import untraced
 
 
@@ -35,8 +36,7 @@ class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *values: Any) -> tuple[torch.Tensor, ...]:
         results = run(call, values)
-        fields = [field for fold in call.program.folds for field in fold.results]
-        outputs = list(zip(results, fields, strict=True))
+        outputs = list(zip(results, call.program.results, strict=True))
         ctx.call = call
         ctx.numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
         ctx.set_materialize_grads(False)
@@ -69,7 +69,7 @@ class _Fold(torch.autograd.Function):
                 None if isinstance(value, torch.Tensor) and slot not in read else value
                 for slot, value in enumerate(values)
             ]
-            results = fold(call._replace(program=each.program, rows=rows, columns=columns), passed)
+            results = fold(call._replace(program=each.program, rows=rows, columns=columns, is_users=False), passed)
             for slot, result in zip(each.slots, results, strict=True):
                 result = result.sum_to_size(values[slot].shape)
                 gradients[slot] = gradients[slot] + result if slot in gradients else result

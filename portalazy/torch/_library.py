@@ -1,5 +1,6 @@
 """torch as the front end sees it."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 
 from portalazy._compiler.dtypes import DType
-from portalazy._frontend.library import Library
-from portalazy._runtime.runner import Call, Memory
+from portalazy._frontend.library import Library, as_signed
+from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
 from portalazy.torch import _autograd
 from portalazy.torch._memory import home_of, queue_for
@@ -27,6 +28,33 @@ class _DeviceMemory:
 
     def strides(self, array: torch.Tensor) -> Sequence[int]:
         return array.stride()
+
+    def adopt(self, array: Any) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def inspect(self, array: torch.Tensor) -> Any:
+        return array.cpu().numpy()
+
+    def is_capturing(self) -> bool:
+        return self.home.kind == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([array.detach() for array in arrays], -1)
+
+    def needs_fixed_order(self, backend: Backend) -> bool:
+        if not torch.are_deterministic_algorithms_enabled():
+            return False
+        if not backend.limits.is_gpu:
+            return True
+        # One work-item at a time would take a GPU hours, so this does what torch's own such operations do.
+        message = (
+            f"The gradient of a lookup table does not have a deterministic implementation on {backend.name}, but you "
+            "set torch.use_deterministic_algorithms(True). It has one under portalazy.use('cpu')."
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+        return False
 
 
 _MEMORIES: dict[torch.device, Memory] = {}
@@ -48,6 +76,8 @@ class TorchLibrary(Library):
     def admit(self, array: torch.Tensor) -> tuple[Any, str, Memory]:
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError("Sparse and nested tensors are not supported. Pass a dense tensor.")
+        if array.dtype is torch.uint64:
+            array = as_signed(array.view(torch.int64))
         return array, _name_of(array.dtype), _memory_of(array)
 
     def default_memory(self) -> Memory:

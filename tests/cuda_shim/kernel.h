@@ -17,6 +17,7 @@ void shim_barrier(int line);
 #define __launch_bounds__(threads)
 #define __shared__ static
 #define __syncthreads() shim_barrier(__LINE__)
+#define atomicCAS __sync_val_compare_and_swap
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __float_as_int(x) __builtin_bit_cast(int, (float)(x))
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.dtypes import STORAGE, DType
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, Node
-from portalazy._compiler.lowering.code import Array, Code, added, scaled
+from portalazy._compiler.lowering.code import Code, Reader, added, scaled
 from portalazy._compiler.program import Program
 
 _NUMBER_LETTERS = {DType.BOOL: "q", DType.INT64: "q", DType.FLOAT32: "f", DType.FLOAT64: "d"}
@@ -21,11 +21,16 @@ def size_parameter(name: str) -> Parameter:
     return Parameter(f"const i64 {name}", "q")
 
 
-class StagedTile(NamedTuple):
+def pointer_parameter(dtype: DType, name: str, qualifier: str = "") -> Parameter:
+    return Parameter(f"GLOBAL {qualifier}{dtype.c_name()}* RESTRICT {name}", "P")
+
+
+class LocalCopy(NamedTuple):
+    """A tile of columns, or a whole parameter, that the group copies to local memory."""
+
     name: str
-    type: str
     width: int
-    source: str  # Entry `k` of the current tile, in global memory.
+    source: str  # Its entry `k`, in global memory.
 
 
 def input_name(leaf: Node) -> str:
@@ -40,9 +45,16 @@ class Inputs:
     def __init__(self, program: Program, code: Code, batch_axes: Mapping[int, tuple[bool, ...]]) -> None:
         self._code = code
         self._batch_axes = batch_axes
-        self._staged = code.plan.staged
         self.leaves = list({input_name(leaf): leaf for leaf in program.inputs}.values())
-        self.row_loaders: set[tuple[str, DType]] = set()
+        # How far apart their batch entries are is known only at the call.
+        self.batched_tables = [leaf for leaf in self.leaves if leaf.attr.is_table and any(batch_axes[leaf.attr.slot])]
+        self.row_loaders: set[tuple[str, str, DType]] = set()
+
+    def memory(self, leaf: Node) -> str:
+        return self._code.plan.placements[leaf].memory
+
+    def _space(self, leaf: Node) -> str:
+        return "CONSTANT" if self.memory(leaf) == "constant" else "GLOBAL"
 
     def parameters(self) -> list[Parameter]:
         parameters = []
@@ -51,43 +63,50 @@ class Inputs:
                 letter = _NUMBER_LETTERS[leaf.dtype]
                 parameters.append(Parameter(f"const {_C_TYPES[letter]} {input_name(leaf)}", letter))
             else:
-                pointer = f"GLOBAL const {STORAGE[leaf.attr.storage][0]}* RESTRICT"
+                pointer = f"{self._space(leaf)} const {STORAGE[leaf.attr.storage][0]}* RESTRICT"
                 parameters.append(Parameter(f"{pointer} {input_name(leaf)}", "P"))
-        return parameters
+        return parameters + [size_parameter(f"{input_name(leaf)}_size") for leaf in self.batched_tables]
 
-    def batch_offsets(self) -> list[tuple[str, str]]:
-        """Each batched array's name, and where this group's batch entry starts in it."""
-        offsets = []
+    def batch_offset(self, leaf: Node) -> str:
+        """Where this group's batch entry starts in the input's array, or nothing if it has no batch axis."""
+        entry = ""
+        for axis, present in enumerate(self._batch_axes.get(leaf.attr.slot, ())):
+            if present:
+                entry = f"({entry} * batch_size{axis} + batch{axis})" if entry else f"batch{axis}"
+        if leaf.attr.is_table:
+            return entry and f"{entry} * {input_name(leaf)}_size"
+        return entry and f"{entry}{ {ROW: ' * rows', COLUMN: ' * columns'}.get(leaf.axes, '') } * {leaf.width}"
+
+    def local_copies(self, axes: int) -> list[LocalCopy]:
+        copies = []
         for leaf in self.leaves:
-            entry = ""
-            for axis, present in enumerate(self._batch_axes.get(leaf.attr.slot, ())):
-                if present:
-                    entry = f"({entry} * batch_size{axis} + batch{axis})" if entry else f"batch{axis}"
-            if entry:
-                points = {ROW: " * rows", COLUMN: " * columns"}.get(leaf.axes, "")
-                offsets.append((input_name(leaf), f"{entry}{points} * {leaf.width}"))
-        return offsets
+            if leaf.axes == axes and self.memory(leaf) == "local":
+                name, points = f"{input_name(leaf)}_local", self._code.plan.tile if axes == COLUMN else 1
+                self._code.local_arrays[name] = (leaf.dtype.c_name(), points * leaf.width)
+                entry = added(scaled("tile_start", leaf.width) if axes == COLUMN else 0, "k")
+                copies.append(LocalCopy(name, leaf.width, _computed(leaf, f"{input_name(leaf)}[{entry}]")))
+        return copies
 
-    def staged_tiles(self) -> list[StagedTile]:
-        tiles = []
-        for leaf in self._staged:
-            source = _computed(leaf, f"{input_name(leaf)}[{scaled('tile_start', leaf.width)} + k]")
-            tiles.append(StagedTile(f"{input_name(leaf)}_tile", leaf.dtype.c_name(), leaf.width, source))
-        return tiles
+    def is_copied(self, leaf: Node) -> bool:
+        """Whether a work-item that loops over the input's entries reads them from an array of its own."""
+        if leaf.attr.storage == NUMBER:
+            return False
+        return self.memory(leaf) == "private" or (leaf.axes == ROW and self.memory(leaf) == "local")
 
-    def array(self, leaf: Node) -> Array:
+    def reader(self, leaf: Node) -> Reader:
         """The input's entries, for the current rows or column."""
         name = input_name(leaf)
         if leaf.attr.storage == NUMBER:
             return lambda index: f"(int){name}" if leaf.dtype == DType.BOOL else name
         if leaf.axes == ROW:
-            stored = STORAGE[leaf.attr.storage][0]
-            self.row_loaders.add((stored, leaf.dtype))
-            loader = f"load_{stored}_as_{leaf.dtype.label}"
+            space, stored = self._space(leaf), STORAGE[leaf.attr.storage][0]
+            self.row_loaders.add((space, stored, leaf.dtype))
+            loader = f"load_{space.lower()}_{stored}_as_{leaf.dtype.label}"
             return lambda index: f"{loader}({added(name, index)}, {leaf.width}, row_@, rows)"
-        if leaf in self._staged:
-            return lambda index: f"{name}_tile[{added(scaled('t', leaf.width), index)}]"
-        start = scaled("j", leaf.width) if leaf.axes == COLUMN else 0
+        is_local = self.memory(leaf) == "local"
+        start = scaled("t" if is_local else "j", leaf.width) if leaf.axes == COLUMN else 0
+        if is_local:
+            return lambda index: f"{name}_local[{added(start, index)}]"
         return lambda index: _computed(leaf, f"{name}[{added(start, index)}]")
 
 

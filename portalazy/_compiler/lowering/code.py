@@ -42,8 +42,29 @@ class LoopIndex(NamedTuple):
 
 
 Index = int | LoopIndex
-# An array, as a function from the text of an index to the text of that entry.
-Array = Callable[[str], str]
+# Any vector, as a function from the text of an index to the text of that entry.
+Reader = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Array:
+    """A work-item's own array. Call it with an index for the text of that entry."""
+
+    name: str
+    space: str  # Its address space's qualifier.
+    element: str  # The C type of one lane.
+    copies: int  # One for each vector of rows, or 0 if they share the array.
+    stride: int  # Between entries, or 0 in private memory.
+
+    def __call__(self, index: str) -> str:
+        if not self.stride:
+            return f"{self.name}[{scaled(index, 1)}]{'[@]' if self.copies else ''}"
+        copy = [scaled("@", self.stride)] if self.copies else []
+        return f"{self.name}[{added(scaled(index, (self.copies or 1) * self.stride), *copy)}]"
+
+    def scalar(self, index: str) -> str:
+        """One lane, counting through the whole array. Only where a group is one work-item."""
+        return f"(({self.space}{self.element}*){self.name})[{index}]"
 
 
 def stage_of(axes: int) -> int:
@@ -70,6 +91,7 @@ class Code:
         self.plan = plan
         self.scopes = {stage: Scope(stage) for stage in (UNIFORM, ROW, COLUMN)}
         self.declarations: list[str] = []
+        self.local_arrays: dict[str, tuple[str, int]] = {}  # The type and the length, by name.
         self.functions: set[tuple[str, DType, int]] = set()
         self.workspace_bytes = 0  # Per work-item.
         self._private_bytes = 0
@@ -135,6 +157,12 @@ class Code:
     def block(self, header: str, body: str) -> str:
         return f"{header}{' ' if header else ''}{{\n{textwrap.indent(body, '    ')}\n}}"
 
+    def loop(self, counter: str, count: int | str, body: str) -> str:
+        """Left to themselves, drivers unroll whole nests of known length, and take a minute over a small network."""
+        is_small = "for (" not in body and body.count("\n") < 24
+        header = f"for (int {counter} = 0; {counter} < {count}; {counter}++)"
+        return f"#pragma unroll {self.plan.loop_unroll if is_small else 1}\n{self.block(header, body)}"
+
     def rarely(self, test: str, body: str, for_all_copies: bool = False) -> str:
         if for_all_copies:
             body = self.unrolled(self.block("", body) if self.plan.unroll > 1 else body)
@@ -145,7 +173,7 @@ class Code:
         if count == 1 or (unroll and count <= self.plan.unroll_width):
             return "\n".join(body(str(index)) for index in range(count))
         counter = self.fresh("k")
-        return self.block(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", body(counter))
+        return self.loop(counter, count, body(counter))
 
     def over(self, width: int, stage: int) -> Iterator[Index]:
         """The indices of a vector axis: each in turn if it is short, and else the counter of a loop.
@@ -157,8 +185,7 @@ class Code:
             return
         index = LoopIndex(Scope(stage), self.fresh("k"))
         yield index
-        header = f"for (int {index} = 0; {index} < {width}; {index}++)"
-        self.emit(self.block(header, "\n".join(index.scope.lines)), self.scopes[stage])
+        self.emit(self.loop(index.counter, width, "\n".join(index.scope.lines)), self.scopes[stage])
 
     def scope(self, index: Index, stage: int) -> Scope:
         return index.scope if isinstance(index, LoopIndex) else self.scopes[stage]
@@ -166,18 +193,29 @@ class Code:
     def emit(self, text: str, scope: Scope) -> None:
         scope.lines.append(self.unrolled(text))
 
-    def array(self, stem: str, dtype: DType, length: int, varying: bool) -> Array:
+    def lane(self, vector: str, lane: int, varying: bool = True) -> str:
+        return vector if self.lanes(varying) == 1 else f"({vector}).s{lane:x}"
+
+    def any(self, condition: str, varying: bool) -> str:
+        return condition if self.lanes(varying) == 1 else f"{self.function('any', DType.BOOL, True)}({condition})"
+
+    def array(
+        self, stem: str, dtype: DType, length: int, varying: bool, *, copied: bool = True, local: bool = False
+    ) -> Array:
         """A work-item's own array: private while the Plan allows, and then in the workspace."""
-        name, kind = self.fresh(stem), self.type(dtype, varying)
-        copies = self.plan.unroll if varying else 1
-        size = length * copies * dtype.size * self.lanes(varying)
-        if self._private_bytes + size <= self.plan.private_bytes:
+        name, kind, items = self.fresh(stem), self.type(dtype, varying), self.plan.group_size
+        copies = self.plan.unroll if varying and copied else 0
+        size = length * (copies or 1) * dtype.size * self.lanes(varying)
+        if not local and self._private_bytes + size <= self.plan.private_bytes:
             self._private_bytes += size
-            self.declarations.append(f"{kind} {name}[{length}]{f'[{copies}]' if varying else ''};")
-            return lambda index: f"{name}[{scaled(index, 1)}]{'[@]' if varying else ''}"
+            self.declarations.append(f"{kind} {name}[{length}]{f'[{copies}]' if copies else ''};")
+            return Array(name, "", dtype.c_name(), copies, 0)
         # A group's work-items interleave their entries, so that a GPU reads them together.
-        items = self.plan.group_size
-        start = f"(GLOBAL {kind}*)(workspace + {self.workspace_bytes * items}) + ITEM_ID"
-        self.declarations.append(f"GLOBAL {kind}* {name} = {start};")
-        self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return lambda index: f"{name}[{added(scaled(index, copies * items), *([f'@ * {items}'] if varying else []))}]"
+        if local:
+            self.local_arrays[f"{name}_all"] = (kind, length * (copies or 1) * items)
+            space, start = "IN_LOCAL ", f"{name}_all"
+        else:
+            space, start = "GLOBAL ", f"(GLOBAL {kind}*)(workspace + {self.workspace_bytes * items})"
+            self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.declarations.append(f"{space}{kind}* {name} = {start} + ITEM_ID;")
+        return Array(name, space, dtype.c_name(), copies, items)

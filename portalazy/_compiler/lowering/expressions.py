@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import ROW, Node
 from portalazy._compiler.lowering.arguments import Inputs
-from portalazy._compiler.lowering.code import Array, Code, Index, LoopIndex, added, stage_of
-from portalazy._compiler.lowering.products import product_loops
+from portalazy._compiler.lowering.code import Code, Index, LoopIndex, Reader, added, scaled, stage_of
+from portalazy._compiler.lowering.products import TiledProduct
+from portalazy._compiler.lowering.tables import Tables
 from portalazy._compiler.ops import OPS, Kind
 from portalazy._compiler.program import Program
 
@@ -47,9 +48,10 @@ class Expressions:
     def __init__(self, program: Program, code: Code, inputs: Inputs) -> None:
         self._code = code
         self._inputs = inputs
-        self._arrays: dict[Node, Array] = {}
+        self._arrays: dict[Node, Reader] = {}
         self._uses = Counter(arg for node in program.nodes for arg in set(node.args))
-        self._uses.update(value for fold in program.folds for value in fold.values)
+        self._uses.update(program.values)
+        self.tables = Tables(code, self)
 
     def operand(self, node: Node, index: Index, varying: bool) -> Step[str]:
         """An entry of `node`, as a vector of rows if `varying`."""
@@ -85,7 +87,7 @@ class Expressions:
         key = (node, index if isinstance(index, int) else index.offset)
         if key not in scope.known:
             if node in self._arrays or self._is_kept(node, index):
-                text = (yield self._array(node))(str(index))
+                text = (yield self.array(node))(str(index))
             else:
                 text = yield self._compute(node, index)
             if not text.replace("@", "").isidentifier():
@@ -102,53 +104,66 @@ class Expressions:
             return isinstance(index, LoopIndex) or max(node.width, node.attr.inner) > longest
         if isinstance(index, int):
             return False
-        hoisted = stage_of(node.axes) < index.scope.stage
         if node.op == "input":
-            return hoisted and varies(node)
+            return self._inputs.is_copied(node)
+        hoisted = stage_of(node.axes) < index.scope.stage
         # Computing again is as quick as loading when it takes one instruction on values that are at hand.
         is_cheap = node.op in OPS and OPS[node.op].cost <= 1
         is_cheap = is_cheap and all(arg.op == "input" or arg.width == 1 or arg in self._arrays for arg in node.args)
         return hoisted or node.op == "concat" or (self._uses[node] > 1 and not is_cheap)
 
-    def _array(self, node: Node) -> Step[Array]:
-        code = self._code
-        if node in self._arrays:
-            return self._arrays[node]
-        if node.op == "input" and not varies(node):
-            return self._inputs.array(node)
+    def array(self, node: Node, varying: bool = False) -> Step[Reader]:
+        """The whole of `node`, as vectors of rows if `varying`."""
+        if varying and not varies(node):
+            scalars = yield self.array(node)
+            return lambda index: self._code.splat(scalars(index), node.dtype)
+        if node.op == "input" and not self._inputs.is_copied(node):
+            return self._inputs.reader(node)
         if node.op == "extract":
-            whole = yield self._array(node.args[0])
+            whole = yield self.array(node.args[0])
             return lambda index: whole(added(index, node.attr))
-        stage = stage_of(node.axes)
-        array = code.array("a", node.dtype, node.width, varies(node))
-        if node.op == "contract":
-            left, right = (
-                (yield self._operand_array(node.args[0], node)),
-                (yield self._operand_array(node.args[1], node)),
-            )
-            code.emit(product_loops(code, node, left, right, array, self._spell), code.scopes[stage])
-        else:
-            start = 0
-            for part in node.args if node.op == "concat" else (node,):
-                for index in code.over(part.width, stage):
-                    if part is node and node.op not in (*_VIEWS, "constant"):
-                        text = yield self._compute(node, index)
-                    else:
-                        text = yield self.operand(part, index, varies(node))
-                    code.emit(f"{array(added(index, start))} = {text};", code.scope(index, stage))
-                start += part.width
-        self._arrays[node] = array
-        return array
+        if node not in self._arrays:
+            is_local = node.op == "input" and self._inputs.memory(node) == "local"
+            array = self._code.array("a", node.dtype, node.width, varies(node), local=is_local)
+            yield self._multiply(node, array) if node.op == "contract" else self._fill(node, array)
+            self._arrays[node] = array
+        return self._arrays[node]
 
-    def _operand_array(self, node: Node, user: Node) -> Step[Array]:
-        array = yield self._array(node)
-        if varies(node) == varies(user):
-            return array  # type: ignore[no-any-return]
-        return lambda index: self._code.splat(array(index), node.dtype)
+    def _fill(self, node: Node, array: Reader) -> Step[None]:
+        code, stage, start = self._code, stage_of(node.axes), 0
+        for part in node.args if node.op == "concat" else (node,):
+            for index in code.over(part.width, stage):
+                if part is node and node.op not in (*_VIEWS, "constant"):
+                    text = yield self._compute(node, index)
+                else:
+                    text = yield self.operand(part, index, varies(node))
+                code.emit(f"{array(added(index, start))} = {text};", code.scope(index, stage))
+            start += part.width
+
+    def _multiply(self, node: Node, result: Reader) -> Step[None]:
+        code, shape, varying = self._code, node.attr, varies(node)
+        left, right = (yield self.array(node.args[0], varying)), (yield self.array(node.args[1], varying))
+        (row_stride, left_step), (column_stride, right_step) = shape.left_strides, shape.right_strides
+        product = TiledProduct(
+            code,
+            node.dtype,
+            varying,
+            copied=varying,
+            inner=shape.inner,
+            left=lambda row, k: left(added(scaled(row, row_stride), scaled(k, left_step))),
+            right=lambda k, column: right(added(scaled(column, column_stride), scaled(k, right_step))),
+            store=lambda row, column, total: f"{result(added(scaled(row, shape.columns), column))} = {total};",
+        )
+        size = max(1, min(8, code.plan.accumulators // (code.plan.unroll if varying else 1)))
+        tiles = (size, 1) if shape.rows > shape.columns else (1, size)
+        code.emit(product.loops(shape.rows, shape.columns, *tiles), code.scopes[stage_of(node.axes)])
 
     def _compute(self, node: Node, index: Index) -> Step[str]:
         if node.op == "input":
-            return self._inputs.array(node)(str(index))
+            return self._inputs.reader(node)(str(index))
+        if node.op in ("check", "gather"):
+            step = self.tables.check(node) if node.op == "check" else self.tables.gather(node, index)
+            return (yield step)  # type: ignore[no-any-return]
         if node.op == "reduce":
             return (yield self._reduce(node))  # type: ignore[no-any-return]
         if node.op == "contract":

@@ -1,16 +1,18 @@
-"""Puts a Program's kernels together: one `fold`, and a `merge` for each kind of state."""
+"""Puts a Program's kernels together: one `fold`, a `merge` for each kind of state, and `clear` if it is needed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.lowering import mathlib
-from portalazy._compiler.lowering.arguments import Inputs, Parameter, size_parameter
+from portalazy._compiler.lowering import mathlib, outer_sums
+from portalazy._compiler.lowering.arguments import Inputs, Parameter, input_name, pointer_parameter, size_parameter
 from portalazy._compiler.lowering.code import Code
 from portalazy._compiler.lowering.expressions import Expressions
+from portalazy._compiler.lowering.scatters import ScatterWriter
+from portalazy._compiler.lowering.shelves import Shelf
+from portalazy._compiler.lowering.sinks import Bundle, Output, Writer, bundles
 from portalazy._compiler.lowering.sites import FoldSite, MergeSite
-from portalazy._compiler.monoids.base import Field
 from portalazy._compiler.planner import Plan
 from portalazy._compiler.program import Fold, Program
 from portalazy._compiler.target import Entry, Source
@@ -23,16 +25,21 @@ _GRID = ("first_group", "rows", "columns", "strips", "splits", "span")
 class Lowered:
     """The source, and how to call it.
 
-    `fold` takes the sizes in `_GRID`, the size of each batch axis, `leaves`, every fold's state and, if
-    `workspace_bytes` is not 0, the workspace. A merge takes its item count, rows, channels and parts, then one fold's
-    state and results.
+    `fold` takes, in order: the sizes in `_GRID`; the size of each batch axis; `leaves`; the entries in one batch
+    entry of each of `batched_tables`; each bundle's state; each scatter's sum and carry; the reports, if there are
+    `checks`; the length of each shelf; and, if it needs one, the workspace and each group's bytes of it.
+    A merge takes its item count, rows, channels and parts, then one bundle's state and results.
+    `clear` takes a count of 32-bit words, and their buffer.
     """
 
     source: Source
     leaves: tuple[Node, ...]
-    merges: tuple[str, ...]  # For each fold.
-    merge_items: int  # Per group.
-    workspace_bytes: int  # Per group.
+    batched_tables: tuple[Node, ...]
+    bundles: tuple[tuple[Bundle, str], ...]  # Each with the name of its merge.
+    checks: tuple[DType, ...]
+    shelves: tuple[Shelf, ...]
+    items_per_group: int  # Of a merge, or of `clear`.
+    workspace_bytes: int  # Per group, ahead of the shelves.
 
 
 def lower(
@@ -40,121 +47,122 @@ def lower(
 ) -> Lowered:
     code = Code(plan)
     inputs = Inputs(program, code, batch_axes)
-    fold_entry, fold_text = _fold_kernel(program, code, inputs, max(map(len, batch_axes.values()), default=0), dialect)
+    expressions = Expressions(program, code, inputs)
+    tables, bundled = expressions.tables, bundles(program)
+    batch_rank = max(map(len, batch_axes.values()), default=0)
+    kernels = [_fold_kernel(program, bundled, code, inputs, expressions, batch_rank, dialect)]
 
     # Neighbouring work-items of a GPU take neighbouring entries; a CPU's takes a run of them.
     run_length = 1 if is_gpu else 256
-    merges: dict[object, tuple[Entry, str]] = {}
+    merges: dict[object, str] = {}
     for fold in program.folds:
         if (fold.monoid, fold.state) not in merges:
-            merges[fold.monoid, fold.state] = _merge_kernel(f"merge{len(merges)}", fold, code, run_length, dialect)
+            name = merges[fold.monoid, fold.state] = f"merge{len(merges)}"
+            kernels.append(_merge_kernel(name, fold, code, run_length, dialect))
+    if program.scatters or tables.checks:
+        parameters = [size_parameter("items"), pointer_parameter(DType.INT32, "words")]
+        entry, signature = _signature("clear", parameters, plan, dialect)
+        kernels.append((entry, render("scatter", "clear", signature=signature, plan=plan, run_length=run_length)))
 
-    entries = (fold_entry, *(entry for entry, _ in merges.values()))
-    stored = sorted({field.dtype for fold in program.folds for field in fold.state})
+    entries = tuple(entry for entry, _ in kernels)
+    stored = sorted({field.dtype for fold in program.folds if fold.keeps_rows for field in fold.state})
     totals = sorted({fold.dtype for fold in program.folds if not fold.keeps_rows})
+    scattered = sorted({scatter.values[0].dtype for scatter in program.scatters})
     # A driver's vector functions are slower than ours, and PoCL's sine is wrong beside a huge lane.
     software = dialect == "cpu" or (dialect == "opencl" and (plan.lanes > 1 or not is_gpu))
     sections = (
-        render(dialect, "prelude", lanes=plan.lanes, float64=program.uses_float64),
+        render(dialect, "prelude", lanes=plan.lanes, float64=program.uses_float64 or bool(tables.shelves)),
         mathlib.definitions(sorted(code.functions), dialect, software),
         render("rows", lanes=plan.lanes, loaders=sorted(inputs.row_loaders), stored_types=stored, totals=totals),
-        fold_text,
-        *(text for _, text in merges.values()),
+        *(render(dialect, "atomics", dtype=dtype) for dtype in scattered),
+        *(render("scatter", "helpers", dtype=dtype, plan=plan) for dtype in scattered),
+        *(text for _, text in kernels),
         render(dialect, "epilogue", entries=entries),
     )
     return Lowered(
         Source("\n\n".join(filter(None, (section.strip() for section in sections))) + "\n", entries),
         tuple(inputs.leaves),
-        tuple(merges[fold.monoid, fold.state][0].name for fold in program.folds),
+        tuple(inputs.batched_tables),
+        tuple((bundle, merges[bundle.fold.monoid, bundle.fold.state]) for bundle in bundled),
+        tuple(tables.checks),
+        tuple(tables.shelves),
         plan.group_size * run_length,
         code.workspace_bytes * plan.group_size,
     )
 
 
-def _fold_kernel(program: Program, code: Code, inputs: Inputs, batch_rank: int, dialect: str) -> tuple[Entry, str]:
-    expressions = Expressions(program, code, inputs)
-    sites = [FoldSite(fold, code, expressions) for fold in program.folds]
-    identities = [site.fold.monoid.identity(site) for site in sites]
-    for site in sites:
-        site.fold.monoid.lift(site)
-    closings = [site.fold.monoid.close_tile(site) for site in sites]
-
+def _fold_kernel(
+    program: Program,
+    bundled: list[Bundle],
+    code: Code,
+    inputs: Inputs,
+    expressions: Expressions,
+    batch_rank: int,
+    dialect: str,
+) -> tuple[Entry, str]:
+    plan, tables = code.plan, expressions.tables
     parameters = [size_parameter(name) for name in (*_GRID, *(f"batch_size{axis}" for axis in range(batch_rank)))]
     parameters += inputs.parameters()
-    openings, stores = [], []
-    for number, site in enumerate(sites):
-        for field in site.fold.state:
-            pointer = f"out{number}_{field.name}"
-            parameters.append(_pointer(field.dtype, pointer))
-            stores.append(_store(site, field, pointer))
-            if not site.fold.keeps_rows:
-                openings.append(_clear_total(site, pointer))
-    if code.workspace_bytes:
-        parameters.append(Parameter("GLOBAL uchar* workspace", "P"))
+    offsets = [(input_name(leaf), inputs.batch_offset(leaf)) for leaf in inputs.leaves]
+    writers: list[Writer] = []
+    for number, bundle in enumerate(bundled):
+        parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
+        for position, member in enumerate(bundle.members):
+            output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels)
+            writers.append(outer_sums.writer_for(FoldSite(program.folds[member], code, expressions), output))
+    for number, scatter in enumerate(program.scatters):
+        for name in (f"table{number}_sum", f"table{number}_carry"):
+            parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
+            offsets.append((name, inputs.batch_offset(scatter.table)))
+        writers.append(ScatterWriter(scatter, f"table{number}", code, expressions))
 
-    entry, signature = _signature("fold", parameters, code.plan, dialect)
+    openings = [writer.opening() for writer in writers]
+    identities = [code.unrolled(writer.identity()) for writer in writers]
+    for writer in writers:
+        writer.lift()
+    closings = [code.unrolled(writer.close_tile()) for writer in writers]
+    stores = [writer.store() for writer in writers]
+
+    if plan.group_size > 1:
+        for dtype in sorted({fold.dtype for fold in program.folds if not fold.keeps_rows}):
+            code.local_arrays[f"shared_{dtype.label}"] = (dtype.c_name(), plan.group_size)
+    if tables.checks:
+        parameters.append(Parameter("GLOBAL i64* reports", "P"))
+    parameters += [size_parameter(shelf.length) for shelf in tables.shelves]
+    has_workspace = bool(code.workspace_bytes or tables.shelves)
+    if has_workspace:
+        parameters += [Parameter("GLOBAL uchar* workspace", "P"), size_parameter("workspace_bytes")]
+
+    entry, signature = _signature("fold", parameters, plan, dialect)
     text = render(
         "fold",
         signature=signature,
-        plan=code.plan,
+        plan=plan,
         batch_rank=batch_rank,
-        batch_offsets=inputs.batch_offsets(),
-        staged=inputs.staged_tiles(),
-        shared_sums=sorted({fold.dtype for fold in program.folds if not fold.keeps_rows and code.plan.group_size > 1}),
-        workspace_bytes=code.workspace_bytes * code.plan.group_size,
-        declarations=code.declarations,
-        uniform=code.scopes[UNIFORM].lines,
-        openings=openings,
-        row=code.scopes[ROW].lines,
-        identities=[code.unrolled(text) for text in identities],
+        batch_offsets=[(name, offset) for name, offset in offsets if offset],
+        parameter_copies=inputs.local_copies(UNIFORM),
+        tile_copies=inputs.local_copies(COLUMN),
+        local_arrays=code.local_arrays,
+        has_workspace=has_workspace,
+        array_bytes=code.workspace_bytes * plan.group_size,
+        shelves=tables.shelves,
+        uniform=[*code.declarations, *code.scopes[UNIFORM].lines, *openings],
+        row=[*code.scopes[ROW].lines, *identities],
         pair=code.scopes[COLUMN].lines,
-        closings=[code.unrolled(text) for text in closings if text],
+        closings=closings,
         stores=stores,
     )
     return entry, text
 
 
-def _total(site: FoldSite, pointer: str, channel: str) -> str:
-    """The group's own partial sum over rows, which only its first work-item touches."""
-    return f"{pointer}[(part * strips + strip) * {site.fold.channels} + {channel}]"
-
-
-def _clear_total(site: FoldSite, pointer: str) -> str:
-    clear = site.code.repeat(site.fold.channels, lambda k: f"{_total(site, pointer, k)} = 0;", unroll=False)
-    return site.code.block("if (ITEM_ID == 0)", clear)
-
-
-def _store(site: FoldSite, field: Field, pointer: str) -> str:
-    code, fold, length = site.code, site.fold, field.slots * site.fold.channels
-
-    def store_rows(k: str) -> str:
-        start = f"{pointer} + part * rows * {length} + {k}"
-        return code.unrolled(
-            f"store_{field.dtype.label}({start}, {length}, row_@, rows, {fold.monoid.stored(site, field, k)});"
-        )
-
-    def store_total(k: str) -> str:
-        terms = code.copies(f"sum_rows_{field.dtype.label}(row_@, rows, {fold.monoid.stored(site, field, k)})")
-        target = _total(site, pointer, k)
-        return render(
-            "fold", "total", dtype=field.dtype, terms=terms, target=target, group_size=code.plan.group_size
-        ).strip()
-
-    return code.repeat(length, store_rows if fold.keeps_rows else store_total)
-
-
 def _merge_kernel(name: str, fold: Fold, code: Code, run_length: int, dialect: str) -> tuple[Entry, str]:
     parameters = [size_parameter(size) for size in ("items", "rows", "channels", "parts")]
-    parameters += [_pointer(field.dtype, f"{field.name}_parts", "const ") for field in fold.state]
-    parameters += [_pointer(field.dtype, f"{field.name}_result") for field in fold.results]
+    parameters += [pointer_parameter(field.dtype, f"{field.name}_parts", "const ") for field in fold.state]
+    parameters += [pointer_parameter(field.dtype, f"{field.name}_result") for field in fold.results]
     site = MergeSite(fold, code)
     body = [text for text in (fold.monoid.combine(site), fold.monoid.finish(site)) if text]
     entry, signature = _signature(name, parameters, code.plan, dialect)
     return entry, render("merge", signature=signature, group_size=entry.group_size, run_length=run_length, body=body)
-
-
-def _pointer(dtype: DType, name: str, qualifier: str = "") -> Parameter:
-    return Parameter(f"GLOBAL {qualifier}{dtype.c_name()}* RESTRICT {name}", "P")
 
 
 def _signature(name: str, parameters: list[Parameter], plan: Plan, dialect: str) -> tuple[Entry, str]:

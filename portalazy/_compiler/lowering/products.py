@@ -1,40 +1,49 @@
-"""Matrix products along the vector axis, as loops over register tiles. The text does not grow with their size."""
+"""Matrix products as loops over register tiles. The text does not grow with their size."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from portalazy._compiler.graph import ROW, Node
-from portalazy._compiler.lowering.code import Array, Code, added, scaled
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.lowering.code import Code, added, scaled
 
 
-def product_loops(code: Code, node: Node, left: Array, right: Array, result: Array, spell: Callable[..., str]) -> str:
-    product, varying = node.attr, bool(node.axes & ROW)
-    kind, zero = code.type(node.dtype, varying), code.literal(0, node.dtype, varying)
-    (row_stride, left_step), (column_stride, right_step) = product.left_strides, product.right_strides
-    along_rows = product.rows > product.columns
-    tiled, other = (product.rows, product.columns) if along_rows else (product.columns, product.rows)
+@dataclass(frozen=True)
+class TiledProduct:
+    """For each row and column, `store(row, column, the sum over k of left(row, k) * right(k, column))`."""
 
-    def tile(outer: str, first: str, size: int) -> str:
-        inner = code.fresh("k")
+    code: Code
+    dtype: DType
+    varying: bool  # Whether the terms are vectors.
+    copied: bool  # Whether the work-item has one product for each of its vectors of rows.
+    inner: int | str
+    left: Callable[[str, str], str]
+    right: Callable[[str, str], str]
+    store: Callable[[str, str, str], str]
+    start: Callable[[str, str], str] | None = None
+
+    def loops(self, rows: int, columns: int, row_tile: int, column_tile: int) -> str:
+        def across(row: str, height: int) -> str:
+            return self._in_tiles(columns, column_tile, lambda column, width: self._tile(row, height, column, width))
+
+        return self._in_tiles(rows, row_tile, across)
+
+    def _in_tiles(self, length: int, size: int, body: Callable[[str, int], str]) -> str:
+        whole, rest = divmod(length, size)
+        full = [self.code.repeat(whole, lambda number: body(scaled(number, size), size), False)] if whole else []
+        return "\n".join(full + ([body(str(whole * size), rest)] if rest else []))
+
+    def _tile(self, first_row: str, height: int, first_column: str, width: int) -> str:
+        code, k = self.code, self.code.fresh("k")
+        kind, zero = code.type(self.dtype, self.varying), code.literal(0, self.dtype, self.varying)
         starts, steps, stores = [], [], []
-        for offset in range(size):
-            row, column = (added(first, offset), outer) if along_rows else (outer, added(first, offset))
-            total = code.fresh("s", varying)
-            a = left(added(scaled(row, row_stride), scaled(inner, left_step)))
-            b = right(added(scaled(column, column_stride), scaled(inner, right_step)))
-            starts.append(f"{kind} {total} = {zero};")
-            steps.append(f"{total} = {spell('fma', node.dtype, varying, a, b, total)};")
-            stores.append(f"{result(added(scaled(row, product.columns), column))} = {total};")
-        loop = code.block(f"for (int {inner} = 0; {inner} < {product.inner}; {inner}++)", _lines(code, steps))
-        return "\n".join((_lines(code, starts), loop, _lines(code, stores)))
-
-    def tiles(outer: str) -> str:
-        size = code.plan.product_tile
-        whole, rest = divmod(tiled, size)
-        full = [code.repeat(whole, lambda number: tile(outer, scaled(number, size), size), False)] if whole else []
-        return "\n".join(full + ([tile(outer, str(whole * size), rest)] if rest else []))
-
-    return code.repeat(other, tiles, unroll=False)
-
-
-def _lines(code: Code, statements: list[str]) -> str:
-    return "\n".join(map(code.unrolled, statements))
+        for row in (added(first_row, offset) for offset in range(height)):
+            for column in (added(first_column, offset) for offset in range(width)):
+                total, a, b = code.fresh("s", self.copied), self.left(row, k), self.right(k, column)
+                if self.dtype.is_float:
+                    steps.append(f"{total} = {code.function('fma', self.dtype, self.varying)}({a}, {b}, {total});")
+                else:
+                    steps.append(f"{total} += {a} * {b};")
+                starts.append(f"{kind} {total} = {self.start(row, column) if self.start else zero};")
+                stores.append(self.store(row, column, total))
+        before, during, after = ("\n".join(map(code.unrolled, texts)) for texts in (starts, steps, stores))
+        return "\n".join((before, code.loop(k, self.inner, during), after))

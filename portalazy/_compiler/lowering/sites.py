@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, Node
-from portalazy._compiler.lowering.code import Array, Code, Index, added, scaled
+from portalazy._compiler.lowering.code import Array, Code, Index, Reader, added, scaled
 from portalazy._compiler.lowering.expressions import Expressions, run
 from portalazy._compiler.program import Fold
 
@@ -33,9 +33,7 @@ class _Site:
         return self.code.mask(condition, self.fold.dtype, self.in_registers)
 
     def any_mask(self, condition: str) -> str:
-        if self.code.lanes(self.in_registers) == 1:
-            return condition
-        return f"{self.code.function('any', DType.BOOL, True)}({condition})"
+        return self.code.any(condition, self.in_registers)
 
 
 class FoldSite(_Site):
@@ -72,6 +70,10 @@ class FoldSite(_Site):
 
     def element(self, node: Node, index: Index) -> str:
         return run(self._expressions.operand(node, index, varying=True))
+
+    def array(self, node: Node) -> Reader:
+        """The whole of a vector, for code that indexes it in loops of its own."""
+        return run(self._expressions.array(node, varying=True))
 
     def accumulate(self, total: str, node: Node, index: Index) -> None:
         self.emit(f"{total} = {run(self._expressions.plus(total, node, index, varying=True))};", index)

@@ -10,7 +10,6 @@ from portalazy._compiler.graph import Node
 from portalazy._compiler.monoids.base import Field, Monoid
 
 if TYPE_CHECKING:
-    from portalazy._compiler.lowering.code import Code
     from portalazy._compiler.lowering.sites import FoldSite, MergeSite
     from portalazy._compiler.program import Fold
 
@@ -44,23 +43,21 @@ def start_sum(site: FoldSite, name: str, length: int) -> str:
 
 
 def close_sum(site: FoldSite, name: str) -> str:
-    return site.code.repeat(
-        site.length(name), lambda k: _carry(site.code, site, site.at(name, k), site.at(f"{name}_tile", k))
-    )
+    return site.code.repeat(site.length(name), lambda k: carry(site, site.at(name, k), site.at(f"{name}_tile", k)))
 
 
 def sum_over_parts(site: MergeSite, target: str, term: str) -> str:
     kind = site.type
-    step = f"pending += {term};\n{_carry(site.code, site, 'running', 'pending')}"
+    step = f"pending += {term};\n{carry(site, 'running', 'pending')}"
     return site.code.block("", f"{kind} running = 0, pending = 0;\n{site.over_parts(step)}\n{target} = running;")
 
 
-def _carry(code: Code, site: FoldSite | MergeSite, total: str, pending: str) -> str:
+def carry(site: FoldSite | MergeSite, total: str, pending: str) -> str:
     """Move `pending` into `total`, and leave in it what rounding lost. An infinite total has nothing to lose."""
     kind, zero = site.type, site.literal(0)
     if not site.fold.dtype.is_float:
         return f"{total} += {pending};\n{pending} = {zero};"
-    return code.block(
+    return site.code.block(
         "",
         f"const {kind} next = {total} + {pending};\n"
         f"const {kind} lost = {pending} - (next - {total});\n"

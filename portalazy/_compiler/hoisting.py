@@ -1,0 +1,88 @@
+"""Takes out of a Program what is better done once per point than once per pair.
+
+Each part becomes an input, which the front end computes first. Its gradient is then summed over the pairs before it
+goes back through the part, so the backward pass gains as much as the forward one.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler import graph
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import FIRM, PAIR, UNIFORM, Node
+from portalazy._compiler.program import Program, cost, program
+
+# A product is worth a launch and an array if it has this many terms, and several for each value that it stores.
+_LEAST_COST = 64
+_LEAST_COST_PER_VALUE = 2
+_LONGEST_WHOLE_PARAMETER = 16
+
+
+class Hoisted(NamedTuple):
+    """Slots go on from the original's: first the `sections`, then the `parts`, which may read the sections."""
+
+    program: Program
+    sections: tuple[Node, ...]  # Slices of long parameters, which are views of their arrays.
+    parts: tuple[Node, ...]
+
+
+@cache
+def hoist(original: Program, slot_count: int) -> Hoisted:
+    # Read as a slice, one layer of flat weights would have a gradient as long as all of them, for every pair.
+    sections = [node for node in original.nodes if node.op == "extract" and _is_long_parameter(node.args[0])]
+    views = {
+        node: graph.array_input(slot, leaf.attr.storage, node.width, UNIFORM, leaf.firmness, leaf.attr.placement)
+        for slot, node in enumerate(sections, slot_count)
+        for leaf in node.args
+    }
+    sectioned = _with(original, views)
+    parts = _costly_parts(sectioned)
+    stored = {
+        node: graph.array_input(slot, node.dtype.label, node.width, node.axes, node.firmness)
+        for slot, node in enumerate(parts, slot_count + len(sections))
+    }
+    return Hoisted(_with(sectioned, stored), tuple(sections), tuple(parts))
+
+
+def _is_long_parameter(node: Node) -> bool:
+    return node.op == "input" and node.axes == UNIFORM and node.width > _LONGEST_WHOLE_PARAMETER
+
+
+def _costly_parts(whole: Program) -> list[Node]:
+    """The largest subformulas of one point that hold a lookup or a sizeable product, or that compute weights."""
+    heaviest: dict[Node, int] = {}
+    for node in whole.nodes:
+        own = cost(node) if node.op == "contract" else 0
+        if node.op == "gather" or (node.axes == UNIFORM and node.op not in ("input", "expand", "iota")):
+            own = _LEAST_COST * node.width if node.op == "gather" or _holds_long_parameter(node, heaviest) else own
+        heaviest[node] = max([own, *(heaviest[arg] for arg in node.args)])
+
+    parts: list[Node] = []
+
+    def enter(node: Node) -> bool:
+        is_costly = heaviest[node] >= max(_LEAST_COST, _LEAST_COST_PER_VALUE * node.width)
+        if node.axes != PAIR and is_costly and node.dtype != DType.BOOL and node.op not in ("exact", "check"):
+            if node not in parts:
+                parts.append(node)
+            return False
+        return heaviest[node] > 0
+
+    graph.walk((value for sink in whole.sinks for value in sink.values), enter)
+    return parts
+
+
+def _holds_long_parameter(node: Node, heaviest: dict[Node, int]) -> bool:
+    return node.firmness == FIRM and any(
+        arg.width >= _LEAST_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
+    )
+
+
+def _with(original: Program, replacements: dict[Node, Node]) -> Program:
+    if not replacements:
+        return original
+    new = dict(replacements)
+    for node in original.nodes:
+        if node not in new:
+            new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+    return program(*(replace(sink, values=tuple(new[value] for value in sink.values)) for sink in original.sinks))

@@ -1,0 +1,137 @@
+"""The gradient of a matrix of weights: the sum over all pairs of an outer product.
+
+As an ordinary sum, it would keep a matrix for each row. But over the rows of a tile it is a matrix product, with the
+rows as the inner axis, and that needs one matrix for the tile.
+"""
+
+from portalazy._compiler.graph import Node
+from portalazy._compiler.lowering.code import Array, added, scaled
+from portalazy._compiler.lowering.products import TiledProduct
+from portalazy._compiler.lowering.sinks import FoldWriter, Output
+from portalazy._compiler.lowering.sites import FoldSite
+from portalazy._compiler.monoids.summation import carry
+from portalazy.templates import render
+
+
+def writer_for(site: FoldSite, output: Output) -> FoldWriter:
+    plan = site.code.plan
+    if site.fold.sums_outer_products and (plan.group_size == 1 or plan.outer_tile):
+        return (_InOneItem if plan.group_size == 1 else _AcrossGroup)(site, output)
+    return FoldWriter(site, output)
+
+
+class _OuterSum(FoldWriter):
+    """`_sum` and `_pending` hold `_length` entries, as in any compensated sum."""
+
+    _sum: Array
+    _pending: Array
+    _length: int
+    _in_vectors: bool
+
+    def _declare(self, length: int, in_vectors: bool) -> None:
+        self._length, self._in_vectors = length, in_vectors
+        self._sum, self._pending = (
+            self.code.array(stem, self.fold.dtype, length, in_vectors, copied=False) for stem in ("outer", "outer_tile")
+        )
+
+    def identity(self) -> str:
+        zero = self.code.literal(0, self.fold.dtype, self._in_vectors)
+        return self.code.repeat(self._length, lambda k: f"{self._sum(k)} = {self._pending(k)} = {zero};", False)
+
+    def close_tile(self) -> str:
+        return self.code.repeat(self._length, lambda k: carry(self.site, self._sum(k), self._pending(k)), False)
+
+
+class _InOneItem(_OuterSum):
+    """For CPUs. One factor is transposed, so that its entries lie in the lanes; the other's rows are broadcast."""
+
+    def __init__(self, site: FoldSite, output: Output) -> None:
+        super().__init__(site, output)
+        left, right = self.fold.values[0].args
+        self._flipped = self._cost(left, right) > self._cost(right, left)
+        self._broadcast, self._turned = (right, left) if self._flipped else (left, right)
+        self._blocks = self._vectors(self._turned)
+        self._declare(self._broadcast.width * self._blocks, in_vectors=True)
+
+    def _vectors(self, factor: Node) -> int:
+        return -(-factor.width // self.code.plan.lanes)
+
+    def _cost(self, broadcast: Node, turned: Node) -> int:
+        return (broadcast.width + 8) * self._vectors(turned)
+
+    def lift(self) -> None:
+        code, site, dtype, blocks = self.code, self.site, self.fold.dtype, self._blocks
+        lanes, unroll = code.plan.lanes, code.plan.unroll
+        rows = lanes * unroll
+        scalars = code.array("factor", dtype, self._broadcast.width * unroll, True, copied=False)
+        for k in site.over(self._broadcast.width):
+            site.emit(f"{scalars(added(scaled(k, unroll), '@'))} = {site.element(self._broadcast, k)};", k)
+        source, turned = site.array(self._turned), code.array("turned", dtype, rows * blocks, True, copied=False)
+
+        def turn(block: str) -> str:
+            # Lanes past the factor's end repeat its last entry, and their sums are never stored.
+            last, entries = self._turned.width - 1, [added(scaled(block, lanes), lane) for lane in range(lanes)]
+            if self._turned.width % lanes:
+                entries = [f"({entry} < {last} ? {entry} : {last})" for entry in entries]
+            targets = [turned(f"(@ * {lanes} + {lane}) * {blocks} + {block}") for lane in range(lanes)]
+            text = render("outer", "transpose", kind=site.type, sources=list(map(source, entries)), targets=targets)
+            return code.unrolled(text.strip())
+
+        site.emit(code.repeat(blocks, turn, False), 0)
+        product = TiledProduct(
+            code,
+            dtype,
+            varying=True,
+            copied=False,
+            inner=f"(rows - row_0 < {rows} ? (int)(rows - row_0) : {rows})",
+            left=lambda entry, row: code.splat(scalars.scalar(added(scaled(entry, rows), row)), dtype),
+            right=lambda row, block: turned(added(scaled(row, blocks), block)),
+            store=lambda entry, block, total: f"{self._pending(added(scaled(entry, blocks), block))} += {total};",
+        )
+        width = min(blocks, 4 if code.plan.accumulators >= 16 else 2)
+        site.emit(product.loops(self._broadcast.width, blocks, min(8, code.plan.accumulators // width), width), 0)
+
+    def store(self) -> str:
+        code, columns = self.code, self.fold.values[0].args[1].width
+
+        def entry(p: str, q: str) -> str:
+            channel = added(scaled(q, columns), p) if self._flipped else added(scaled(p, columns), q)
+            kept = self._sum.scalar(added(scaled(p, self._blocks * code.plan.lanes), q))
+            return f"{self.output.total(channel)} += {kept};"
+
+        return code.repeat(
+            self._broadcast.width, lambda p: code.repeat(self._turned.width, lambda q: entry(p, q), False), False
+        )
+
+
+class _AcrossGroup(_OuterSum):
+    """For GPUs. The group puts blocks of both factors in local memory, and each work-item owns a few entries."""
+
+    def __init__(self, site: FoldSite, output: Output) -> None:
+        super().__init__(site, output)
+        plan, (left, right) = self.code.plan, self.fold.values[0].args
+        side, owned = plan.outer_tile, -(-(plan.outer_tile**2) // plan.group_size)
+        self._names = {
+            "plan": plan,
+            "dtype": self.fold.dtype,
+            "height": left.width,
+            "width": right.width,
+            "owned": owned,
+        }
+        self._declare(-(-left.width // side) * -(-right.width // side) * owned, in_vectors=False)
+        for factor in ("left", "right"):
+            self.code.local_arrays[f"{factor}_{self.fold.dtype.label}"] = (self.site.type, plan.group_size * (side + 1))
+
+    def _each_owned(self, statement: str) -> str:
+        return render("outer", "each_owned", statement=statement, **self._names).strip()
+
+    def opening(self) -> str:
+        return self._each_owned(f"{self.output.total('channel')} = 0;")
+
+    def lift(self) -> None:
+        left, right = map(self.site.array, self.fold.values[0].args)
+        names = {"left": left, "right": right, "pending": self._pending, "fma": self.site.function("fma")}
+        self.site.emit(render("outer", "through_local", **names, **self._names).strip(), 0)
+
+    def store(self) -> str:
+        return self._each_owned(f"{self.output.total('channel')} += {self._sum('kept')};")

@@ -1,0 +1,109 @@
+"""What each sink writes into the loop nest, and the buffers that its results go to."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import NamedTuple
+
+from portalazy._compiler.lowering.sites import FoldSite
+from portalazy._compiler.monoids.base import Field
+from portalazy._compiler.program import Fold, Program
+from portalazy.templates import render
+
+_MOST_SEPARATE_FOLDS = 8
+
+
+class Writer(ABC):
+    """The methods are called in this order, for all sinks in turn."""
+
+    def opening(self) -> str:
+        """C to run once in each work-item."""
+        return ""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """C to run before each tile of rows."""
+
+    @abstractmethod
+    def lift(self) -> None:
+        """Emit the code for one column."""
+
+    def close_tile(self) -> str:
+        return ""
+
+    @abstractmethod
+    def store(self) -> str:
+        """C to run after each tile of rows."""
+
+
+class Bundle(NamedTuple):
+    """Folds whose channels lie side by side in one set of buffers. `fold` stands for all of them."""
+
+    fold: Fold
+    members: tuple[int, ...]  # Positions among the Program's folds.
+    widths: tuple[int, ...]
+    channels: int
+
+
+def bundles(program: Program) -> list[Bundle]:
+    """Only sums come in such numbers that a buffer for each would use up the kernel's arguments."""
+    together = defaultdict(list)
+    for number, fold in enumerate(program.folds):
+        shares = len(program.folds) > _MOST_SEPARATE_FOLDS
+        together[(fold.dtype, fold.keeps_rows) if shares else number].append(number)
+    found = []
+    for members in together.values():
+        widths = tuple(program.folds[number].channels for number in members)
+        found.append(Bundle(program.folds[members[0]], tuple(members), widths, sum(widths)))
+    return found
+
+
+class Output(NamedTuple):
+    """Where a fold lies in its bundle's buffers."""
+
+    prefix: str
+    start: int
+    channels: int
+
+    def total(self, channel: str) -> str:
+        """The group's own partial sum over rows."""
+        return f"{self.prefix}_sum[(part * strips + strip) * {self.channels} + {self.start} + {channel}]"
+
+
+class FoldWriter(Writer):
+    def __init__(self, site: FoldSite, output: Output) -> None:
+        self.site, self.output = site, output
+        self.code, self.fold = site.code, site.fold
+
+    def opening(self) -> str:
+        if self.fold.keeps_rows:
+            return ""
+        clear = self.code.repeat(self.fold.channels, lambda k: f"{self.output.total(k)} = 0;", unroll=False)
+        return self.code.block("if (ITEM_ID == 0)", clear)
+
+    def identity(self) -> str:
+        return self.fold.monoid.identity(self.site)
+
+    def lift(self) -> None:
+        self.fold.monoid.lift(self.site)
+
+    def close_tile(self) -> str:
+        return self.fold.monoid.close_tile(self.site)
+
+    def store(self) -> str:
+        return "\n".join(map(self._store_field, self.fold.state))
+
+    def _store_field(self, field: Field) -> str:
+        code, fold, label, width = self.code, self.fold, field.dtype.label, field.slots * self.output.channels
+
+        def by_row(k: str) -> str:
+            first = f"{self.output.prefix}_{field.name} + part * rows * {width} + {self.output.start} + {k}"
+            return code.unrolled(
+                f"store_{label}({first}, {width}, row_@, rows, {fold.monoid.stored(self.site, field, k)});"
+            )
+
+        def over_rows(k: str) -> str:
+            terms = code.copies(f"sum_rows_{label}(row_@, rows, {fold.monoid.stored(self.site, field, k)})")
+            names = {"dtype": field.dtype, "terms": terms, "group_size": code.plan.group_size}
+            return render("fold", "total", target=self.output.total(k), **names).strip()
+
+        return code.repeat(field.slots * fold.channels, by_row if fold.keeps_rows else over_rows)

@@ -1,0 +1,82 @@
+"""Reads from tables, and the checks on their indices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import ROW, Node
+from portalazy._compiler.lookups import address
+from portalazy._compiler.lowering.code import Code, Index, Reader, added, scaled, stage_of
+from portalazy._compiler.lowering.shelves import Shelf, new_shelf
+
+if TYPE_CHECKING:
+    from portalazy._compiler.lowering.expressions import Expressions, Step
+
+REPORT_WORDS = 3  # For each check: whether it failed, the index, and the bound.
+FAILED = 0x1D3F_0BAD  # Not 1, which the memory of a captured graph could well hold before its first replay.
+
+
+class Tables:
+    def __init__(self, code: Code, expressions: Expressions) -> None:
+        self._code = code
+        self._expressions = expressions
+        self._shelved: dict[Node, Shelf] = {}
+        self.shelves: list[Shelf] = []
+        self.checks: list[DType] = []  # The type of each index that is checked.
+
+    def check(self, node: Node) -> Step[str]:
+        code, varying = self._code, bool(node.axes & ROW)
+        texts = []
+        for arg in node.args:
+            texts.append((yield self._expressions.operand(arg, 0, False)))
+        wrapped, valid, index, size = texts
+        dtype = node.args[2].dtype
+        cell = added("reports", REPORT_WORDS * len(self.checks))
+        self.checks.append(dtype)
+
+        def report(lane: int) -> str:
+            stores = f"*(GLOBAL {dtype.c_name()}*)({cell} + 1) = {code.lane(index, lane, varying)};"
+            return f"if (!{code.lane(valid, lane, varying)}) {stores}"
+
+        body = "\n".join(
+            (*map(report, range(code.lanes(varying))), f"*({cell}) = {FAILED};", f"*({cell} + 2) = {size};")
+        )
+        code.emit(code.rarely(code.any(f"!{valid}", varying), body), code.scopes[stage_of(node.axes)])
+        return str(wrapped)
+
+    def gather(self, node: Node, index: Index) -> Step[str]:
+        code, where, operand = self._code, address(node), self._expressions.operand
+        table = yield self._expressions.array(node.args[0])
+        shared = added((yield operand(where.shared, 0, False)), index)
+        if where.by_row is None:
+            return str(table(shared))
+        by_row = yield operand(where.by_row, 0, True)
+        direct = self._by_lane(node, table, by_row, shared)
+        if not (where.line and code.plan.shelves and where.line[1].op == "input"):
+            return direct
+
+        column, size, stride, rest = where.line
+        if node not in self._shelved:
+            shelf = self._shelved[node] = new_shelf(self.shelves, code, node.dtype, node.width, (size,), True)
+            start = added((yield operand(rest, 0, False)), f"c * {(yield operand(stride, 0, False))}")
+
+            def copy(k: str) -> str:
+                entry = shelf_entry(code, shelf, node, "c", k)
+                return code.unrolled(f"{entry} = {self._by_lane(node, table, by_row, added(start, k))};")
+
+            loop = code.block(f"for (i64 c = 0; c < {shelf.length}; c++)", code.repeat(node.width, copy, False))
+            code.emit(loop, code.scopes[ROW])
+        shelf = self._shelved[node]
+        return f"{shelf.length} ? {shelf_entry(code, shelf, node, (yield operand(column, 0, False)), index)} : {direct}"
+
+    def _by_lane(self, node: Node, table: Reader, by_row: str, shared: str) -> str:
+        code = self._code
+        reads = [table(added(code.lane(by_row, lane), shared)) for lane in range(code.plan.lanes)]
+        if len(reads) == 1:
+            return reads[0]
+        return f"{'-' if node.dtype == DType.BOOL else ''}({code.type(node.dtype, True)})({', '.join(reads)})"
+
+
+def shelf_entry(code: Code, shelf: Shelf, gather: Node, column: str, k: object) -> str:
+    return f"{shelf.name}[{scaled(added(scaled(column, gather.width), k), code.plan.unroll)} + @]"

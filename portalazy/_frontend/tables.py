@@ -1,0 +1,113 @@
+"""Lookups: a table read at lazy indices."""
+
+import math
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from portalazy._compiler import graph, lookups
+from portalazy._compiler.dtypes import DType
+from portalazy._compiler.graph import NUMBER, UNIFORM
+from portalazy._compiler.ops import common_width
+from portalazy._frontend import formula, variables
+from portalazy._frontend.formula import Formula, Frame
+from portalazy._frontend.symbolic import Symbolic, whole_number
+
+
+def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
+    """`table[indices]`, lazily, for a NumPy array or a torch tensor. At least one index is a lazy tensor.
+
+    After `batch_dims` batch axes, each index takes one axis of the table, and the axes left over are flattened into
+    the vector axis. An index is a lazy tensor of integers or of whole floats, an int, or a slice. Negative indices
+    wrap, and the reduction raises IndexError for one that is out of range. A contiguous table is not copied.
+
+    >>> import numpy as np
+    >>> from portalazy.numpy import Vi, Vj
+    >>> costs = np.array([[0.0, 1.0], [2.0, 3.0]])
+    >>> lookup(costs, Vi(np.array([[1], [0]])), Vj(np.array([[0], [1], [-1]]))).sum(dim=1).tolist()
+    [[8.0], [2.0]]
+    """
+    lazy = next((index for index in indices if isinstance(index, Symbolic)), None)
+    if lazy is None:
+        raise TypeError("lookup needs at least one lazy index. For plain indices, index the table itself.")
+    if not isinstance(table, lazy._library.array_type):
+        raise TypeError(f"These indices need a {lazy._library.name} array as the table, not {type(table).__name__}.")
+    array, storage, memory = variables.admitted(lazy._library, table)
+    if not 0 <= whole_number(batch_dims, "batch_dims") < array.ndim:
+        raise ValueError(f"A table of shape {tuple(array.shape)} has no axis to index after {batch_dims} batch axes.")
+
+    key = _per_axis(indices, tuple(array.shape[batch_dims:]))
+    # Slices are applied to the array, and their axes moved last. Integers stay indices, which copies nothing.
+    array = array[(*[slice(None)] * batch_dims, *(part if isinstance(part, slice) else slice(None) for part in key))]
+    indexed = [part for part in key if not isinstance(part, slice)]
+    positions = [axis for axis, part in enumerate(key, batch_dims) if not isinstance(part, slice)]
+    for target, position in enumerate(positions, batch_dims):
+        for axis in range(position, target, -1):
+            array = array.swapaxes(axis, axis - 1)
+    batch, sizes = tuple(array.shape[:batch_dims]), tuple(array.shape[batch_dims:][: len(indexed)])
+    width = math.prod(array.shape[batch_dims + len(indexed) :])
+    if width == 0:
+        raise ValueError(f"The table's entries are empty: the axes left over of {tuple(array.shape)} hold nothing.")
+
+    entries = array.reshape((*batch, math.prod(sizes), width))
+    source = Formula(graph.table_input(0, storage, width).handle, (entries,), Frame(batch, memory=memory))
+    operands = [_index(lazy, index, size) for index, size in zip(indexed, sizes, strict=True)]
+    return lazy._of(_gathered(source, operands, sizes, width))
+
+
+def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
+    """`vector[index]`. A parameter is read as a table; anything else is searched entry by entry."""
+    node, source = vector._formula.node, vector._formula
+    operand = _index(vector, index, node.width)
+    if node.op != "input" or node.axes != UNIFORM or node.attr.storage == NUMBER:
+        return formula.apply(lookups.pick, [source, operand, formula.of_number(node.width)])
+    # As a table, its length is no part of the kernel; but memory other than global has to be sized for it.
+    if node.attr.placement in (None, "global"):
+        entries = source.values[node.attr.slot].swapaxes(-1, -2)
+        source = Formula(graph.table_input(0, node.attr.storage, 1).handle, (entries,), source.frame)
+    return _gathered(source, [operand], (node.width,), 1)
+
+
+def _gathered(table: Formula, indices: list[Formula], sizes: tuple[int, ...], width: int) -> Formula:
+    common_width(*(index.node for index in indices))
+    return formula.apply(_builder(width), [table, *indices, *map(formula.of_number, sizes)])
+
+
+@cache
+def _builder(width: int) -> Any:
+    return partial(lookups.look_up, width=width)
+
+
+def _per_axis(indices: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
+    ellipses = [position for position, index in enumerate(indices) if index is Ellipsis]
+    given = len(indices) - len(ellipses)
+    if given > len(shape) or len(ellipses) > 1:
+        raise IndexError(f"Too many indices for a table with the axes {shape}: {len(indices)}.")
+    at = ellipses[0] if ellipses else len(indices)
+    return [*indices[:at], *[slice(None)] * (len(shape) - given), *indices[at + 1 :]]
+
+
+def _index(lazy: Symbolic, index: Any, size: int) -> Formula:
+    if size == 0:
+        raise IndexError("Every index is out of range for an axis of size 0.")
+    if not isinstance(index, Symbolic):
+        if isinstance(index, bool | np.bool_) or getattr(index, "shape", ()) or index is None:
+            raise TypeError(
+                f"Beside a lazy index, an index must be lazy, an int or a slice, not {type(index).__name__}. "
+                "Wrap an array of indices as Vi(I[:, None]) or Vj(J[:, None])."
+            )
+        number = whole_number(index, "An index")
+        if not -size <= number < size:
+            raise IndexError(f"Index {number} is out of range for an axis of size {size}.")
+        return formula.of_number(number)
+    operand = lazy._operand(index)
+    dtype = operand.node.dtype
+    if dtype == DType.BOOL:
+        raise TypeError("A condition is not an index. To use it as 0 or 1, write `condition * 1`.")
+    if dtype.is_float and size > 2 ** (np.finfo(dtype.label).nmant + 1):
+        raise ValueError(
+            f"{dtype.label} cannot count exactly to {size}, so it would read wrong entries of this axis. "
+            "Make the indices, and all that they are computed from, int64."
+        )
+    return operand

@@ -1,0 +1,57 @@
+"""One run of a Program, as the front end asks for it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from portalazy._compiler.program import Program
+from portalazy._runtime.devices import Home
+from portalazy.backends.interface import Backend, Queue
+
+
+class Number:
+    """A Python number in a slot. Slots are shared by identity, and equal numbers need not stay equal."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+
+class Memory(Protocol):
+    """Where a call's arrays live, and the little that the runtime does with arrays of their kind."""
+
+    @property
+    def home(self) -> Home: ...
+
+    def queue(self, backend: Backend) -> Queue: ...
+
+    def strides(self, array: Any) -> Sequence[int]: ...
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        """A NumPy array as one of this kind."""
+
+    def inspect(self, array: Any) -> NDArray[Any]:
+        """A result as a NumPy array, after waiting for it."""
+
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded for later, so that nothing may wait for them."""
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        """A new array of these, side by side on the last axis."""
+
+    def needs_fixed_order(self, backend: Backend) -> bool:
+        """Whether additions to a table must come in the same order on every run. Raises where they cannot."""
+
+
+class Call(NamedTuple):
+    program: Program
+    batch: tuple[int, ...]
+    rows: int
+    columns: int
+    memory: Memory
+    named: Backend | None  # The device that the user had named, which the gradient's calls keep.
+    # False for a Program that we derive from one that has run: its indices are known to be good, and a placement
+    # that no longer fits is not the user's mistake.
+    is_users: bool = True

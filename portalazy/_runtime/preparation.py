@@ -1,0 +1,76 @@
+"""From a call's values to its device, and to what its kernel may know about them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from portalazy._compiler import planner, rewrite
+from portalazy._runtime import devices
+from portalazy._runtime.call import Call, Memory
+from portalazy._runtime.executable import Specialisation
+from portalazy.backends.interface import Backend
+
+
+class Prepared(NamedTuple):
+    backend: Backend
+    known: Specialisation
+    batch_sizes: tuple[int, ...]
+    arrays: dict[int, Any]
+    work: float
+
+
+def prepare(call: Call, values: Sequence[Any]) -> Prepared:
+    program, entries = call.program, math.prod(call.batch)
+    arrays = {slot: values[slot] for slot in program.array_slots}
+    if call.batch:
+        arrays = {slot: _without_repeats(array, call.memory) for slot, array in arrays.items()}
+        # A table's gradient has every batch entry that the table has.
+        arrays |= {scatter.table.attr.slot: values[scatter.table.attr.slot] for scatter in program.scatters}
+        batch_sizes, batch_axes = _collapse_batch(call.batch, [array.shape[:-2] for array in arrays.values()])
+    else:
+        batch_sizes, batch_axes = (), ((),) * len(arrays)
+    work = float(entries * call.rows * (call.columns * program.pair_cost + program.row_cost))
+    copied = sum([array.nbytes for array in arrays.values()]) + entries * call.rows * program.row_bytes
+    backend = devices.choose(call.named, call.memory.home, work, copied, program.uses_float64)
+    known = Specialisation(
+        batch_axes,
+        tuple([rewrite.sign_class(values[slot].value) for slot in rewrite.classed_slots(program)]),
+        planner.has_few_rows(entries, call.rows, call.columns),
+        tuple([_size_class(arrays[slot].nbytes) for slot in program.constant_slots]),
+        bool(program.scatters) and call.memory.needs_fixed_order(backend),
+    )
+    return Prepared(backend, known, batch_sizes, arrays, work)
+
+
+def _size_class(size: int) -> int:
+    """Rounded up to three significant bits, so that a growing input is planned for only now and then."""
+    unit = 1 << max(0, size.bit_length() - 3)
+    return max(1, -(-size // unit) * unit)
+
+
+def _without_repeats(array: Any, memory: Memory) -> Any:
+    """An expanded batch axis is broadcast by the kernel, and never copied."""
+    strides = memory.strides(array)[:-2]
+    if 0 not in strides or 0 in array.shape:  # NumPy gives an empty array any strides.
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def _collapse_batch(
+    batch: tuple[int, ...], shapes: list[tuple[int, ...]]
+) -> tuple[tuple[int, ...], tuple[tuple[bool, ...], ...]]:
+    """Drop axes of size 1, and join neighbours that the same arrays have: fewer patterns make fewer kernels."""
+    sizes: list[int] = []
+    holders: list[tuple[bool, ...]] = []
+    for axis, size in enumerate(batch, -len(batch)):
+        if size == 1:
+            continue
+        held = tuple(len(shape) >= -axis and shape[axis] != 1 for shape in shapes)
+        if holders and holders[-1] == held:
+            sizes[-1] *= size
+        else:
+            sizes.append(size)
+            holders.append(held)
+    if not shapes:
+        return (), ()
+    return tuple(sizes), tuple(tuple(held[number] for held in holders) for number in range(len(shapes)))
