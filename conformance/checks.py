@@ -18,9 +18,10 @@ from portalazy.conformance.trials import Trial, trials
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 
-# A result of fewer numbers than this can cancel by chance, which is ill-conditioned input. When one misses the
-# tolerance, it is judged together with further draws of the same trial, and stays among them.
-_FEWEST_NUMBERS = 8
+# Now and then random terms cancel, which is ill-conditioned input. It shows as a reference far smaller than those of
+# other draws. Only then is a result that misses the tolerance judged together with those draws, and among them.
+_DRAWS = 8
+_CANCELLED = 0.2
 
 
 def error(got: torch.Tensor, expected: torch.Tensor) -> float:
@@ -51,18 +52,21 @@ def _describe(seen: Observation, found: float) -> str:
     return f"error {found:.1e}; {example}" if math.isfinite(found) else example
 
 
-def _pooled(draws: Sequence[Observation]) -> Observation:
-    got, expected = torch.stack([seen.got for seen in draws]), torch.stack([seen.expected for seen in draws])
-    return replace(draws[0], got=got, expected=expected)
+def _pooled_if_cancelled(seen: Observation, others: Sequence[Observation]) -> Observation:
+    draws = (seen, *others)
+    got, expected = torch.stack([one.got for one in draws]), torch.stack([one.expected for one in draws])
+    squares = expected.nan_to_num(0, 0, 0).square()
+    cancelled = squares[0].mean() < _CANCELLED**2 * squares[1:].mean()
+    return replace(seen, got=got, expected=expected) if cancelled else seen
 
 
 def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: Outcome) -> None:
     further: list[list[Observation]] = []
     for position, seen in enumerate(observe(case, trial, device, seed)):
         found = error(seen.got, seen.expected)
-        if not _passes(seen, found) and math.isfinite(found) and seen.expected.numel() < _FEWEST_NUMBERS:
-            further = further or [list(observe(case, trial, device, seed + k)) for k in range(1, _FEWEST_NUMBERS)]
-            seen = _pooled([seen, *(other[position] for other in further)])
+        if not _passes(seen, found) and seen.expected.is_floating_point():
+            further = further or [list(observe(case, trial, device, seed + k)) for k in range(1, _DRAWS)]
+            seen = _pooled_if_cancelled(seen, [other[position] for other in further])
             found = error(seen.got, seen.expected)
         outcome.checks += 1
         if not _passes(seen, found):
@@ -93,7 +97,7 @@ def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, b
         for number, trial in enumerate(trials(case, *_tile_edges(case, backend))):
             doing = str(trial)
             with use(variant(trial.splits, trial.strips)):
-                _judge(case, trial, device, number * _FEWEST_NUMBERS, outcome)
+                _judge(case, trial, device, number * _DRAWS, outcome)
     except Exception as exception:  # One case that a driver cannot build must not hide the others.
         outcome.failures.append(Failure(case.subject.name, "runs", doing, f"{type(exception).__name__}: {exception}"))
         return outcome, True

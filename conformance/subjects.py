@@ -54,7 +54,9 @@ _SCALAR = Formula(
     lambda x, y, n: (x | y) * n,
     lambda x, y, n: dot(x, y) * n,
 )
-_VECTOR = Formula("vectors", (*_POINTS, parameter(width=3, coarse=True, special=False)), lambda x, y, p: (x + p) * y)
+_VECTOR = Formula(
+    "vectors", (*_POINTS, parameter(width=3, coarse=True, special=False)), lambda x, y, p: (x + p) * (y + p)
+)
 _DISTANCE = Formula("distances", _POINTS, lambda x, y: x.sqdist(y), sqdist)
 _INTEGER = Formula(
     "integers beyond 2^53",

@@ -100,6 +100,13 @@ def test_a_small_record_is_not_hidden_by_a_large_one_in_its_kernel():
     assert failed(outcome, "record") == {"add"}
 
 
+def test_a_fault_in_one_draw_is_not_diluted_by_further_draws():
+    results = itertools.count()
+    device = Tampered(lambda array: array if next(results) else array * (1 + 2e-5))
+    positive = replace(RECORDS["add"], inputs=RECORDS["scalar on the left"].inputs)
+    assert len(check(packed(positive, order=0), device).failures) == 1
+
+
 def test_a_dropped_last_group_fails():
     outcome = check(packed(*TRIO, order=0), Tampered(groups=lambda count: max(count - 1, 1)))
     assert "values" in failed(outcome, "check")
