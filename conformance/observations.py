@@ -44,10 +44,12 @@ def _lazy_input(spec: Input, role: str, array: Any, spelling: Spelling) -> Any:
     if not spec.lazy:
         return array
     if role == "parameter" and array.ndim == 2:
-        return library.Pm(array[0])
+        return library.Pm(array[0], placement=spec.placement)
     if role == "parameter" or spelling == "indexed":
-        return library.LazyTensor(array[..., None, :] if role == "row" else array[..., None, :, :])
-    return library.Vi(array) if role == "row" else library.Vj(array)
+        return library.LazyTensor(
+            array[..., None, :] if role == "row" else array[..., None, :, :], placement=spec.placement
+        )
+    return (library.Vi if role == "row" else library.Vj)(array, placement=spec.placement)
 
 
 def lazy_formula(case: Case, arrays: Sequence[Any], spelling: Spelling) -> tuple[Any, int, list[Any]]:

@@ -27,6 +27,7 @@ class Input:
     coarse: bool = False
     special: bool = True  # Whether the result is defined when it holds NaN or an infinity.
     lazy: bool = True  # False hands the formula the plain (..., N, width) array.
+    placement: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from portalazy.conformance import reductions
+from portalazy.conformance import memory, reductions
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
 
@@ -141,6 +141,10 @@ SUBJECTS = (
         (reductions.NEAREST, _INTEGER),
     ),
     *_subjects("wide", *((reductions.SUM, formula) for formula in _WIDE), (reductions.MAX_ARGMAX, _WIDE_EXACT)),
+    *_subjects("tables", (reductions.SUM, memory.TABLES[0]), (reductions.LOGSUMEXP, memory.TABLES[1])),
+    *_subjects("tables", (reductions.SUM, memory.TABLES[2])),
+    *_subjects("placement", *((reductions.SUM, formula) for formula in (memory.PER_POINT, *memory.PLACED))),
+    Subject("placement", memory.LONG_PARAMETERS.name, (memory.LONG_PARAMETERS,), reductions.SUM, ((5, 7),)),
 )
 
 # These probe the range and the rounding of float32, so a cover does not spend their one case on float64.

@@ -12,6 +12,7 @@ from portalazy._compiler.target import Limits
 from portalazy._runtime.devices import backend, devices, use
 from portalazy.backends import nvrtc
 from portalazy.backends.cpu import CpuBackend
+from portalazy.backends.cuda import H100
 from portalazy.backends.interface import Backend, Queue
 from portalazy.conformance.cases import PLANS, pairwise
 from portalazy.conformance.checks import check
@@ -30,14 +31,8 @@ SMALL_GPU = Limits(
     argument_bytes=1024,
     max_allocation=128 << 20,
     float64=True,
-)
-H100 = replace(
-    SMALL_GPU,
-    compute_units=132,
-    max_group_size=1024,
-    local_bytes=48 << 10,
-    argument_bytes=4096,
-    max_allocation=80 << 30,
+    constant_bytes=64 << 10,
+    constant_arguments=8,
 )
 
 
