@@ -14,13 +14,14 @@ _Build = Callable[..., Node]
 
 
 @cache
-def _builder(operation: str | _Build) -> _Build:
+def builder(operation: str | _Build) -> _Build:
+    """One function for each operation, since it is a key of the memo."""
     return partial(ops.apply, operation) if isinstance(operation, str) else operation
 
 
 def unary(operation: str | _Build, description: str) -> Callable[[_Lazy], _Lazy]:
     """A method for a row of the table of operations, or for a composite."""
-    build = _builder(operation)
+    build = builder(operation)
 
     def method(self: _Lazy) -> _Lazy:
         return self._map(build)
@@ -30,7 +31,7 @@ def unary(operation: str | _Build, description: str) -> Callable[[_Lazy], _Lazy]
 
 
 def binary(operation: str | _Build, description: str = "", reflected: bool = False) -> Callable[[_Lazy, Any], _Lazy]:
-    build = _builder(operation)
+    build = builder(operation)
 
     def method(self: _Lazy, other: Any) -> _Lazy:
         return self._combine(build, other, self) if reflected else self._combine(build, self, other)
@@ -102,7 +103,7 @@ class Elementwise(Symbolic):
 
     def __mod__(self, other: Any) -> Self:
         self._check_modulus(other)
-        return self._combine(_builder("remainder"), self, other)
+        return self._combine(builder("remainder"), self, other)
 
     def _check_modulus(self, modulus: Any) -> None:
         if type(plain_number(modulus)) is int and modulus == 0 and not self._formula.node.dtype.is_float:
@@ -120,7 +121,7 @@ class Elementwise(Symbolic):
             return self._combine(composites.at_most, self, other2)
         if other2 is None:
             return self._combine(composites.at_least, self, other1)
-        return self._combine(_builder("clamp"), self, other1, other2)
+        return self._combine(builder("clamp"), self, other1, other2)
 
     def ifelse(self, other1: Any, other2: Any) -> Self:
         """`other1` where `x >= 0`, and else `other2`. On a condition: `other1` where it holds."""

@@ -104,8 +104,7 @@ class GenericLazyTensor(VectorAxis):
                 raise ValueError(
                     f"h @ W needs {self.ndim} rows in W for h of shape {self.shape}, not {tuple(v.shape)}."
                 )
-            flat = v if v.ndim == 1 else v.reshape((*v.shape[:-2], 1, 1, v.shape[-2] * v.shape[-1]))
-            return self.vecmatmult(flat)
+            return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
         if length != self._shape[-2]:
             raise ValueError(
                 f"K @ b needs {self._shape[-2]} rows in b for K of shape {self.shape}, not {tuple(v.shape)}. "
@@ -116,6 +115,16 @@ class GenericLazyTensor(VectorAxis):
         product = self * self._of(variables.variable(self._library, v[:, None] if v.ndim == 1 else v, axis=1))
         result = product._reduce("sum", product.nbatchdims + 1)
         return result.squeeze(-1) if v.ndim == 1 else result
+
+    def _times_matrix(self, matrix: Any) -> Self:
+        """The vector times (..., D, E). A transposed matrix is read in its own order: flattening would copy it."""
+        matrix, _, memory = self._library.admit(matrix)
+        *batch, rows, columns = matrix.shape
+        flat = (*batch, 1, 1, rows * columns)
+        row_stride, column_stride = memory.strides(matrix)[-2:]
+        if abs(row_stride) < abs(column_stride):
+            return self._combine(composites.matvecmult, matrix.swapaxes(-1, -2).reshape(flat), self)
+        return self.vecmatmult(matrix.reshape(flat))
 
     def __rmatmul__(self, v: Any) -> Any:
         """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""

@@ -20,9 +20,7 @@ def whole_number(value: Any, name: str) -> int:
 class Symbolic:
     _library: ClassVar[Library]
     _formula: Formula
-
-    # NumPy then leaves `array * lazy` to us, and does not build an array of objects.
-    __array_ufunc__ = None
+    _is_slice = False  # In torch it would be a view, through which an in-place edit reaches the whole.
 
     def __init__(self, x: Any, axis: int | None = None) -> None:
         if isinstance(x, Symbolic) and axis is None:

@@ -55,7 +55,11 @@ class VectorAxis(Elementwise):
 
     def extract(self, i: int, d: int) -> Self:
         """`d` entries of the vector, from entry `i` on."""
-        return self._map(composites.section, whole_number(i, "i"), whole_number(d, "d"))
+        return self._map(composites.section, whole_number(i, "i"), whole_number(d, "d"))._as_slice()
+
+    def _as_slice(self) -> Self:
+        self._is_slice = True
+        return self
 
     def __getitem__(self, key: Any) -> Self:
         """`K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis."""
@@ -74,7 +78,7 @@ class VectorAxis(Elementwise):
             raise IndexError(f"{key} leaves nothing of a vector of length {self.ndim}.")
         if entries.step == 1:
             return self.extract(entries.start, len(entries))
-        return self._combine(vectors.concat, *(self.elem(entry) for entry in entries))
+        return self._combine(vectors.concat, *(self.elem(entry) for entry in entries))._as_slice()
 
     @staticmethod
     def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any:

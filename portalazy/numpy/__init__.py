@@ -4,6 +4,7 @@ from typing import Any
 
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
 from portalazy.numpy._library import NumpyLibrary as _Library
+from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 
 __all__ = ["LazyTensor", "Pm", "Vi", "Vj"]
 
@@ -22,6 +23,7 @@ class LazyTensor(_GenericLazyTensor):
     """
 
     _library = _Library()
+    __array_ufunc__ = _apply_ufunc
 
 
 def Vi(x_or_ind: Any) -> LazyTensor:

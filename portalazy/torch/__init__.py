@@ -3,13 +3,15 @@
 from typing import Any
 
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
+from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 from portalazy.torch._dynamo import untraced as _untraced
+from portalazy.torch._functions.protocol import TensorLike as _TensorLike
 from portalazy.torch._library import TorchLibrary as _Library
 
 __all__ = ["LazyTensor", "Pm", "Vi", "Vj"]
 
 
-class LazyTensor(_GenericLazyTensor):
+class LazyTensor(_TensorLike):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,
@@ -28,6 +30,7 @@ class LazyTensor(_GenericLazyTensor):
     def __init__(self, x: Any, axis: int | None = None) -> None:
         super().__init__(x, axis)
 
+    __array_ufunc__ = _untraced(_apply_ufunc)
     __matmul__ = _untraced(_GenericLazyTensor.__matmul__)
     _map = _untraced(_GenericLazyTensor._map)
     _combine = _untraced(_GenericLazyTensor._combine)

@@ -1,0 +1,235 @@
+"""torch's functions that take a `dim`. Along the vector axis they are lazy; a few also reduce over i or j."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from portalazy._compiler import composites, statistics, vectors
+from portalazy._compiler.graph import Node
+from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._frontend.symbolic import whole_number
+from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements
+
+
+def _one_axis(input: Lazy, dim: Any, name: str) -> int:
+    if isinstance(dim, tuple | list) and len(dim) == 1:
+        dim = dim[0]
+    if dim is None or isinstance(dim, tuple | list | bool):
+        raise ValueError(
+            f"{name} of a lazy tensor needs one axis, not dim={dim}: dim=-1 is the vector axis. "
+            f"For a total, reduce over j with dim={input.nbatchdims + 1}, and then reduce the tensor that you get."
+        )
+    axis = whole_number(dim, "dim")
+    if axis == -1 and input.ndim == 1 and input.nj not in (None, 1):
+        raise ValueError(
+            f"{name} with dim=-1 is ambiguous on a scalar formula of shape {input.shape}. Write dim={input.dim() - 1} "
+            f"for its vector axis of length 1, or reduce over j, as in K.sum(dim={input.dim() - 2})."
+        )
+    return axis
+
+
+def along_vector(input: Lazy, dim: Any, name: str, instead: str = "") -> Lazy:
+    """The input, once `dim` is known to be its vector axis."""
+    if not input._is_vector_axis(_one_axis(input, dim, name)):
+        raise ValueError(
+            f"{name} works on the vector axis of a lazy tensor, dim=-1, and not on dim={dim} of {input._shape}."
+            + (f" Over i or j, use {instead}." if instead else "")
+        )
+    return input
+
+
+def _kept(result: torch.Tensor, axis: int, keepdim: bool) -> torch.Tensor:
+    """With `keepdim`, a reduction over j is (..., M, 1, D), and so can join a formula as its rows."""
+    return result.unsqueeze(axis) if keepdim else result
+
+
+def _reduction(name: str, build: Callable[..., Node], *settings: str) -> Handler:
+    def handler(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
+        axis = _one_axis(input, dim, name)
+        if input._is_vector_axis(axis):
+            return input._map(build, *settings)
+        return _kept(input._reduce(name, axis), axis, keepdim)
+
+    return handler
+
+
+total = implements("sum")(_reduction("sum", vectors.reduce))
+implements("logsumexp", torch.special.logsumexp)(_reduction("logsumexp", statistics.logsumexp))
+implements("argmin")(_reduction("argmin", composites.extreme_position, "minimum"))
+implements("argmax")(_reduction("argmax", composites.extreme_position, "maximum"))
+
+
+@implements("mean")
+def mean(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
+    axis = _one_axis(input, dim, "mean")
+    if input._is_vector_axis(axis):
+        return input._map(statistics.mean)
+    return total(input, axis, keepdim) / input._shape[axis]
+
+
+def _extreme(name: str, operation: str) -> Handler:
+    pair = getattr(torch.return_types, name)
+
+    def handler(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+        if other is not None or isinstance(dim, torch.Tensor | Lazy):
+            return combine(operation, input, dim if other is None else other)
+        axis = _one_axis(input, dim, name)
+        if input._is_vector_axis(axis):
+            return pair([input._map(build, operation) for build in (composites.extreme, composites.extreme_position)])
+        return pair([_kept(result, axis, keepdim) for result in input._reduce(f"{name}_arg{name}", axis)])
+
+    return handler
+
+
+implements("min")(_extreme("min", "minimum"))
+implements("max")(_extreme("max", "maximum"))
+
+
+def _vector_reduction(name: str, instead: str, build: Callable[..., Node], *settings: str) -> Handler:
+    return lambda input, dim=None, keepdim=False: along_vector(input, dim, name, instead)._map(build, *settings)
+
+
+# Over i or j the gradient goes to the first of tied extremes, which is what `min` does in torch, but not `amin`.
+implements("amin")(_vector_reduction("amin", "K.min(dim)", statistics.shared_extreme, "minimum"))
+implements("amax")(_vector_reduction("amax", "K.max(dim)", statistics.shared_extreme, "maximum"))
+implements("any")(_vector_reduction("any", "K.max(dim)", statistics.any_true))
+implements("all")(_vector_reduction("all", "K.min(dim)", statistics.all_true))
+
+
+@implements("var")
+def var(
+    input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Lazy:
+    along_vector(input, dim, "A variance", "the means of K and of its squared deviations")
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    return combine(statistics.variance, input, max(input.ndim - correction, 0))
+
+
+@implements("std")
+def std(
+    input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Lazy:
+    return var(input, dim, unbiased, correction=correction).sqrt()
+
+
+def _vector_norm(input: Lazy, order: Any) -> Lazy:
+    order = 2 if order in (None, "fro") else order
+    if order in (0, 1, 2, math.inf, -math.inf):
+        return input._map(statistics.fixed_norm, order)
+    if isinstance(order, str) or not order > 0:
+        raise ValueError(f"The order of a lazy tensor's norm must be at least 0, or -inf, not {order!r}.")
+    return combine(statistics.power_norm, input, float(order))
+
+
+@implements("norm")
+def norm(input: Lazy, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Lazy:
+    return _vector_norm(along_vector(input, dim, "norm", "K.square().sum(dim).sqrt()"), p)
+
+
+@implements(torch.linalg.norm, torch.linalg.vector_norm)
+def linalg_norm(input: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Lazy:
+    return norm(input, ord, dim)
+
+
+@implements(F.normalize)
+def normalize(input: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Lazy:
+    return input / _vector_norm(along_vector(input, dim, "normalize"), p).clamp(eps)
+
+
+@implements(F.pairwise_distance)
+def pairwise_distance(x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Lazy:
+    return _vector_norm(along_vector(combine("sub", x1, x2) + eps, -1, "pairwise_distance"), p)
+
+
+@implements(F.cosine_similarity)
+def cosine_similarity(x1: Any, x2: Any, dim: Any = 1, eps: float = 1e-8) -> Lazy:
+    x1, x2 = as_lazy(x1, x2), as_lazy(x2, x1)
+    along_vector(x1 * x2, dim, "cosine_similarity")
+    return combine(composites.dot, *(x / _vector_norm(x, 2).clamp(eps) for x in (x1, x2)))
+
+
+@implements(torch.linalg.vecdot)
+def vecdot(x: Any, y: Any, *, dim: Any = -1) -> Lazy:
+    return along_vector(combine("mul", x, y), dim, "vecdot", "(x * y).sum(dim)")._map(vectors.reduce)
+
+
+@implements("softmax", F.softmax, torch.special.softmax)
+def softmax(input: Lazy, dim: Any = None) -> Lazy:
+    return along_vector(input, dim, "softmax", "K.sumsoftmaxweight(weight, dim)")._map(statistics.softmax)
+
+
+@implements(F.softmin)
+def softmin(input: Lazy, dim: Any = None) -> Lazy:
+    return softmax(-input, dim)
+
+
+@implements("log_softmax", F.log_softmax, torch.special.log_softmax)
+def log_softmax(input: Lazy, dim: Any = None) -> Lazy:
+    return along_vector(input, dim, "log_softmax", "K.logsumexp(dim)")._map(statistics.log_softmax)
+
+
+@implements("cat", "concat", "concatenate")
+def cat(tensors: Sequence[Any], dim: int = 0) -> Lazy:
+    # No formula is two scalar ones side by side along j, so here dim=-1 has one meaning.
+    joined = combine(vectors.concat, *tensors)
+    joined._require_vector_axis(dim, "cat")
+    return joined
+
+
+@implements("stack")
+def stack(tensors: Sequence[Any], dim: int = 0) -> Lazy:
+    joined = combine(vectors.concat, *tensors)
+    joined._require_vector_axis(dim, "stack")
+    if joined.ndim != len(tensors):
+        raise ValueError("stack makes a vector of scalar formulas. To join vectors, use torch.cat(..., dim=-1).")
+    return joined
+
+
+@implements("split")
+def split(tensor: Lazy, split_size: int | Sequence[int], dim: Any = 0) -> tuple[Lazy, ...]:
+    width = along_vector(tensor, dim, "split").ndim
+    if isinstance(split_size, Sequence):
+        sizes = list(split_size)
+    else:
+        sizes = [min(split_size, width - start) for start in range(0, width, split_size)] if split_size > 0 else []
+    if sum(sizes) != width or min(sizes) < 1:
+        raise ValueError(f"Cannot split a vector of length {width} into parts of {split_size}, none of them empty.")
+    return tuple(tensor.extract(sum(sizes[:number]), size) for number, size in enumerate(sizes))
+
+
+@implements("chunk")
+def chunk(input: Lazy, chunks: int, dim: Any = 0) -> tuple[Lazy, ...]:
+    if chunks < 1:
+        raise ValueError(f"chunks must be at least 1, not {chunks}.")
+    return split(along_vector(input, dim, "chunk"), -(-input.ndim // chunks), dim)
+
+
+@implements("unbind")
+def unbind(input: Lazy, dim: Any = 0) -> tuple[Lazy, ...]:
+    return split(along_vector(input, dim, "unbind"), 1, dim)
+
+
+@implements("squeeze")
+def squeeze(input: Lazy, dim: Any = None) -> Lazy:
+    """A scalar formula is both (..., M, N) and (..., M, N, 1), so this and `unsqueeze` have nothing to do."""
+    input._require_vector_axis(dim, "squeeze")
+    return input
+
+
+@implements("unsqueeze")
+def unsqueeze(input: Lazy, dim: int) -> Lazy:
+    if input.ndim > 1 or not input._is_vector_axis(dim):
+        raise ValueError(
+            f"unsqueeze({dim}) would give a lazy tensor of shape {input.shape} a new axis. It has one vector axis: "
+            "keep matrices flat on it, with tensorprod, matvecmult and vecmatmult."
+        )
+    return input
+
+
+@implements("matmul")
+def matmul(input: Any, other: Any) -> Any:
+    return input @ other if isinstance(input, Lazy) else first_lazy(other).__rmatmul__(input)

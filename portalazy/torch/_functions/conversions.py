@@ -1,0 +1,81 @@
+"""The Tensor methods that change how values are held, and not what they are."""
+
+from typing import Any
+
+import torch
+
+from portalazy._compiler import elementary
+from portalazy._compiler.dtypes import DType
+from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy.torch._functions.registry import METHODS, implements
+
+# Integers compute in int64, however they are stored.
+_DTYPES = {
+    "bool": DType.BOOL,
+    "int32": DType.INT64,
+    "int64": DType.INT64,
+    "float32": DType.FLOAT32,
+    "float64": DType.FLOAT64,
+}
+
+
+def device_of(lazy: Lazy) -> torch.device:
+    return torch.device(str(lazy._formula.frame.memory or lazy._library.default_memory()))
+
+
+def _converted(input: Lazy, dtype: torch.dtype | str) -> Lazy:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"A lazy tensor cannot be converted to {dtype}. Use one of: {', '.join(_DTYPES)}.")
+    result = input._map(elementary.converted, _DTYPES[name])
+    # As in torch, where a later in-place edit then shows under both names.
+    return input if result._formula.handle == input._formula.handle else result
+
+
+@implements("to", "type_as")
+def to(input: Any, *targets: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Any:
+    for target in targets:
+        if isinstance(target, Lazy):
+            device, dtype = device_of(target), getattr(torch, target.dtype)
+        elif isinstance(target, torch.Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, torch.dtype) or target in _DTYPES:  # A lazy tensor's own dtype is a string.
+            dtype = target
+        else:
+            device = target
+    if not isinstance(input, Lazy):
+        return input.to(device=device, dtype=dtype, non_blocking=non_blocking)
+    if device is not None and torch.empty(0, device=device).device != device_of(input):
+        raise ValueError(
+            f"A lazy tensor on {device_of(input)} cannot move to {device}. Move the tensors that it is made from."
+        )
+    return input if dtype is None else _converted(input, dtype)
+
+
+@implements(torch.clone)
+def clone(input: Lazy) -> Lazy:
+    return input._of(input._formula)
+
+
+@implements(torch.detach)
+def detach(input: Lazy) -> Lazy:
+    values = tuple(value.detach() if isinstance(value, torch.Tensor) else value for value in input._formula.values)
+    return input._of(input._formula._replace(values=values))
+
+
+def size(input: Lazy, dim: int | None = None) -> Any:
+    """Like `dim()`, and unlike `shape`, this counts the vector axis even when its length is 1."""
+    return torch.Size(input._shape) if dim is None else input._shape[dim]
+
+
+METHODS.update(
+    size=size,
+    clone=clone,
+    detach=detach,
+    contiguous=lambda input: input,
+    float=lambda input: _converted(input, "float32"),
+    double=lambda input: _converted(input, "float64"),
+    int=lambda input: _converted(input, "int32"),
+    long=lambda input: _converted(input, "int64"),
+    bool=lambda input: _converted(input, "bool"),
+)

@@ -1,0 +1,84 @@
+"""Sends a call of a torch function to its handler, and explains the calls that have none."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.overrides import resolve_name
+
+from portalazy.torch._functions.registry import HANDLERS, Handler, overwrite
+
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+# torch's Python wrappers pass these on even when the user has not given them.
+_UNSET = ("out", "dtype")
+
+_ALTERNATIVES = {
+    name: advice
+    for names, advice in {
+        "view reshape flatten unflatten expand expand_as repeat": "Keep matrices flat on the one vector axis",
+        "transpose permute swapaxes": "To exchange i and j, use K.t()",
+        "einsum mm bmm mv addmm tensordot": "Use F.linear, `@`, matvecmult or vecmatmult",
+        "dot inner vdot": "For the dot product of vectors, write x | y",
+        "outer kron": "Use x.tensorprod(y)",
+        "cdist": "Write (x_i - y_j).norm(dim=-1)",
+        "topk sort argsort kthvalue": "For the smallest values over i or j, use K.Kmin or K.argKmin",
+        "gather take index_select": "Index a tensor with lazy indices, as in A[I_i, J_j]",
+        "one_hot": "Use labels.one_hot(D)",
+        "erfc": "Write 1 - x.erf(), which loses its relative accuracy for large x",
+        "group_norm instance_norm": "Use nn.LayerNorm, on each part of h.chunk(groups, -1) if need be",
+        "conv1d conv2d conv3d": "For a kernel of size 1, use nn.Linear",
+        "scaled_dot_product_attention": "Write (q_i | k_j).sumsoftmaxweight(v_j, dim=1)",
+        "__setitem__ copy_": "To store the values, assign K.dense()",
+    }.items()
+    for name in names.split()
+}
+
+
+def unsupported(name: str) -> str:
+    advice = _ALTERNATIVES.get(name.rpartition(".")[2], "Spell it with the functions in docs/networks.md")
+    return (
+        f"{name} is not supported on a lazy tensor. {advice}. "
+        "Any function can be applied to the tensors before they are made lazy, or to a reduction's result."
+    )
+
+
+def dispatch(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    handler = HANDLERS.get(function)
+    if handler is None:
+        raise TypeError(unsupported(_name_of(function)))
+    return call(function, handler, arguments, options)
+
+
+def call(function: Any, handler: Handler, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """`function` is only for messages, and may be a name."""
+    options = {
+        name if _ALIASES.get(name) in options else _ALIASES.get(name, name): value
+        for name, value in options.items()
+        if name != "_stacklevel" and not (value is None and name in _UNSET)
+    }
+    # torch.nn.functional passes this by name, and only for the functions that have it.
+    edits = options.pop("inplace", False)
+    try:
+        result = handler(*arguments, **options)
+    except TypeError:
+        _check_signature(function, handler, arguments, options)
+        raise
+    return overwrite(arguments[0], result) if edits else result
+
+
+def _check_signature(function: Any, handler: Handler, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+    signature = inspect.signature(handler)
+    try:
+        signature.bind(*arguments, **options)
+    except TypeError as mismatch:
+        advice = {"out": " Use the value that it returns.", "dtype": " Convert the input with .to(dtype)."}
+        raise TypeError(
+            f"{_name_of(function)} on a lazy tensor takes ({', '.join(signature.parameters)}): {mismatch}."
+            + "".join(advice.get(name, "") for name in options)
+        ) from None
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    return str(resolve_name(function) or getattr(function, "__name__", function))

@@ -1,0 +1,81 @@
+"""What lets a lazy tensor stand in for a Tensor inside a module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from portalazy._frontend.lazy_tensor import GenericLazyTensor
+from portalazy.torch._dynamo import untraced
+from portalazy.torch._functions.conversions import device_of
+from portalazy.torch._functions.dispatch import call, dispatch, unsupported
+from portalazy.torch._functions.registry import METHODS
+
+_dispatch, _call = untraced(dispatch), untraced(call)
+_NO_AXIS = (bool, tuple, list, torch.Tensor, GenericLazyTensor)
+
+
+def _either_spelling(name: str, is_own: Callable[..., bool]) -> Any:
+    """A method that PyKeOps and torch both have. It is PyKeOps's wherever `is_own` says that the arguments fit that."""
+    own = getattr(GenericLazyTensor, name)
+
+    def method(self: GenericLazyTensor, *arguments: Any, **options: Any) -> Any:
+        if is_own(self, arguments, options):
+            return own(self, *arguments, **options)
+        return _call(f"Tensor.{name}", METHODS[name], (self, *arguments), options)
+
+    method.__name__, method.__doc__ = name, f"{own.__doc__}\n\nIt also takes the arguments of `Tensor.{name}`."
+    return method
+
+
+def _is_plain_reduction(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Not `h.sum(-1, True)`, `h.sum((-1,))` or `h.max(other)`."""
+    given = (*arguments, options.get("dim"))
+    return "keepdim" not in options and "keepdims" not in options and not any(isinstance(x, _NO_AXIS) for x in given)
+
+
+def _is_over_points(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    axis = arguments[0] if arguments else options.get("dim", options.get("axis"))
+    is_weighted = len(arguments) > 2 or "weight" in options
+    return is_weighted or (_is_plain_reduction(lazy, arguments, options) and not lazy._is_vector_axis(axis))
+
+
+def _is_plain_norm(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """In `h.norm(2, dim=-1)`, the 2 is the order."""
+    return len(arguments) + len(options) <= 1 and options.keys() <= {"dim"}
+
+
+def _lacks(*keywords: str) -> Callable[..., bool]:
+    return lambda lazy, arguments, options: options.keys().isdisjoint(keywords)
+
+
+class TensorLike(GenericLazyTensor):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return _dispatch(function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        """A supported function that is a method of Tensor is a method here too."""
+        handler = METHODS.get(name)
+        if handler is not None:
+            return lambda *arguments, **options: _call(f"Tensor.{name}", handler, (self, *arguments), options)
+        if not name.startswith("_") and hasattr(torch.Tensor, name):
+            raise AttributeError(unsupported(f"Tensor.{name}"))
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the formula's tensors are."""
+        return device_of(self)
+
+    sum = _either_spelling("sum", _is_plain_reduction)
+    min = _either_spelling("min", _is_plain_reduction)
+    max = _either_spelling("max", _is_plain_reduction)
+    argmin = _either_spelling("argmin", _is_plain_reduction)
+    argmax = _either_spelling("argmax", _is_plain_reduction)
+    logsumexp = _either_spelling("logsumexp", _is_over_points)
+    norm = _either_spelling("norm", _is_plain_norm)
+    clamp = _either_spelling("clamp", _lacks("min", "max"))
+    round = _either_spelling("round", _lacks("decimals"))
