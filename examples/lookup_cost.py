@@ -37,6 +37,6 @@ def train(points, labels=8, steps=100):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=10_000, help="points on each side")
-    history = train(parser.parse_args().size)
-    print(f"loss: {history[0]:.4g} -> {history[-1]:.4g}")
+    parser.add_argument("--points", type=int, default=10_000, help="points on each side")
+    history = train(parser.parse_args().points)
+    print(f"loss: {history[0]:.6f} -> {history[-1]:.6f}")

@@ -26,6 +26,11 @@ def test_the_learned_distance_trains(printed_numbers):
     assert accuracy > 0.9
 
 
+def test_the_lookup_cost_trains(printed_numbers):
+    first, last = printed_numbers("lookup_cost.py", "--points", "300")
+    assert last < first / 100
+
+
 def test_the_snippets_on_networks_run():
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/networks.md").read_text(), re.DOTALL)
     assert snippets
