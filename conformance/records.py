@@ -39,6 +39,7 @@ class Formula:
     dense: Callable[..., Any] | None = None  # None where torch has the same spelling and the same meaning.
     dtype: str = REAL  # Of the formula's value.
     order: int = 2  # The highest derivative that is well conditioned on these samples.
+    torch_only: bool = False  # Whether `lazy` calls torch's functions, which take no NumPy formula.
 
     @property
     def needs_float64(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from portalazy.conformance import reductions
+from portalazy.conformance.networks import NETWORKS
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
 
@@ -107,6 +108,7 @@ _WIDE_EXACT = Formula("exact vectors of 37", (row(width=37), column(width=37)), 
 
 SUBJECTS = (
     *_packs(),
+    *(Subject("operations", name, formulas, reductions.SUM) for name, formulas in NETWORKS.items()),
     *_subjects(
         "sum",
         (reductions.MATMUL, _GAUSSIAN),

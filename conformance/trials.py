@@ -65,6 +65,8 @@ def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
             yield Trial(*size, 0)
         return
     for trial in dict.fromkeys(_around_edges(rows, tile, order, len(subject.formulas) > 1)):
+        if trial.spelling == "numpy" and any(formula.torch_only for formula in subject.formulas):
+            trial = replace(trial, spelling="Vi")
         if reduction.flat_at_one and trial.reduced == 1:
             yield replace(trial, order=0)
         else:

@@ -1,0 +1,79 @@
+"""Records for torch's functions and layers. The same call serves the lazy and the dense side."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from portalazy.conformance.operations import XY3, column, parameter, row, unary
+from portalazy.conformance.records import Formula
+
+record = partial(Formula, torch_only=True)
+
+
+def function(name: str, apply: Callable[[Any], Any], dense: Any = None, low: float = -4, high: float = 4) -> Formula:
+    return replace(unary(name, apply, dense, low, high), torch_only=True)
+
+
+# Weights are plain tensors, which a record's inputs are not. These are exact in float32.
+def _weights(like: Any, *shape: int) -> Tensor:
+    steps = torch.arange(int(np.prod(shape)), device=like.device) * 7 % 11 - 4
+    return (steps / 8).view(shape).to(getattr(torch, str(like.dtype).removeprefix("torch.")))
+
+
+def _perceptron(x: Any, y: Any) -> Any:
+    hidden = F.linear(x - y, _weights(x, 4, 3), _weights(x, 4)).tanh()
+    return hidden @ _weights(x, 2, 4).T
+
+
+def _bilinear(x: Any, y: Any) -> Any:
+    return F.bilinear(x + y, x - y, _weights(x, 2, 3, 3))
+
+
+def _offset(x: Any, y: Any) -> Any:
+    """Entries that are far apart, since a normalisation magnifies the rounding of a small spread."""
+    return x + y + 16 * _weights(x, 3)
+
+
+def _variance(x: Tensor, y: Tensor) -> Tensor:
+    """Written out, since `var` warns about an empty tensor."""
+    return (x + y - (x + y).mean(-1, keepdim=True)).square().sum(-1, keepdim=True) / 2
+
+
+_FINITE = row(-1, 1, 3, special=False), column(-1, 1, 3, special=False)
+
+# Each entry is one kernel.
+NETWORKS = {
+    "activations": (
+        function("leaky_relu", partial(F.leaky_relu, negative_slope=0.25)),
+        function("elu", partial(F.elu, alpha=0.5)),
+        function("celu", partial(F.celu, alpha=2.0)),
+        # torch's float64 gelu of +inf is inf or NaN, by the instruction set.
+        function("gelu", F.gelu, lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, -2, 2),
+        function("gelu, tanh", partial(F.gelu, approximate="tanh"), low=-2, high=2),
+        function("silu", F.silu),
+        function("softplus", partial(F.softplus, beta=0.5, threshold=1.75)),
+        function("logsigmoid", F.logsigmoid),
+        function("hardswish", F.hardswish),
+        function("relu6", F.relu6, high=8),
+        function("softshrink", F.softshrink),
+        function("log2", lambda x: x.log2(), low=2, high=16),
+        function("NumPy's cosh", np.cosh, torch.cosh),
+    ),
+    "layers": (
+        record("linear", _FINITE, _perceptron),
+        record("bilinear", _FINITE, _bilinear),
+        # These outputs have a fixed sum, so without weights of both signs their gradients would cancel.
+        record("softmax", XY3, lambda x, y: (x + y).softmax(-1) * _weights(x, 3)),
+        record("layer_norm", _FINITE, lambda x, y: F.layer_norm(_offset(x, y), (3,), _weights(x, 3), eps=4.0)),
+        record("rms_norm", _FINITE, lambda x, y: F.rms_norm(_offset(x, y), (3,), eps=4.0)),
+        record("glu", (row(width=2), column(width=2)), lambda x, y: F.glu(x + y)),
+        record("variance", XY3, lambda x, y: (x + y).var(-1, keepdim=True), _variance),
+        record("where", (row(), column(), parameter()), lambda x, y, p: torch.where(x < y, x * y, p)),
+    ),
+}
