@@ -80,6 +80,7 @@ def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes
     placer = Placer(limits, reserved, lanes * unroll * group_size, stage, unroll_width, sizes)
     tile, placements = placer.place(program, forced.tile)
 
+    is_straight = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
     default_private_bytes = 2048 if limits.is_gpu or group_size > 1 else 96 * 1024
     return Plan(
         lanes=lanes,
@@ -88,7 +89,7 @@ def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes
         tile=tile,
         unroll_width=unroll_width,
         private_bytes=default_private_bytes if forced.private_bytes is None else forced.private_bytes,
-        column_unroll=4 if limits.is_gpu and statements * unroll <= 200 and not program.scatters else 1,
+        column_unroll=4 if limits.is_gpu and statements * unroll <= 200 and is_straight else 1,
         loop_unroll=4 if limits.is_gpu else 1,
         accumulators=16 if limits.is_gpu or limits.simd_bytes >= 64 else 12,
         outer_tile=outer_tile,

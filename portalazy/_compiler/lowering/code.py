@@ -19,6 +19,7 @@ from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
 from portalazy._compiler.planner import Plan
 
 _ALIGNMENT = 128
+_COSTLY = re.compile(r"\b(?:for|if) \(|\b(?!fma_)\w+_(?:float|double)\w*\(")  # A loop, a branch, or a call but fma.
 
 
 @dataclass(eq=False)
@@ -159,7 +160,7 @@ class Code:
 
     def loop(self, counter: str, count: int | str, body: str) -> str:
         """Left to themselves, drivers unroll whole nests of known length, and take a minute over a small network."""
-        is_small = "for (" not in body and body.count("\n") < 24
+        is_small = body.count("\n") < 24 and not _COSTLY.search(body)
         header = f"for (int {counter} = 0; {counter} < {count}; {counter}++)"
         return f"#pragma unroll {self.plan.loop_unroll if is_small else 1}\n{self.block(header, body)}"
 
