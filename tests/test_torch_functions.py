@@ -203,6 +203,21 @@ def test_layers_and_the_derivatives_of_their_weights():
     assert_same_derivatives(lazy, dense, [*points, *everything.parameters()])
 
 
+@pytest.mark.parametrize("padding", [None, 2, -1])
+def test_embedding_and_the_row_that_it_keeps_still(padding):
+    table, i, j = draw(6, 3).requires_grad_(), torch.arange(5) % 4, torch.arange(7) % 3
+    lazy = F.embedding(Vi(i[:, None]) + Vj(j[:, None]), table, padding)
+    assert_same_derivatives(lazy.sin(), F.embedding(i[:, None] + j, table, padding).sin(), [table])
+
+
+def test_a_tensor_takes_lazy_indices():
+    table, i, j = draw(4, 3, 2), torch.arange(5) % 4, torch.arange(7) % 3
+    I_i, J_j = Vi(i[:, None]), Vj(j[:, None])
+    lazy = torch.cat([table[I_i, J_j], table[I_i, 1, :], nn.Parameter(table[0])[J_j]], -1)
+    dense = torch.broadcast_tensors(table[i[:, None], j], table[i[:, None], 1], table[0][j])
+    assert_same(lazy.sum(dim=1), torch.cat(dense, -1).sum(1))
+
+
 def statistics(h):
     return [
         *(h.mean(-1, keepdim=True), h.sum(-1, keepdim=True), h.var(-1, keepdim=True), h.softmax(-1)),

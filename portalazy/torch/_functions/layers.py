@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from portalazy._compiler import activations, composites, statistics
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._frontend.tables import lookup
 from portalazy.torch._functions.axes import along_vector
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements, in_place
 
@@ -49,8 +50,6 @@ def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Lazy:
 
 @implements(torch.Tensor.__getitem__)
 def index(table: torch.Tensor, key: Any) -> Lazy:
-    from portalazy._frontend.tables import lookup
-
     found: Lazy = lookup(table, *(key if isinstance(key, tuple) else (key,)))
     return found
 
