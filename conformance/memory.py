@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def _lookup(flat: Any, shape: tuple[int, ...], *indices: Any) -> Any:
 
 
 def _at(flat: Tensor, positions: Tensor) -> Tensor:
-    shape = torch.broadcast_shapes(flat.shape[:-1], positions.shape[:-1])
+    shape = np.broadcast_shapes(flat.shape[:-1], positions.shape[:-1])
     return flat.expand(*shape, -1).gather(-1, positions.long().expand(*shape, -1))
 
 

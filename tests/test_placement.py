@@ -57,7 +57,7 @@ def test_a_placement_holds_up_to_the_limit_and_is_refused_beyond(gpu, memory, lo
 def test_a_placed_table(gpu, memory):
     table, labels = torch.randn(50, requires_grad=True), torch.randint(25, (9, 1))
     lazy = Pm(table, placement=memory)[Vi(labels) + Vj(labels)]
-    assert f"in {memory} memory" in next(line for line in str(lazy.explain()).splitlines() if " p0:" in line)
+    assert f"shared, in {memory} memory: {'a table' if memory == 'global' else 'as asked'}" in str(lazy.explain())
     found, expected = lazy.sum(dim=1), table[labels + labels.T].sum(1, keepdim=True)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(result.square().sum(), table) for result in (found, expected)))

@@ -75,3 +75,8 @@ def test_a_pair_of_weight_zero_does_not_hide_the_others():
     result = Vj(values).logsumexp(dim=1, weight=Vj(torch.eye(2)))
     assert result.tolist() == [[500, 1]]
     assert torch.autograd.grad(result[0, 1], values)[0].tolist() == [[0], [1]]
+
+
+def test_a_value_that_is_both_tested_and_used_is_computed_once():
+    wave = (D / 3.0 + 1).sin()
+    assert column_loop((wave > 0) * wave).count("sin_float") == column_loop(wave).count("sin_float")

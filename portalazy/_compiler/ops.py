@@ -154,8 +154,8 @@ OPS: dict[str, Op] = {
     "where": Op(CHOICE, "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
 
     # The compiler's own operations.
-    "exact": Op(NUMERIC, lambda x: x, lambda g, y, x: (g,), 0, _JUMP),
-    "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # No rewrite fuses its operand with its user.
+    "exact": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, _JUMP),
+    "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Its operand has the same bits in any kernel.
     "reciprocal_or_zero": Op(REAL, "{0} == {zero} ? {zero} : {one} / {0}",
                              lambda g, y, x: (neg(mul(mul(g, y), y)),), 14, _EDGE),
     "bitand": Op(NUMERIC, "{0} & {1}"),

@@ -1,8 +1,8 @@
 """Rewrites that hold for any formula: merged scale factors, fused products, exponentials without a clamp.
 
-A rewrite changes rounding, so it applies only where that cannot show (see `Care`). The choice depends on a node and
-on the care that it needs, never on what else is in the Program: a gradient kernel subtracts the forward kernel's
-maximum from a value that it computes again, and the two must agree to the bit.
+A rewrite changes rounding, so it applies only where that cannot show (see `Care`). What lies under a `rounded` node is
+rewritten by itself, whatever else is in the Program: a gradient kernel subtracts the forward kernel's maximum from a
+value that it computes again, and the two must agree to the bit.
 """
 
 import math
@@ -26,6 +26,8 @@ _KEEP_RELATIVE_ERROR = frozenset(
 )
 _KEEP_SIGN = frozenset({"cast", "expand", "extract", "concat", "reduce", "add", "minimum", "maximum", "sqrt", "exact"})
 
+_Rewritten = dict[Node, tuple[Care, Node]]
+
 
 def sign_class(number: float) -> int:
     """All that a kernel may know about a Python number: 1 or -1 for a moderate size, and else 0."""
@@ -42,38 +44,54 @@ def classed_slots(original: Program) -> tuple[int, ...]:
 
 
 def rewritten(original: Program, classes: Mapping[int, int]) -> Program:
-    rewriter = _Rewriter(classes)
-    return program(*(replace(sink, values=tuple(map(rewriter.rewrite, sink.values))) for sink in original.sinks))
+    rewriter, spelled = _Rewriter(classes), _spelled_out(original.values)
+    settled: _Rewritten = {}
+    for node in graph.walk(spelled):
+        if node.op == "rounded":
+            alone = rewriter.rewrite([node.args[0]], {})
+            settled = alone | settled | {node: (Care.EXACT, graph.with_args(node, (alone[node.args[0]][1],)))}
+    done = rewriter.rewrite(spelled, settled)
+    values = (done[root][1] for root in spelled)
+    return program(*(replace(sink, values=tuple(next(values) for _ in sink.values)) for sink in original.sinks))
+
+
+def _spelled_out(roots: list[Node]) -> list[Node]:
+    """The same formulas, in operations that have C."""
+    done: dict[Node, Node] = {}
+
+    def spell(root: Node) -> Node:
+        for node in graph.walk([root], lambda node: node not in done):
+            args = tuple(done[arg] for arg in node.args)
+            done.update(zip(args, args, strict=True))
+            spelling = OPS[node.op].code if node.op in OPS else ""
+            done[node] = graph.with_args(node, args) if isinstance(spelling, str) else spell(spelling(*args))
+        return done[root]
+
+    return list(map(spell, roots))
 
 
 class _Rewriter:
     def __init__(self, classes: Mapping[int, int]) -> None:
         self._classes = classes
-        self._done: dict[tuple[Node, Care], Node] = {}
         self._signs: dict[Node, int] = {}
         self._exponents: dict[Node, float] = {}
 
-    def rewrite(self, root: Node) -> Node:
-        stack = [(root, Care.LOOSE)]
-        while stack:
-            node, care = task = stack[-1]
-            if task in self._done:
-                stack.pop()
+    def rewrite(self, roots: list[Node], settled: _Rewritten) -> _Rewritten:
+        """Each node once, with the most care that any of its users needs. `settled` ones serve where they have it."""
+        done: _Rewritten = {}
+        needed, operand_cares = dict.fromkeys(roots, Care.LOOSE), {}
+        for node in reversed(graph.walk(roots)):
+            if node not in needed:
                 continue
-            spelling = OPS[node.op].code if node.op in OPS else ""
-            cares = self._operand_cares(node, care)
-            if isinstance(spelling, str):
-                needs = list(zip(node.args, cares, strict=True))
-            else:
-                needs = [(spelling(*node.args), max(cares))]
-            missing = [need for need in needs if need not in self._done]
-            if missing:
-                stack += missing
+            if node in settled and settled[node][0] >= needed[node]:
+                done[node] = settled[node]
                 continue
-            done = tuple(self._done[need] for need in needs)
-            is_primitive = isinstance(spelling, str)
-            self._done[task] = self._improve(graph.with_args(node, done), cares) if is_primitive else done[0]
-        return self._done[root, Care.LOOSE]
+            operand_cares[node] = self._operand_cares(node, needed[node])
+            for arg, care in zip(node.args, operand_cares[node], strict=True):
+                needed[arg] = max(care, needed.get(arg, care))
+        for node, cares in reversed(operand_cares.items()):
+            done[node] = needed[node], self._improve(graph.with_args(node, tuple(done[arg][1] for arg in node.args)), cares)
+        return done
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:
         if node.op == "check" or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
@@ -86,6 +104,8 @@ class _Rewriter:
         return node.op in _KEEP_RELATIVE_ERROR or node.op == "exp2" or self._sign(node) != 0
 
     def _improve(self, node: Node, cares: list[Care]) -> Node:
+        if node.op == "exact":
+            return node.args[0]
         if node.op == "exp2" and self._sign(node.args[0]) < 0:
             return apply("exp2_nonpositive", *node.args)
         if Care.EXACT in cares or not node.dtype.is_float or node.axes == UNIFORM:

@@ -27,11 +27,11 @@ from portalazy._runtime.runner import run
 
 
 def _log_sum_exp(count: int, value: Node, *weights: Node) -> Fold:
-    return Fold(LogSumExp(), (expand(value, common_width(value, *weights)), *weights))
+    return Fold(LogSumExp(), (apply("rounded", expand(value, common_width(value, *weights))), *weights))
 
 
 def _softmax_average(count: int, value: Node, weight: Node) -> Fold:
-    return Fold(SoftmaxAverage(), (value, expand(weight, common_width(value, weight))))
+    return Fold(SoftmaxAverage(), (apply("rounded", value), expand(weight, common_width(value, weight))))
 
 
 def _selection(largest: bool = False, nan_wins: bool = True) -> Callable[[int, Node], Fold]:

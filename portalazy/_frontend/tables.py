@@ -92,7 +92,7 @@ def _index(lazy: Symbolic, index: Any, size: int) -> Formula:
     if size == 0:
         raise IndexError("Every index is out of range for an axis of size 0.")
     if not isinstance(index, Symbolic):
-        if isinstance(index, bool | np.bool_) or getattr(index, "shape", ()) or index is None:
+        if isinstance(index, bool | np.bool_) or np.shape(index) != () or index is None:
             raise TypeError(
                 f"Beside a lazy index, an index must be lazy, an int or a slice, not {type(index).__name__}. "
                 "Wrap an array of indices as Vi(I[:, None]) or Vj(J[:, None])."

@@ -22,4 +22,6 @@ def untraced(function: _Function) -> _Function:
             disabled.append(torch.compiler.disable(function))  # type: ignore[no-untyped-call]
         return disabled[0](*arguments, **options)
 
+    # Dynamo counts recompiles by code object, and would soon warn if every wrapper shared this one.
+    call.__code__ = call.__code__.replace(co_name=f"untraced_{function.__name__}")  # type: ignore[attr-defined]
     return cast(_Function, call)

@@ -3,7 +3,8 @@
 The shift follows the running maximum lazily: it moves only when a value passes it by more than `_SLACK`. That is a
 rare branch, and leaves one exponential for each pair. It is -inf before the first column and finite after it.
 
-The shift is a constant to differentiation, which is sound because no result depends on its choice.
+The value is a `rounded` node, since gradients need it to the bit. The shift is a constant to differentiation,
+which is sound because no result depends on its choice.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import numpy as np
 from portalazy._compiler.graph import Node
 from portalazy._compiler.monoids.base import Field, Monoid
 from portalazy._compiler.monoids.summation import close_sum, start_sum, sum_over_parts
-from portalazy._compiler.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
+from portalazy._compiler.ops import add, both, div, eq, exp, lt, mul, sub, where
 from portalazy._compiler.vectors import reduce
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class LogSumExp(_ShiftedSums):
         value, *weights = fold.values
         to_total = [div(given["logsumexp"], results["total"])] if "logsumexp" in given else []
         to_total += [given["total"]] if "total" in given else []
-        gap = _gap(value, results)
+        gap = sub(value, results["shift"])
         if not weights:
             return [(value, mul(_added(to_total), exp(gap)))]
         (weight,) = weights
@@ -177,7 +178,7 @@ class SoftmaxAverage(_ShiftedSums):
 
     def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
         value, weight = fold.values
-        term = exp(_gap(value, results))
+        term = exp(sub(value, results["shift"]))
         to_term = [given["total"]] if "total" in given else []
         seeds = []
         if "average" in given:
@@ -186,10 +187,6 @@ class SoftmaxAverage(_ShiftedSums):
             to_term.append(reduce(pull) if value.width == 1 else pull)
             seeds.append((weight, mul(scaled, term)))
         return [(value, mul(_added(to_term), term)), *seeds]
-
-
-def _gap(value: Node, results: Mapping[str, Node]) -> Node:
-    return sub(apply("rounded", value), results["shift"])
 
 
 def _added(terms: list[Node]) -> Node:
