@@ -65,6 +65,9 @@ def toolchain(processor: str = "native") -> Toolchain:
     command = _zig("clang", *aim, "-###", "-x", "c", "-c", "-")
     name = re.search(r'"-target-cpu" "([^"]+)"', command)
     features = frozenset(re.findall(r'"-target-feature" "\+([^"]+)"', command))
+    # A named processor implies features that the command does not list.
+    macros = _zig("clang", *aim, "-dM", "-E", "-x", "c", "-")
+    features |= {feature for feature in ("sse2", "avx2", "avx512dq") if f"__{feature.upper()}__" in macros}
     if "avx512dq" in features:
         aim += ("-mprefer-vector-width=512",)
     return Toolchain(" ".join(report.splitlines()[:2]), aim, name[1] if name else processor, features)

@@ -26,6 +26,11 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 #define ITEM_ID 0
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
+% for T in ("float", "double") * (lanes > 1):
+typedef ${T}${lanes} unaligned_${T} __attribute__((aligned(4)));
+INLINE __attribute__((overloadable)) ${T}${lanes} vload${lanes}(i64 k, GLOBAL ${T}* p) { return ((GLOBAL unaligned_${T}*)p)[k]; }
+INLINE __attribute__((overloadable)) void vstore${lanes}(${T}${lanes} x, i64 k, GLOBAL ${T}* p) { ((GLOBAL unaligned_${T}*)p)[k] = x; }
+% endfor
 </%def>
 
 ## Not inlined, so that no arithmetic moves across the change of floating-point mode in its caller.

@@ -62,13 +62,13 @@ def test_a_flat_formula_has_zero_gradient():
     assert_close(torch.autograd.grad(Vi(x).sign().sum(dim=0).sum(), x)[0], torch.zeros_like(x))
 
 
-def test_backward_is_two_passes_and_only_what_is_needed(spy):
+def test_backward_is_one_pass_or_two(spy):
     x, y, weights = points(4, 2), points(5, 2), [points(1) for _ in range(3)]
     result = (Vi(x).sqdist(Vj(y)) * weights[0] + weights[1]).sin() * weights[2]
     result.sum(dim=1).sum().backward()
-    assert len(spy.sources) == 3
-    Vi(x.detach()).sqdist(Vj(y) * weights[0]).sum(dim=1).sum().backward()
-    assert len(spy.sources) == 5
+    assert len(spy.sources) == 1 + 1
+    Vi(points(4, 40)).sqdist(Vj(points(5, 40)) * weights[0]).sum(dim=1).sum().backward()
+    assert len(spy.sources) == 2 + 1 + 2
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

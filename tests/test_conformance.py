@@ -74,7 +74,9 @@ def pocl(missing):
 def haswell():
     if platform.machine() not in ("x86_64", "AMD64") or backend("cpu").limits.simd_bytes < 32:
         pytest.skip("this processor cannot run AVX2")
-    return CpuBackend("haswell")
+    device = CpuBackend("haswell")
+    assert device.limits.simd_bytes == 32
+    return device
 
 
 # Each device gets its own cover, so together they reach more combinations than any one does.

@@ -1,12 +1,11 @@
-"""Reverse-mode differentiation. The derivative of a Program is at most two Programs."""
+"""Reverse-mode differentiation. The derivative of a Program is a Program."""
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import cache
 
 from portalazy._compiler import graph
-from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.ops import OPS, add
 from portalazy._compiler.program import Fold, Program, Scatter, Sink, is_outer_product, program
@@ -50,42 +49,24 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
     return {node: expand(adjoint, node.width) for node, adjoint in found.items() if node.op in ("input", "gather")}
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One traversal of the pairs. Each of its results adds to the gradient of one slot."""
-
-    program: Program
-    transposed: bool
-    slots: tuple[int, ...]
-
-
 @cache
-def backward(forward: Program, slot_count: int, wanted: frozenset[int], seeded: tuple[bool, ...]) -> tuple[Pass, ...]:
-    """The passes that give the gradients of the `wanted` slots, when the `seeded` results have adjoints.
+def backward(
+    forward: Program, slot_count: int, wanted: frozenset[int], seeded: tuple[bool, ...]
+) -> tuple[Program, tuple[int, ...]]:
+    """The gradients of the `wanted` slots when the `seeded` results have adjoints, and the slot that each adds to.
 
-    They read the forward Program's `slot_count` slots, then one slot for each of its results, then one for each
-    result's adjoint.
+    The Program reads the forward one's `slot_count` slots, then one slot for each of its results, then one for each
+    result's adjoint. How an input is read decides its sink: a sum keeps the input's own axis, and a table scatters.
     """
-    sinks: dict[int, list[tuple[int, Sink]]] = {ROW: [], COLUMN: [], UNIFORM: []}
-    scatters: list[tuple[int, Sink]] = []
+    folds: list[tuple[Sink, int]] = []
+    scatters: list[tuple[Sink, int]] = []
     for node, adjoint in adjoints(_seeds(forward, slot_count, seeded), wanted).items():
         if node.op == "gather":
-            scatters.append((node.args[0].attr.slot, Scatter((node, adjoint))))
-        elif node.axes == UNIFORM:
-            sinks[UNIFORM] += [(node.attr.slot, Fold(Sum(), (term,), False)) for term in _outer_products_apart(adjoint)]
+            scatters.append((Scatter((node, adjoint)), node.args[0].attr.slot))
         else:
-            sinks[node.axes].append((node.attr.slot, Fold(Sum(), (adjoint,))))
-    # The gradients of parameters and tables sum over every pair, so they ride along with whichever pass there is.
-    sinks[COLUMN if sinks[COLUMN] and not sinks[ROW] else ROW] += sinks[UNIFORM] + scatters
-
-    passes = []
-    for axes in (ROW, COLUMN):
-        if sinks[axes]:
-            slots, built = zip(*sinks[axes], strict=True)
-            if axes == COLUMN:
-                built = tuple(replace(sink, values=graph.transposed(sink.values)) for sink in built)
-            passes.append(Pass(program(*built), axes == COLUMN, slots))
-    return tuple(passes)
+            terms = _outer_products_apart(adjoint) if node.axes == UNIFORM else [adjoint]
+            folds += [(Fold(Sum(), (term,), node.axes), node.attr.slot) for term in terms]
+    return program(*(sink for sink, _ in folds + scatters)), tuple(slot for _, slot in folds + scatters)
 
 
 def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[tuple[Node, Node]]:
@@ -95,7 +76,7 @@ def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[
         results: dict[str, Node] = {}
         given: dict[str, Node] = {}
         for field in fold.results:
-            layout = (field.dtype.label, field.slots * fold.channels, ROW if fold.keeps_rows else UNIFORM)
+            layout = (field.dtype.label, field.slots * fold.channels, fold.keeps)
             results[field.name] = graph.array_input(slot_count + number, *layout)
             if seeded[number]:
                 given[field.name] = graph.array_input(slot_count + len(seeded) + number, *layout)

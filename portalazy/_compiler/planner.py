@@ -1,11 +1,12 @@
 """How a Program runs on a device. Pure functions: the Plan fixes the kernel, the Schedule one call's grid."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from portalazy._compiler.graph import PAIR, ROW, Node
+from portalazy._compiler.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.ops import OPS
 from portalazy._compiler.placement import Placement, Placer
 from portalazy._compiler.program import Program, cost
@@ -65,11 +66,19 @@ def has_few_rows(batch: int, rows: int, columns: int) -> bool:
     return rows <= 32 and batch * columns >= 2**18
 
 
+def _group_size(limits: Limits, forced: Forced, few_rows: bool) -> int:
+    preferred = 1 if not limits.is_gpu else 32 if few_rows else _GPU_GROUP_SIZE
+    return min(forced.group_size or preferred, limits.max_group_size)
+
+
+def can_keep_columns(limits: Limits, forced: Forced) -> bool:
+    return not limits.is_gpu and _group_size(limits, forced, False) == 1
+
+
 def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes: Mapping[int, int]) -> Plan:
     unroll_width = forced.unroll_width or _UNROLL_WIDTH
     lanes = forced.lanes or max(1, min(16, limits.simd_bytes // (8 if program.uses_float64 else 4)))
-    group_size = forced.group_size or (1 if not limits.is_gpu else 32 if few_rows else _GPU_GROUP_SIZE)
-    group_size = min(group_size, limits.max_group_size)
+    group_size = _group_size(limits, forced, few_rows)
     statements = sum(_statements(node, unroll_width) for node in program.nodes)
     unroll = forced.unroll or (1 if few_rows else _unroll(program, limits, unroll_width, statements))
 
@@ -78,7 +87,7 @@ def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes
     reserved = outer_bytes + (12 * group_size + 32 if program.has_totals else 0)
     stage = limits.is_gpu if forced.stage is None else forced.stage
     placer = Placer(limits, reserved, lanes * unroll * group_size, stage, unroll_width, sizes)
-    tile, placements = placer.place(program, forced.tile)
+    tile, placements = placer.place(program, forced.tile or _tile_for_column_sums(program))
 
     is_straight = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
     default_private_bytes = 2048 if limits.is_gpu or group_size > 1 else 96 * 1024
@@ -96,6 +105,11 @@ def plan(program: Program, limits: Limits, forced: Forced, few_rows: bool, sizes
         shelves=not limits.is_gpu and limits.float64 and group_size == 1,
         placements=placements,
     )
+
+
+def _tile_for_column_sums(program: Program) -> int | None:
+    """Each value of each column leaves a vector until the tile ends, and those should stay in the first cache."""
+    return None if not program.column_bytes else 64 if program.column_bytes <= 16 else 32
 
 
 def _statements(node: Node, unroll_width: int) -> int:
@@ -116,11 +130,12 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     if statements > 600:
         return 1  # A long formula has parallelism of its own, and compile time counts.
     widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
-    widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in program.folds for field in fold.state]
+    folds = [fold for fold in program.folds if fold.keeps != COLUMN]
+    widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in folds for field in fold.state]
     if limits.is_gpu:
         return 4 if sum(widths) <= 12 else 2 if sum(widths) <= 32 else 1
     live = sum(width for width in widths if width <= unroll_width)
-    return 4 if limits.simd_bytes >= 64 and live <= 10 and statements <= 300 else 2
+    return 4 if live <= 10 and statements <= 300 else 2
 
 
 def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int, int]:
@@ -141,7 +156,16 @@ def schedule(
     # Enough groups that the last ones to finish leave little of the device idle.
     enough = limits.compute_units * (16 if limits.is_gpu else 8) if limits.compute_units > 1 else 1
     affordable = min(_PARTIAL_SUM_BYTES, limits.max_allocation)
-    strips = max(1, -(-rows // plan.rows_per_group))
+    strips = row_tiles = max(1, -(-rows // plan.rows_per_group))
+    if program.column_bytes:
+        # Each strip has partial sums for every column, and each split for every row: this makes the fewest of both.
+        balanced = math.isqrt(enough * rows // max(1, batch * columns))
+        most = min(balanced, -(-enough // batch), affordable // max(1, 2 * batch * columns * program.column_bytes))
+        strips = min(strips, forced.strips or max(1, most))
+    if program.tables and plan.shelves and not limits.workers:
+        # A group that takes many tiles of rows finds its shelf in cache.
+        strips = min(strips, forced.strips or -(-4 * limits.compute_units // batch))
+        enough //= 2
     if program.has_totals:
         # Each group writes a partial sum of every parameter, so their number must not grow with the rows.
         most = max(1, min(4 * enough, affordable // program.total_bytes))
@@ -149,7 +173,7 @@ def schedule(
 
     splits = forced.splits or enough // (batch * strips)
     if splits > 1 and not forced.splits:
-        worthwhile = int(columns * program.pair_cost * plan.rows_per_group / _LEAST_GROUP_WORK)
+        worthwhile = int(columns * program.pair_cost * plan.rows_per_group * (row_tiles // strips) / _LEAST_GROUP_WORK)
         shortest = max((fold.monoid.shortest_split for fold in program.folds), default=plan.tile)
         splits = min(splits, worthwhile, columns // shortest, affordable // max(1, batch * rows * program.row_bytes))
     tiles = max(1, -(-columns // (max(1, splits) * plan.tile)))

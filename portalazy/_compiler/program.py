@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import COLUMN, NUMBER, ROW, Node
+from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.monoids.base import Field, Monoid
 from portalazy._compiler.ops import OPS
 
@@ -18,7 +18,7 @@ class Fold:
 
     monoid: Monoid
     values: tuple[Node, ...]
-    keeps_rows: bool = True  # Only a sum can also run over the rows, as a parameter's gradient does.
+    keeps: int = ROW  # Only a sum can keep the COLUMN, or be UNIFORM as a parameter's gradient is.
 
     @property
     def channels(self) -> int:
@@ -30,7 +30,7 @@ class Fold:
 
     @property
     def sums_outer_products(self) -> bool:
-        return not self.keeps_rows and is_outer_product(self.values[0])
+        return self.keeps == UNIFORM and is_outer_product(self.values[0])
 
     @cached_property
     def state(self) -> tuple[Field, ...]:
@@ -114,18 +114,23 @@ class Program:
 
     @cached_property
     def has_totals(self) -> bool:
-        return not all(fold.keeps_rows for fold in self.folds)
+        return any(fold.keeps == UNIFORM for fold in self.folds)
+
+    @cached_property
+    def column_bytes(self) -> int:
+        """The size of one column's results."""
+        return sum(fold.channels * fold.dtype.size for fold in self.folds if fold.keeps == COLUMN)
 
     @cached_property
     def row_bytes(self) -> int:
         """The size of one row's results."""
-        folds = [fold for fold in self.folds if fold.keeps_rows]
+        folds = [fold for fold in self.folds if fold.keeps == ROW]
         return sum(field.slots * fold.channels * field.dtype.size for fold in folds for field in fold.results)
 
     @cached_property
     def total_bytes(self) -> int:
         """The size of the sums over all pairs."""
-        return sum(fold.channels * fold.dtype.size for fold in self.folds if not fold.keeps_rows)
+        return sum(fold.channels * fold.dtype.size for fold in self.folds if fold.keeps == UNIFORM)
 
     @cached_property
     def row_cost(self) -> int:

@@ -90,7 +90,10 @@ class _Rewriter:
             for arg, care in zip(node.args, operand_cares[node], strict=True):
                 needed[arg] = max(care, needed.get(arg, care))
         for node, cares in reversed(operand_cares.items()):
-            done[node] = needed[node], self._improve(graph.with_args(node, tuple(done[arg][1] for arg in node.args)), cares)
+            done[node] = (
+                needed[node],
+                self._improve(graph.with_args(node, tuple(done[arg][1] for arg in node.args)), cares),
+            )
         return done
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:

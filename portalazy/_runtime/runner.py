@@ -8,15 +8,16 @@ import numpy as np
 
 from portalazy._compiler import planner
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import NUMBER, Node
+from portalazy._compiler.graph import COLUMN, NUMBER, ROW, Node
 from portalazy._compiler.lowering.sinks import Bundle
 from portalazy._compiler.lowering.tables import REPORT_WORDS
 from portalazy._compiler.monoids.base import Field
+from portalazy._compiler.passes import passes
 from portalazy._compiler.planner import Schedule
 from portalazy._runtime import index_errors
 from portalazy._runtime.call import Call
 from portalazy._runtime.executable import Executable, Generated, executable
-from portalazy._runtime.preparation import prepare
+from portalazy._runtime.preparation import Prepared, prepare
 from portalazy.backends.interface import Buffer, Queue
 
 _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
@@ -24,8 +25,22 @@ _MERGE_COST = 100  # A merge is scalar code, so each entry costs what many vecto
 
 
 def run(call: Call, values: Sequence[Any]) -> list[Any]:
-    """The Program's results: a fold's are (*batch, rows, width), and a scatter's has the shape of its table."""
-    backend, known, batch_sizes, arrays, work = prepare(call, values)
+    """The Program's results: a fold's are (*batch, points, width), and a scatter's has the shape of its table."""
+    prepared = prepare(call, values)
+    backend = prepared.backend
+    split = call.program.column_bytes and passes(call.program, planner.can_keep_columns(backend.limits, backend.forced))
+    if not split:
+        return _traverse(call, values, prepared)
+    results: dict[int, Any] = {}
+    for program, transposed, sinks in split:
+        rows, columns = (call.columns, call.rows) if transposed else (call.rows, call.columns)
+        each = call._replace(program=program, rows=rows, columns=columns, named=backend)
+        results.update(zip(sinks, _traverse(each, values, prepare(each, values)), strict=True))
+    return [results[sink] for sink in range(len(results))]
+
+
+def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    backend, known, batch_sizes, arrays, work = prepared
     program = call.program
     compiled = executable(program, known, backend)
     plan, lowered, packs = compiled.generated
@@ -94,8 +109,10 @@ class _Launcher:
         self._queue, self._call, self._compiled, self._grid = queue, call, compiled, grid
 
     def _rows_and_parts(self, bundle: Bundle) -> tuple[int, int]:
-        grid = self._grid
-        return (self._call.rows, grid.splits) if bundle.fold.keeps_rows else (1, grid.splits * grid.strips)
+        call, grid = self._call, self._grid
+        if bundle.fold.keeps == COLUMN:
+            return call.columns, 2 * grid.strips
+        return (call.rows, grid.splits) if bundle.fold.keeps == ROW else (1, grid.splits * grid.strips)
 
     def _allocate(self, bundle: Bundle, fields: Sequence[Field], rows: int) -> list[Buffer]:
         allocate, batch = self._queue.allocate, self._call.batch

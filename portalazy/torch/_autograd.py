@@ -1,4 +1,4 @@
-"""Programs under torch's autograd. The backward pass is made of Programs too, so every order works."""
+"""Programs under torch's autograd. The backward pass is a Program too, so every order works."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from portalazy._compiler import autodiff
-from portalazy._runtime.call import Call
+from portalazy._runtime.call import Call, Number
 from portalazy._runtime.runner import run
 from portalazy.torch._dynamo import untraced
 
@@ -60,19 +60,16 @@ class _Fold(torch.autograd.Function):
                 values[slot] = number
         wanted = frozenset(slot for slot, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
 
+        derivative, slots = autodiff.backward(call.program, count, wanted, tuple(seed is not None for seed in adjoints))
+        # Tensors that it does not read must not tie it to their history.
+        read = set(derivative.array_slots)
+        passed = [value if slot in read or isinstance(value, Number) else None for slot, value in enumerate(values)]
+        results = fold(call._replace(program=derivative, is_users=False), passed) if slots else ()
+
         gradients: dict[int, torch.Tensor] = {}
-        for each in autodiff.backward(call.program, count, wanted, tuple(seed is not None for seed in adjoints)):
-            rows, columns = (call.columns, call.rows) if each.transposed else (call.rows, call.columns)
-            read = set(each.program.array_slots)
-            # Tensors that a pass does not read must not tie it to their history.
-            passed = [
-                None if isinstance(value, torch.Tensor) and slot not in read else value
-                for slot, value in enumerate(values)
-            ]
-            results = fold(call._replace(program=each.program, rows=rows, columns=columns, is_users=False), passed)
-            for slot, result in zip(each.slots, results, strict=True):
-                result = result.sum_to_size(values[slot].shape)
-                gradients[slot] = gradients[slot] + result if slot in gradients else result
+        for slot, result in zip(slots, results, strict=True):
+            result = result.sum_to_size(values[slot].shape)
+            gradients[slot] = gradients[slot] + result if slot in gradients else result
         # As in torch, a formula that is flat in an input gives it zeros, and not nothing.
         zeros = {slot: torch.zeros_like(values[slot]) for slot in wanted - gradients.keys()}
         return None, *((gradients | zeros).get(slot) for slot in range(count))

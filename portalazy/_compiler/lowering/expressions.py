@@ -10,7 +10,7 @@ from collections.abc import Generator
 from typing import Any, TypeVar
 
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import ROW, Node
+from portalazy._compiler.graph import ROW, Node, constant
 from portalazy._compiler.lowering.arguments import Inputs
 from portalazy._compiler.lowering.code import Code, Index, LoopIndex, Reader, added, scaled, stage_of
 from portalazy._compiler.lowering.products import TiledProduct
@@ -60,12 +60,15 @@ class Expressions:
 
     def plus(self, total: str, node: Node, index: Index, varying: bool) -> Step[str]:
         """`total + node[index]`, as one instruction if the node is a product."""
+        sign = "+"
+        if node.op == "mul" and node.args[1] is constant(-1, node.dtype):
+            node, sign = node.args[0], "-"
         if node.op in ("mul", "square") and varies(node) == varying and not self._is_kept(node, index):
             left = yield self.operand(node.args[0], index, varying)
             right = yield self.operand(node.args[-1], index, varying)
-            return self._spell("fma", node.dtype, varying, left, right, total)
+            return self._spell("fma", node.dtype, varying, left if sign == "+" else f"-{left}", right, total)
         term = yield self.operand(node, index, varying)
-        return f"{total} + {term}"
+        return f"{total} {sign} {term}"
 
     def _element(self, node: Node, index: Index) -> Step[str]:
         code = self._code

@@ -8,6 +8,7 @@ from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
 from portalazy._compiler.lowering import mathlib, outer_sums
 from portalazy._compiler.lowering.arguments import Inputs, Parameter, input_name, pointer_parameter, size_parameter
 from portalazy._compiler.lowering.code import Code
+from portalazy._compiler.lowering.column_sums import ColumnSumWriter
 from portalazy._compiler.lowering.expressions import Expressions
 from portalazy._compiler.lowering.scatters import ScatterWriter
 from portalazy._compiler.lowering.shelves import Shelf
@@ -65,8 +66,8 @@ def lower(
         kernels.append((entry, render("scatter", "clear", signature=signature, plan=plan, run_length=run_length)))
 
     entries = tuple(entry for entry, _ in kernels)
-    stored = sorted({field.dtype for fold in program.folds if fold.keeps_rows for field in fold.state})
-    totals = sorted({fold.dtype for fold in program.folds if not fold.keeps_rows})
+    stored = sorted({field.dtype for fold in program.folds if fold.keeps == ROW for field in fold.state})
+    totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
     scattered = sorted({scatter.values[0].dtype for scatter in program.scatters})
     # A driver's vector functions are slower than ours, and PoCL's sine is wrong beside a huge lane.
     software = dialect == "cpu" or (dialect == "opencl" and (plan.lanes > 1 or not is_gpu))
@@ -109,7 +110,8 @@ def _fold_kernel(
         parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
         for position, member in enumerate(bundle.members):
             output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels)
-            writers.append(outer_sums.writer_for(FoldSite(program.folds[member], code, expressions), output))
+            make = ColumnSumWriter if bundle.fold.keeps == COLUMN else outer_sums.writer_for
+            writers.append(make(FoldSite(program.folds[member], code, expressions), output))
     for number, scatter in enumerate(program.scatters):
         for name in (f"table{number}_sum", f"table{number}_carry"):
             parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
@@ -124,7 +126,7 @@ def _fold_kernel(
     stores = [writer.store() for writer in writers]
 
     if plan.group_size > 1:
-        for dtype in sorted({fold.dtype for fold in program.folds if not fold.keeps_rows}):
+        for dtype in sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM}):
             code.local_arrays[f"shared_{dtype.label}"] = (dtype.c_name(), plan.group_size)
     if tables.checks:
         parameters.append(Parameter("GLOBAL i64* reports", "P"))

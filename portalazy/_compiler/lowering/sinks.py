@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import NamedTuple
 
+from portalazy._compiler.graph import COLUMN, ROW
 from portalazy._compiler.lowering.sites import FoldSite
 from portalazy._compiler.monoids.base import Field
 from portalazy._compiler.program import Fold, Program
@@ -48,8 +49,8 @@ def bundles(program: Program) -> list[Bundle]:
     """Only sums come in such numbers that a buffer for each would use up the kernel's arguments."""
     together = defaultdict(list)
     for number, fold in enumerate(program.folds):
-        shares = len(program.folds) > _MOST_SEPARATE_FOLDS
-        together[(fold.dtype, fold.keeps_rows) if shares else number].append(number)
+        shares = len(program.folds) > _MOST_SEPARATE_FOLDS and fold.keeps != COLUMN
+        together[(fold.dtype, fold.keeps) if shares else number].append(number)
     found = []
     for members in together.values():
         widths = tuple(program.folds[number].channels for number in members)
@@ -75,7 +76,7 @@ class FoldWriter(Writer):
         self.code, self.fold = site.code, site.fold
 
     def opening(self) -> str:
-        if self.fold.keeps_rows:
+        if self.fold.keeps == ROW:
             return ""
         clear = self.code.repeat(self.fold.channels, lambda k: f"{self.output.total(k)} = 0;", unroll=False)
         return self.code.block("if (ITEM_ID == 0)", clear)
@@ -106,4 +107,4 @@ class FoldWriter(Writer):
             names = {"dtype": field.dtype, "terms": terms, "group_size": code.plan.group_size}
             return render("fold", "total", target=self.output.total(k), **names).strip()
 
-        return code.repeat(field.slots * fold.channels, by_row if fold.keeps_rows else over_rows)
+        return code.repeat(field.slots * fold.channels, by_row if fold.keeps == ROW else over_rows)

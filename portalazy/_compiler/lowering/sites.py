@@ -75,8 +75,8 @@ class FoldSite(_Site):
         """The whole of a vector, for code that indexes it in loops of its own."""
         return run(self._expressions.array(node, varying=True))
 
-    def accumulate(self, total: str, node: Node, index: Index) -> None:
-        self.emit(f"{total} = {run(self._expressions.plus(total, node, index, varying=True))};", index)
+    def plus(self, total: str, node: Node, index: Index) -> str:
+        return run(self._expressions.plus(total, node, index, varying=True))
 
     def any(self, comparison: str, across_unroll: bool = False) -> str:
         """Whether a comparison holds in any lane: of one vector of rows, or of all the work-item's."""

@@ -25,7 +25,8 @@ class Sum(Monoid):
     def lift(self, site: FoldSite) -> None:
         (value,) = site.fold.values
         for channel in site.over(value.width):
-            site.accumulate(site.at("sum_tile", channel), value, channel)
+            total = site.at("sum_tile", channel)
+            site.emit(f"{total} = {site.plus(total, value, channel)};", channel)
 
     def close_tile(self, site: FoldSite) -> str:
         return close_sum(site, "sum")

@@ -1,0 +1,58 @@
+## Pieces of a sum that keeps the columns; see lowering/column_sums.py.
+<%! from textwrap import indent %>\
+<%def name="opening(site, width, name, vectors, length)">
+<% T = site.fold.dtype.c_name() %>\
+GLOBAL ${T}* ${name}_running = ${name} + (part / splits * strips + strip) * 2 * columns * ${width};
+GLOBAL ${T}* ${name}_pending = ${name}_running + columns * ${width};
+for (i64 k = first_column * ${width}; k < end_column * ${width}; k++)
+    ${name}_running[k] = ${name}_pending[k] = 0;
+#pragma unroll 1
+for (int k = 0; k < ${length}; k++)
+    ${vectors("k")} = ${site.literal(0)};
+</%def>
+
+## Each round adds neighbouring lanes of two vectors into one, until lane l holds the sum of vector l.
+<%def name="close_tile(site, width, name, vectors, carry)">
+<% lanes, kind, T = site.code.plan.lanes, site.type, site.fold.dtype.c_name(); rounds = lanes.bit_length() - 1 %>\
+#pragma unroll 1
+for (int k = 0; k < tile_length * ${width}; k += ${lanes}) {
+% for lane in range(lanes):
+    const ${kind} r0_${lane} = ${vectors("k + %d" % lane)};
+% endfor
+% for round in range(rounds):
+% for pair in range(lanes >> round + 1):
+<% a, b = "r%d_%d" % (round, 2 * pair), "r%d_%d" % (round, 2 * pair + 1) %>\
+    const ${kind} r${round + 1}_${pair} = (${kind})(${a}.even, ${b}.even) + (${kind})(${a}.odd, ${b}.odd);
+% endfor
+% endfor
+    GLOBAL ${T}* sums = ${name}_running + tile_start * ${width} + k;
+    GLOBAL ${T}* rests = ${name}_pending + tile_start * ${width} + k;
+% if lanes == 1:
+    ${T} running = *sums, pending = *rests + r0_0;
+${indent(carry, "    ")}
+    *sums = running;
+    *rests = pending;
+% else:
+    if (k + ${lanes} <= tile_length * ${width}) {
+        ${kind} running = vload${lanes}(0, sums), pending = vload${lanes}(0, rests) + r${rounds}_0;
+${indent(carry, "        ")}
+        vstore${lanes}(running, 0, sums);
+        vstore${lanes}(pending, 0, rests);
+        continue;
+    }
+    union { ${kind} all; ${T} lane[${lanes}]; } first = {r${rounds}_0}, second = first;
+    for (int l = 0; k + l < tile_length * ${width}; l++) {
+        first.lane[l] = sums[l];
+        second.lane[l] += rests[l];
+    }
+    ${kind} running = first.all, pending = second.all;
+${indent(carry, "    ")}
+    first.all = running;
+    second.all = pending;
+    for (int l = 0; k + l < tile_length * ${width}; l++) {
+        sums[l] = first.lane[l];
+        rests[l] = second.lane[l];
+    }
+% endif
+}
+</%def>
