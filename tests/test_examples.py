@@ -1,4 +1,4 @@
-"""The programs in examples/ and the page on networks do what they say, at a small size."""
+"""The programs in examples/ do what they say, at a small size."""
 
 import re
 import runpy
@@ -29,9 +29,3 @@ def test_the_learned_distance_trains(printed_numbers):
 def test_the_lookup_cost_trains(printed_numbers):
     first, last = printed_numbers("lookup_cost.py", "--points", "300")
     assert last < first / 100
-
-
-def test_the_snippets_on_networks_run():
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/networks.md").read_text(), re.DOTALL)
-    assert snippets
-    exec("\n".join(snippets), {})

@@ -84,6 +84,7 @@ def test_a_layer_of_one_point_runs_once_per_point():
     expected = (left(x) @ right(y).T).sin()
     inputs = [x, y, *left.parameters(), *right.parameters()]
     assert_same(lazy.sum(dim=1), expected.sum(1, keepdim=True), inputs, order=2)
+    assert_same(lazy.dense(), expected, inputs)
     assert_same(lazy.Kmin(2, dim=0), expected.topk(2, 0, largest=False).values.T, inputs)
 
 

@@ -138,3 +138,10 @@ if not child:
 raise SystemExit(os.waitpid(child, 0)[1])
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_long_vectors_are_summed_in_blocks():
+    """Equal terms are the worst case: every addition to a running sum rounds the same way."""
+    tenths = Vi(torch.full((2, 50_000), 0.1)) * Vj(torch.ones(2, 1))
+    found = tenths.sum(-1).concat(tenths.vecmatmult(torch.ones(100_000))).dense()
+    assert_close(found, torch.full((2, 2, 3), 5000.0), rtol=1e-5, atol=0)

@@ -13,6 +13,7 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.hoisting import hoist
 from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.ops import apply, eq, where
 from portalazy._compiler.program import Fold, Program, program
@@ -29,12 +30,16 @@ def dense(library: Library, formula: Formula) -> Any:
     node, frame = formula.node, formula.frame
     rows, columns = frame.sizes
     dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
-    built, leaves = _evaluation(promote(node, dtype), UNIFORM, False)
-    values = _laid_out(
-        leaves, formula.values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
+    whole = program(Fold(Sum(), (promote(node, dtype),)))
+    call = Call(whole, frame.batch, rows, columns, frame.memory or library.default_memory(), devices.selected())
+    call, values = after_hoisting(call, formula.values, library.fold)
+    built, leaves = _evaluation(call.program.values[0], UNIFORM, False)
+    laid_out = _laid_out(
+        leaves, values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
     )
-    call = Call(built, (*frame.batch, rows), columns, 1, frame.memory or library.default_memory(), devices.selected())
-    result = library.fold(call, values)[0]
+    result = library.fold(call._replace(program=built, batch=(*frame.batch, rows), rows=columns, columns=1), laid_out)[
+        0
+    ]
     return result > 0 if node.dtype == DType.BOOL else result
 
 
@@ -60,7 +65,19 @@ def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, c
     return found.reshape((*call.batch, best.shape[-1], call.rows)).swapaxes(-1, -2).contiguous()
 
 
-def at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
+def after_hoisting(
+    call: Call, values: tuple[Any, ...], evaluate: Callable[[Call, Sequence[Any]], Sequence[Any]]
+) -> tuple[Call, tuple[Any, ...]]:
+    """Compute what depends on one point alone, and give the call that remains and its values."""
+    remaining, sections, parts = hoist(call.program, len(values))
+    if remaining is call.program:
+        return call, values
+    values += tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
+    values += tuple(evaluate(_at_points(call, node, values), values)[0] for node in parts)
+    return call._replace(program=remaining), values
+
+
+def _at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
     """The call that evaluates a part of `call`'s formula that depends on i alone, on j alone, or on neither."""
     built = _per_point(node)
     batch = np.broadcast_shapes(*(tuple(values[slot].shape[:-2]) for slot in built.array_slots))

@@ -9,7 +9,6 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node
-from portalazy._compiler.hoisting import hoist
 from portalazy._compiler.monoids.exponential import LogSumExp, SoftmaxAverage
 from portalazy._compiler.monoids.selection import Select
 from portalazy._compiler.monoids.summation import Sum
@@ -106,7 +105,7 @@ def _program(name: str, layouts: tuple[Layout, ...], transposed: bool, count: in
 
 def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None = None) -> Any:
     call, values, _ = request(library, name, operands, axis, count)
-    call, values = _after_hoisting(call, values, lambda part, given: library.fold(part, given)[0])
+    call, values = pointwise.after_hoisting(call, values, library.fold)
     (fold,), returns = call.program.folds, REDUCTIONS[name].returns
     if not isinstance(fold.monoid, Select):
         return library.fold(call, values)[0]
@@ -129,18 +128,7 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
     def stand_in(part: Call, given: Sequence[Any]) -> Any:
         (fold,) = part.program.folds
         parts.append(part)
-        return part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))
+        return [part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))]
 
-    call, values = _after_hoisting(call, values, stand_in)
+    call, values = pointwise.after_hoisting(call, values, stand_in)
     return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)
-
-
-def _after_hoisting(
-    call: Call, values: tuple[Any, ...], evaluate: Callable[[Call, Sequence[Any]], Any]
-) -> tuple[Call, tuple[Any, ...]]:
-    remaining, sections, parts = hoist(call.program, len(values))
-    if remaining is call.program:
-        return call, values
-    values += tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
-    values += tuple(evaluate(pointwise.at_points(call, node, values), values) for node in parts)
-    return call._replace(program=remaining), values

@@ -19,6 +19,7 @@ from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
 from portalazy._compiler.planner import Plan
 
 _ALIGNMENT = 128
+_LONGEST_PLAIN_SUM = 512
 _COSTLY = re.compile(r"\b(?:for|if) \(|\b(?!fma_)\w+_(?:float|double)\w*\(")  # A loop, a branch, or a call but fma.
 
 
@@ -163,6 +164,13 @@ class Code:
         is_small = body.count("\n") < 24 and not _COSTLY.search(body)
         header = f"for (int {counter} = 0; {counter} < {count}; {counter}++)"
         return f"#pragma unroll {self.plan.loop_unroll if is_small else 1}\n{self.block(header, body)}"
+
+    def in_blocks(self, counter: object, count: int | str, dtype: DType) -> str:
+        """For a sum so long that it needs two levels, the test that ends each block of the lower. Else nothing."""
+        if isinstance(count, str) or count <= _LONGEST_PLAIN_SUM or not dtype.is_float:
+            return ""
+        mask = 2 ** (count.bit_length() // 2) - 1
+        return f"({counter} & {mask}) == {mask}"
 
     def rarely(self, test: str, body: str, for_all_copies: bool = False) -> str:
         if for_all_copies:

@@ -195,6 +195,7 @@ class Expressions:
     def _reduce(self, node: Node) -> Step[str]:
         code, (vector,), stage, varying = self._code, node.args, stage_of(node.axes), varies(node)
         total, kind = code.fresh("v", varying), code.type(node.dtype, varying)
+        result = total
         is_loop = vector.width > code.plan.unroll_width
         if is_loop and node.attr == "add":
             start = code.literal(0, node.dtype, varying)
@@ -209,7 +210,13 @@ class Expressions:
             else:
                 step = self._spell(node.attr, node.dtype, varying, total, (yield self._element(vector, index)))
             code.emit(f"{total} = {step};", code.scope(index, stage))
-        return total
+            if node.attr == "add" and (ends_block := code.in_blocks(index, vector.width, node.dtype)):
+                blocks = code.fresh("v", varying)
+                code.emit(f"{kind} {blocks} = {start};", code.scopes[stage])
+                move = code.unrolled(f"{blocks} += {total};\n{total} = {start};")
+                code.emit(code.block(f"if ({ends_block})", move), code.scope(index, stage))
+                result = f"{blocks} + {total}"
+        return result
 
     def _short_product(self, node: Node, index: int) -> Step[str]:
         row, column = divmod(index, node.attr.columns)

@@ -19,7 +19,6 @@ class TiledProduct:
     left: Callable[[str, str], str]
     right: Callable[[str, str], str]
     store: Callable[[str, str, str], str]
-    start: Callable[[str, str], str] | None = None
 
     def loops(self, rows: int, columns: int, row_tile: int, column_tile: int) -> str:
         def across(row: str, height: int) -> str:
@@ -35,7 +34,8 @@ class TiledProduct:
     def _tile(self, first_row: str, height: int, first_column: str, width: int) -> str:
         code, k = self.code, self.code.fresh("k")
         kind, zero = code.type(self.dtype, self.varying), code.literal(0, self.dtype, self.varying)
-        starts, steps, stores = [], [], []
+        ends_block = code.in_blocks(k, self.inner, self.dtype)
+        starts, steps, moves, stores = [], [], [], []
         for row in (added(first_row, offset) for offset in range(height)):
             for column in (added(first_column, offset) for offset in range(width)):
                 total, a, b = code.fresh("s", self.copied), self.left(row, k), self.right(k, column)
@@ -43,7 +43,13 @@ class TiledProduct:
                     steps.append(f"{total} = {code.function('fma', self.dtype, self.varying)}({a}, {b}, {total});")
                 else:
                     steps.append(f"{total} += {a} * {b};")
-                starts.append(f"{kind} {total} = {self.start(row, column) if self.start else zero};")
+                starts.append(f"{kind} {total} = {zero};")
+                if ends_block:
+                    starts.append(f"{kind} {total}_blocks = {zero};")
+                    moves.append(f"{total}_blocks += {total};\n{total} = {zero};")
+                    total = f"{total}_blocks + {total}"
                 stores.append(self.store(row, column, total))
-        before, during, after = ("\n".join(map(code.unrolled, texts)) for texts in (starts, steps, stores))
+        before, during, move, after = ("\n".join(map(code.unrolled, texts)) for texts in (starts, steps, moves, stores))
+        if ends_block:
+            during += "\n" + code.block(f"if ({ends_block})", move)
         return "\n".join((before, code.loop(k, self.inner, during), after))
