@@ -27,8 +27,7 @@ ${signature}
 % for name, (kind, length) in local_arrays.items():
     LOCAL ${kind} ${name}[${length}]${"" if kind[-1].isdigit() and kind != "i64" else " __attribute__((aligned(16)))"};
 % endfor
-    const i64 strip = (first_group + GROUP_ID) % strips;
-    const i64 part = (first_group + GROUP_ID) / strips;
+    const i64 group = first_group + GROUP_ID, strip = group % strips, part = group / strips;
     const i64 first_column = part % splits * span;
     const i64 end_column = first_column + span < columns ? first_column + span : columns;
 % if batch_rank:

@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+import torch
 from spies import SpyBackend
 
 import portalazy
@@ -20,6 +21,11 @@ def pytest_configure(config):
 def missing():
     """Call with the reason when something that CI installs is absent: it skips here, and fails in CI."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """A mistake raises at the user's line, says what is wrong, and launches nothing."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ import portalazy.numpy
 from portalazy._frontend.formula import Frame
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
 
+torch.manual_seed(0)
 x, y = torch.randn(4, 3), torch.randn(5, 3)
 X, Y = Vi(x), Vj(y)
 D = X.sqdist(Y)
@@ -67,6 +70,7 @@ MISTAKES = [
     (lambda: ~I, TypeError, "condition"),
     (lambda: I % 0, ZeroDivisionError, "zero"),
     (lambda: 0 < D < 1, TypeError, "truth value"),
+    (lambda: pickle.dumps(D), TypeError, "cannot be pickled"),
     (lambda: np.asarray(D), TypeError, "dense"),
 ]
 

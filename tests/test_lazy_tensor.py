@@ -1,5 +1,7 @@
 """Shapes, types and array handling. The conformance suite checks the operations' values."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 import portalazy.numpy
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
 
+torch.manual_seed(0)
 x, y = torch.randn(4, 3), torch.randn(5, 3)
 X, Y = Vi(x), Vj(y)
 
@@ -70,6 +73,18 @@ def test_promotion_is_torchs(left, right):
     assert (b / Pm(a)).dtype == str((torch.as_tensor(b) / a).dtype)[6:]
 
 
+def test_a_0d_tensor_is_firm_once_it_has_met_an_array():
+    assert (Vi(x.long()) * torch.tensor(1.3, dtype=torch.float64) + X).dtype == "float64"
+
+
+def test_copies():
+    points = x.clone()
+    lazy = Vi(points) * 2.0
+    shallow, deep = copy.copy(lazy), copy.deepcopy(lazy)
+    points += 1
+    assert_close((shallow - deep).sum(dim=1), torch.full((4, 3), 2.0))
+
+
 def test_numbers_keep_double_precision_beside_float64():
     points = Vi(torch.ones(1, 1, dtype=torch.float64))
     assert (points * (Pm(0.1) / 3)).sum(dim=1).item() == pytest.approx(0.1 / 3, rel=1e-15, abs=0)
@@ -86,6 +101,10 @@ def test_torchs_default_dtype_decides_for_integers():
     torch.set_default_dtype(torch.float64)
     try:
         assert (Vi(torch.ones(1, 1, dtype=torch.int64)) / 3).sum(dim=1).item() == 1 / 3
+        odd = Vi(torch.tensor([[2**24 + 1]]))
+        assert (odd > 2**24 + 0.5).sum(dim=1).item() == 1
+        assert (odd / 1).long().sum(dim=1).item() == 2**24 + 1
+        assert ((odd * 0.1 + Y).dtype, (odd * Y + 0.1).dtype) == ("float64", "float32")
     finally:
         torch.set_default_dtype(torch.float32)
 

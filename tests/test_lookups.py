@@ -51,7 +51,7 @@ def test_table_types(table):
 
 
 def test_ranks_slices_and_integers():
-    table = torch.randn(7, 3, 9, 2, requires_grad=True)
+    table = torch.randn(7, 3, 9, 2, dtype=torch.float64, requires_grad=True)
     rows, columns = ROWS, COLUMNS.T
     for found, expected in [
         (lookup(table, I_i, -1, J_j), table[rows, -1, columns]),
@@ -107,6 +107,7 @@ def test_a_vector_that_is_no_table_checks_its_index():
     ("mistake", "kind", "message"),
     [
         (lambda: lookup(A, 1, 2), TypeError, "lazy index"),
+        (lambda: A.numpy()[portalazy.numpy.Vi(ROWS.numpy())], TypeError, r"portalazy\.lookup"),
         (lambda: lookup(A.numpy(), I_i), TypeError, "torch array"),
         (lambda: lookup(A, I_i, J_j, I_i), IndexError, "Too many"),
         (lambda: lookup(A, I_i, 9), IndexError, "Index 9"),
@@ -195,7 +196,21 @@ def test_the_table_is_neither_copied_nor_kept_per_thread(spy):
     table = torch.randn(300, 300, requires_grad=True)
     lazy = lookup(table, I_i, J_j)
     assert lazy._formula.values[0].data_ptr() == table.data_ptr()
-    result = lazy.sum(dim=1).sum()
+    result = (lazy + table[I_i + 1, J_j] * table[Vi(ROWS.expand(70, 3)), J_j]).sum(dim=1).sum()
     spy.allocated.clear()
     result.backward()
     assert sum(spy.allocated) < 2.1 * table.nbytes
+    exact, rows, columns = table.detach().double().requires_grad_(), ROWS, COLUMNS.T
+    (3 * (exact[rows, columns] + exact[rows + 1, columns] * exact[rows, columns])).sum().backward()
+    assert (table.grad - exact.grad).norm() < 1e-5 * exact.grad.norm()
+
+
+def test_a_transposed_table_is_read_in_place():
+    table = A.clone()
+    lazy = table.T[J_j, I_i]
+    table += 1
+    assert_close(lazy.dense(), DENSE + 1)
+
+
+def test_an_entry_keeps_the_sign_of_its_zero():
+    assert (Vj(torch.ones(2, 1)) / torch.tensor([-0.0])[I_i * 0]).sum(dim=1).unique().tolist() == [-float("inf")]

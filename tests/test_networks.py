@@ -74,6 +74,15 @@ def test_weights_of_any_depth_take_one_pass_and_bounded_memory(spy):
     assert len(spy.sources) == 2
 
 
+@pytest.mark.parametrize("entries", [0, 3000])
+def test_weights_that_a_batch_shares_have_no_partial_sum_per_entry(spy, entries):
+    mlp = network(3, 40, 40, 1)
+    x, y = (torch.randn(entries, count, 3, dtype=torch.float64) for count in (2, 3))
+    found = mlp(Vi(x) - Vj(y)).sum(dim=2)
+    assert_same(found, mlp(x[:, :, None] - y[:, None]).sum(2), list(mlp.parameters()))
+    assert max(spy.allocated) <= 8 * 40 * 40 * 100 * spy.limits.compute_units
+
+
 def test_a_layer_of_one_point_runs_once_per_point():
     left, right, x, y = network(3, 40, 8), network(3, 40, 8), points(6), points(50)
     lazy = (left(Vi(x)) | right(Vj(y))).sin()

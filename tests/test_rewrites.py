@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 import portalazy
 from portalazy.backends.cpu import CpuBackend
-from portalazy.torch import Vi, Vj
+from portalazy.torch import Pm, Vi, Vj
 
+torch.manual_seed(0)
 x, y = torch.randn(40, 3), torch.randn(30, 3)
 D, DENSE = Vi(x).sqdist(Vj(y)), ((x[:, None].double() - y) ** 2).sum(-1)
 ONE = Vj(torch.ones(1, 1))
@@ -46,13 +47,21 @@ def test_factors_that_would_overflow_together_stay_apart():
     tiny = torch.full((1, 1), 1e-30)
     assert_close((Vi(tiny) * ONE * 1e25 * 1e25).sum(dim=1), tiny * 1e25 * 1e25)
     assert_close((Vi(tiny) * ONE * 1e9 * 1e9 * 1e9 * 1e9 * 1e9).sum(dim=1), tiny * 1e25 * 1e20)
+    small, large = torch.tensor([1e-10]), torch.tensor([50.0])
+    assert_close((Vi(tiny) * ONE / Pm(small) ** 2 / Pm(small) ** 2).sum(dim=1), tiny / small**2 / small**2)
+    assert_close(
+        (Vi(tiny) * ONE * Pm(large).exp() * Pm(large).exp()).sum(dim=1),
+        tiny * large.exp() * large.exp(),
+        rtol=1e-5,
+        atol=0,
+    )
 
 
 def test_division_stays_exact_before_an_edge():
     for radius in map(float, range(1, 200)):
         ratio = Vi(torch.tensor([[radius]])) * ONE / radius
-        edges = (ratio.floor(), ratio == 1, 1 + (1 - ratio).sqrt(), 1 + ratio.acos())
-        assert ratio.cat(edges).sum(dim=1).tolist() == [[1, 1, 1, 1]]
+        edges = (ratio.floor(), ratio == 1, 1 + (1 - ratio).sqrt(), 1 + ratio.acos(), ratio.long())
+        assert ratio.cat(edges).sum(dim=1).tolist() == [[1] * 5]
         assert ratio.min(dim=1).item() == ratio.dense().item() == 1
 
 
@@ -80,3 +89,15 @@ def test_a_pair_of_weight_zero_does_not_hide_the_others():
 def test_a_value_that_is_both_tested_and_used_is_computed_once():
     wave = (D / 3.0 + 1).sin()
     assert column_loop((wave > 0) * wave).count("sin_float") == column_loop(wave).count("sin_float")
+
+
+def test_long_sums_round_alike_in_the_gradient():
+    points, others = torch.randn(20, 32, requires_grad=True), torch.randn(30, 32)
+
+    def gradient(gaps, reduce):
+        terms = gaps.tanh() * others[0]
+        return torch.autograd.grad(reduce((terms.abs().sum(-1) + terms.sum(-1)) * 1e7).sum(), points)[0]
+
+    found = gradient(Vi(points) - Vj(others), lambda lazy: lazy.logsumexp(dim=1))
+    expected = gradient(points.double()[:, None] - others, lambda dense: dense.logsumexp(1))
+    assert (found - expected).norm() < 1e-5 * expected.norm()

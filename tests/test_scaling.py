@@ -145,3 +145,13 @@ def test_long_vectors_are_summed_in_blocks():
     tenths = Vi(torch.full((2, 50_000), 0.1)) * Vj(torch.ones(2, 1))
     found = tenths.sum(-1).concat(tenths.vecmatmult(torch.ones(100_000))).dense()
     assert_close(found, torch.full((2, 2, 3), 5000.0), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_gradient_of_a_wide_selection_is_linear_in_the_width(spy, count):
+    x, y = (torch.randn(points, 500, dtype=torch.float64, requires_grad=True) for points in (6, 9))
+    found = (Vi(x) * Vj(y)).Kmin(count, dim=1)
+    expected = (x[:, None] * y).topk(count, 1, largest=False).values
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(result.sin().sum(), (x, y)) for result in (found, expected)))
+    assert max(spy.allocated) < x.nbytes * 500 / 4  # A copy of the winners for each channel is 500 times x.

@@ -1,6 +1,7 @@
 """Reverse-mode differentiation. The derivative of a Program is a Program."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
@@ -51,21 +52,24 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
 
 @cache
 def backward(
-    forward: Program, slot_count: int, wanted: frozenset[int], seeded: tuple[bool, ...]
+    forward: Program, slot_count: int, wanted: frozenset[int], batched: frozenset[int], seeded: tuple[bool, ...]
 ) -> tuple[Program, tuple[int, ...]]:
     """The gradients of the `wanted` slots when the `seeded` results have adjoints, and the slot that each adds to.
 
     The Program reads the forward one's `slot_count` slots, then one slot for each of its results, then one for each
     result's adjoint. How an input is read decides its sink: a sum keeps the input's own axis, and a table scatters.
+    `batched` are the wanted slots whose arrays have more than one batch entry.
     """
     folds: list[tuple[Sink, int]] = []
-    scatters: list[tuple[Sink, int]] = []
+    by_table: dict[Node, list[Node]] = defaultdict(list)
     for node, adjoint in adjoints(_seeds(forward, slot_count, seeded), wanted).items():
         if node.op == "gather":
-            scatters.append((Scatter((node, adjoint)), node.args[0].attr.slot))
+            by_table[node.args[0]] += [node, adjoint]
         else:
             terms = _outer_products_apart(adjoint) if node.axes == UNIFORM else [adjoint]
-            folds += [(Fold(Sum(), (term,), node.axes), node.attr.slot) for term in terms]
+            keeps_batch = node.axes != UNIFORM or node.attr.slot in batched
+            folds += [(Fold(Sum(), (term,), node.axes, keeps_batch), node.attr.slot) for term in terms]
+    scatters = [(Scatter(tuple(values)), table.attr.slot) for table, values in by_table.items()]
     return program(*(sink for sink, _ in folds + scatters)), tuple(slot for _, slot in folds + scatters)
 
 
@@ -85,9 +89,9 @@ def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[
             seeds += fold.monoid.adjoints(fold, results, given)
     for result, scatter in enumerate(forward.scatters, number):
         if seeded[result]:
-            target, value = scatter.values
-            table = graph.table_input(slot_count + len(seeded) + result, target.dtype.label, target.width)
-            seeds.append((value, graph.with_args(target, (table, *target.args[1:]))))
+            for target, value in scatter.additions:
+                table = graph.table_input(slot_count + len(seeded) + result, target.dtype.label, target.width)
+                seeds.append((value, graph.with_args(target, (table, *target.args[1:]))))
     return seeds
 
 
@@ -106,4 +110,5 @@ def _outer_products_apart(total: Node) -> list[Node]:
             stack += node.args
         else:
             outer.append(node)
+        holders.discard(node)  # A term that is shared is taken apart once, or a DAG would unfold into a tree.
     return outer + ([functools.reduce(add, others)] if others else [])

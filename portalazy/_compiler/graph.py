@@ -65,6 +65,8 @@ def make(
         firmness = max(firmness, arg.firmness)
     if not dtype.is_float:
         firmness = FLEXIBLE
+    elif firmness == ZERO_DIM and axes != UNIFORM:
+        firmness = FIRM
     key = (op, args, attr, dtype, width, axes, firmness)
     found = _INTERNED.get(key)
     if found is None:

@@ -20,7 +20,9 @@ _LONGEST_SPLIT = 2**30
 _LEAST_GROUP_WORK = 1e6
 _WORKSPACE_BYTES = 2**28
 _PARTIAL_SUM_BYTES = 2**28
+_CACHED_BYTES = 2**20
 _LARGEST_SHELF = 2**24
+_LARGEST_LAUNCH = 2**23  # Times the group size, this stays within a 32-bit grid.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Schedule(NamedTuple):
     splits: int
     span: int  # Columns per split.
     groups: int
+    places: int  # For the partial sums of a sum over the whole batch, and so the most groups in one launch.
 
 
 def has_few_rows(batch: int, rows: int, columns: int) -> bool:
@@ -116,9 +119,9 @@ def _statements(node: Node, unroll_width: int) -> int:
     """Roughly, the instructions in a node's text, where a long vector is a loop."""
     if node.op == "contract":
         return 8 if max(node.width, node.attr.inner) > unroll_width else cost(node)
-    if node.op in OPS and node.width > unroll_width:
-        return OPS[node.op].cost
-    return min(cost(node), 4 * unroll_width)
+    if node.op in OPS:
+        return OPS[node.op].cost if node.width > unroll_width else cost(node)
+    return 64 if node.op == "gather" else min(cost(node), 4 * unroll_width)
 
 
 def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int) -> int:
@@ -152,7 +155,7 @@ def schedule(
     program: Program, plan: Plan, limits: Limits, forced: Forced, batch: int, rows: int, columns: int
 ) -> Schedule:
     if batch == 0:
-        return Schedule(1, 1, plan.tile, 0)
+        return Schedule(1, 1, plan.tile, 0, 0)
     # Enough groups that the last ones to finish leave little of the device idle.
     enough = limits.compute_units * (16 if limits.is_gpu else 8) if limits.compute_units > 1 else 1
     affordable = min(_PARTIAL_SUM_BYTES, limits.max_allocation)
@@ -166,10 +169,12 @@ def schedule(
         # A group that takes many tiles of rows finds its shelf in cache.
         strips = min(strips, forced.strips or -(-4 * limits.compute_units // batch))
         enough //= 2
+    places = _LARGEST_LAUNCH
     if program.has_totals:
         # Each group writes a partial sum of every parameter, so their number must not grow with the rows.
         most = max(1, min(4 * enough, affordable // program.total_bytes))
         strips, enough = min(strips, forced.strips or -(-most // batch)), min(enough, most)
+        places = forced.strips or max(most, _CACHED_BYTES // program.total_bytes)
 
     splits = forced.splits or enough // (batch * strips)
     if splits > 1 and not forced.splits:
@@ -179,7 +184,8 @@ def schedule(
     tiles = max(1, -(-columns // (max(1, splits) * plan.tile)))
     span = min(tiles, _LONGEST_SPLIT // plan.tile) * plan.tile
     splits = max(1, -(-columns // span))
-    return Schedule(strips, splits, span, batch * strips * splits)
+    groups = batch * strips * splits
+    return Schedule(strips, splits, span, groups, min(groups, places))
 
 
 def repays_a_shelf(entries: int, entry_bytes: int, visits: int) -> bool:
@@ -187,12 +193,12 @@ def repays_a_shelf(entries: int, entry_bytes: int, visits: int) -> bool:
     return entries <= visits and entries * entry_bytes <= _LARGEST_SHELF
 
 
-def launches(limits: Limits, groups: int, workspace_per_group: int) -> tuple[int, int]:
+def launches(limits: Limits, grid: Schedule, workspace_per_group: int) -> tuple[int, int]:
     """The groups in one launch, and the workspaces that they need. Launches reuse these, which keeps them bounded."""
-    step = 2**23  # Times the group size, this stays within a 32-bit grid.
+    step = max(1, grid.places)
     if not workspace_per_group:
         return step, 0
     if not limits.workers:
         room = min(_WORKSPACE_BYTES, limits.max_allocation) // workspace_per_group
-        step = max(1, min(room, (16 if limits.is_gpu else 4) * limits.compute_units))
-    return step, min(groups, limits.workers or step)
+        step = max(1, min(step, room, (16 if limits.is_gpu else 4) * limits.compute_units))
+    return step, min(grid.groups, limits.workers or step)

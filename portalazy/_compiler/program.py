@@ -19,6 +19,7 @@ class Fold:
     monoid: Monoid
     values: tuple[Node, ...]
     keeps: int = ROW  # Only a sum can keep the COLUMN, or be UNIFORM as a parameter's gradient is.
+    keeps_batch: bool = True  # A UNIFORM sum may run over the batch too; its result's batch axes then have size 1.
 
     @property
     def channels(self) -> int:
@@ -43,9 +44,13 @@ class Fold:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Adds a value, for every pair, to the entry that a gather reads. The result has the shape of the table."""
+    """Adds values, for every pair, to the entries that gathers of one table read. The result has the table's shape."""
 
-    values: tuple[Node, ...]  # The gather, which is not evaluated, and the value.
+    values: tuple[Node, ...]  # A gather, which is not evaluated, and its value; then the next gather, and so on.
+
+    @property
+    def additions(self) -> list[tuple[Node, Node]]:
+        return list(zip(self.values[::2], self.values[1::2], strict=True))
 
     @property
     def table(self) -> Node:
@@ -141,7 +146,9 @@ class Program:
     @cached_property
     def pair_cost(self) -> int:
         """Roughly, the instructions spent on each pair."""
-        formula = sum(cost(node) for node in self.nodes if node.axes & COLUMN) + 40 * len(self.scatters)
+        formula = sum(cost(node) for node in self.nodes if node.axes & COLUMN) + sum(
+            20 * len(scatter.values) for scatter in self.scatters
+        )
         return formula + sum(fold.monoid.cost * max(value.width for value in fold.values) for fold in self.folds)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import FLEXIBLE, Node, constant, make, walk
+from portalazy._compiler.graph import FIRM, FLEXIBLE, Node, constant, make, walk, with_args
 
 Operand = Node | float
 
@@ -32,6 +32,20 @@ def cast(node: Node, dtype: DType, firmness: int = FLEXIBLE) -> Node:
     if node.dtype == dtype and (node.firmness >= firmness or not dtype.is_float):
         return node
     return make("cast", (node,), dtype, node.width, firmness=firmness)
+
+
+def defaulting_to_float64(root: Node, operands: Iterable[Node]) -> Node:
+    """An operation's result where floats that come from integers are float64, as under torch's default dtype."""
+    given = set(operands)
+    new: dict[Node, Node] = {}
+    for node in walk([root], lambda node: node not in given):
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        floats = [arg for arg in args if arg.dtype.is_float]
+        if not node.dtype.is_float and all(map(_is_flexible, floats)):
+            args = tuple(promote(arg, DType.FLOAT64) if arg in floats else arg for arg in args)
+        new[node] = with_args(node, args)
+    root = new.get(root, root)
+    return cast(promote(root, DType.FLOAT64), DType.FLOAT64, FIRM) if _is_flexible(root) else root
 
 
 def _is_flexible(node: Node) -> bool:

@@ -19,6 +19,7 @@ from portalazy._compiler.program import Program, program
 _MODERATE = 30
 _ASSUMED_FOR_ARRAYS = 48
 _RANGE = 120
+_UNBOUNDED = 127
 
 _SMALLEST, _LARGEST = 2.0**-_MODERATE, 2.0**_MODERATE
 _KEEP_RELATIVE_ERROR = frozenset(
@@ -97,7 +98,8 @@ class _Rewriter:
         return done
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:
-        if node.op == "check" or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
+        jumps = node.op == "check" or (node.op == "cast" and not node.dtype.is_float)
+        if jumps or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
             care = Care.EXACT
         own = OPS[node.op].care if node.op in OPS else ()
         return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
@@ -125,7 +127,7 @@ class _Rewriter:
             core, factor = node.args[0], div(1, node.args[1])
         else:
             core, factor = sorted(node.args, key=lambda arg: arg.axes == UNIFORM)
-        if factor.axes != UNIFORM or self._exponent(factor) > _RANGE:
+        if factor.axes != UNIFORM or self._exponent(factor) == math.inf:
             return node
         if core.op == "mul" and core.args[1].axes == UNIFORM:
             merged = mul(core.args[1], factor)
@@ -134,17 +136,21 @@ class _Rewriter:
         return mul(core, factor)
 
     def _exponent(self, factor: Node) -> float:
-        """A bound on |log2 |factor||."""
+        """A bound on |log2 |factor||. It is infinite if a number in the factor may have no finite reciprocal."""
         for node in graph.walk([factor], lambda node: node not in self._exponents):
             below = [self._exponents[arg] for arg in node.args]
             if node.op == "constant":
                 bound = abs(math.log2(abs(float(node.attr)))) if float(node.attr) else math.inf
             elif node.op == "input" and node.attr.storage == NUMBER:
                 bound = _MODERATE if self._classes.get(node.attr.slot) else math.inf
-            elif node.op in ("mul", "div", "neg", "cast"):
-                bound = sum(below)
+            elif node.op == "input":
+                bound = _ASSUMED_FOR_ARRAYS
+            elif node.op in ("mul", "div", "neg", "cast", "square"):
+                bound = sum(below) * (2 if node.op == "square" else 1)
+            elif node.op in ("extract", "expand", "concat", "abs", "sqrt", "rsqrt"):
+                bound = max(below)
             else:
-                bound = max([_ASSUMED_FOR_ARRAYS, *below])
+                bound = max([_UNBOUNDED, *below])
             self._exponents[node] = bound
         return self._exponents[factor]
 

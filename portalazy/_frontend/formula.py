@@ -8,6 +8,7 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import NODES, Node
+from portalazy._compiler.promotion import defaulting_to_float64
 from portalazy._runtime.call import Memory, Number
 
 
@@ -55,10 +56,13 @@ def of_number(value: float) -> Formula:
 def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Hashable) -> Formula:
     """`build(*nodes, *settings)`, which runs only the first time: after that an operation is one lookup."""
     layouts, values, frame = share_slots(operands)
-    key = (build, layouts, settings)
+    is_wide = frame.memory is not None and frame.memory.defaults_to_float64()
+    key = (build, layouts, settings, is_wide)
     handle = _BUILT.get(key)
     if handle is None:
-        handle = _BUILT[key] = build(*nodes_of(layouts), *settings).handle
+        nodes = nodes_of(layouts)
+        node = build(*nodes, *settings)
+        handle = _BUILT[key] = (defaulting_to_float64(node, nodes) if is_wide else node).handle
     return Formula(handle, values, frame)
 
 

@@ -27,6 +27,10 @@ class Library(ABC):
     def default_float(self) -> DType:
         return DType.FLOAT32
 
+    def shared_view(self, table: Any, view: Any) -> Any:
+        """`view`, or an equal view of `table` that a formula already holds: one slot then has one gradient."""
+        return view
+
     def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
         return run(call, values)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from portalazy._compiler import graph
+from portalazy._compiler.composites import tensorprod
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.hoisting import hoist
@@ -18,11 +19,15 @@ from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.ops import apply, eq, where
 from portalazy._compiler.program import Fold, Program, program
 from portalazy._compiler.promotion import common_dtype, promote
-from portalazy._compiler.vectors import iota, reduce
+from portalazy._compiler.vectors import expand, iota, reduce
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 from portalazy._runtime import devices
 from portalazy._runtime.call import Call
+
+# Each channel has winners of its own, and the whole formula is evaluated at each: beyond a few channels, that takes
+# more memory than another pass over the pairs is worth.
+_MOST_GATHERED_CHANNELS = 4
 
 
 def dense(library: Library, formula: Formula) -> Any:
@@ -50,6 +55,11 @@ def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, c
         nothing = call._replace(program=program(Fold(Sum(), fold.values)))
         return best + library.fold(nothing, values)[0]
 
+    if fold.channels > _MOST_GATHERED_CHANNELS:
+        winners_only = _only_at_winners(fold.values[0], fold.state[0].slots, len(values))
+        numbered = (*values, columns, library.arange(call.columns, columns)[:, None])
+        return library.fold(call._replace(program=winners_only, is_users=False), numbered)[0]
+
     batch = (*call.batch, fold.state[0].slots, fold.channels)
     winners = columns.swapaxes(-1, -2).reshape((*batch, call.rows))
 
@@ -63,6 +73,17 @@ def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, c
         laid_out.append(library.arange(fold.channels, columns)[:, None, None])
     found = library.fold(call._replace(program=built, batch=batch, columns=1, is_users=False), laid_out)[0]
     return found.reshape((*call.batch, best.shape[-1], call.rows)).swapaxes(-1, -2).contiguous()
+
+
+@cache
+def _only_at_winners(value: Node, count: int, slot: int) -> Program:
+    """A sum over all columns that keeps each slot and channel's winner. `slot` has the winners, and the next one j."""
+    winners, j = (
+        graph.array_input(slot, "int64", count * value.width, ROW),
+        graph.array_input(slot + 1, "int64", 1, COLUMN),
+    )
+    repeated = tensorprod(expand(graph.constant(1, value.dtype), count), value) if count > 1 else value
+    return program(Fold(Sum(), (where(eq(j, winners), repeated, 0),)))
 
 
 def after_hoisting(
@@ -88,7 +109,7 @@ def _at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
 @cache
 def _per_point(node: Node) -> Program:
     (value,) = graph.transposed([node]) if node.axes == COLUMN else (node,)
-    return program(Fold(Sum(), (apply("exact", value),)))
+    return program(Fold(Sum(one_term=True), (apply("exact", value),)))
 
 
 @cache
@@ -103,7 +124,7 @@ def _evaluation(node: Node, rows_become: int, one_channel: bool) -> tuple[Progra
     (value,) = graph.replace_inputs([node], lambda leaf: graph.moved(leaf, slots[leaf], roles[leaf.axes]))
     if one_channel:
         value = reduce(where(eq(iota(value.width), graph.array_input(len(leaves), "int64", 1, UNIFORM)), value, 0))
-    return program(Fold(Sum(), (apply("exact", value),))), leaves
+    return program(Fold(Sum(one_term=True), (apply("exact", value),))), leaves
 
 
 def _laid_out(leaves: list[Node], values: Sequence[Any], lay_out: Callable[[Any, int], Any]) -> list[Any]:

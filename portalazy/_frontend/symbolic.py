@@ -1,5 +1,6 @@
 """The core of a lazy tensor: what it holds, its shape, and how an operation makes the next one."""
 
+import copy
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NoReturn, Self
@@ -122,4 +123,17 @@ class Symbolic:
         )
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError(f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense().")
+        raise TypeError(
+            f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense(). "
+            "To index a NumPy array with it, write portalazy.lookup(array, index)."
+        )
+
+    def __copy__(self) -> Self:
+        return self._of(self._formula)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._of(self._formula._replace(values=copy.deepcopy(self._formula.values, memo)))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        # Its handle would name another formula in another process.
+        raise TypeError("A lazy tensor cannot be pickled. Save its arrays, and build the formula again from them.")

@@ -40,17 +40,21 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
     key = _per_axis(indices, tuple(array.shape[batch_dims:]))
     # Slices are applied to the array, and their axes moved last. Integers stay indices, which copies nothing.
     array = array[(*[slice(None)] * batch_dims, *(part if isinstance(part, slice) else slice(None) for part in key))]
-    indexed = [part for part in key if not isinstance(part, slice)]
+    # Taken in the order of their strides, the indexed axes of a transposed table need no copy.
+    order, strides = list(range(array.ndim)), memory.strides(array)
     positions = [axis for axis, part in enumerate(key, batch_dims) if not isinstance(part, slice)]
+    positions.sort(key=lambda axis: -strides[axis])
+    indexed = [key[axis - batch_dims] for axis in positions]
     for target, position in enumerate(positions, batch_dims):
-        for axis in range(position, target, -1):
+        for axis in range(order.index(position), target, -1):
             array = array.swapaxes(axis, axis - 1)
+            order[axis], order[axis - 1] = order[axis - 1], order[axis]
     batch, sizes = tuple(array.shape[:batch_dims]), tuple(array.shape[batch_dims:][: len(indexed)])
     width = math.prod(array.shape[batch_dims + len(indexed) :])
     if width == 0:
         raise ValueError(f"The table's entries are empty: the axes left over of {tuple(array.shape)} hold nothing.")
 
-    entries = array.reshape((*batch, math.prod(sizes), width))
+    entries = lazy._library.shared_view(table, array.reshape((*batch, math.prod(sizes), width)))
     source = Formula(graph.table_input(0, storage, width).handle, (entries,), Frame(batch, memory=memory))
     operands = [_index(lazy, index, size) for index, size in zip(indexed, sizes, strict=True)]
     return lazy._of(_gathered(source, operands, sizes, width))
@@ -64,7 +68,8 @@ def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
         return formula.apply(lookups.pick, [source, operand, formula.of_number(node.width)])
     # As a table, its length is no part of the kernel; but memory other than global has to be sized for it.
     if node.attr.placement in (None, "global"):
-        entries = source.values[node.attr.slot].swapaxes(-1, -2)
+        whole = source.values[node.attr.slot]
+        entries = vector._library.shared_view(whole, whole.swapaxes(-1, -2))
         source = Formula(graph.table_input(0, node.attr.storage, 1).handle, (entries,), source.frame)
     return _gathered(source, [operand], (node.width,), 1)
 

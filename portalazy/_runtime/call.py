@@ -29,6 +29,9 @@ class Memory(Protocol):
 
     def strides(self, array: Any) -> Sequence[int]: ...
 
+    def defaults_to_float64(self) -> bool:
+        """Whether integers become float64, and not float32, where they need to be floats."""
+
     def adopt(self, array: NDArray[Any]) -> Any:
         """A NumPy array as one of this kind."""
 

@@ -68,8 +68,8 @@ def generate(program: Program, known: Specialisation, backend: Backend, limits: 
     generated = attempt(joined, packs)
     if _arguments(generated) > most:
         raise ValueError(
-            f"This formula's {len(program.tables)} tables need {_arguments(generated)} kernel arguments, and "
-            f"{backend.name} allows {most}. Stack tables of one shape into one, and add an index."
+            f"This formula, with {len(program.tables)} tables, needs {_arguments(generated)} kernel arguments, and "
+            f"{backend.name} allows {most}. Use fewer dtypes, or stack tables of one shape into one."
         )
     return generated
 

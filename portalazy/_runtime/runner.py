@@ -14,6 +14,7 @@ from portalazy._compiler.lowering.tables import REPORT_WORDS
 from portalazy._compiler.monoids.base import Field
 from portalazy._compiler.passes import passes
 from portalazy._compiler.planner import Schedule
+from portalazy._compiler.program import Fold
 from portalazy._runtime import index_errors
 from portalazy._runtime.call import Call
 from portalazy._runtime.executable import Executable, Generated, executable
@@ -52,12 +53,12 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
         program, plan, backend.limits, backend.forced, math.prod(call.batch), call.rows, call.columns
     )
     shelves, workspace_bytes = shelf_lengths(compiled.generated, values, min(grid.span, call.columns))
-    step, workspaces = planner.launches(backend.limits, grid.groups, workspace_bytes)
+    step, workspaces = planner.launches(backend.limits, grid, workspace_bytes)
     step = 1 if known.fixed_order else step
 
     with call.memory.queue(backend) as queue:
         launcher = _Launcher(queue, call, compiled, grid)
-        arguments: list[Any] = [call.rows, call.columns, grid.strips, grid.splits, grid.span, *batch_sizes]
+        arguments: list[Any] = [call.rows, call.columns, grid.strips, grid.splits, grid.span, grid.places, *batch_sizes]
         buffers: dict[int, Buffer] = {}
         for leaf in lowered.leaves:
             slot = leaf.attr.slot
@@ -108,15 +109,19 @@ class _Launcher:
     def __init__(self, queue: Queue, call: Call, compiled: Executable, grid: Schedule) -> None:
         self._queue, self._call, self._compiled, self._grid = queue, call, compiled, grid
 
-    def _rows_and_parts(self, bundle: Bundle) -> tuple[int, int]:
+    def _layout(self, fold: Fold) -> tuple[tuple[int, ...], int, int]:
+        """The batch shape and the points of a fold's results, and the parts that its state has for each."""
         call, grid = self._call, self._grid
-        if bundle.fold.keeps == COLUMN:
-            return call.columns, 2 * grid.strips
-        return (call.rows, grid.splits) if bundle.fold.keeps == ROW else (1, grid.splits * grid.strips)
+        if fold.keeps == ROW:
+            return call.batch, call.rows, grid.splits
+        if fold.keeps == COLUMN:
+            return call.batch, call.columns, 2 * grid.strips
+        if fold.keeps_batch:
+            return call.batch, 1, grid.splits * grid.strips
+        return (1,) * len(call.batch), 1, grid.places
 
-    def _allocate(self, bundle: Bundle, fields: Sequence[Field], rows: int) -> list[Buffer]:
-        allocate, batch = self._queue.allocate, self._call.batch
-        return [allocate((*batch, rows, field.slots * bundle.channels), field.dtype.label) for field in fields]
+    def _allocate(self, bundle: Bundle, fields: Sequence[Field], shape: tuple[int, ...]) -> list[Buffer]:
+        return [self._queue.allocate((*shape, field.slots * bundle.channels), field.dtype.label) for field in fields]
 
     def _launch(self, name: str, items: int, arguments: Sequence[Any], cost: int) -> None:
         if items:
@@ -124,7 +129,8 @@ class _Launcher:
             self._queue.launch(self._compiled.kernels[name], groups, [items, *arguments], items * cost)
 
     def state(self, bundle: Bundle) -> list[Buffer]:
-        return self._allocate(bundle, bundle.fold.state, math.prod(self._rows_and_parts(bundle)))
+        batch, points, parts = self._layout(bundle.fold)
+        return self._allocate(bundle, bundle.fold.state, (*batch, parts * points))
 
     def zeros(self, shape: tuple[int, ...], dtype: DType, fetched: bool) -> Buffer:
         size = math.prod(shape) * dtype.size
@@ -133,11 +139,12 @@ class _Launcher:
         return buffer
 
     def merged(self, bundle: Bundle, name: str, state: list[Buffer]) -> list[Buffer]:
-        fold, (rows, parts) = bundle.fold, self._rows_and_parts(bundle)
+        fold = bundle.fold
+        batch, rows, parts = self._layout(fold)
         if parts == 1 and fold.results == fold.state:
             return state
-        results = self._allocate(bundle, fold.results, rows)
-        items, cost = math.prod(self._call.batch) * rows * bundle.channels, parts * fold.state[-1].slots * _MERGE_COST
+        results = self._allocate(bundle, fold.results, (*batch, rows))
+        items, cost = math.prod(batch) * rows * bundle.channels, parts * fold.state[-1].slots * _MERGE_COST
         self._launch(name, items, [rows, bundle.channels, parts, *state, *results], cost)
         return results
 

@@ -21,6 +21,9 @@ class _HostMemory:
     def strides(self, array: Any) -> Sequence[int]:
         return array.strides  # type: ignore[no-any-return]
 
+    def defaults_to_float64(self) -> bool:
+        return False
+
     def adopt(self, array: Any) -> Any:
         return array
 

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from portalazy._compiler import autodiff
 from portalazy._runtime.call import Call, Number
+from portalazy._runtime.preparation import prepare
 from portalazy._runtime.runner import run
 from portalazy.torch._dynamo import untraced
 
@@ -35,6 +36,8 @@ def fold(call: Call, values: Sequence[Any]) -> Sequence[torch.Tensor]:
 class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *values: Any) -> tuple[torch.Tensor, ...]:
+        # Another device's functions round otherwise, and the gradient of logsumexp needs the same bits.
+        call = call if call.named else call._replace(named=prepare(call, values).backend)
         results = run(call, values)
         outputs = list(zip(results, call.program.results, strict=True))
         ctx.call = call
@@ -60,7 +63,9 @@ class _Fold(torch.autograd.Function):
                 values[slot] = number
         wanted = frozenset(slot for slot, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
 
-        derivative, slots = autodiff.backward(call.program, count, wanted, tuple(seed is not None for seed in adjoints))
+        batched = frozenset(slot for slot in wanted if values[slot].shape[:-2].numel() != 1)
+        seeded = tuple(seed is not None for seed in adjoints)
+        derivative, slots = autodiff.backward(call.program, count, wanted, batched, seeded)
         # Tensors that it does not read must not tie it to their history.
         read = set(derivative.array_slots)
         passed = [value if slot in read or isinstance(value, Number) else None for slot, value in enumerate(values)]

@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from portalazy._compiler.dtypes import DType
 from portalazy._frontend.library import Library, as_signed
@@ -28,6 +30,9 @@ class _DeviceMemory:
 
     def strides(self, array: torch.Tensor) -> Sequence[int]:
         return array.stride()
+
+    def defaults_to_float64(self) -> bool:
+        return torch.get_default_dtype() is torch.float64
 
     def adopt(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -57,6 +62,7 @@ class _DeviceMemory:
         return False
 
 
+_TABLE_VIEWS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 _MEMORIES: dict[torch.device, Memory] = {}
 
 
@@ -85,6 +91,12 @@ class TorchLibrary(Library):
 
     def default_float(self) -> DType:
         return DType.FLOAT64 if torch.get_default_dtype() is torch.float64 else DType.FLOAT32
+
+    def shared_view(self, table: torch.Tensor, view: torch.Tensor) -> Any:
+        if view.grad_fn is None:
+            return view
+        views = _TABLE_VIEWS.setdefault(table, WeakValueDictionary())
+        return views.setdefault((view.data_ptr(), view.shape, view.stride(), view.dtype, table._version), view)
 
     def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
         return _autograd.fold(call, values)

@@ -51,6 +51,10 @@ class Expressions:
         self._arrays: dict[Node, Reader] = {}
         self._uses = Counter(arg for node in program.nodes for arg in set(node.args))
         self._uses.update(program.values)
+        # `plus` multiplies again, so the factors of a product that is also used elsewhere are needed twice.
+        for node in (*program.values, *(node.args[0] for node in program.nodes if node.op == "reduce")):
+            if node.op in ("mul", "square") and self._uses[node] > 1:
+                self._uses.update(set(node.args))
         self.tables = Tables(code, self)
 
     def operand(self, node: Node, index: Index, varying: bool) -> Step[str]:
@@ -59,11 +63,14 @@ class Expressions:
         return self._code.splat(text, node.dtype) if varying and not varies(node) else text
 
     def plus(self, total: str, node: Node, index: Index, varying: bool) -> Step[str]:
-        """`total + node[index]`, as one instruction if the node is a product."""
+        """`total + node[index]`, as one instruction if the node is a product.
+
+        That must not depend on the product's other uses: see `rounded` in the rewrites.
+        """
         sign = "+"
         if node.op == "mul" and node.args[1] is constant(-1, node.dtype):
             node, sign = node.args[0], "-"
-        if node.op in ("mul", "square") and varies(node) == varying and not self._is_kept(node, index):
+        if node.op in ("mul", "square") and varies(node) == varying:
             left = yield self.operand(node.args[0], index, varying)
             right = yield self.operand(node.args[-1], index, varying)
             return self._spell("fma", node.dtype, varying, left if sign == "+" else f"-{left}", right, total)

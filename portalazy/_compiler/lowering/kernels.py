@@ -14,12 +14,13 @@ from portalazy._compiler.lowering.scatters import ScatterWriter
 from portalazy._compiler.lowering.shelves import Shelf
 from portalazy._compiler.lowering.sinks import Bundle, Output, Writer, bundles
 from portalazy._compiler.lowering.sites import FoldSite, MergeSite
+from portalazy._compiler.lowering.tables import FAILED
 from portalazy._compiler.planner import Plan
 from portalazy._compiler.program import Fold, Program
 from portalazy._compiler.target import Entry, Source
 from portalazy.templates import render
 
-_GRID = ("first_group", "rows", "columns", "strips", "splits", "span")
+_GRID = ("first_group", "rows", "columns", "strips", "splits", "span", "places")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def lower(
         render(dialect, "prelude", lanes=plan.lanes, float64=program.uses_float64 or bool(tables.shelves)),
         mathlib.definitions(sorted(code.functions), dialect, software),
         render("rows", lanes=plan.lanes, loaders=sorted(inputs.row_loaders), stored_types=stored, totals=totals),
+        render("report", reporters=sorted(tables.reporters), failed=FAILED),
         *(render(dialect, "atomics", dtype=dtype) for dtype in scattered),
         *(render("scatter", "helpers", dtype=dtype, plan=plan) for dtype in scattered),
         *(text for _, text in kernels),
@@ -109,14 +111,14 @@ def _fold_kernel(
     for number, bundle in enumerate(bundled):
         parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
         for position, member in enumerate(bundle.members):
-            output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels)
+            output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels, bundle.fold.keeps_batch)
             make = ColumnSumWriter if bundle.fold.keeps == COLUMN else outer_sums.writer_for
             writers.append(make(FoldSite(program.folds[member], code, expressions), output))
     for number, scatter in enumerate(program.scatters):
         for name in (f"table{number}_sum", f"table{number}_carry"):
             parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
             offsets.append((name, inputs.batch_offset(scatter.table)))
-        writers.append(ScatterWriter(scatter, f"table{number}", code, expressions))
+        writers += [ScatterWriter(*addition, f"table{number}", code, expressions) for addition in scatter.additions]
 
     openings = [writer.opening() for writer in writers]
     identities = [code.unrolled(writer.identity()) for writer in writers]

@@ -126,7 +126,7 @@ class _AcrossGroup(_OuterSum):
         return render("outer", "each_owned", statement=statement, **self._names).strip()
 
     def opening(self) -> str:
-        return self._each_owned(f"{self.output.total('channel')} = 0;")
+        return self.code.block(f"if ({self.output.is_first})", self._each_owned(f"{self.output.total('channel')} = 0;"))
 
     def lift(self) -> None:
         left, right = map(self.site.array, self.fold.values[0].args)

@@ -8,20 +8,19 @@ from portalazy._compiler.lowering.expressions import Expressions, run
 from portalazy._compiler.lowering.shelves import Shelf, new_shelf
 from portalazy._compiler.lowering.sinks import Writer
 from portalazy._compiler.lowering.tables import shelf_entry
-from portalazy._compiler.program import Scatter
 
 
 class ScatterWriter(Writer):
     """Adds go to a shelf of the rows' lines, or of the whole table, where one pays; else straight to the table."""
 
-    def __init__(self, scatter: Scatter, name: str, code: Code, expressions: Expressions) -> None:
-        self._target, self._value = scatter.values
+    def __init__(self, target: Node, value: Node, name: str, code: Code, expressions: Expressions) -> None:
+        self._target, self._value = target, value
         self._name, self._code, self._expressions = name, code, expressions
         self._address = address(self._target)
         self._shelf: Shelf | None = None
         line = self._address.line
         sizes = (line[1],) if line else self._target.args[1 + len(self._target.args) // 2 :]
-        if code.plan.shelves and all(size.op == "input" for size in sizes):
+        if expressions.tables.has_room_for_a_shelf() and all(size.op == "input" for size in sizes):
             shelves = expressions.tables.shelves
             self._shelf = new_shelf(shelves, code, DType.FLOAT64, self._target.width, sizes, by_row=bool(line))
 

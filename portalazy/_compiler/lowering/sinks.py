@@ -50,7 +50,7 @@ def bundles(program: Program) -> list[Bundle]:
     together = defaultdict(list)
     for number, fold in enumerate(program.folds):
         shares = len(program.folds) > _MOST_SEPARATE_FOLDS and fold.keeps != COLUMN
-        together[(fold.dtype, fold.keeps) if shares else number].append(number)
+        together[(fold.dtype, fold.keeps, fold.keeps_batch) if shares else number].append(number)
     found = []
     for members in together.values():
         widths = tuple(program.folds[number].channels for number in members)
@@ -64,10 +64,17 @@ class Output(NamedTuple):
     prefix: str
     start: int
     channels: int
+    keeps_batch: bool
 
     def total(self, channel: str) -> str:
-        """The group's own partial sum over rows."""
-        return f"{self.prefix}_sum[(part * strips + strip) * {self.channels} + {self.start} + {channel}]"
+        """The group's partial sum over rows. Across a batch, groups of later launches add to those of earlier ones."""
+        place = "group" if self.keeps_batch else "group % places"
+        return f"{self.prefix}_sum[{place} * {self.channels} + {self.start} + {channel}]"
+
+    @property
+    def is_first(self) -> str:
+        """Whether the group is the first to use its partial sum."""
+        return "1" if self.keeps_batch else "group < places"
 
 
 class FoldWriter(Writer):
@@ -79,7 +86,7 @@ class FoldWriter(Writer):
         if self.fold.keeps == ROW:
             return ""
         clear = self.code.repeat(self.fold.channels, lambda k: f"{self.output.total(k)} = 0;", unroll=False)
-        return self.code.block("if (ITEM_ID == 0)", clear)
+        return self.code.block(f"if (ITEM_ID == 0 && {self.output.is_first})", clear)
 
     def identity(self) -> str:
         return self.fold.monoid.identity(self.site)

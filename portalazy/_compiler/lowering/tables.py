@@ -13,6 +13,7 @@ from portalazy._compiler.lowering.shelves import Shelf, new_shelf
 if TYPE_CHECKING:
     from portalazy._compiler.lowering.expressions import Expressions, Step
 
+_MOST_SHELVES = 8
 REPORT_WORDS = 3  # For each check: whether it failed, the index, and the bound.
 FAILED = 0x1D3F_0BAD  # Not 1, which the memory of a captured graph could well hold before its first replay.
 
@@ -24,6 +25,11 @@ class Tables:
         self._shelved: dict[Node, Shelf] = {}
         self.shelves: list[Shelf] = []
         self.checks: list[DType] = []  # The type of each index that is checked.
+        self.reporters: set[tuple[DType, int]] = set()
+
+    def has_room_for_a_shelf(self) -> bool:
+        """Each takes a kernel argument, and together they should stay in cache."""
+        return self._code.plan.shelves and len(self.shelves) < _MOST_SHELVES
 
     def check(self, node: Node) -> Step[str]:
         code, varying = self._code, bool(node.axes & ROW)
@@ -34,15 +40,9 @@ class Tables:
         dtype = node.args[2].dtype
         cell = added("reports", REPORT_WORDS * len(self.checks))
         self.checks.append(dtype)
-
-        def report(lane: int) -> str:
-            stores = f"*(GLOBAL {dtype.c_name()}*)({cell} + 1) = {code.lane(index, lane, varying)};"
-            return f"if (!{code.lane(valid, lane, varying)}) {stores}"
-
-        body = "\n".join(
-            (*map(report, range(code.lanes(varying))), f"*({cell}) = {FAILED};", f"*({cell} + 2) = {size};")
-        )
-        code.emit(code.rarely(code.any(f"!{valid}", varying), body), code.scopes[stage_of(node.axes)])
+        self.reporters.add((dtype, code.lanes(varying)))
+        report = f"report_{code.type(dtype, varying)}({cell}, {valid}, {index}, {size});"
+        code.emit(code.rarely(code.any(f"!{valid}", varying), report), code.scopes[stage_of(node.axes)])
         return str(wrapped)
 
     def gather(self, node: Node, index: Index) -> Step[str]:
@@ -53,7 +53,7 @@ class Tables:
             return str(table(shared))
         by_row = yield operand(where.by_row, 0, True)
         direct = self._by_lane(node, table, by_row, shared)
-        if not (where.line and code.plan.shelves and where.line[1].op == "input"):
+        if not (where.line and where.line[1].op == "input" and (node in self._shelved or self.has_room_for_a_shelf())):
             return direct
 
         column, size, stride, rest = where.line

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sum(Monoid):
+    one_term: bool = False  # Then it starts from -0.0, and keeps the sign of a zero.
+
     def state(self, fold: Fold) -> tuple[Field, ...]:
         return (Field("sum", fold.dtype),)
 
     def identity(self, site: FoldSite) -> str:
-        return start_sum(site, "sum", site.fold.channels)
+        return start_sum(site, "sum", site.fold.channels, -0.0 if self.one_term and site.fold.dtype.is_float else 0)
 
     def lift(self, site: FoldSite) -> None:
         (value,) = site.fold.values
@@ -38,9 +40,9 @@ class Sum(Monoid):
         return [(fold.values[0], given["sum"])]
 
 
-def start_sum(site: FoldSite, name: str, length: int) -> str:
+def start_sum(site: FoldSite, name: str, length: int, zero: float = 0) -> str:
     """Declare `name`, the sum of the finished tiles, and `name_tile`, which takes the current tile's terms."""
-    return "\n".join(site.declare(part, site.fold.dtype, length, 0) for part in (name, f"{name}_tile"))
+    return "\n".join(site.declare(part, site.fold.dtype, length, zero) for part in (name, f"{name}_tile"))
 
 
 def close_sum(site: FoldSite, name: str) -> str:
