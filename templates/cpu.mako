@@ -71,6 +71,7 @@ __attribute__((visibility("default"))) void run_${entry.name}(argument* block)
 
 <%def name="atomics(dtype)">
 <% T, bits = dtype.c_name(), "int" if dtype.size == 4 else "long" %>\
+#define peek_${dtype.label}(target) (*(volatile GLOBAL ${T}*)(target))
 INLINE int swap_if_${dtype.label}(GLOBAL ${T}* target, ${T} expected, ${T} value)
 {
     return __sync_bool_compare_and_swap((GLOBAL ${bits}*)target, as_${bits}(expected), as_${bits}(value));

@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(${entry.group_size}) ${entry.name}(
 
 <%def name="atomics(dtype)">
 <% T, bits, cast = dtype.c_name(), *(("uint", "__float_as_int") if dtype.size == 4 else ("unsigned long long", "__double_as_longlong")) %>\
+#define peek_${dtype.label}(target) (*(volatile ${T}*)(target))
 INLINE int swap_if_${dtype.label}(${T}* target, ${T} expected, ${T} value)
 {
     const ${bits} before = ${cast}(expected), after = ${cast}(value);

@@ -39,6 +39,8 @@ void ${entry.name}(
 % if dtype.size == 8:
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 % endif
+## OpenCL 1.2 has no atomic load, and a plain one would race.
+#define peek_${dtype.label}(target) as_${T}(${swap}((volatile GLOBAL ${bits}*)(target), 0, 0))
 INLINE int swap_if_${dtype.label}(GLOBAL ${T}* target, ${T} expected, ${T} value)
 {
     return ${swap}((volatile GLOBAL ${bits}*)target, as_${bits}(expected), as_${bits}(value)) == as_${bits}(expected);

@@ -1,4 +1,4 @@
-## Adding to a table that other work-items add to as well. Each dialect supplies swap_if_<type>.
+## Adding to a table that other work-items add to as well. Each dialect supplies peek_<type> and swap_if_<type>.
 <%def name="helpers(dtype, plan)">
 <%
     T, label, lanes = dtype.c_name(), dtype.label, plan.lanes
@@ -18,7 +18,7 @@ INLINE ${T} update_${label}(GLOBAL ${T}* target, int keep, ${T} value)
 % endif
 #endif
     for (;;) {
-        const ${T} held = *(volatile GLOBAL ${T}*)target;
+        const ${T} held = peek_${label}(target);
         if (swap_if_${label}(target, held, keep ? held + value : value))
             return held;
     }

@@ -171,6 +171,7 @@ def stand_in_device(name, kind, **changes):
         **{"host_unified_memory": False, "max_mem_alloc_size": 2**34, "local_mem_size": 2**15},
         **{"native_vector_width_float": 8, "preferred_vector_width_float": 1, "max_compute_units": 4},
         **{"max_work_group_size": 512, "max_work_item_sizes": [256, 256, 256], "max_parameter_size": 1024},
+        **{"max_constant_buffer_size": 65536, "max_constant_args": 8},
     }
     return SimpleNamespace(**facts | changes)
 

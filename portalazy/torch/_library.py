@@ -62,7 +62,7 @@ class _DeviceMemory:
         return False
 
 
-_TABLE_VIEWS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_TABLE_VIEWS: Any = WeakIdKeyDictionary()
 _MEMORIES: dict[torch.device, Memory] = {}
 
 
