@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from portalazy.backends import cache as disk
+from portalazy import _cache as disk
 
 # Products are fused only where the source says so: a value must round alike in every kernel that computes it.
 _OPTIONS = ("--fmad=false", "--disable-warnings")

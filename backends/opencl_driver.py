@@ -10,8 +10,8 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from portalazy import _cache as disk
 from portalazy._compiler.target import Entry, Limits, Source
-from portalazy.backends import cache as disk
 from portalazy.backends.interface import Backend, GroupTooLarge, Queue
 from portalazy.backends.survey import Survey
 

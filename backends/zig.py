@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from portalazy.backends import cache as disk
+from portalazy import _cache as disk
 
 _FLAGS = (
     *("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-Xclang", "-cl-ext=+cl_khr_fp64", "-O2", "-w"),

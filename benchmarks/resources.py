@@ -39,7 +39,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         print("| Row | First call, cold, ms | First call, from the disk cache, ms |\n|---|---|---|")
         for name in ("gauss", "logsumexp", "knn3", "mlp", "lookup"):
-            cold, cached = (_measure(name, 8, cache)[0] for _ in range(2))
+            cold, cached = (_measure(name, 16, cache)[0] for _ in range(2))
             print(f"| {name} | {1e3 * cold:.0f} | {1e3 * cached:.0f} |", flush=True)
         print("\n| Row | Points | Seconds | Process with its inputs, MB | Peak, MB |\n|---|---|---|---|---|")
         for name, points in (("gauss_grad", 50_000), ("gauss_grad", 100_000), ("lookup_grad", 100_000)):

@@ -1,17 +1,32 @@
 """Internal: the mako templates of the kernels. They own loops, barriers and staging, and decide nothing."""
 
+import marshal
+import sys
 from functools import cache
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from mako.lookup import TemplateLookup
+import mako
+from mako.template import ModuleTemplate, Template
+
+from portalazy import _cache
 
 
 @cache
-def _lookup() -> TemplateLookup:
-    return TemplateLookup([str(Path(__file__).parent)], strict_undefined=True, filesystem_checks=False)
+def _load(name: str) -> Any:
+    """Through the disk cache, since parsing the templates takes longer than compiling a kernel does."""
+    text = Path(__file__).with_name(f"{name}.mako").read_text(encoding="utf-8")
+
+    def parse() -> bytes:
+        return marshal.dumps(compile(Template(text, uri=name, strict_undefined=True).code, f"<{name}.mako>", "exec"))
+
+    module = ModuleType(f"{__name__}.{name}")
+    exec(marshal.loads(_cache.cached(text, f"mako {mako.__version__}", sys.version, parse, "template")), vars(module))
+    return ModuleTemplate(module)
 
 
 def render(template: str, definition: str | None = None, /, **names: object) -> str:
     """Render `<template>.mako`, or one `<%def>` of it."""
-    found = _lookup().get_template(f"{template}.mako")
+    found = _load(template)
     return str((found if definition is None else found.get_def(definition)).render(**names))

@@ -28,7 +28,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 #define NAN __builtin_nanf("")
 % for T in ("float", "double") * (lanes > 1):
 typedef ${T}${lanes} unaligned_${T} __attribute__((aligned(4)));
-INLINE __attribute__((overloadable)) ${T}${lanes} vload${lanes}(i64 k, GLOBAL ${T}* p) { return ((GLOBAL unaligned_${T}*)p)[k]; }
+INLINE __attribute__((overloadable)) ${T}${lanes} vload${lanes}(i64 k, GLOBAL const ${T}* p) { return ((GLOBAL const unaligned_${T}*)p)[k]; }
 INLINE __attribute__((overloadable)) void vstore${lanes}(${T}${lanes} x, i64 k, GLOBAL ${T}* p) { ((GLOBAL unaligned_${T}*)p)[k] = x; }
 % endfor
 </%def>

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from portalazy.backends import cache
+from portalazy import _cache as cache
 
 KEY = ("source", "compiler", "device")
 

@@ -7,11 +7,12 @@ import sys
 import numpy as np
 import pytest
 
+from portalazy import _cache as cache
 from portalazy._cli import demo
 from portalazy._cli.main import main
 from portalazy._runtime.devices import devices
 from portalazy._version import __version__
-from portalazy.backends import cache, opencl
+from portalazy.backends import opencl
 from portalazy.conformance import command as conformance
 
 

@@ -11,8 +11,9 @@ from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
 from sample_kernels import affine, awkward_arrays, source
 
+from portalazy import _cache as cache
 from portalazy._runtime.devices import HOST, Home, backend, choose, devices
-from portalazy.backends import cache, cuda, cuda_driver, nvrtc
+from portalazy.backends import cuda, cuda_driver, nvrtc
 from portalazy.backends.interface import GroupTooLarge
 
 X = np.arange(20, dtype=np.float32)

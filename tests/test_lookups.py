@@ -65,6 +65,15 @@ def test_ranks_slices_and_integers():
         assert_close(*(torch.autograd.grad(result.square().sum(), table) for result in (found, expected)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_long_lines_are_shelved_along_either_axis(device, dtype):
+    table, rows, columns = torch.randn(37, 53, dtype=dtype), torch.randint(37, (70, 1)), torch.randint(53, (90, 1))
+    lazy = table[Vi(rows), Vj(columns)]
+    for dim in (0, 1):
+        assert "copies its lines" in str(lazy.explain(dim=dim))
+        assert_close(lazy.sum(dim=dim)[:, 0], table[rows, columns.T].sum(dim))
+
+
 def test_a_vector_of_indices():
     pairs = torch.randint(-7, 7, (5, 2))
     assert_close(lookup(A, Vi(pairs), J_j).dense(), A[pairs[:, None], COLUMNS])

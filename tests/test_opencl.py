@@ -15,8 +15,9 @@ import pyopencl as cl
 import pytest
 from sample_kernels import affine, awkward_arrays, source
 
+from portalazy import _cache as cache
 from portalazy._compiler.target import Entry, Source
-from portalazy.backends import cache, opencl
+from portalazy.backends import opencl
 from portalazy.backends.interface import GroupTooLarge
 
 X = np.arange(20, dtype=np.float32)

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from portalazy.backends import cache
+from portalazy import _cache as cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
             if clear:
                 path.unlink()
             count, size = count + 1, size + file_size
+    for path in cache.files("template") if clear else ():
+        path.unlink(missing_ok=True)
     print(f"folder   {cache.directory()}")
     print(f"{'removed' if clear else 'holds':<8} {count} kernel{'' if count == 1 else 's'}, {_readable(size)}")
     return 0

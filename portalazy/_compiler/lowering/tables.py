@@ -9,6 +9,7 @@ from portalazy._compiler.graph import ROW, Node
 from portalazy._compiler.lookups import address
 from portalazy._compiler.lowering.code import Code, Index, Reader, added, scaled, stage_of
 from portalazy._compiler.lowering.shelves import Shelf, new_shelf
+from portalazy.templates import render
 
 if TYPE_CHECKING:
     from portalazy._compiler.lowering.expressions import Expressions, Step
@@ -59,16 +60,30 @@ class Tables:
         column, size, stride, rest = where.line
         if node not in self._shelved:
             shelf = self._shelved[node] = new_shelf(self.shelves, code, node.dtype, node.width, (size,), True)
-            start = added((yield operand(rest, 0, False)), f"c * {(yield operand(stride, 0, False))}")
+            first, step = (yield operand(rest, 0, False)), (yield operand(stride, 0, False))
+            start = added(first, f"c * {step}")
 
             def copy(k: str) -> str:
                 entry = shelf_entry(code, shelf, node, "c", k)
                 return code.unrolled(f"{entry} = {self._by_lane(node, table, by_row, added(start, k))};")
 
-            loop = code.block(f"for (i64 c = 0; c < {shelf.length}; c++)", code.repeat(node.width, copy, False))
-            code.emit(loop, code.scopes[ROW])
+            loops = [self._copy_in_squares(node, table, by_row, first, step)] if self._has_vector_loads(node) else []
+            loops.append(code.block(f"for (; c < {shelf.length}; c++)", code.repeat(node.width, copy, False)))
+            code.emit(code.block("", "\n".join(("i64 c = 0;", *loops))), code.scopes[ROW])
         shelf = self._shelved[node]
         return f"{shelf.length} ? {shelf_entry(code, shelf, node, (yield operand(column, 0, False)), index)} : {direct}"
+
+    def _has_vector_loads(self, node: Node) -> bool:
+        return node.width == 1 and node.dtype.is_float and self._code.plan.lanes > 1 and node.args[0].attr.is_table
+
+    def _copy_in_squares(self, node: Node, table: Reader, by_row: str, first: str, step: str) -> str:
+        """Where lines are contiguous, a vector from each and a transpose beat reading their entries one by one."""
+        code, shelf, lanes = self._code, self._shelved[node], self._code.plan.lanes
+        sources = [f"vload{lanes}(0, &{table(added(code.lane(by_row, lane), first, 'c'))})" for lane in range(lanes)]
+        targets = [shelf_entry(code, shelf, node, added("c", lane), 0) for lane in range(lanes)]
+        square = render("outer", "transpose", kind=code.type(node.dtype, True), sources=sources, targets=targets)
+        header = f"for (; {step} == 1 && c + {lanes} <= {shelf.length}; c += {lanes})"
+        return code.block(header, code.unrolled(square.strip()))
 
     def _by_lane(self, node: Node, table: Reader, by_row: str, shared: str) -> str:
         code = self._code

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, keyed by source, compiler and device. Any file here may be deleted at any time."""
+"""Compiled kernels and templates on disk, keyed by source, compiler and device. Any may be deleted at any time."""
 
 import contextlib
 import hashlib
@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+\.partial)?")
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kernel|template)(\.\w+\.partial)?")
 
 
 def directory() -> Path:
@@ -19,18 +19,18 @@ def directory() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("portalazy", appauthor=False)
 
 
-def files() -> list[Path]:
+def files(kind: str = "kernel") -> list[Path]:
     """The cache's own files: the folder is the user's choice, and may hold others."""
     try:
-        return [path for path in directory().iterdir() if _OUR_FILE.fullmatch(path.name)]
+        return [path for path in directory().iterdir() if (ours := _OUR_FILE.fullmatch(path.name)) and ours[1] == kind]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def cached(source: str, compiler: str, device: str, build: Callable[[], bytes]) -> bytes:
+def cached(source: str, compiler: str, device: str, build: Callable[[], bytes], kind: str = "kernel") -> bytes:
     """The binary stored for this key; else `build()`, stored for next time if the folder can be written."""
     key = hashlib.sha256("\0".join((source, compiler, device)).encode()).hexdigest()
-    path = directory() / f"{key}.kernel"
+    path = directory() / f"{key}.{kind}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == _seal(key, stored[_DIGEST_BYTES:]):
