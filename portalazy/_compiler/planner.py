@@ -162,7 +162,8 @@ def schedule(
     strips = row_tiles = max(1, -(-rows // plan.rows_per_group))
     if program.column_bytes:
         # Each strip has partial sums for every column, and each split for every row: this makes the fewest of both.
-        balanced = math.isqrt(enough * rows // max(1, batch * columns))
+        # But each split would fill a table's shelves again.
+        balanced = enough if program.tables else math.isqrt(enough * rows // max(1, batch * columns))
         most = min(balanced, -(-enough // batch), affordable // max(1, 2 * batch * columns * program.column_bytes))
         strips = min(strips, forced.strips or max(1, most))
     if program.tables and plan.shelves and not limits.workers:

@@ -73,6 +73,8 @@ class ScatterWriter(Writer):
 
         def flush(k: str) -> str:
             value = code.convert(shelf_entry(code, shelf, self._target, "c", k), DType.FLOAT64, dtype, True)
-            return code.unrolled(self._add_rows(added(self._text(line[3]), f"c * {self._text(line[2])}", k), value))
+            return self._add_rows(added(self._text(line[3]), f"c * {self._text(line[2])}", k), value)
 
-        return code.block(f"for (i64 c = 0; c < {shelf.length}; c++)", code.repeat(self._target.width, flush, False))
+        # One vector of rows at a time: a processor prefetches along only so many lines at once.
+        loop = code.block(f"for (i64 c = 0; c < {shelf.length}; c++)", code.repeat(self._target.width, flush, False))
+        return code.unrolled(loop)
