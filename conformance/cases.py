@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from portalazy._compiler.target import Forced
 from portalazy.conformance.subjects import LONG, ROUNDING, SUBJECTS, Subject
@@ -81,6 +81,17 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
             # Among equally good settings, the next subject then prefers another.
             settings.append(settings.pop(settings.index(best)))
     return [*cases, *_long("float32")]
+
+
+def brief(float64: bool) -> list[Case]:
+    """For a slow compiler: the values of every operation and of one case in each other family, and one gradient."""
+    firsts: dict[object, Case] = {}
+    for case in pairwise(float64):
+        family = case.subject.family
+        # One scalar row per work-item is the shortest text that an operation can have.
+        plan = "scalar" if family == "operations" else case.plan
+        firsts.setdefault(case.subject if family == "operations" else family, replace(case, plan=plan))
+    return [replace(case, order=int(case.subject.family == "sum")) for case in firsts.values()]
 
 
 def full(float64: bool) -> list[Case]:

@@ -32,8 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     from portalazy.conformance import cases, report, runner
 
-    choose = cases.full if arguments.full else cases.pairwise
-    work = [(case, device) for device in backends for case in choose(device.limits.float64)]
+    work = []
+    for device in backends:
+        # OpenCL's drivers for CPUs take ten times as long over a kernel.
+        quick = cases.brief if device.dialect == "opencl" and not device.limits.is_gpu else cases.pairwise
+        work += [(case, device) for case in (cases.full if arguments.full else quick)(device.limits.float64)]
     # `disable=None` shows the bar only on a terminal.
     outcomes = list(tqdm(runner.run_cases(work), total=len(work), unit="case", leave=False, disable=None))
     if arguments.json:
