@@ -4,14 +4,13 @@ Each part becomes an input, which the front end computes first. Its gradient is 
 goes back through the part, so the backward pass gains as much as the forward one.
 """
 
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import FIRM, PAIR, UNIFORM, Node
-from portalazy._compiler.program import Program, cost, program
+from portalazy._compiler.program import Program, cost
 
 # A product is worth a launch and an array if it has this many terms, and several for each value that it stores.
 _LEAST_COST = 64
@@ -68,7 +67,7 @@ def _costly_parts(whole: Program) -> list[Node]:
             return False
         return heaviest[node] > 0
 
-    graph.walk((value for sink in whole.sinks for value in sink.values), enter)
+    graph.walk(whole.values, enter)
     return parts
 
 
@@ -85,4 +84,4 @@ def _with(original: Program, replacements: dict[Node, Node]) -> Program:
     for node in original.nodes:
         if node not in new:
             new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
-    return program(*(replace(sink, values=tuple(new[value] for value in sink.values)) for sink in original.sinks))
+    return original.with_values(new[value] for value in original.values)

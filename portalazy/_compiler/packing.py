@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 from portalazy._compiler import graph
 from portalazy._compiler.graph import NUMBER, Node
-from portalazy._compiler.program import Program, program
+from portalazy._compiler.program import Program
 from portalazy._compiler.vectors import extract
 
 Packs = dict[int, tuple[Node, ...]]  # A new slot, and the inputs that it holds, in order.
@@ -29,5 +28,4 @@ def packed(original: Program, batch_axes: Mapping[int, tuple[bool, ...]]) -> tup
             views[leaf] = extract(whole, start, leaf.width)
             start += leaf.width
 
-    values = iter(graph.replace_inputs(original.values, lambda leaf: views.get(leaf, leaf)))
-    return program(*(replace(sink, values=tuple(next(values) for _ in sink.values)) for sink in original.sinks)), packs
+    return original.with_values(graph.replace_inputs(original.values, lambda leaf: views.get(leaf, leaf))), packs

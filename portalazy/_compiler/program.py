@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from portalazy._compiler import graph
@@ -86,6 +87,11 @@ class Program:
     @property
     def values(self) -> list[Node]:
         return [value for sink in self.sinks for value in sink.values]
+
+    def with_values(self, values: Iterable[Node]) -> Program:
+        """The same sinks over other formulas, one for each of `self.values`."""
+        rest = iter(values)
+        return program(*(replace(sink, values=tuple(next(rest) for _ in sink.values)) for sink in self.sinks))
 
     @cached_property
     def results(self) -> list[Field]:

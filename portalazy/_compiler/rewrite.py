@@ -7,13 +7,12 @@ value that it computes again, and the two must agree to the bit.
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 
 from portalazy._compiler import graph
 from portalazy._compiler.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.ops import OPS, Care, apply, div, mul, neg
-from portalazy._compiler.program import Program, program
+from portalazy._compiler.program import Program
 
 # Factors are merged only while their product is sure to stay within float32. These are binary exponents.
 _MODERATE = 30
@@ -23,7 +22,7 @@ _UNBOUNDED = 127
 
 _SMALLEST, _LARGEST = 2.0**-_MODERATE, 2.0**_MODERATE
 _KEEP_RELATIVE_ERROR = frozenset(
-    {"mul", "div", "neg", "square", "abs", "sqrt", "rsqrt", "exp", "cast", "expand", "extract", "concat"}
+    {"mul", "div", "neg", "square", "abs", "sqrt", "rsqrt", "exp2", "cast", "expand", "extract", "concat"}
 )
 _KEEP_SIGN = frozenset({"cast", "expand", "extract", "concat", "reduce", "add", "minimum", "maximum", "sqrt", "exact"})
 
@@ -52,8 +51,7 @@ def rewritten(original: Program, classes: Mapping[int, int]) -> Program:
             alone = rewriter.rewrite([node.args[0]], {})
             settled = alone | settled | {node: (Care.EXACT, graph.with_args(node, (alone[node.args[0]][1],)))}
     done = rewriter.rewrite(spelled, settled)
-    values = (done[root][1] for root in spelled)
-    return program(*(replace(sink, values=tuple(next(values) for _ in sink.values)) for sink in original.sinks))
+    return original.with_values(done[root][1] for root in spelled)
 
 
 def _spelled_out(roots: list[Node]) -> list[Node]:
@@ -106,7 +104,7 @@ class _Rewriter:
 
     def _keeps_relative_error(self, node: Node) -> bool:
         """False wherever terms may cancel, since `1 - x * (1 / x)` can come out below zero."""
-        return node.op in _KEEP_RELATIVE_ERROR or node.op == "exp2" or self._sign(node) != 0
+        return node.op in _KEEP_RELATIVE_ERROR or self._sign(node) != 0
 
     def _improve(self, node: Node, cares: list[Care]) -> Node:
         if node.op == "exact":
@@ -167,7 +165,7 @@ class _Rewriter:
             return (float(node.attr) > 0) - (float(node.attr) < 0)
         if not node.dtype.is_float:
             return 0  # Integers wrap round, and their zero has no sign to flip.
-        if node.op in ("square", "abs", "exp", "exp2", "exp2_nonpositive"):
+        if node.op in ("square", "abs", "exp2", "exp2_nonpositive"):
             return 1
         if node.op in ("mul", "div"):
             return signs[0] * signs[1]

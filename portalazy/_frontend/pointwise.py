@@ -42,9 +42,8 @@ def dense(library: Library, formula: Formula) -> Any:
     laid_out = _laid_out(
         leaves, values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
     )
-    result = library.fold(call._replace(program=built, batch=(*frame.batch, rows), rows=columns, columns=1), laid_out)[
-        0
-    ]
+    by_row = call._replace(program=built, batch=(*frame.batch, rows), rows=columns, columns=1)
+    result = library.fold(by_row, laid_out)[0]
     return result > 0 if node.dtype == DType.BOOL else result
 
 

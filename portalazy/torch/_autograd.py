@@ -76,5 +76,5 @@ class _Fold(torch.autograd.Function):
             result = result.sum_to_size(values[slot].shape)
             gradients[slot] = gradients[slot] + result if slot in gradients else result
         # As in torch, a formula that is flat in an input gives it zeros, and not nothing.
-        zeros = {slot: torch.zeros_like(values[slot]) for slot in wanted - gradients.keys()}
-        return None, *((gradients | zeros).get(slot) for slot in range(count))
+        gradients |= {slot: torch.zeros_like(values[slot]) for slot in wanted - gradients.keys()}
+        return None, *(gradients.get(slot) for slot in range(count))
