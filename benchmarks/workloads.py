@@ -64,14 +64,35 @@ def _distances(lazy: Any, data: Data) -> Any:
 _BANDWIDTH, _EPSILON, _NEIGHBOURS = 0.5, 0.05, 10
 
 
-def _lazy_gauss(lazy: Any, data: Data) -> Tensor:
-    return (-_distances(lazy, data) / _BANDWIDTH).exp() @ data["b"]
+def _matern(squares: Any) -> Any:
+    """Of order 5/2 and length 1."""
+    r = (5 * squares).sqrt()
+    return (1 + r + (5 / 3) * squares) * (-r).exp()
 
 
-def _dense_gauss(data: Data, distance: Distance) -> Tensor:
-    kernel = (distance(data["x"], data["y"]) * (-1 / _BANDWIDTH)).exp()
-    # The compiler fuses a product and a sum, but not a matrix product.
-    return (kernel * data["b"].T).sum(1, keepdim=True) if distance is unrolled else kernel @ data["b"]
+# Functions of the squared distance, for lazy and dense tensors alike.
+KERNELS: dict[str, Callable[[Any], Any]] = {
+    "gauss": lambda squares: (-squares / _BANDWIDTH).exp(),
+    "coulomb": lambda squares: squares.rsqrt(),
+    "cauchy": lambda squares: 1 / (1 + squares),
+    "laplace": lambda squares: (-squares.sqrt() / _BANDWIDTH).exp(),
+    "matern": _matern,
+    "spline": lambda squares: squares * squares.log(),
+}
+
+
+def _product(name: str) -> tuple[Any, ...]:
+    """The data, the lazy form and the dense form of a kernel's product with a vector."""
+
+    def lazy_product(lazy: Any, data: Data) -> Tensor:
+        return KERNELS[name](_distances(lazy, data)) @ data["b"]
+
+    def dense_product(data: Data, distance: Distance) -> Tensor:
+        if distance is unrolled:  # The compiler fuses a product and a sum, but not a matrix product.
+            return (KERNELS[name](distance(data["x"], data["y"])) * data["b"].T).sum(1, keepdim=True)
+        return KERNELS[name](distance(data["x"], data["y"]).clamp_min(1e-6)) @ data["b"]
+
+    return _clouds, lazy_product, dense_product
 
 
 def _lazy_logsumexp(lazy: Any, data: Data) -> Tensor:
@@ -163,7 +184,7 @@ def _square(points: int) -> tuple[int, int]:
 
 GAUSS_WORK = Work(5, 1)  # The distance, the scale and the weight.
 _LARGE = _square(100_000)
-_GAUSS = (_clouds, _lazy_gauss, _dense_gauss)
+_GAUSS = _product("gauss")
 _NETWORK = (_network, _lazy_network, _dense_network)
 _LOOKUP = (_table, _lazy_lookup, _dense_lookup)
 _WIDE_NEIGHBOURS = (_embeddings, _lazy_neighbours, _dense_neighbours)
@@ -172,6 +193,11 @@ _ATTENTION = (_tokens, _lazy_attention, _dense_attention)
 WORKLOADS = [
     Workload("gauss", _square(10_000), _LARGE, 3, 1.5, GAUSS_WORK, *_GAUSS),
     Workload("gauss_grad", _square(7_000), _LARGE, 20, 1.8, Work(5 + 12, 2), *_GAUSS, differentiated=("x", "y", "b")),
+    Workload("coulomb", _square(10_000), _LARGE, 2.5, 1, Work(4), *_product("coulomb")),
+    Workload("cauchy", _square(10_000), _LARGE, 2, 1.1, Work(4), *_product("cauchy")),
+    Workload("laplace", _square(10_000), _LARGE, 2.5, 1, Work(5, 1), *_product("laplace")),
+    Workload("matern", _square(10_000), _LARGE, 2.5, 1, Work(7, 1), *_product("matern")),
+    Workload("spline", _square(10_000), _LARGE, 3, 1.1, Work(5, 1), *_product("spline")),
     Workload("logsumexp", _square(10_000), _LARGE, 4, 2, Work(4, 1), _clouds, _lazy_logsumexp, _dense_logsumexp),
     Workload("knn3", _square(15_000), _LARGE, 6, 1.5, Work(3), _clouds, _lazy_neighbours, _dense_neighbours),
     Workload("mlp", _square(1_000), _square(10_000), 2, 3, Work(1152), *_NETWORK, width=32),
