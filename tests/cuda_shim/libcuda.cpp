@@ -4,6 +4,7 @@
 // wrong result on every run.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #include "mma.h"
@@ -18,7 +19,8 @@ long shim_products;  // The matrix instructions that warps have run.
 
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long long, int* status)
 {
-    *function = shim_lookup(name);
+    // cuda-bindings 12.9.0 asks for this function too, and puts all later questions to the answer.
+    *function = strcmp(name, "cuGetProcAddress") ? shim_lookup(name) : (void*)cuGetProcAddress_v2;
     if (status) *status = *function ? 0 : 1;
     return 0;
 }
