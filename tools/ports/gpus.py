@@ -92,7 +92,7 @@ def _number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
-def _amd(text: str, processor: str) -> dict[str, Usage]:
+def amd_assembly(text: str, processor: str, *more_options: str) -> str:
     """With AMD's device libraries, and the LLVM back end that ROCm uses, which the ziglang wheel has too."""
     # Debian 12's libraries predate gfx1100. They only compare this number with older ones, so the newest will do.
     version = min(processor.removeprefix("gfx"), "1036") if processor != "gfx90a" else "90a"
@@ -102,7 +102,7 @@ def _amd(text: str, processor: str) -> dict[str, Usage]:
     assembly = _run(
         Path(ziglang.__file__).with_name("zig"),
         *("clang", "-x", "cl", *_OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt", "-O3", "-S", "-", "-o", "-"),
-        *("-target", "amdgcn-amd-amdhsa", f"-mcpu={processor}", "-mcode-object-version=5", "-nogpulib"),
+        *("-target", "amdgcn-amd-amdhsa", f"-mcpu={processor}", "-mcode-object-version=5", "-nogpulib", *more_options),
         *("-cl-no-stdinc", "-include", _opencl_header(), "-Xclang", "-fdeclare-opencl-builtins"),
         *(flag for library in libraries for flag in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", library)),
         text=text,
@@ -110,9 +110,17 @@ def _amd(text: str, processor: str) -> dict[str, Usage]:
     # Assembly is not linked, so a function that the libraries lack would pass in silence.
     if missing := set(re.findall(r"(\w+)@(?:gotpc)?rel32", assembly)) - set(re.findall(r"(?m)^(\w+):", assembly)):
         raise RuntimeError(f"Undefined for {processor}: {', '.join(sorted(missing))}")
+    return assembly
+
+
+def amd_usage(assembly: str) -> dict[str, Usage]:
     keys = (r"\.vgpr_count:", r"\.private_segment_fixed_size:", r"\.group_segment_fixed_size:")
     kernels = re.split(r"(?m)^  - ", assembly.partition("amdhsa.kernels:")[2].partition("amdhsa.target")[0])[1:]
     return {re.findall(r"\.symbol: +(\w+)", each)[0]: Usage(*(_number(key, each) for key in keys)) for each in kernels}
+
+
+def _amd(text: str, processor: str) -> dict[str, Usage]:
+    return amd_usage(amd_assembly(text, processor))
 
 
 def _intel(text: str, device: str) -> dict[str, Usage]:
@@ -137,10 +145,10 @@ def _intel(text: str, device: str) -> dict[str, Usage]:
     return usage
 
 
-def _nvidia(text: str, target: str) -> dict[str, Usage]:
-    """From the log of the assembler inside NVRTC."""
-    _, log = nvrtc.build(text, target, "--ptxas-options=--verbose", "--no-cache")
-    return {
+def nvidia_binary(text: str, target: str, *more_options: str) -> tuple[bytes, dict[str, Usage]]:
+    """The cubin, and what the log of the assembler inside NVRTC says of each kernel."""
+    cubin, log = nvrtc.build(text, target, "--ptxas-options=--verbose", "--no-cache", *more_options)
+    return cubin, {
         each.partition("'")[0]: Usage(
             _number("Used", each),
             int(re.findall(r"(\d+) bytes stack frame", each)[0]),
@@ -148,6 +156,10 @@ def _nvidia(text: str, target: str) -> dict[str, Usage]:
         )
         for each in log.split("Compiling entry function '")[1:]
     }
+
+
+def _nvidia(text: str, target: str) -> dict[str, Usage]:
+    return nvidia_binary(text, target)[1]
 
 
 _AMD = replace(SMALLEST, compute_units=40, local_bytes=64 << 10, registers=255)
