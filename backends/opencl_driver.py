@@ -43,6 +43,8 @@ def shares_memory(device: cl.Device) -> bool:
 
 def unsuitability(device: cl.Device) -> str:
     """Why a device would fail or give wrong results, if it would. The embedded profile makes all of this optional."""
+    if "llvmpipe" in device.name:
+        return "Mesa's software driver silently ends a work-item's loops after 65,535 steps"
     if not device.endian_little:
         return "its byte order is not the host's"
     if device.profile.strip() == "EMBEDDED_PROFILE" and "cles_khr_int64" not in device.extensions.split():
@@ -137,41 +139,46 @@ class OpenClBackend(Backend):
                 f"{self.name} ({self.description}) has no 64-bit atomics, which the gradient of a float64 table needs. "
                 "Convert the table to float32, or call portalazy.use('cpu')."
             )
-        program = self._program(context, source.text)
-        return {entry.name: self._kernel(program, entry) for entry in source.entries}
+        return self._cached(context, source) if self.caches_binaries else self._build(context, source)[1]
 
     def queue(self) -> Queue:
         return _Queue(self, *self._connection.open())
 
-    def _program(self, context: cl.Context, text: str) -> Any:
-        if not self.caches_binaries:
-            return self._build(context, text)
+    def _cached(self, context: cl.Context, source: Source) -> Mapping[str, _Kernel]:
         built = []
 
         def build() -> bytes:
-            built.append(self._build(context, text))
-            return bytes(built[0].get_info(cl.program_info.BINARIES)[0])
+            program, kernels = self._build(context, source)
+            built.append(kernels)
+            return bytes(program.get_info(cl.program_info.BINARIES)[0])
 
         device, platform = self._device, self._device.platform
         compiler = " ".join((platform.name, platform.version, device.driver_version, self.options))
-        binary = disk.cached(text, compiler, " ".join((device.vendor, device.name, device.version)), build)
+        binary = disk.cached(source.text, compiler, " ".join((device.vendor, device.name, device.version)), build)
         if built:
             return built[0]
         try:
-            return self._build(context, [device], [binary])
+            return self._build(context, source, binary)[1]
         except (cl.Error, RuntimeError):  # A driver may refuse what another build of the same version made.
-            return self._build(context, text)
+            return self._build(context, source)[1]
 
-    def _build(self, context: cl.Context, *origin: Any) -> Any:
+    def _build(
+        self, context: cl.Context, source: Source, binary: bytes | None = None
+    ) -> tuple[Any, Mapping[str, _Kernel]]:
+        """The program and its kernels."""
         # Below `cl.Program`, which warns of any build log, takes flags from the environment, and has a cache
         # where a stale lock stalls a build for a minute.
-        program = cl._cl._Program(context, *origin)
+        program = cl._cl._Program(context, *((source.text,) if binary is None else ([self._device], [binary])))
         try:
             program._build(self.options.encode(), [self._device])
+            # Apple's driver finishes compiling, and reports some errors, only when a kernel is created.
+            return program, {entry.name: self._kernel(program, entry) for entry in source.entries}
         except cl.Error as error:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
-            raise RuntimeError(f"{self.name} failed to compile a kernel; please report this:\n{log}") from error
-        return program
+            raise RuntimeError(
+                f"{self.name} failed to compile a kernel ({_STATUSES.get(error.code, error.code)}). Call "
+                f"portalazy.use('cpu') to go on, and please report this:\n{log}"
+            ) from error
 
     def _kernel(self, program: Any, entry: Entry) -> _Kernel:
         function = cl.Kernel(program, entry.name)

@@ -17,6 +17,7 @@ from portalazy.backends import processes
 
 _DEFAULT_SECONDS = 20  # Several GPUs that are asleep can take half of this to wake.
 _INTERPRETER = re.compile(r"(python|pypy)w?[\d.]*[tdm]*(_d|-dbg)?(\.exe)?")  # Not pythonservice.exe, which embeds one.
+_FAULTS = {probe.REFUSED: "cannot compile a kernel", probe.WRONG: "gives a wrong result for a test kernel"}
 
 
 class Health(NamedTuple):
@@ -33,7 +34,7 @@ def _patience() -> int:
 
 @cache
 def health(device: str | None = None) -> Health:
-    """Of listing the devices, and of compiling for the one so described. What cannot be checked counts as sound."""
+    """Of listing the devices, and of a kernel on the one so described. What cannot be checked counts as sound."""
     seconds, package = _patience(), _package()
     # In a frozen or embedding program, the executable is that program.
     is_python = not hasattr(sys, "frozen") and _INTERPRETER.fullmatch(Path(sys.executable or "").name.lower())
@@ -47,7 +48,7 @@ def health(device: str | None = None) -> Health:
     if probe.LOADING not in said:
         return Health()
     if probe.FINISHED in said:
-        return Health("cannot compile a kernel" if probe.REFUSED in said else "", probe.HAS_GPU in said)
+        return Health(next((fault for word, fault in _FAULTS.items() if word in said), ""), probe.HAS_GPU in said)
     if status is None:
         return Health(f"does not answer within {seconds} s (PORTALAZY_DRIVER_SECONDS)", False)
     return Health(f"crashes (with status {status})", False)

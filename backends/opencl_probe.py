@@ -1,7 +1,7 @@
 """A script that tries the OpenCL drivers, so that one which crashes or hangs takes only this process with it.
 
-Its arguments are the loader's path, the seconds that it may live, and perhaps the description of a device to compile
-for. It prints a word at each step. It imports little, since a user's call waits for it.
+Its arguments are the loader's path, the seconds that it may live, and perhaps the description of a device to run a
+kernel on. It prints a word at each step. It imports little, since a user's call waits for it.
 """
 
 import ctypes
@@ -13,11 +13,20 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 LOADING, FINISHED = "portalazy:loading", "portalazy:finished"
-HAS_GPU, REFUSED = "portalazy:gpu", "portalazy:refused"
+HAS_GPU, REFUSED, WRONG = "portalazy:gpu", "portalazy:refused", "portalazy:wrong"
 
 _DEVICE_TYPE, _DEVICE_NAME, _GPU, _ALL = 0x1000, 0x102B, 4, 0xFFFFFFFF
 _MOST = 64
-_KERNEL = b"__kernel void probe(__global int* out) { out[0] = 1; }"
+_READ_WRITE_COPY = 1 | 32
+# What drivers are known to get wrong without a word. Mesa's llvmpipe ends loops after 65,535 steps, and its rusticl
+# 22.3 finds no int negative once it is widened to a long.
+_KERNEL = b"""__kernel void probe(__global int* cells) {
+    int steps = 0;
+    for (float left = cells[0]; left > 0; left -= 1) steps++;
+    cells[0] = steps;
+    cells[1] = (long)cells[1] < 0;
+}"""
+_GIVEN, _EXPECTED = (70_000, -7), (70_000, 1)
 
 
 def _say(word: str) -> None:
@@ -36,15 +45,31 @@ def _fact(loader: Any, device: c_void_p, name: int, room: Any) -> Any:
     return room.value
 
 
-def _compiles(loader: Any, device: c_void_p) -> bool:
-    for function in (loader.clCreateContext, loader.clCreateCommandQueue, loader.clCreateProgramWithSource):
+def _results(loader: Any, device: c_void_p) -> tuple[int, ...] | None:
+    """What the kernel computes, or None if the driver reports an error."""
+
+    def create(kind: str, *arguments: Any) -> c_void_p:
+        function = getattr(loader, f"clCreate{kind}")
         function.restype = c_void_p
-    status = byref(c_int())
-    context = c_void_p(loader.clCreateContext(None, 1, byref(device), None, None, status))
-    if not (context and loader.clCreateCommandQueue(context, device, c_uint64(0), status)):
-        return False
-    program = c_void_p(loader.clCreateProgramWithSource(context, 1, byref(c_char_p(_KERNEL)), None, status))
-    return bool(program) and not loader.clBuildProgram(program, 1, byref(device), b"", None, None)
+        return c_void_p(function(*arguments, byref(c_int())))
+
+    context = create("Context", None, 1, byref(device), None, None)
+    if not (context and (queue := create("CommandQueue", context, device, c_uint64(0)))):
+        return None
+    program = create("ProgramWithSource", context, 1, byref(c_char_p(_KERNEL)), None)
+    if not program or loader.clBuildProgram(program, 1, byref(device), b"", None, None):
+        return None
+    cells = (c_int * len(_GIVEN))(*_GIVEN)
+    size, one = c_size_t(ctypes.sizeof(cells)), byref(c_size_t(1))
+    kernel = create("Kernel", program, b"probe")
+    buffer = create("Buffer", context, c_uint64(_READ_WRITE_COPY), size, cells)
+    has_failed = (
+        not (kernel and buffer)
+        or loader.clSetKernelArg(kernel, 0, c_size_t(ctypes.sizeof(buffer)), byref(buffer))
+        or loader.clEnqueueNDRangeKernel(queue, kernel, 1, None, one, one, 0, None, None)
+        or loader.clEnqueueReadBuffer(queue, buffer, 1, c_size_t(0), size, cells, 0, None, None)
+    )
+    return None if has_failed else tuple(cells)
 
 
 def _main(path: str, seconds: str, wanted: str = "") -> None:
@@ -58,8 +83,8 @@ def _main(path: str, seconds: str, wanted: str = "") -> None:
         name = _fact(loader, device, _DEVICE_NAME, ctypes.create_string_buffer(1024))
         if wanted.startswith(f"{name.decode(errors='replace').strip()}, "):
             wanted = ""  # Its twins have the same driver.
-            if not _compiles(loader, device):
-                _say(REFUSED)
+            if (found := _results(loader, device)) != _EXPECTED:
+                _say(WRONG if found else REFUSED)
     _say(FINISHED)
     os._exit(0)  # Some drivers are slow to shut down.
 

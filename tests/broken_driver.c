@@ -56,8 +56,11 @@ static void* make_context(void* properties, unsigned count, void* devices, void*
 {
     if (is("crashes when used")) raise(SIGKILL);
     *status = -5;
-    return NULL;
+    return is("refuses a context") ? NULL : &device;
 }
+
+static void* make_object(void) { return &device; }
+static void* make_kernel(void) { return is("refuses a kernel") ? NULL : &device; }
 
 static int nothing(void) { return 0; }
 
@@ -65,7 +68,8 @@ int clIcdGetPlatformIDsKHR(unsigned most, void** platforms, unsigned* count)
 {
     for (int k = 0; k < 200; k++) functions[k] = nothing;
     functions[1] = clGetPlatformInfo, functions[2] = list_devices, functions[3] = describe_device;
-    functions[4] = make_context;
+    functions[4] = make_context, functions[34] = make_kernel;
+    functions[9] = functions[14] = functions[26] = make_object; /* A queue, a buffer and a program. */
     if (platforms) *platforms = &platform;
     if (count) *count = 1;
     return 0;

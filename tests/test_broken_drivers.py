@@ -59,6 +59,8 @@ def test_a_large_call_runs_on_the_cpu(broken, fault, report):
     [
         ("exits when loaded", "60", "crashes (with status 0)"),
         ("refuses a context", "60", "cannot compile a kernel"),
+        ("refuses a kernel", "60", "cannot compile a kernel"),
+        ("computes nothing", "60", "gives a wrong result for a test kernel"),
         ("crashes when loaded", "0", ""),
     ],
 )

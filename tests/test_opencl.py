@@ -125,17 +125,40 @@ def test_a_failed_build_shows_its_log(device):
         device.compile(Source("__kernel void k() { no_such_name = 1; }", (Entry("k", "", 1),)))
 
 
+def test_an_error_at_the_making_of_a_kernel_is_a_failed_build(device, tmp_path, monkeypatch):
+    """As on Apple's driver. Nothing is cached then, and a cached binary that fails so is built again."""
+
+    def refusing(*arguments):
+        if refusals:
+            raise cl.LogicError(cl._cl._ErrorRecord("clCreateKernel", refusals.pop(), ""))
+        return create(*arguments)
+
+    monkeypatch.setenv("PORTALAZY_CACHE_DIR", str(tmp_path))
+    caching, create, refusals = copy.copy(device), cl.Kernel, [cl.status_code.INVALID_KERNEL]
+    caching.caches_binaries = True
+    monkeypatch.setattr(cl, "Kernel", refusing)
+    with pytest.raises(RuntimeError, match=rf"{device.name} failed to compile a kernel \(INVALID_KERNEL\)"):
+        caching.compile(source("opencl"))
+    assert not cache.files()
+    caching.compile(source("opencl"))
+    refusals.append(cl.status_code.INVALID_KERNEL)
+    np.testing.assert_array_equal(affine(caching.queue(), caching.compile(source("opencl")), X, X), 3 * X + 0.5)
+    assert not refusals
+
+
 def test_binaries_come_from_the_disk_cache(device, tmp_path, monkeypatch):
     monkeypatch.setenv("PORTALAZY_CACHE_DIR", str(tmp_path))
     caching = copy.copy(device)
     caching.caches_binaries = True
     origins, build = [], caching._build
-    caching._build = lambda context, *origin: origins.append(type(origin[0])) or build(context, *origin)
+    caching._build = lambda context, text, *binary: (
+        origins.append("binary" if binary else "text") or build(context, text, *binary)
+    )
 
     caching.compile(source("opencl"))
     assert len(cache.files()) == 1
     warm = caching.compile(source("opencl"))
-    assert origins == [str, list]
+    assert origins == ["text", "binary"]
     np.testing.assert_array_equal(affine(caching.queue(), warm, X, X), 3 * X + 0.5)
 
     monkeypatch.setattr(cache, "cached", lambda *_: b"from another build of the driver" * 8)
@@ -223,12 +246,13 @@ def test_devices_that_would_compute_wrongly_are_left_out(monkeypatch):
         stand_in_device("Backwards", gpu, endian_little=False),
         stand_in_device("Narrow", gpu, **embedded),
         stand_in_device("Finite", gpu, single_fp_config=cl.device_fp_config.ROUND_TO_NEAREST),
+        stand_in_device("llvmpipe (LLVM 15.0.6, 256 bits)", cl.device_type.CPU),
         stand_in_device("Phone", gpu, extensions="cles_khr_int64", **embedded),
     )
     monkeypatch.setattr(cl, "get_platforms", lambda: [stand_in_platform("NVIDIA", *listed)])
     found, advice = opencl._search()
     assert [device.description.split(",")[0] for device in found] == ["Phone"]
-    for note, reason in zip(advice, ("OpenCL C 1.2", "byte order", "64-bit integers", "NaN"), strict=True):
+    for note, reason in zip(advice, ("OpenCL C 1.2", "byte order", "64-bit integers", "NaN", "loops"), strict=True):
         assert reason in note
 
 
