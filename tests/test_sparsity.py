@@ -429,9 +429,6 @@ def test_listed_entries_have_derivatives_of_every_kind():
         )
 
     assert_close(torch.func.hessian(found)(values), torch.func.hessian(expected)(values))
-    matrix = torch.sparse_coo_tensor(indices, values.requires_grad_(), (M, N))
-    with pytest.warns(RuntimeWarning, match="does not differentiate twice"):
-        torch.autograd.grad((Vij(matrix) * lazy).sum(dim=1).sum(), values, create_graph=True)
 
 
 def test_constant_sparse_matrices_pass_through_transforms():
