@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import portalazy.numpy
+from portalazy import masks
+from portalazy._frontend import conjugate_gradients
 from portalazy._frontend.solver import System
 from portalazy.torch import KernelSolve, Vi, Vij, Vj
 from portalazy.torch.cluster import from_matrix
@@ -141,24 +144,136 @@ def test_a_matrix_valued_kernel_is_one_system():
     np.testing.assert_allclose(solve(x, x, b, mixing, alpha=0.1, eps=1e-12).ravel(), np.linalg.solve(matrix, b.ravel()))
 
 
-def test_float32_stops_early_and_stays_float32(monkeypatch):
-    products, times = [], System.times
-    monkeypatch.setattr(System, "times", lambda *arguments: products.append(1) or times(*arguments))
+@pytest.fixture
+def products(monkeypatch):
+    """Gains an entry for each product with a system's matrix."""
+    made, times = [], System.times
+    monkeypatch.setattr(System, "times", lambda *arguments: made.append(1) or times(*arguments))
+    return made
+
+
+def test_float32_stops_early_and_stays_float32(products):
     x, b = torch.randn(300, 2), torch.randint(5, (300, 1))
     torch.testing.assert_close(lazy_kernel(x).solve(b, alpha=1), dense_solve(x, b.float(), 1), rtol=1e-4, atol=1e-4)
     assert len(products) < 60
 
 
-def test_a_failure_warns_at_the_users_line_with_the_residual():
+def test_max_iter_gives_a_partial_result_and_a_warning_at_the_users_line():
     x, b = rand(20, 2), rand(20, 1)
     with pytest.warns(RuntimeWarning, match="after 2 iterations") as caught:
         found = lazy_kernel(x).solve(b, alpha=0, max_iter=2)
     assert f"the residual is {(lazy_kernel(x) @ found - b).norm() / b.norm():.3g} of" in str(caught[0].message)
     assert caught[0].filename == __file__
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        lazy_kernel(0 * x).solve(b, alpha=0)
-    with pytest.warns(RuntimeWarning, match="residual is nan"):
-        assert lazy_solve(x, b * torch.nan).isnan().all()
+
+
+def crowded(count=400):
+    """In float32, these points give a kernel matrix that is singular."""
+    x = torch.rand(count, 2)
+    return x, x[:, :1].cos() + torch.randn(count, 1) / 20
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda x, b: lazy_kernel(x).solve(b),
+        lambda x, b: lazy_kernel(x).solve(b * 1e25),
+        lambda x, b: lazy_kernel(x).solve(b * 1e-25),
+        lambda x, b: lazy_kernel(0 * x).solve(b, alpha=0),
+        lambda x, b: (lazy_kernel(x) @ lazy_kernel(x)).solve(b),
+        lambda x, b: lazy_kernel(x.double(), x.double().roll(1, 0)).solve(b.double()),
+        lambda x, b: KernelSolve("Exp(-SqDist(x, y)) * a", ["x=Vi(2)", "y=Vj(2)", "a=Vj(1)"], "a", 1)(x, x, b),
+        lambda x, b: (-portalazy.numpy.Vi(x.numpy()).sqdist(portalazy.numpy.Vj(x.numpy()))).exp().solve(b.numpy()),
+    ],
+)
+def test_a_stall_raises_soon(solve, products):
+    with pytest.raises(RuntimeError, match=r"the residual is \d.* alpha .* max_iter"):
+        solve(*crowded())
+    assert len(products) < 400
+
+
+def test_a_stall_with_max_iter_gives_the_best_iterate(products):
+    x, b = crowded()
+    with pytest.warns(RuntimeWarning, match="partial"):
+        found = lazy_kernel(x).solve(b, max_iter=10**6)
+    assert len(products) < 1000
+    assert (lazy_kernel(x) @ found - b).norm() < 0.2 * b.norm()  # The noise is 6% of b.
+
+
+def test_a_stall_in_the_gradient_raises():
+    x, rough = crowded()
+    b = torch.zeros_like(rough, requires_grad=True)
+    found = lazy_kernel(x).solve(b)
+    with pytest.raises(RuntimeError, match="did not converge"):
+        found.backward(rough)
+
+
+def differences(count):
+    return 2 * np.eye(count) - np.eye(count, k=1) - np.eye(count, k=-1)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        differences(500).astype(np.float32),
+        differences(300) @ differences(300),
+        np.diag(np.logspace(0, -8, 100)),
+        np.diag(np.linspace(-1, 1.3, 200)),
+    ],
+    ids=["rises at first", "rises for 3 N steps", "takes 30 N steps", "indefinite"],
+)
+def test_slow_and_uneven_convergence_is_no_stall(matrix):
+    b = np.ones(len(matrix), matrix.dtype)
+    found = conjugate_gradients.solve(np, matrix.dot, b, (0,), 1e-6, None)
+    np.testing.assert_allclose(found, np.linalg.solve(matrix.astype(float), b), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("of_matrix", "of_b"), [(1e-30, 1e-33), (1e34, 1e30), (1e-30, 1), (1e30, 1), (1, 1e36)])
+def test_any_units(of_matrix, of_b):
+    x, b = torch.randn(30, 2), torch.randn(30, 1)
+    found = (lazy_kernel(x) * of_matrix).solve(b * of_b, alpha=0.5 * of_matrix)
+    expected = dense_solve(x.double(), b.double())
+    assert (found.double() * of_matrix / of_b - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_nan_stays_in_its_own_system():
+    x, b = rand(3, 20, 2), rand(3, 20, 2)
+    x[0, 4], b[1, 7, 0] = torch.nan, torch.nan
+    torch.testing.assert_close(lazy_solve(x, b), dense_solve(x, b), equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["segments", "radius", "ranges", "edges", "sparse tensor", "scipy", "product"])
+def test_the_gradient_uses_the_pairs_of_the_forward_pass(kind):
+    x, b, labels = rand(6, 2).requires_grad_(), rand(6, 1), torch.tensor([0, 0, 1, 1, 1, 1])
+    keep, places = labels[:, None] == labels, labels[:, None].double()
+    edges, ones, blocks = keep.nonzero().T.contiguous(), torch.ones(20).double(), torch.tensor([[0, 2], [2, 6]])
+    ranges = from_matrix(blocks, blocks, torch.eye(2, dtype=torch.bool))
+    matrix = {
+        "segments": lambda K: K.masked(masks.segments(labels)),
+        "radius": lambda K: K.masked(masks.radius(places, places, 0.5)),
+        "ranges": lambda K: K,
+        "edges": lambda K: K * Vij(ones, indices=edges, shape=(6, 6)),
+        "sparse tensor": lambda K: (
+            K * Vij(torch.sparse_coo_tensor(edges, ones, check_invariants=True, is_coalesced=True))
+        ),
+        "scipy": lambda K: K * Vij(scipy.sparse.coo_array((ones.numpy(), edges.numpy()))),
+        "product": lambda K: K.masked(masks.segments(labels)) @ K.masked(masks.segments(labels)),
+    }[kind](lazy_kernel(x))
+    found = matrix.solve(b, alpha=1, eps=1e-12, **({"ranges": ranges} if kind == "ranges" else {}))
+    for array in (labels, places, edges, ones, *ranges):
+        array.zero_()
+    dense = (-(x[:, None] - x).square().sum(-1)).exp() * keep
+    expected = torch.linalg.solve((dense @ dense if kind == "product" else dense) + torch.eye(6), b)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (found, expected)))
+
+
+def test_the_gradient_runs_on_the_device_of_the_forward_pass(spy, products):
+    b = rand(6, 1).requires_grad_()
+    with portalazy.use("cpu"):
+        found = lazy_solve(rand(6, 2), b)
+    products.clear()
+    found.sum().backward()
+    assert products
+    assert not spy.launches
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ class GenericLazyTensor(Reducing):
         a placeholder in which this formula is linear, the formula's sum takes the place of `K @ a`.
 
         Beside a reduction's options there are `alpha=1e-10`, `eps=1e-6` and `max_iter`. Each batch entry and column
-        stops once its root-mean-square residual is below `eps`, and below `eps` times that of `other`. If one never
-        does, there is a RuntimeWarning.
+        stops once its root-mean-square residual is below `eps`, and below `eps` times that of `other`. One that stalls
+        raises a RuntimeError; with `max_iter`, the result may be partial instead, and then there is a RuntimeWarning.
         """
         return systems.solve(self, other, var, call, {"backend": self.backend, **options})
 

@@ -10,16 +10,16 @@ from portalazy._compiler import autodiff, graph
 from portalazy._compiler.graph import COLUMN, NODES, ROW, Node
 from portalazy._compiler.ops import OPS
 from portalazy._compiler.promotion import cast
+from portalazy._frontend import conjugate_gradients, snapshots
 from portalazy._frontend.formula import STAND_INS, Formula
 from portalazy._frontend.options import checked, module_of
 from portalazy._frontend.scalars import whole_number
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._frontend.warning import warn
+from portalazy._runtime import devices
+from portalazy.backends.interface import Backend
 
 if TYPE_CHECKING:
     from portalazy._frontend.lazy_tensor import GenericLazyTensor
-
-_STEPS_PER_UNKNOWN, _FEWEST_STEPS = 10, 1000  # Rounding makes the N steps of exact arithmetic too few.
 
 
 class Factor(NamedTuple):
@@ -45,6 +45,7 @@ class System(NamedTuple):
     eps: float
     max_iter: int | None
     options: Mapping[str, Any]
+    named: Backend | None  # The device that the user had named, which the solves of its derivatives keep.
     factors: tuple[Factor, ...] = ()  # If there are any, they apply in turn, in place of the formula's node.
 
     def times(self, vector: Any) -> Any:
@@ -56,7 +57,20 @@ class System(NamedTuple):
 
     def _sum(self, formula: Formula, slot: int, kept: int, vector: Any) -> Any:
         lazy = self.kind._of(formula._replace(values=(*formula.values[:slot], vector, *formula.values[slot + 1 :])))
-        return lazy._reduce("sum", lazy.nbatchdims + (kept == ROW), **self.options)
+        with devices.use(self.named):
+            return lazy._reduce("sum", lazy.nbatchdims + (kept == ROW), **self.options)
+
+    def snapshot(self) -> "System":
+        """The same system with its patterns as they are now, for every step and every derivative to use."""
+        handle, values, frame = self.formula
+        shares = [(factor.mask, factor.rows, factor.columns) for factor in self.factors] or [(slice(None), *frame[1:3])]
+        mask = tuple(
+            snapshots.of_mask_term(term, frame._replace(rows=rows, columns=columns))
+            for share, rows, columns in shares
+            for term in frame.mask[share]
+        )
+        values = snapshots.of_values(values, frame)
+        return self._replace(formula=Formula(handle, values, frame._replace(mask=mask)))
 
     def transposed(self) -> "System":
         if self.factors:
@@ -123,6 +137,8 @@ def solve(
     if library.admit(b)[1] != working:
         b = library.converted(b, working)
         lazy, slot = product(b)
+    if (ranges := options.pop("ranges", None)) is not None:
+        lazy = lazy.masked(ranges)
     _check(lazy, slot, b, kept)
     xp = module_of(library)
     b = xp.broadcast_to(b, (*lazy._formula.frame.batch, *b.shape[-2:]))
@@ -134,8 +150,8 @@ def solve(
                 f"alpha must broadcast to the solution's shape {tuple(b.shape)}, not {tuple(alpha.shape)}. "
                 "One value for each point has the shape (N, 1)."
             )
-    system = System(type(lazy), lazy._formula, slot, kept, alpha, eps, max_iter, options, factors)
-    return library.converted(lazy._solution(system, b), dtype)
+    system = System(type(lazy), lazy._formula, slot, kept, alpha, eps, max_iter, options, devices.selected(), factors)
+    return library.converted(lazy._solution(system if library.is_tracing() else system.snapshot(), b), dtype)
 
 
 def _check(lazy: "GenericLazyTensor", slot: int, b: Any, kept: int) -> None:
@@ -152,47 +168,5 @@ def _check(lazy: "GenericLazyTensor", slot: int, b: Any, kept: int) -> None:
 def conjugate_gradient(system: System, b: Any) -> Any:
     """Each batch entry and each independent column has its own steps, and stops by itself."""
     axes = (-2, -1) if _mixes_columns(system.formula.handle, system.slot) else (-2,)
-    return iterated(module_of(system.kind._library), system.times, b, axes, system.eps, system.max_iter)
-
-
-def iterated(
-    xp: Any, times: Callable[[Any], Any], b: Any, axes: tuple[int, ...], eps: float, max_iter: int | None
-) -> Any:
-    """Conjugate gradients on NumPy or torch. One system spans the `axes` of `b`."""
-    if 0 in b.shape:
-        return xp.zeros_like(b)
-    unknowns = int(np.prod([b.shape[axis] for axis in axes]))
-    limit = max(_STEPS_PER_UNKNOWN * unknowns, _FEWEST_STEPS) if max_iter is None else max_iter
-    precision = float(xp.finfo(b.dtype).eps)
-
-    def mean(array: Any) -> Any:
-        return array.mean(axis=axes, keepdims=True)
-
-    with np.errstate(all="ignore"):
-        # Scaled to a size of 1, so that no square leaves the range of floats.
-        scale = xp.amax(abs(b), axis=axes, keepdims=True)
-        scale = xp.where(scale == 0, 1, scale)
-        b = residual = direction = b / scale
-        size = squared = mean(b * b)
-        # PyKeOps's bound is absolute. It is relative too here, or a small b, such as a gradient, would give 0.
-        goal = xp.maximum(xp.minimum(size * eps**2, (eps / scale) ** 2), size * precision**2)
-        solution, steps = xp.zeros_like(b), 0
-        while (active := squared > goal).any() and steps < limit:
-            image = times(direction)
-            length = xp.where(active, squared / mean(direction * image), 0)
-            solution, residual = solution + length * direction, residual - length * image
-            previous, squared = squared, mean(residual * residual)
-            direction = residual + xp.where(active, squared / previous, 0) * direction
-            steps += 1
-
-        # The recurrence can report a success that rounding has undone, so the residual is computed afresh.
-        actual = mean((b - times(solution)) ** 2)
-        failed = active | ~(actual <= xp.maximum(100 * goal, size * precision ** (2 / 3)))
-        if failed.any():
-            worst = float((actual / size)[failed].max()) ** 0.5
-            warn(
-                f"solve did not converge: after {steps} iterations the residual is {worst:.3g} of the right-hand side, "
-                f"and eps is {eps:g}. The matrix must be symmetric and positive definite. "
-                "A larger alpha, float64 or a larger max_iter may help."
-            )
-        return solution * scale
+    xp = module_of(system.kind._library)
+    return conjugate_gradients.solve(xp, system.times, b, axes, system.eps, system.max_iter)

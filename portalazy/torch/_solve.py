@@ -127,7 +127,11 @@ class _Solve(torch.autograd.Function):
     def backward(ctx: Any, adjoint: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """From A a = b: b's gradient g solves A' g = adjoint, and A's inputs get that of -g . (A a) at a fixed a."""
         found, inputs = _recalled(ctx)
-        to_b = solution(ctx.matrix.of(inputs).transposed(), adjoint)
+        try:
+            to_b = solution(ctx.matrix.of(inputs).transposed(), adjoint)
+        except RuntimeError as error:
+            error.add_note("This was in the gradient of solve, which solves the same matrix for another vector.")
+            raise
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
         gradients = {}
         if wanted:
