@@ -1,7 +1,8 @@
 """Snapshots of host arrays, and their copies on devices.
 
-A snapshot is known by its addresses, so that every view of it counts too. Nothing here takes a lock: a snapshot may
-die, and so be removed, in any thread and in the middle of any function.
+A snapshot is known by its addresses, so that every view of it counts too. A copy is used only while the view has the
+digest that it had when the copy was made. Nothing here takes a lock: a snapshot may die, and so be removed, in any
+thread and in the middle of any function.
 """
 
 import bisect
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
+from portalazy.backends.digests import digest
 from portalazy.backends.interface import Backend
 
 _T = TypeVar("_T")
@@ -24,13 +26,12 @@ _MOST_VIEWS = 2  # The copies of a snapshot's views on one device take at most t
 class _Copy(NamedTuple):
     held: Any  # Frees the device's memory when it is dropped. A queue that uses it holds it too.
     size: int
+    digest: bytes
 
 
 @dataclass(eq=False)
 class _Snapshot:
     end: int
-    stamp: Callable[[], Hashable]
-    stamped: Hashable
     copies: dict[str, dict[Hashable, _Copy]] = field(default_factory=dict)  # By device, oldest first.
 
 
@@ -40,9 +41,9 @@ _INHERITED: list[object] = []
 _is_keeping = ContextVar("portalazy.is_keeping", default=True)
 
 
-def register(owner: object, start: int, size: int, stamp: Callable[[], Hashable]) -> None:
-    """For as long as `owner` lives. `stamp` changes if the bytes have, and is None once they have moved elsewhere."""
-    snapshot = SNAPSHOTS[start] = _Snapshot(start + size, stamp, stamp())
+def register(owner: object, start: int, size: int) -> None:
+    """The `size` bytes from the address `start` are a snapshot, for as long as `owner` lives."""
+    snapshot = SNAPSHOTS[start] = _Snapshot(start + size)
     bisect.insort(_STARTS, start)
     weakref.finalize(owner, _remove, start, snapshot).atexit = False
 
@@ -60,22 +61,12 @@ def _holding(address: int) -> tuple[_Snapshot, int] | None:
     for start in _STARTS[max(0, position - 1) : position]:
         snapshot = SNAPSHOTS.get(start)
         if snapshot and start <= address < snapshot.end:
-            if (stamp := snapshot.stamp()) != snapshot.stamped:
-                snapshot.copies.clear()
-                snapshot.stamped = stamp
-            return None if stamp is None else (snapshot, snapshot.end - start)
+            return snapshot, snapshot.end - start
     return None
 
 
 def is_resident(array: NDArray[Any]) -> bool:
     return _holding(array.ctypes.data) is not None
-
-
-def release(address: int) -> None:
-    """The snapshot at this address, if there is one, becomes an ordinary array."""
-    if found := _holding(address):
-        found[0].stamp = lambda: None
-        found[0].copies.clear()
 
 
 def _view(array: NDArray[Any]) -> Hashable:
@@ -95,23 +86,26 @@ def kept_bytes(backend: Backend, apart_from: Iterable[NDArray[Any]] = ()) -> int
 
 
 def kept(array: NDArray[Any], backend: Backend, upload: Callable[[NDArray[Any]], _T]) -> _T | None:
-    """The array's copy on the device, made at the first call. None if it is no snapshot's, or there is no room."""
+    """The array's copy on the device, made again only after an edit. None if it is no snapshot's, or has no room."""
     found = SNAPSHOTS and _is_keeping.get() and _holding(array.ctypes.data)
     if not found or array.nbytes > found[1]:
         return None
     copies, view = found[0].copies.setdefault(backend.name, {}), _view(array)
     copy = copies.get(view)
+    if copy is not None and copy.digest != digest(array):
+        copy = None
+        copies.pop(view, None)
     if copy is None:
         older = list(copies.copy().items())
         excess = array.nbytes + sum(each.size for _, each in older) - _MOST_VIEWS * found[1]
         while excess > 0:
-            oldest, (_, size) = older.pop(0)
+            oldest, (_, size, _) = older.pop(0)
             copies.pop(oldest, None)
             excess -= size
         # What came first stays. In a loop over more than fits, evicting the oldest would always evict the next.
         if kept_bytes(backend) + array.nbytes > allowance(backend):
             return None
-        copy = copies[view] = _Copy(upload(array), array.nbytes)
+        copy = copies[view] = _Copy(upload(array), array.nbytes, digest(array))
     return copy.held  # type: ignore[no-any-return]
 
 

@@ -1,5 +1,6 @@
 """Snapshots stay on a device, and are never stale. PoCL plays a GPU with a memory of its own."""
 
+import ctypes
 import gc
 from dataclasses import replace
 
@@ -107,12 +108,24 @@ def move_and_edit(x):
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_an_edited_tensor_is_copied_again(copied, inference):
-    for edit in (lambda x: x[3:4].add_(1), lambda x: x.data.add_(1), move_and_edit, fused_step)[: 4 - inference]:
+    edits = [lambda x: x[3:4].add_(1), lambda x: x.data[3].add_(1), lambda x: x.numpy()[3].fill(-1), move_and_edit]
+    for edit in edits if inference else [*edits, fused_step]:
         with torch.inference_mode(inference):
             x, y = resident(whole_numbers(4000)), whole_numbers(10)
             check_products(x, y)
             edit(x)
             check_products(x, y)
+
+
+@pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda array: array[1:, 2:7]], ids=["all", "T", "block"])
+def test_a_write_that_ignores_the_read_only_flag_is_seen(copied, discrete, view):
+    """`numpy.add.at` and SciPy's `overwrite_a` are such writes."""
+    snapshot = resident(np.zeros((5, 10)))
+    read(discrete, view(snapshot), view(snapshot))
+    ctypes.c_double.from_address(snapshot[3, 4:].ctypes.data).value = 1
+    read(discrete, view(snapshot), view(snapshot))
+    assert copied == [view(snapshot).nbytes] * 2
+    assert residents.kept_bytes(discrete) == view(snapshot).nbytes
 
 
 def test_gradients_reach_the_original():

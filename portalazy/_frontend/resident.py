@@ -9,10 +9,11 @@ from portalazy.backends import residents
 
 
 def resident(array: Any) -> Any:
-    """A read-only snapshot of a NumPy array or a torch tensor, which stays on each device that reads it.
+    """A snapshot of a NumPy array or a torch tensor, which stays on each device that reads it.
 
     It is an ordinary array of the same type, and its views stay on the device too. Later edits of `array` do not reach
-    it, and gradients flow back to `array`. The device's memory is freed once it and its views are gone.
+    it, and gradients flow back to `array`. The device's memory is freed once it and its views are gone. A call
+    hashes the snapshot in place of copying it, so an edit of the snapshot itself is seen. NumPy's is read-only.
 
     >>> import numpy as np
     >>> from portalazy.numpy import Vi, Vj
@@ -32,5 +33,5 @@ def resident(array: Any) -> Any:
     owner = np.array(array, array.dtype.newbyteorder("="))
     owner.flags.writeable = False
     if owner.size:
-        residents.register(owner, owner.ctypes.data, owner.nbytes, lambda: True)
+        residents.register(owner, owner.ctypes.data, owner.nbytes)
     return owner.view()  # Unlike its owner, a view cannot be made writeable again.

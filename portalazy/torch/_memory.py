@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from portalazy._runtime.devices import HOST, Home
-from portalazy.backends import residents
 from portalazy.backends.cuda import CudaBackend
 from portalazy.backends.interface import Backend, Buffer, Kernel, Queue
 
@@ -79,12 +78,6 @@ class _Export:
 def on_host(tensor: torch.Tensor) -> NDArray[Any]:
     if not (tensor.is_cpu and _is_plain(tensor)):
         tensor = _plain_copy(tensor, _CPU)
-    elif (
-        residents.SNAPSHOTS
-        and (base := tensor if tensor._base is None else tensor._base).requires_grad
-        and base.is_leaf
-    ):
-        residents.release(tensor.data_ptr())  # It is being trained, and fused optimisers count no edits.
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type, and a kernel needs only the bits.
         tensor = tensor.view(torch.int16)
     return np.from_dlpack(_Export(tensor))
