@@ -22,7 +22,7 @@ from portalazy.backends import cuda
 from portalazy.conformance import report, tile_probes, tiles
 from portalazy.conformance.checks import error
 from portalazy.torch import Vi, Vj
-from tools import tile_resources
+from tools.gpu_counts.tiles import GPUS, sources
 from tools.ports.recording import _Recorder
 
 CPU = torch.device("cpu")
@@ -74,7 +74,7 @@ def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut():
 
 def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
     """The other order changes a value's last bit too seldom for a small probe to meet."""
-    texts = tile_resources.sources("logsumexp64, gradients", replace(cuda.H100, tiles="tensor"))
+    texts = sources("logsumexp64, gradients", replace(cuda.H100, tiles="tensor"))
     by_row, by_column = (re.findall(r"mma_tf32\(c, a\[(\d)\].*b\[(\d)\]", text)[:3] for text in texts)
     assert len(set(by_row)) == 3 and by_column == [pieces[::-1] for pieces in by_row]
 
@@ -85,8 +85,8 @@ def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
     [("knn128", "plain", 80), ("attention64", "plain", 90), ("attention64", "tensor", 90)],
 )
 def test_the_benchmark_kernels_need_no_scratch(name, mode, architecture):
-    (text,) = tile_resources.sources(name, replace(cuda.H100, tiles=mode))
-    assert tile_resources.GPUS[f"sm_{architecture}"].compile(text)["fold"].scratch == 0
+    (text,) = sources(name, replace(cuda.H100, tiles=mode))
+    assert GPUS[f"sm_{architecture}"].compile(text)["fold"].scratch == 0
 
 
 def device_with(driver, mode, forced=None, **limits):

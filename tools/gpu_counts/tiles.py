@@ -1,13 +1,6 @@
-"""What GPU compilers make of the tiled kernels, with no GPU: python -m tools.tile_resources
+"""The registers, memory and tensor core instructions of the kernels that have tiles."""
 
-The count of tensor core instructions needs `nvdisasm` on the PATH, which the package nvidia-cuda-nvdisasm has.
-"""
-
-import argparse
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +8,8 @@ import torch
 
 from portalazy._compiler.target import Limits
 from portalazy._compiler.tile_plans import TiledPlan
-from portalazy.backends import nvrtc
 from portalazy.torch import Vi, Vj
+from tools.gpu_counts.listings import listings
 from tools.ports import gpus
 from tools.ports.recording import kernels_of
 
@@ -55,31 +48,21 @@ def sources(name: str, limits: Limits, dialect: str = "cuda") -> list[str]:
     return texts[name.endswith("gradients") :]
 
 
-def _matrix_instructions(text: str, gpu: gpus.Gpu) -> str:
-    if gpu.dialect != "cuda" or not shutil.which("nvdisasm"):
-        return "-"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(nvrtc.build(text, gpu.name)[0])
-        file.flush()
-        return str(subprocess.check_output(["nvdisasm", "-c", file.name], text=True).count("HMMA"))
+def _resources(text: str, gpu: gpus.Gpu) -> tuple[object, ...]:
+    if gpu.dialect != "cuda":
+        return *gpu.compile(text)["fold"], "-"
+    instructions, _, usage = listings(text, gpu)["fold"]
+    return *usage, sum(each.opcode.startswith("HMMA") for each in instructions)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(map(repr, WORKLOADS))}")
-    parser.add_argument("--gpus", nargs="+", choices=GPUS, default=["sm_80", "sm_90"])
-    arguments = parser.parse_args()
+def print_table(names: Sequence[str], gpu_names: Sequence[str]) -> None:
     print("| Kernel | For | Tiles | Registers | Scratch bytes | Local bytes | HMMA |\n" + "|---" * 7 + "|")
-    for name in arguments.rows or WORKLOADS:
-        for gpu in map(GPUS.__getitem__, arguments.gpus):
+    for name in names:
+        for gpu in map(GPUS.__getitem__, gpu_names):
             modes: dict[str, str] = {}  # The first that gives each text.
             for mode, changes in _MODES.items():
                 for text in sources(name, replace(gpu.limits, **changes), gpu.dialect):
                     modes.setdefault(text, mode)
             for text, mode in modes.items():
-                cells = (name, gpu.name, mode, *map(str, gpu.compile(text)["fold"]), _matrix_instructions(text, gpu))
+                cells = (name, gpu.name, mode, *map(str, _resources(text, gpu)))
                 print(f"| {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

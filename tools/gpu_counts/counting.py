@@ -1,0 +1,107 @@
+"""Adds up the instructions of all the launches in a benchmark row."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler.planner import Plan
+from tools.gpu_counts import flow, source, weights
+from tools.gpu_counts.branches import RareBranch
+from tools.gpu_counts.listings import listings
+from tools.gpu_counts.rows import Work
+from tools.gpu_counts.tracing import Launched, Traversal, traced
+from tools.ports.gpus import Gpu, Usage
+
+# One multiprocessor of compute capability 9.0.
+_REGISTERS, _SHARED_BYTES, _RESERVED_BYTES, _MOST_WARPS, _MOST_GROUPS = 65536, 228 * 1024, 1024, 64, 32
+
+
+class LoopCount(NamedTuple):
+    kernel: str
+    header: str  # Its text in the source, indented by its depth.
+    size: int  # Of its own machine code.
+    per_pair: float
+
+
+class Count(NamedTuple):
+    per_pair: float  # Everything that the launches run, for each pair that the result needs.
+    in_column_loops: float  # The part of it inside the loops over columns.
+    registers: list[int]  # Of each `fold`,
+    waves: list[float]  # and how many times its groups would fill an H100.
+    launches: int
+    waits: int
+    loops: list[LoopCount]
+
+
+def count(work: Work, gpu: Gpu) -> Count:
+    trace, loops, registers, waves, in_column_loops = traced(work.run, gpu), [], [], [], 0.0
+    for traversal in trace.traversals:
+        for launched in traversal.launches:
+            for loop, instructions in _by_loop(traversal, launched, gpu):
+                header = "  " * len(loop.source) + loop.source[-1].text if loop.source else "outside loops"
+                size = sum(len(block.instructions) for block in loop.blocks)
+                loops.append(LoopCount(launched.kernel.name, header, size, instructions / work.pairs))
+                if any(each.counter in ("t", "block") for each in loop.source):
+                    in_column_loops += instructions / work.pairs
+        usage = listings(traversal.generated.lowered.source.text, gpu)["fold"].usage
+        groups = sum(launched.groups for launched in traversal.launches if launched.kernel.name == "fold")
+        registers.append(usage.registers)
+        waves.append(groups / gpu.limits.compute_units / _resident_groups(usage, traversal.generated.plan))
+    launches = sum(len(traversal.launches) for traversal in trace.traversals)
+    return Count(sum(loop.per_pair for loop in loops), in_column_loops, registers, waves, launches, trace.waits, loops)
+
+
+def _by_loop(traversal: Traversal, launched: Launched, gpu: Gpu) -> Iterator[tuple[flow.Loop, float]]:
+    """The instructions of each loop, times the lanes that run them. An idle lane costs what a busy one does."""
+    text, kernel = traversal.generated.lowered.source.text, launched.kernel
+    warp = 64 if gpu.name.startswith("gfx9") else 32
+    named = zip(source.parameters(text, kernel.name), launched.arguments, strict=True)
+    values = {name: value for name, value in named if isinstance(value, int)} | {"ITEM_ID": 0}
+    more_values, trips = _fold_sizes(traversal) if kernel.name == "fold" else _merge_sizes(traversal, values)
+    branch = RareBranch(traversal.call, traversal.values, traversal.itinerary.grid.span)
+    launch = weights.Launch(
+        values | more_values, trips, warp, kernel.group_size, lambda rows, columns: branch.chance(rows * warp, columns)
+    )
+    lanes = launched.groups * math.ceil(kernel.group_size / warp) * warp
+    root, nests = _structure(text, kernel.name, gpu)
+    for loop, instructions in weights.executed(root, 1, launch, nests):
+        yield loop, instructions * lanes
+
+
+@cache
+def _structure(text: str, kernel: str, gpu: Gpu) -> tuple[flow.Loop, dict[int, source.Nest]]:
+    nests = source.nests(text)
+    return flow.outermost_loop(listings(text, gpu)[kernel], nests), nests
+
+
+def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float]]:
+    """Names' values and loops' trips, for the average group."""
+    plan, grid, route = traversal.generated.plan, traversal.itinerary.grid, traversal.itinerary.route
+    stretches = (
+        float((route.tables[0][..., 1] - route.tables[0][..., 0]).double().mean()) if plan.walk == "tiles" else 1
+    )
+    columns = route.extent.mean / grid.splits / stretches
+    tiles = max(1, columns / plan.tile)
+    trips = {
+        "for (i64 row_tile": math.ceil(route.extent.rows / plan.rows_per_group) / grid.strips,
+        "for (i64 number": stretches,
+        "for (i64 tile_start": tiles,
+    }
+    return {"tile_length": round(columns / tiles), "items": plan.group_size}, trips
+
+
+def _merge_sizes(traversal: Traversal, values: dict[str, int]) -> tuple[dict[str, float], dict[str, float]]:
+    """A selection's merge takes at most a step for each slot, and is charged for all of them."""
+    slots = max((field.slots for fold in traversal.call.program.folds for field in fold.state), default=1)
+    parts = min(values.get("parts", 1), values.get("fan_in", math.inf))
+    if traversal.generated.plan.walk == "edges" and "rows" in values:
+        parts /= values["rows"]
+    return {}, {"for (i64 item": 1, "for (i64 part": parts, "while": slots}
+
+
+def _resident_groups(usage: Usage, plan: Plan) -> int:
+    """Registers are given out eight at a time, from four equal files."""
+    warps = math.ceil(plan.group_size * plan.pack / 32)
+    by_registers = _REGISTERS // 4 // (math.ceil(usage.registers / 8) * 8 * 32) * 4 // warps
+    return min(_MOST_GROUPS, _MOST_WARPS // warps, by_registers, _SHARED_BYTES // (usage.local + _RESERVED_BYTES))

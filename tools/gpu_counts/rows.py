@@ -1,0 +1,77 @@
+"""The benchmark rows at their sizes for a GPU, and the instructions that each may take for a pair."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from portalazy.torch import LazyTensor
+from portalazy.torch.cluster import from_matrix
+from tools.ports.benchmark_rows import _scripts
+
+# On sm_90. Lower a budget when its row gets cheaper.
+BUDGETS = {
+    "gauss": 10.2,
+    "gauss_grad": 42,
+    "laplace": 21,
+    "cauchy": 20.5,
+    "spline": 36,
+    "logsumexp": 14.5,
+    "knn3": 17.5,
+    "skinny": 53,
+    "lookup": 24,
+    "mlp": 1850,
+    "mlp_grad": 12700,
+    "batched_ranges": 21.5,
+    "graph_mask": 83,
+    "knn128": 335,
+    "attention64": 218,
+}
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    pairs: int  # That the result needs.
+
+
+def names() -> list[str]:
+    """Those with a budget, and then the other rows of the benchmarks."""
+    return list(dict.fromkeys((*BUDGETS, *(workload.name for workload in _script("workloads").WORKLOADS))))
+
+
+def work_of(name: str) -> Work:
+    torch.manual_seed(0)
+    return {"batched_ranges": _band, "graph_mask": _graph}.get(name, partial(_dense, name))()
+
+
+@cache
+def _script(name: str) -> ModuleType:
+    return _scripts(name)[0]
+
+
+def _dense(name: str) -> Work:
+    workload = next(each for each in _script("workloads").WORKLOADS if each.name == name)
+    rows, columns = workload.gpu_size
+    data = _script("races").make_data(workload, workload.gpu_size, "cpu")
+    return Work(_script("contenders").lazily(workload, data), rows * columns)
+
+
+def _band() -> Work:
+    """Its arrays are never read, and filling them would take most of the time."""
+    sparse, batch = _script("sparse"), 10_000
+    points, block = sparse._POINTS, sparse._BLOCK
+    blocks, numbers = sparse._even_blocks(points, block, "cpu"), torch.arange(points // block)
+    is_near = (numbers[:, None] - numbers).abs() <= 1
+    arrays = (torch.empty(batch, points, width) for width in (3, 3, 1))
+    run = partial(sparse.gauss, LazyTensor, *arrays, from_matrix(blocks, blocks, is_near))
+    return Work(run, batch * int(is_near.sum()) * block**2)
+
+
+def _graph() -> Work:
+    """A tenth of the benchmark's rows, since a pair costs the same, and sorting all the edges takes seconds."""
+    sparse, rows = _script("sparse"), 100_000
+    x, y = torch.empty(2, rows, sparse._DIMENSION)
+    graph = sparse._random_graph(rows, sparse._DEGREE, "cpu")
+    return Work(partial(sparse._over_edges, x, y, graph), rows * sparse._DEGREE)
