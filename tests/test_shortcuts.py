@@ -1,6 +1,7 @@
 """Large calls take cheaper ways. Each is forced here at a small size, and must change nothing beyond rounding."""
 
 import math
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -15,9 +16,14 @@ from portalazy._runtime.devices import backend
 from portalazy.torch import Pm, Vi, Vj
 
 
+@cache
+def device_with(shortcuts):
+    return backend("cpu").variant(forced=Forced(shortcuts=shortcuts))
+
+
 def traversals(compute, shortcuts=True):
     """What `compute` returns, and the calls that reached a kernel."""
-    device, calls = backend("cpu").variant(forced=Forced(shortcuts=shortcuts)), []
+    device, calls = device_with(shortcuts), []
     device.before_launch = lambda call, values, prepared: calls.append(call)
     with portalazy.use(device):
         return compute(), calls
@@ -61,6 +67,14 @@ def test_the_filter_changes_no_neighbour_and_no_bit(search, kind):
         assert len(calls) == 4
     if kind in ("two far clusters", "near-duplicates"):
         assert len(calls) == 5
+
+
+def test_the_filter_changes_no_bit_in_any_units():
+    x, y = clouds("normal")
+    for power in range(-84, 72, 3):
+        for offset in (0, 1e3):
+            search = partial(SEARCHES["five"], (x + offset) * 2.0**power, (y + offset) * 2.0**power)
+            assert_close(traversals(search)[0], traversals(search, False)[0], rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_filter_with_batches_one_cloud_and_other_types():
@@ -118,6 +132,46 @@ def test_a_huge_factor_still_keeps_tiny_terms_from_underflowing(dtype, tiny, sca
     found, calls = traversals(lambda: (scale(Vi(x) * Vj(y * tiny), Vi(u)) * Vj(v * tiny)).sum(dim=1))
     assert_close(found, (x * (y * v).sum() * tiny).expand(9, 40), rtol=1e-5, atol=0)
     assert len(calls) == 3
+
+
+# Of a pair's scalar `h`, the scalars `s` and `t` of a column, and the vectors `u` and `v` of a row.
+FACTORED = {
+    "no weight": lambda h, s, t, u, v: h * u * v,
+    "a weight": lambda h, s, t, u, v: s * (h * u * v),
+    "two weights and a divisor": lambda h, s, t, u, v: s * (t * (h / u) * v),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("formula", FACTORED.values(), ids=FACTORED)
+def test_a_factored_sum_is_accurate_in_any_units(formula, dtype):
+    """Entry by entry, wherever dense torch is."""
+    random, limits = np.random.default_rng(0), torch.finfo(dtype)
+    x, y, s, t, u, v = (1 + torch.rand(shape, dtype=dtype) for shape in [(3, 1), *[(20, 1)] * 3, (3, 24), (3, 24)])
+    unscaled = formula(x.double()[:, None] + y, s.double(), t.double(), u.double()[:, None], v.double()[:, None]).sum(1)
+    top, factored = int(math.log2(limits.max)) - 2, 0
+    for trial in range(300):
+        # Small weights of a small term, and factors that make up for them, are where a sum would underflow.
+        lows, highs = (
+            ((-top,) * 5, (top,) * 5) if trial % 2 else ((-top,) * 3 + (-top // 3,) * 2, (0,) * 3 + (top // 3,) * 2)
+        )
+        units = [torch.tensor(2.0 ** float(power), dtype=dtype) for power in random.integers(lows, highs)]
+        a, b, c, d, e = units
+        dense = formula((x * a)[:, None] + y * a, s * b, t * c, (u * d)[:, None], (v * e)[:, None]).sum(1)
+        expected = unscaled * formula(*(unit.double() for unit in units))
+        if not ((dense - expected).abs() < 20 * limits.eps * expected).all() or expected.min() < 32 * limits.tiny:
+            continue
+        lazy = formula(Vi(x * a) + Vj(y * a), Vj(s * b), Vj(t * c), Vi(u * d), Vi(v * e))
+        found, calls = traversals(lambda: lazy.sum(dim=1))  # noqa: B023
+        assert_close(found.double(), expected, rtol=40 * limits.eps, atol=0, msg=f"in the units {units}")
+        factored += len(calls) == 2
+    assert factored > 10  # The others took the plain way, which proves nothing.
+
+
+def test_rows_with_nothing_to_sum_do_not_take_the_plain_way():
+    x, y, u = torch.randn(9, 1), torch.randn(6, 1), torch.full((9, 40), 1e5)
+    found, calls = traversals(lambda: (Vj(y) * ((Vi(x) - Vj(y)) * Vi(u))).masked(masks.band(1)).sum(dim=1))
+    assert len(calls) == 2 and not found[-1].any()
 
 
 @pytest.mark.parametrize("offset", [0, 1000])

@@ -1,8 +1,14 @@
 """Moves what is linear, and the same for every column, out of a sum: the sum of `W h + c` is `W` times that of `h`.
 
-A network's last layer and the gradient of its weights then cost once for each row. The two forms differ beyond rounding
-where the factored one is not finite, where a huge factor would have kept the terms from underflowing, or where a layer
-cancels most of the sums, whose rounding then shows. So it looks for these, and the caller then runs the original.
+A network's last layer and the gradient of its weights then cost once for each row.
+
+Where a factor passes a weight on its way out, as `W` does in `s * (W h)`, the sum is left with the product `s * h`,
+which the formula never forms and which could underflow. So the weight is multiplied by a large power of two, the boost,
+and the result is divided by it. That is exact, and keeps every product at least as large as the formula's own.
+
+The two forms then differ beyond rounding only where the factored one is not finite, where the factors exceed the boost,
+or where a layer cancels most of the sums, whose rounding then shows. The factored form reports these cases, and the
+caller then runs the original.
 """
 
 import functools
@@ -20,8 +26,7 @@ from portalazy._compiler.vectors import concat, reduce
 
 _DEEPEST = 8
 _MOST_COST = 0.8  # Of the original's, for each pair.
-# Times one of these, a factor overflows if it is huge: beyond 2^32, or 2^128 in float64.
-_MAGNIFIERS = {DType.FLOAT32: 2.0**96, DType.FLOAT64: 2.0**896}
+_BOOSTS = {DType.FLOAT32: 2.0**32, DType.FLOAT64: 2.0**128}
 _MOST_CANCELLATION = 256  # Random weights give about the root of a layer's width.
 _WIDEST_ROW_OF_A_TOTAL = 256
 
@@ -36,6 +41,7 @@ class Factored(NamedTuple):
 class _Pulled(NamedTuple):
     outer: Node  # It has a `sum` node for each of the inner sums.
     saving: int  # For each pair, if nothing else needs what was moved.
+    gain: Node | None = None  # A bound on how much the factors that have passed a scale enlarge a term.
 
 
 # Scalars that may vary with the column, outermost first. Their own product could underflow where the formula does not.
@@ -43,8 +49,22 @@ _Scales = tuple[Node, ...]
 
 
 def _left_inside(node: Node, scales: _Scales) -> _Pulled:
-    term = functools.reduce(lambda inner, scale: mul(scale, inner), reversed(scales), node)
+    """The sum of `node` times the `scales`, and times the boost if there are any."""
+    boosted = [mul(scale, _BOOSTS[scale.dtype]) for scale in scales[-1:]]
+    term = functools.reduce(lambda inner, scale: mul(scale, inner), reversed([*scales[:-1], *boosted]), node)
     return _Pulled(graph.make("sum", (), node.dtype, node.width, term, axes=ROW), 0)
+
+
+def _unboosted(pulled: _Pulled) -> _Pulled:
+    return pulled._replace(outer=mul(pulled.outer, 1 / _BOOSTS[pulled.outer.dtype]))
+
+
+def _with_gain(gain: Node | None, factor: Node, is_divisor: bool = False, terms: int = 1) -> Node:
+    """`gain`, after one more factor, of which each entry of the result takes `terms` entries."""
+    size = apply("abs", factor)
+    largest = div(1, reduce(size, "minimum")) if is_divisor else mul(reduce(size, "maximum"), terms)
+    at_least_one = apply("maximum", largest, graph.constant(1, factor.dtype))
+    return at_least_one if gain is None else mul(gain, at_least_one)
 
 
 def _may_leave(node: Node) -> bool:
@@ -63,31 +83,47 @@ def _scalar_apart(product: Node, scales: _Scales) -> tuple[Node, _Scales]:
 
 
 def _pull(node: Node, scales: _Scales, depth: int) -> _Pulled:
-    """The sum of `node` times the `scales`."""
+    """What `_left_inside` gives, with as much as pays moved out of the sum."""
     best = _left_inside(node, scales)
-    if node.op == "contract":
-        node, scales = _scalar_apart(node, scales)
-    fixed = list(map(_may_leave, node.args))
-    if not depth or all(fixed):
+    if not depth:
         return best
-    if node.op in ("mul", "contract", "neg", "expand") or (node.op == "div" and fixed[1]):
-        if fixed.count(False) == 1:
-            varying = node.args[fixed.index(False)]
-            outer, saving = _pull(varying, scales, depth - 1)
-            args = tuple(arg if is_fixed else outer for arg, is_fixed in zip(node.args, fixed, strict=True))
-            # Adding a product to a sum is one instruction, whatever its sign.
-            saving += (0 if node.op in ("mul", "neg") else cost(node)) + node.width - varying.width
-            best = _Pulled(graph.with_args(node, args), saving) if saving > 0 else best
-        elif node.op == "mul":
-            for scalar, vector in (node.args, node.args[::-1]):
-                if scalar.width == 1 and (found := _pull(vector, (*scales, scalar), depth - 1)).saving:
-                    best = max(best, found, key=lambda pulled: pulled.saving)
-    elif node.op == "add" and any(fixed) and node.args[fixed.index(False)].op == "contract":
-        # Only a layer's bias: the sums of x_i and of -y_j, taken apart, would cancel far from the origin.
-        outer, saving = _pull(node.args[fixed.index(False)], scales, depth - 1)
-        count = _left_inside(scales[-1] if scales else graph.constant(1, node.dtype), scales[:-1]).outer
-        best = _Pulled(add(outer, mul(node.args[fixed.index(True)], count)), saving + node.width) if saving else best
+    readings = [(node, scales)]
+    if node.op == "contract":
+        readings = [_scalar_apart(node, scales)]
+    elif node.op == "mul" and not any(map(_may_leave, node.args)):
+        pairs = (node.args, node.args[::-1])
+        readings = [(vector, (*scales, scalar)) for scalar, vector in pairs if scalar.width == 1]
+    for part, its_scales in readings:
+        found = _pull(part, its_scales, depth - 1) if part in node.args else _moved(part, its_scales, depth)
+        if found and found.saving > best.saving:
+            best = _unboosted(found) if its_scales and not scales else found
     return best
+
+
+def _moved(node: Node, scales: _Scales, depth: int) -> _Pulled | None:
+    """The same with the operation of `node` itself after the sum, if it is linear in the one operand that varies."""
+    fixed = list(map(_may_leave, node.args))
+    if fixed.count(False) != 1:
+        return None
+    varying = node.args[fixed.index(False)]
+    factor = node.args[fixed.index(True)] if any(fixed) else None
+    if node.op in ("mul", "contract", "neg", "expand") or (node.op == "div" and fixed[1]):
+        outer, saving, gain = _pull(varying, scales, depth - 1)
+        # Adding a product to a sum is one instruction, whatever its sign.
+        saving += (0 if node.op in ("mul", "neg") else cost(node)) + node.width - varying.width
+        outer = graph.with_args(node, tuple(outer if arg is varying else arg for arg in node.args))
+    elif node.op == "add" and factor and varying.op == "contract":
+        # Only a layer's bias: the sums of x_i and of -y_j, taken apart, would cancel far from the origin.
+        outer, saving, gain = _pull(varying, scales, depth - 1)
+        if not saving:
+            return None
+        count = _left_inside(graph.constant(1, node.dtype), scales).outer
+        outer, saving = add(outer, mul(factor, count)), saving + node.width
+    else:
+        return None
+    if scales and factor:
+        gain = _with_gain(gain, factor, node.op == "div", node.attr.inner if node.op == "contract" else 1)
+    return _Pulled(outer, saving, gain)
 
 
 @cache
@@ -96,7 +132,7 @@ def factored(original: Program, slot: int) -> Factored | None:
     if original.column_bytes or any(len(fold.results) > 1 for fold in original.folds):
         return None
     pulled = {
-        number: found.outer
+        number: found
         for number, fold in enumerate(original.folds)
         if fold.monoid == Sum() and fold.dtype.is_float and (found := _pull(fold.values[0], (), _DEEPEST)).saving
         if not _stores_much(fold, found.outer)
@@ -105,7 +141,7 @@ def factored(original: Program, slot: int) -> Factored | None:
         return None
     new: dict[Node, Node] = {}
     sums: list[Fold] = []
-    for node in graph.walk(pulled.values()):
+    for node in graph.walk(found.outer for found in pulled.values()):
         if node.op == "sum":
             new[node] = graph.array_input(slot + len(sums), node.dtype.label, node.width, ROW)
             sums.append(Fold(Sum(), (node.attr,)))
@@ -115,10 +151,12 @@ def factored(original: Program, slot: int) -> Factored | None:
     inner = program(*sums, *others, conditions=original.conditions)
     if _work(inner) > _MOST_COST * _work(original):
         return None
-    finished = [replace(original.folds[number], values=(new[outer],)) for number, outer in pulled.items()]
-    watched = [*(fold.values[0] for fold in finished), *_magnified_factors(list(pulled.values()))]
-    excesses = [_excess_cancellation(outer, new) for outer in pulled.values() if _may_cancel(outer)]
-    trouble = concat(functools.reduce(add, (reduce(mul(node, 0)) for node in watched)), *excesses)
+    finished = [replace(original.folds[number], values=(new[found.outer],)) for number, found in pulled.items()]
+    # Each of these is 0 if all is well, and else positive or NaN.
+    signs = [reduce(mul(fold.values[0], 0)) for fold in finished]
+    signs += [apply("relu", sub(gain, _BOOSTS[gain.dtype])) for _, _, gain in pulled.values() if gain]
+    excesses = [_excess_cancellation(found.outer, new) for found in pulled.values() if _may_cancel(found.outer)]
+    trouble = concat(functools.reduce(add, signs), *excesses)
     return Factored(inner, program(*finished, Fold(Sum(), (trouble,), UNIFORM, keeps_batch=False)), tuple(pulled))
 
 
@@ -135,14 +173,6 @@ def _stores_much(fold: Fold, outer: Node) -> bool:
     """Whether a long parameter's gradient would be stored for each row."""
     widest = max(node.width for node in _after_sums([outer]) if node.op == "sum")
     return fold.keeps == UNIFORM and widest >= fold.channels > _WIDEST_ROW_OF_A_TOTAL
-
-
-def _magnified_factors(outers: list[Node]) -> list[Node]:
-    after, found = _after_sums(outers), []
-    for node in after:
-        magnify, magnifier = div if node.op == "div" else mul, graph.constant(_MAGNIFIERS[node.dtype], node.dtype)
-        found += [magnify(magnifier, factor) for factor in node.args if factor not in after]
-    return list(dict.fromkeys(found))
 
 
 def _may_cancel(outer: Node) -> bool:
