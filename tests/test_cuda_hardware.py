@@ -55,6 +55,7 @@ def test_a_cuda_graph_captures_a_call():
 
 
 def test_another_device_returns_results_to_the_gpu():
+    pytest.importorskip("ziglang", reason="the cpu device needs ziglang, which is not installed")
     x, y = clouds()
     with portalazy.use("cpu"):
         torch.testing.assert_close(lazy(x, y), dense(x, y))

@@ -29,9 +29,8 @@ def run(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[list[Any
     backend = prepared.backend
     if not _may_stream(call, prepared):
         return runner.run(call, values, prepared), backend
-    host = devices.backend("cpu")
     if 0 in (*call.batch, call.rows, call.columns):  # There is no pair to compute, and so none to cut at.
-        return runner.run(call._replace(named=host), values), backend
+        return runner.run(call._replace(named=devices.backend("cpu")), values), backend
     try:
         fit, room = planned(call, values, prepared)
         if fit is None or is_worthwhile(fit, prepared):
@@ -39,6 +38,7 @@ def run(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[list[Any
     except MemoryError:
         if call.named is not None:
             raise
+    host = devices.backend("cpu")  # No sooner: a machine that runs only GPU kernels need not have its compiler.
     return runner.run(call._replace(named=host), values), host
 
 
