@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from portalazy._compiler.target import Forced
+from portalazy.backends.interface import Backend
 from portalazy.conformance.subjects import LONG, ROUNDING, SUBJECTS, Subject
 
 # The batch axes of rows, columns and parameters.
@@ -93,6 +94,12 @@ def brief(float64: bool) -> list[Case]:
         plan = "scalar" if family == "operations" else case.plan
         firsts.setdefault(case.subject if family == "operations" else family, replace(case, plan=plan))
     return [replace(case, order=int(case.subject.family == "sum")) for case in firsts.values()]
+
+
+def quick(device: Backend) -> list[Case]:
+    """What `portalazy conformance` runs. OpenCL's drivers for CPUs take ten times as long over a kernel."""
+    is_slow = device.dialect == "opencl" and not device.limits.is_gpu
+    return (brief if is_slow else pairwise)(device.limits.float64)
 
 
 def full(float64: bool) -> list[Case]:

@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.tiles:
             probed += tiles.variants(device)
             continue
-        # OpenCL's drivers for CPUs take ten times as long over a kernel.
-        quick = cases.brief if device.dialect == "opencl" and not device.limits.is_gpu else cases.pairwise
-        work += [(case, device) for case in (cases.full if arguments.full else quick)(device.limits.float64)]
+        chosen = cases.full(device.limits.float64) if arguments.full else cases.quick(device)
+        work += [(case, device) for case in chosen]
     work += [(case, device) for device in probed for case in tiles.cases(device)]
     if not work:
         return _refuse("tiles need a cuda or opencl device. `portalazy devices` says how to get one.")
