@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -73,6 +73,17 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+@contextlib.contextmanager
+def beside_a_capture() -> Iterator[None]:
+    """Let this thread allocate, and wait for streams that are not being captured. A capture forbids both by default."""
+    relaxed = _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", before)
+
+
 class Memory(Protocol):
     """Arrays that are on the GPU already, in memory that another library hands out in the order of a stream."""
 
@@ -137,6 +148,7 @@ class CudaBackend(Backend):
         memory = call("cuDeviceTotalMem", device)
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.is_prohibited = attribute("COMPUTE_MODE") == _api().CUcomputemode.CU_COMPUTEMODE_PROHIBITED
+        self.has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))
         self.name = f"cuda:{index}"
         self.description = f"{model}, {memory / 2**30:.0f} GiB, compute capability {self.architecture / 10}"
         self.limits = Limits(

@@ -1,34 +1,35 @@
-"""Remembers what was prepared from some arrays, for as long as they live and hold the same values."""
+"""Remembers what was prepared from some arrays, for as long as they live and hold the same values.
+
+Each use compares the values themselves. torch's version counter proves nothing: it misses collectives, fused
+optimisers, compiled code, other processes, `.data` and `.numpy()`.
+"""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy.backends import threads
+from portalazy.backends.digests import digest
 
 _T = TypeVar("_T")
 _MOST_PER_ARRAY = 8
-_BYTES_AT_ONCE = 2**20
-_DIGESTS_PER_THREAD = 8
-_cores = cache(threads.allowed_cores)
-# Comparing this much costs less than a launch, and also sees the edits that a version counter misses.
-_ALWAYS_COMPARED_BYTES = 2**16
+_LEAST_HASHED_BYTES = 2**21  # For a graph, comparing with a copy would read as much memory as the kernel does.
+_MOST_BYTES_COMPARED_BY_TORCH = 2**16  # Above this, its threads start, and would go on spinning beside our kernel.
+_HOW_TO_CAPTURE = "For a mask that changes between replays, use a lazy condition, such as Vi(labels) == Vj(labels)."
 
 
 class _Entry(NamedTuple):
-    copies: list[Any]  # Or digests.
-    # Each array, weakly, with its count of edits. Another tensor on the same memory may count by itself.
-    witnesses: list[tuple[Any, int | None]]
+    copies: list[Any]  # Of each distinct array; for a large one on the host, its digest.
     prepared: Any
 
 
 EDITS_ARE_COUNTED = ContextVar("portalazy.edits_are_counted", default=True)
 _ENTRIES: dict[int, dict[Hashable, _Entry]] = {}
+_is_comparing = ContextVar("portalazy.is_comparing", default=True)
 
 
 def is_tensor(array: Any) -> bool:
@@ -46,6 +47,7 @@ def _on_host(array: Any) -> NDArray[Any]:
 def copy_on_host(tensor: Any) -> NDArray[Any]:
     from portalazy.torch._constants import outside_transforms
 
+    _refuse_capture([tensor])
     with outside_transforms([tensor]) as (plain,):
         return _on_host(plain.detach().clone())
 
@@ -58,86 +60,95 @@ def _owner(array: Any) -> Any:
 
 def _place(array: Any) -> Hashable:
     if is_tensor(array):
-        return array.data_ptr(), array.shape, array.stride(), array.dtype
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
-def _version(array: Any) -> int | None:
-    """torch's count of the array's edits, where that sees them all.
-
-    Fused optimisers edit floats without counting, and memory that is shared with NumPy is not resizable.
-    """
-    if not is_tensor(array) or array.is_inference() or array.is_floating_point():
-        return None
-    is_small = array.is_cpu and array.nbytes <= _ALWAYS_COMPARED_BYTES
-    return None if is_small or not array.untyped_storage().resizable() else array._version
+def _as_numpy(array: Any) -> NDArray[Any] | None:
+    """A view, if the array is on the host and NumPy has its dtype."""
+    if not is_tensor(array):
+        return array  # type: ignore[no-any-return]
+    return np.from_dlpack(array.detach().resolve_neg()) if array.is_cpu and "bfloat" not in str(array.dtype) else None
 
 
-def _digests(array: Any) -> list[bytes] | None:
-    """Those of a large host array. For a graph, comparing with a copy reads as much memory as the kernel does."""
-    if array.nbytes < 2 * _BYTES_AT_ONCE or (is_tensor(array) and (not array.is_cpu or "bfloat" in str(array.dtype))):
-        return None
-    from xxhash import xxh3_128_digest
+def _digest(array: Any) -> bytes | None:
+    """Only for a large array on the host."""
+    view = _as_numpy(array) if array.nbytes >= _LEAST_HASHED_BYTES else None
+    return None if view is None else digest(np.ascontiguousarray(view))  # A copy may have another layout.
 
-    plain = np.from_dlpack(array.detach().resolve_neg()) if is_tensor(array) else array
-    whole = np.ascontiguousarray(plain).reshape(-1).view(np.uint8)
-    starts = range(0, len(whole), _BYTES_AT_ONCE)
-    found, waiting = [b""] * len(starts), iter(starts)
 
-    def digest() -> None:
-        for start in waiting:
-            found[start // _BYTES_AT_ONCE] = xxh3_128_digest(whole[start : start + _BYTES_AT_ONCE].data)
+def _matches(array: Any, copy: Any) -> Any:
+    return (array == copy) | ((array != array) & (copy != copy))
 
-    threads.run_together(digest, min(_cores(), 1 + len(starts) // _DIGESTS_PER_THREAD))
-    return found
+
+def _is_being_captured(array: Any) -> bool:
+    if not is_tensor(array):
+        return False
+    from portalazy.torch import _streams
+
+    return _streams.is_capturing(array.device)
+
+
+def _refuse_capture(arrays: Sequence[Any]) -> None:
+    if any(map(_is_being_captured, arrays)):
+        raise RuntimeError(
+            "A pattern is prepared on the host, which cannot read CUDA tensors while a graph is captured. Make the "
+            f"pattern's arrays, slice its lazy tensor and reduce it once before the capture. {_HOW_TO_CAPTURE}"
+        )
 
 
 def _is_same(array: Any, copy: Any) -> bool:
-    if isinstance(copy, list):
-        return _digests(array) == copy
-    if is_tensor(array) and array.is_cuda:
-        import torch
+    """On a GPU this waits, except during a capture: the graph then compares them at each replay."""
+    if _is_being_captured(array):
+        from portalazy.torch import _streams
 
-        if torch.cuda.is_current_stream_capturing():
-            return True  # Nothing may wait during a capture, and a replay repeats the captured pattern in any case.
-    if is_tensor(array) and array.is_cpu and array.nbytes > _ALWAYS_COMPARED_BYTES and "bfloat" not in str(array.dtype):
-        # torch's threads would go on spinning beside our kernel.
-        array, copy = np.from_dlpack(array.detach().resolve_neg()), copy.numpy()
-    if array.equal(copy) if is_tensor(array) else np.array_equal(array, copy):
+        _streams.keep([copy], array.device)
+        message = f"portalazy: the arrays of a pattern have changed since its graph was captured. {_HOW_TO_CAPTURE}"
+        _streams.require(_matches(array, copy), message)
         return True
-    return bool(((array == copy) | ((array != array) & (copy != copy))).all())
+    if isinstance(copy, bytes):
+        return _digest(array) == copy
+    if is_tensor(array) and array.nbytes > _MOST_BYTES_COMPARED_BY_TORCH and (view := _as_numpy(array)) is not None:
+        array, copy = view, copy.numpy()
+    is_equal = array.equal(copy) if is_tensor(array) else np.array_equal(array, copy)
+    return is_equal or bool(_matches(array, copy).all())
+
+
+@contextmanager
+def without_comparing() -> Iterator[None]:
+    """Inside, `prepared` may give what was prepared before an edit. It is for checks whose results are dropped."""
+    token = _is_comparing.set(False)
+    try:
+        yield
+    finally:
+        _is_comparing.reset(token)
 
 
 def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T], counts_edits: bool = True) -> _T:
-    """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays.
-
-    `counts_edits` is False for arrays that may have an alias with a version counter of its own.
-    """
+    """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays."""
     if any(map(is_tensor, arrays)):
         from portalazy.torch._constants import outside_transforms
 
         with outside_transforms(arrays) as plain:
-            return _prepared(plain, settings, prepare, counts_edits)
-    return _prepared(arrays, settings, prepare, counts_edits)
+            return _prepared(plain, settings, prepare)
+    return _prepared(arrays, settings, prepare)
 
 
-def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T], counts_edits: bool) -> _T:
+def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
     owner = _owner(arrays[0])
     entries = _ENTRIES.get(id(owner))
     if entries is None:
         entries = _ENTRIES[id(owner)] = {}
         weakref.finalize(owner, _ENTRIES.pop, id(owner), None).atexit = False
-    key = (settings, *map(_place, arrays))
-    versions = [_version(array) if counts_edits and EDITS_ARE_COUNTED.get() else None for array in arrays]
+    places = list(map(_place, arrays))
+    key, distinct = (settings, *places), dict(zip(places, arrays, strict=True))
     entry = entries.pop(key, None)
-    if entry is None or not all(map(_is_current, arrays, versions, entry.copies, entry.witnesses)):
-        copies = [array.detach().clone() if is_tensor(array) else array.copy() for array in arrays]
-        entry = _Entry([_digests(copy) or copy for copy in copies], [], prepare(*map(_on_host, copies)))
+    if entry is None or (_is_comparing.get() and not all(map(_is_same, distinct.values(), entry.copies))):
+        _refuse_capture(arrays)
+        copies = {place: each.detach().clone() if is_tensor(each) else each.copy() for place, each in distinct.items()}
+        on_host = {place: _on_host(copy) for place, copy in copies.items()}
+        entry = _Entry([_digest(copy) or copy for copy in copies.values()], prepare(*map(on_host.get, places)))
     for oldest in list(entries)[: 1 - _MOST_PER_ARRAY]:
         entries.pop(oldest, None)
-    entries[key] = entry._replace(witnesses=list(zip(map(weakref.ref, arrays), versions, strict=True)))
+    entries[key] = entry
     return entry.prepared  # type: ignore[no-any-return]
-
-
-def _is_current(array: Any, version: int | None, copy: Any, witness: tuple[Any, int | None]) -> bool:
-    return (version is not None and witness[0]() is array and witness[1] == version) or _is_same(array, copy)

@@ -19,7 +19,7 @@ _SIGNATURES = {}
 # A capture forbids what allocates, frees, waits or uses the legacy stream. Loading a module is no stream's work.
 _ALLOWED_IN_CAPTURE = (
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel"),
-    *("cuModuleLoadData", "cuModuleGetFunction", "cuFuncGetAttribute"),
+    *("cuModuleLoadData", "cuModuleGetFunction", "cuFuncGetAttribute", "cuThreadExchangeStreamCaptureMode"),
 )
 
 
@@ -73,6 +73,7 @@ class Driver:
         self.version = 13000
         self.capabilities = [(9, 0), (8, 6)]
         self.compute_modes = [0, 0]
+        self.watchdogs = [0, 1]
         self.initialised = False
         self.images = {}  # What NVRTC made -> the host library of the same source, and its kernels' launch bounds.
         self.modules = {}
@@ -101,6 +102,11 @@ class Driver:
     def stack(self):
         """This thread's contexts. The last is current."""
         return self._thread.__dict__.setdefault("stack", [])
+
+    @property
+    def capture_mode(self):
+        """This thread's: 0 is global, and 2 is relaxed."""
+        return getattr(self._thread, "capture_mode", 0)
 
     @staticmethod
     def primary(device):
@@ -203,6 +209,7 @@ class Driver:
             "COMPUTE_CAPABILITY_MAJOR": self.capabilities[device][0],
             "COMPUTE_CAPABILITY_MINOR": self.capabilities[device][1],
             "COMPUTE_MODE": self.compute_modes[device],
+            "KERNEL_EXEC_TIMEOUT": self.watchdogs[device],
             "MULTIPROCESSOR_COUNT": 132,
             "MAX_THREADS_PER_BLOCK": 1024,
             "MAX_SHARED_MEMORY_PER_BLOCK": 49152,
@@ -222,6 +229,10 @@ class Driver:
     def cuCtxPopCurrent(self, context):
         context[0] = self._context()
         self.stack.pop()
+
+    @exported(POINTER(c_int))
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self._thread.capture_mode, mode[0] = mode[0], self.capture_mode
 
     @exported(POINTER(c_void_p), c_void_p)
     def cuModuleLoadData(self, module, address):
