@@ -60,6 +60,7 @@ class Backend(ABC):
     description: str
     dialect: str  # Its file in templates/, without the suffix.
     limits: Limits
+    has_watchdog = True  # Whether the system may stop a long kernel, as it does on a GPU that drives a display.
     forced: Forced = Forced()
     before_launch: Callable[..., None] | None = None  # A variant that tunes sees each traversal here.
 

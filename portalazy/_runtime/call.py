@@ -73,3 +73,7 @@ class Call(NamedTuple):
     @property
     def is_masked(self) -> bool:
         return self.domain is not None or bool(self.program.conditions)
+
+    def is_asynchronous_on(self, backend: Backend) -> bool:
+        """Whether the arrays live on that GPU, so that the call can return before its kernels have run."""
+        return self.memory.home.name == backend.name

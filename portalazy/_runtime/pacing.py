@@ -18,6 +18,7 @@ from portalazy.backends.interface import Backend, Buffer, GroupTooLarge, Kernel,
 
 _AIM = 0.1  # Seconds. The strictest watchdog, that of Windows, allows 2.
 _TOLERATED = 0.4
+_TOLERATED_WITHOUT_WAITING = 10.0  # Where no watchdog asks for cuts, only Ctrl-C and the progress bar are worth a wait.
 _MOST_CHANGE = 4  # In the speed, from one launch to the next.
 _MOST_GAIN_WHEN_SPARSE = 8  # Over a whole call, since a quick launch may only have met few pairs.
 _PARKING_BYTES = 2**28
@@ -83,7 +84,9 @@ class _Pacer:
         self._marker: Buffer = None
 
     def is_needed(self) -> bool:
-        return self._all_work > _TOLERATED * self._speed
+        if self._backend.has_watchdog or not self._call.is_asynchronous_on(self._backend):
+            return self._all_work > _TOLERATED * self._speed
+        return self._all_work > _TOLERATED_WITHOUT_WAITING * self._speed and not self._call.memory.is_capturing()
 
     def run(self) -> None:
         # A CUDA graph that is being recorded gets launches of the size that is known so far.

@@ -13,8 +13,10 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.nearest import Run
 from portalazy._runtime.preparation import Prepared
 
-# In operations. A smaller call would not repay the further launches, nor a GPU the wait for a verdict.
+# In operations. A smaller call would not repay the further launches, on a CPU and on a GPU.
 LEAST_WORK, _LEAST_GPU_WORK = 3e7, 3e9
+# Some milliseconds of a fast GPU. Saving a fifth of that repays the time that it idles after the host has waited.
+_LEAST_WORK_WORTH_A_WAIT = 1e11
 _LEAST_COLUMNS = 32
 _LEAST_FILTERED_ROWS, _LEAST_COLUMNS_PER_CANDIDATE = 512, 256
 
@@ -39,8 +41,11 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Shortcut | 
         if count > 1:
             take = partial(_share_entries, call, values, prepared, batched, count)
             return Shortcut(f"up to {count} batch entries share what does not depend on the batch", take)
+    # The others wait for their results, to check them.
     if call.memory.is_capturing():
-        return None  # The others look at their results.
+        return None
+    if call.is_asynchronous_on(backend) and prepared.work < _LEAST_WORK_WORTH_A_WAIT and not forced:
+        return None
     if parts := factored(program, slot):
         return Shortcut("linear maps are applied after the sum", partial(_finish_later, call, values, parts))
     plan = filter_for(program, limits.tensor_cores) if call.domain is None else None
