@@ -106,9 +106,17 @@ def test_mistakes_are_named(build, message):
 
 
 def test_a_variable_that_the_formula_lacks_gives_a_warning():
-    x_i, y_j, order = Vi(torch.randn(3, 2)), Vj(torch.randn(3, 2)), torch.tensor([2, 0, 1])
+    x = torch.randn(3, 2)
     with pytest.warns(RuntimeWarning, match="does not hold this variable") as caught:
-        x_i.sqdist(y_j)[order, :].grad(x_i[order, :], 1)
+        Vi(x).sqnorm2().grad(Vi(x.clone()), 1)
     assert caught[0].filename == __file__
-    with pytest.warns(RuntimeWarning, match="ahead of transposing"):
-        x_i.sqdist(y_j).t().grad(x_i, 1)
+
+
+def test_a_variable_is_rearranged_as_its_formula_was_or_is_refused():
+    x, y, order = torch.randn(3, 2), torch.randn(3, 2), torch.tensor([2, 0, 1])
+    x_i = Vi(x)
+    D = x_i.sqdist(Vj(y))
+    torch.testing.assert_close(D[order, :].grad(x_i[order, :], 1).dense(), 2 * (x[order, None] - y))
+    for formula, variable in ((D.t(), x_i), (D[order, :], x_i), (D, x_i[order, :]), (D[order, :], x_i[::-1, :])):
+        with pytest.raises(ValueError, match="only transposed, or with other points"):
+            formula.grad(variable, 1)

@@ -1,5 +1,6 @@
 """Every array is checked here, before any kernel can see it. One of rows, columns or a parameter becomes a formula."""
 
+import math
 from functools import cache, lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import STORAGE
 from portalazy._compiler.graph import COLUMN, FIRM, ROW, UNIFORM, ZERO_DIM
-from portalazy._frontend import complex_values
+from portalazy._frontend import complex_values, reading
 from portalazy._frontend.formula import Formula, Frame, new_tuple
 from portalazy._frontend.library import Library
 from portalazy._patterns import watching
@@ -63,18 +64,32 @@ def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
 def of_array(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
     array, storage, memory = library.admit(data)
     if storage in complex_values.STORAGE:
-        return complex_values.of_array(array, lambda part: of_array(library, part, axis, placement))
+        return complex_values.of_array(library, array, lambda part: of_array(library, part, axis, placement))
     check_storage(storage)
     try:
-        handle, frame, spare = _remembered_reading(array.shape, storage, memory, axis, placement)
+        handle, frame, spare = _remembered_role(array.shape, storage, memory, axis, placement)
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
-        handle, frame, spare = _reading(array.shape, storage, memory, axis, placement)
+        handle, frame, spare = _role(array.shape, storage, memory, axis, placement)
     # A view of our own: it shares the user's memory and edit checks, but nothing can change its shape under us.
     view = array.squeeze(spare) if spare < 0 else array[(None,) * spare or ...]
-    return new_tuple(Formula, (handle, (view,), frame))
+    return new_tuple(Formula, (handle, (library.anchored(view, data),), frame))
 
 
-def _reading(
+def of_weights(library: Library, data: Any, axes: int, is_transposed: bool = False) -> Formula:
+    """A parameter whose vector is the last `axes` axes of an array, flattened. The others are batch axes."""
+    array, storage, memory = library.admit(data)
+    if storage in complex_values.STORAGE:
+        return complex_values.of_array(library, array, lambda part: of_weights(library, part, axes, is_transposed))
+    check_storage(storage)
+    array = array.swapaxes(-1, -2) if is_transposed else array[...]
+    shape = (*array.shape[:-axes], 1, math.prod(array.shape[-axes:]))
+    handle, frame, _ = _role(shape, storage, memory, 2, None)
+    if reading.can_merge(array.shape[-axes:], memory.strides(array)[-axes:]):
+        return Formula(handle, (library.anchored(array.reshape(shape), data),), frame)
+    return Formula(handle, (reading.deferred(library.anchored(array, data), reading.reshaped, shape),), frame)
+
+
+def _role(
     shape: tuple[int, ...], storage: str, memory: Memory, axis: int | None, placement: str | None
 ) -> tuple[int, Frame, int]:
     """An array's node and frame, and the axis that its view drops, or else the number of axes that it adds."""
@@ -88,7 +103,7 @@ def _reading(
     return leaf.handle, frame, spare
 
 
-_remembered_reading = lru_cache(256)(_reading)
+_remembered_role = lru_cache(256)(_role)
 
 
 def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...], int]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from portalazy._compiler import calculus, complex_forms, complexes, composites, graph, ops
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import UNIFORM, Node
+from portalazy._frontend import reading
 from portalazy._frontend.elementwise import Elementwise
 from portalazy._frontend.formula import NO_FRAME, Formula
 from portalazy._frontend.library import Library
@@ -14,6 +15,7 @@ from portalazy._frontend.sparse import SparseMatrix
 from portalazy._frontend.stored import PairArray
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.warning import warn
+from portalazy._patterns.watching import is_tensor
 from portalazy._runtime.call import Number
 
 
@@ -98,10 +100,12 @@ class Calculus(Elementwise):
         result = self._combine(build, self, variable, *others)
         own = variable._formula.values
         if not _holds(self._formula, variable._formula):
-            warn(
-                "The formula does not hold this variable, so its derivative is 0. Pass the lazy tensor that it was "
-                "built from, and take derivatives ahead of transposing, K[indices, :] and pickling."
-            )
+            if _holds_rearranged(self._library, self._formula, variable._formula):
+                raise ValueError(
+                    "The formula holds this variable only transposed, or with other points chosen. Take the derivative "
+                    "ahead of K.t() and K[indices, :], or do the same to the variable, as in K.t().grad(x_i.t(), e)."
+                )
+            warn("The formula does not hold this variable, so its derivative is 0. Was it built from a copy?")
         # Only the graph says whether a placeholder counts rows or columns, so one that drops out is put back.
         kept = _placeholders_read(result._formula)
         for (value, axes), leaf in _placeholders_read(self._formula).items():
@@ -135,9 +139,26 @@ def _place(library: Library, value: Any) -> tuple[Any, ...] | None:
     """Where a slot's values start, and all else that two views of the same values share."""
     if isinstance(value, SparseMatrix):
         return value.identity
-    if not isinstance(value, (PairArray, library.array_type)):
+    array, steps = _source_and_steps(value)
+    if not isinstance(array, library.array_type):
         return None
-    array: Any = value.array if isinstance(value, PairArray) else value
+    array = reading.current_value(array) if is_tensor(array) else array
     strides = library.admit(array)[2].strides(array)
-    steps = [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
-    return library.address(array), steps, tuple(array.shape), array.dtype
+    used = [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
+    choices = [[each.tolist() if hasattr(each, "tolist") else each for each in arguments] for _, arguments in steps]
+    return library.address(array), used, tuple(array.shape), array.dtype, choices
+
+
+def _source_and_steps(value: Any) -> tuple[Any, tuple[reading.Step, ...]]:
+    array = value.array if isinstance(value, PairArray) else value
+    return array if isinstance(array, reading.Deferred) else (array, ())
+
+
+def _holds_rearranged(library: Library, formula: Formula, variable: Formula) -> bool:
+    """For a variable that the formula does not hold as it is: whether it has the same points in other places."""
+    own = variable.values[0]
+    if any(value is own for value in formula.values):
+        return True
+    place, is_picked = _place(library, own), bool(_source_and_steps(own)[1])
+    others = [_place(library, value) for value in formula.values if is_picked or _source_and_steps(value)[1]]
+    return place is not None and any(other and other[0] == place[0] for other in others)

@@ -14,11 +14,11 @@ from portalazy._frontend.library import Library
 STORAGE = ("complex64", "complex128")
 
 
-def of_array(array: Any, make: Callable[[Any], Formula]) -> Formula:
+def of_array(library: Library, array: Any, make: Callable[[Any], Formula]) -> Formula:
     """`make` takes a real array. Both parts are views, so nothing is copied and autograd knows the way back."""
     if getattr(array, "is_conj", bool)():  # torch has only noted that it is conjugated.
-        return apply(complex_forms.conj, [of_array(array.conj(), make)])
-    return apply(complex_forms.from_parts, [make(array.real), make(array.imag)])
+        return apply(complex_forms.conj, [of_array(library, library.anchored(array.conj(), array), make)])
+    return apply(complex_forms.from_parts, [make(library.anchored(part, array)) for part in (array.real, array.imag)])
 
 
 def _items(data: Any) -> Sequence[Any]:

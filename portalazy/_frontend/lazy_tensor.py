@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
-from portalazy._compiler import composites
 from portalazy._frontend import formula, pointwise, reductions, sharding, slicing, solver, systems, variables
+from portalazy._frontend.arrays import of_weights
 from portalazy._frontend.description import described
 from portalazy._frontend.elementwise import builder
 from portalazy._frontend.options import check_for_vector_axis, checked, written
@@ -130,13 +130,11 @@ class GenericLazyTensor(Reducing):
 
     def _times_matrix(self, matrix: Any) -> Self:
         """The vector times (..., D, E). A transposed matrix is read in its own order: flattening would copy it."""
-        matrix, _, memory = self._library.admit(matrix)
-        *batch, rows, columns = matrix.shape
-        flat = (*batch, 1, 1, rows * columns)
-        row_stride, column_stride = memory.strides(matrix)[-2:]
-        if abs(row_stride) < abs(column_stride):
-            return self._combine(composites.matvecmult, matrix.swapaxes(-1, -2).reshape(flat), self)
-        return self.vecmatmult(matrix.reshape(flat))
+        array, _, memory = self._library.admit(matrix)
+        row_stride, column_stride = memory.strides(array)[-2:]
+        is_transposed = abs(row_stride) < abs(column_stride)
+        weights = self._of(of_weights(self._library, matrix, 2, is_transposed))
+        return weights.matvecmult(self) if is_transposed else self.vecmatmult(weights)
 
     def __rmatmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""

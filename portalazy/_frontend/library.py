@@ -31,6 +31,10 @@ class Library(ABC):
         """Equal for arrays that start at the same element, and whose derivatives go the same way."""
         return array.ctypes.data
 
+    def anchored(self, view: Any, source: Any) -> Any:
+        """A new view of `source`, ready for a slot: reductions will follow `source` if it gets other memory."""
+        return view
+
     def shared_view(self, table: Any, view: Any) -> Any:
         """`view`, or an equal view of `table` that a formula already holds: one slot then has one gradient."""
         return view

@@ -12,6 +12,7 @@ from typing import Any
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node
+from portalazy._frontend import reading
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._runtime.call import Number
 
@@ -39,7 +40,7 @@ def _stored(formula: Formula) -> tuple[Any, ...]:
         (node.op, [places[arg] for arg in node.args], node.dtype.label, node.width, node.attr, node.axes, node.firmness)
         for node in places
     ]
-    return restored, (_Header(), rows, formula.values, formula.frame)
+    return restored, (_Header(), rows, tuple(map(reading.current_value, formula.values)), formula.frame)
 
 
 def restored(version: int, rows: Sequence[tuple[Any, ...]], values: tuple[Any, ...], frame: Frame) -> Formula:

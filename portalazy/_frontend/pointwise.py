@@ -22,7 +22,7 @@ from portalazy._compiler.program import Fold, Program, program
 from portalazy._compiler.promotion import common_dtype, promote
 from portalazy._compiler.vectors import expand, iota, reduce
 from portalazy._compiler.walks import EDGE
-from portalazy._frontend import binding, complex_values
+from portalazy._frontend import binding, complex_values, reading
 from portalazy._frontend.formula import Formula, broadcast, nodes_of
 from portalazy._frontend.library import Library
 from portalazy._runtime import devices
@@ -39,6 +39,7 @@ def dense(library: Library, formula: Formula) -> Any:
     """Every pair, as (..., M, N, D), with 0 for the absent: i becomes a batch axis, and j the rows."""
     if is_complex(formula.node):
         return complex_values.from_planar(library, dense(library, complex_values.planar(formula)))
+    (formula,) = reading.current([formula])
     node, frame = formula.node, formula.frame
     rows, columns = frame.sizes
     dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)

@@ -98,14 +98,17 @@ class LazyProduct:
         return systems.solve_product(self._factors, other, options)
 
     def __mul__(self, number: Any) -> LazyProduct:
-        if plain_number(number) is None and not isinstance(number, complex) and getattr(number, "shape", None) != ():
-            self._refuse()
-        return LazyProduct(self._factors[0] * number, *self._factors[1:])
+        return LazyProduct(self._factors[0] * self._scalar(number), *self._factors[1:])
 
     __rmul__ = __mul__
 
     def __truediv__(self, number: Any) -> LazyProduct:
-        return self.__mul__(1 / number)
+        return LazyProduct(self._factors[0] / self._scalar(number), *self._factors[1:])
+
+    def _scalar(self, number: Any) -> Any:
+        if plain_number(number) is None and not isinstance(number, complex) and getattr(number, "shape", None) != ():
+            self._refuse()
+        return number
 
     def __neg__(self) -> LazyProduct:
         return self * -1

@@ -18,7 +18,7 @@ from portalazy._compiler.ops import apply, common_width
 from portalazy._compiler.program import Fold, Program, program
 from portalazy._compiler.promotion import common_dtype, promote
 from portalazy._compiler.vectors import expand
-from portalazy._frontend import binding, complex_values, pointwise, reordering
+from portalazy._frontend import binding, complex_values, pointwise, reading, reordering
 from portalazy._frontend.formula import Formula, Frame, Layout, nodes_of, of_number, share_slots
 from portalazy._frontend.library import Library
 from portalazy._patterns.neighbours import Reordered
@@ -107,6 +107,7 @@ def request(
         raise TypeError(f"{name} {'takes no' if len(operands) > 1 else 'needs a'} weight.")
     if (count is not None) != reduction.takes_count:
         raise TypeError(f"{name} {'needs' if count is None else 'takes no'} K.")
+    operands = reading.current(operands)
     layouts, values, frame = share_slots(operands)
     transposed = not is_over_j(name, operands, axis)
     rows, columns = reversed(frame.sizes) if transposed else frame.sizes

@@ -11,6 +11,7 @@ import numpy as np
 
 from portalazy._compiler import graph
 from portalazy._compiler.graph import COLUMN, PAIR, ROW, Node
+from portalazy._frontend import reading
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
@@ -45,12 +46,22 @@ class Chosen(NamedTuple):
     def is_all(self) -> bool:
         return isinstance(self.key, slice) and self.length == self.size
 
-    def of(self, array: Any, axis: int, memory: Memory) -> Any:
-        key = self.key if isinstance(self.key, slice) else memory.adopt(self.key)
-        if not isinstance(key, slice) and not getattr(array, "requires_grad", False) and 0 not in array.shape:
-            # An expanded batch axis is copied once, and the frame still has its size.
-            array = array[tuple(slice(None if stride else 1) for stride in memory.strides(array)[:-3])]
-        return array[(..., key, *[slice(None)] * (-1 - axis))]
+    def of(self, value: Any, axis: int, library: Library, memory: Memory) -> Any:
+        """These points of a slot's value."""
+        if isinstance(self.key, slice):
+            return reading.viewed(library, value, _along, self.key, axis)
+        return reading.deferred(value, _picked, memory.adopt(self.key), axis, memory)
+
+
+def _along(array: Any, key: Any, axis: int) -> Any:
+    return array[(..., key, *[slice(None)] * (-1 - axis))]
+
+
+def _picked(array: Any, indices: Any, axis: int, memory: Memory) -> Any:
+    if not getattr(array, "requires_grad", False) and 0 not in array.shape:
+        # An expanded batch axis is copied once, and the frame still has its size.
+        array = array[tuple(slice(None if stride else 1) for stride in memory.strides(array)[:-3])]
+    return _along(array, indices, axis)
 
 
 def chosen(key: Any, size: int, name: str) -> Chosen:
@@ -78,12 +89,12 @@ def chosen(key: Any, size: int, name: str) -> Chosen:
 def submatrix(library: Library, whole: Formula, rows: Chosen, columns: Chosen) -> Formula:
     if rows.is_all and columns.is_all:
         return whole
-    return _Cutter(whole.frame.memory or library.default_memory(), rows, columns).formula(whole)
+    return _Cutter(library, whole.frame.memory or library.default_memory(), rows, columns).formula(whole)
 
 
 class _Cutter:
-    def __init__(self, memory: Memory, rows: Chosen, columns: Chosen) -> None:
-        self._memory, self._axes = memory, {ROW: rows, COLUMN: columns}
+    def __init__(self, library: Library, memory: Memory, rows: Chosen, columns: Chosen) -> None:
+        self._place, self._axes = (library, memory), {ROW: rows, COLUMN: columns}
         self._cut_axes = sum(axis for axis, points in self._axes.items() if not points.is_all)
         self._done: dict[tuple[int, int, bool], Any] = {}  # So that a formula and its conditions still share slots.
 
@@ -106,9 +117,9 @@ class _Cutter:
         if axes and key not in self._done:
             first, second = (self._axes[axis] for axis in ((COLUMN, ROW) if is_flipped else (ROW, COLUMN)))
             if axes != PAIR:
-                self._done[key] = self._axes[axes].of(value, -2, self._memory)
+                self._done[key] = self._axes[axes].of(value, -2, *self._place)
             elif isinstance(value, PairArray):
-                self._done[key] = PairArray(second.of(first.of(value.array, -3, self._memory), -2, self._memory))
+                self._done[key] = PairArray(second.of(first.of(value.array, -3, *self._place), -2, *self._place))
             else:
                 self._done[key] = _SparseSubmatrix(value, first, second)
         return self._done.get(key, value)
@@ -120,8 +131,8 @@ def _with_a_slot_per_reading(root: Node, cut_axes: int) -> tuple[Node, list[tupl
     slots: dict[tuple[int, int, bool], int] = {}
 
     def moved(leaf: Node) -> Node:
-        reading = leaf.attr.slot, leaf.axes if leaf.axes & cut_axes else 0, leaf.attr.is_flipped
-        return graph.moved(leaf, slots.setdefault(reading, len(slots)), leaf.axes)
+        use = leaf.attr.slot, leaf.axes if leaf.axes & cut_axes else 0, leaf.attr.is_flipped
+        return graph.moved(leaf, slots.setdefault(use, len(slots)), leaf.axes)
 
     return graph.replace_inputs([root], moved)[0], list(slots)
 

@@ -42,9 +42,6 @@ class SparseMatrix(Pattern):
     def with_array(self, array: Any) -> "SparseMatrix":
         return SparseMatrix(array)
 
-    def detach(self) -> "SparseMatrix":
-        return self if self.array is None else self.with_array(self.array.detach())
-
     def _check(self, rows: int, columns: int) -> None:
         pass  # Its shape has been checked, and comparing its indices a second time would show in the time of a call.
 

@@ -17,8 +17,8 @@ class PairArray:
     def __init__(self, array: Any) -> None:
         self.array = array
 
-    def detach(self) -> "PairArray":
-        return PairArray(self.array.detach())
+    def with_array(self, array: Any) -> "PairArray":
+        return PairArray(array)
 
 
 def pair_variable(library: Library, data: Any, vector: bool) -> Formula:
@@ -27,12 +27,12 @@ def pair_variable(library: Library, data: Any, vector: bool) -> Formula:
     if not isinstance(data, library.array_type):
         raise TypeError(f"Vij takes a {library.name} array or a sparse matrix, not {type(data).__name__}.")
     if library.admit(data)[1] in complex_values.STORAGE:
-        return complex_values.of_array(data, lambda part: pair_variable(library, part, vector))
+        return complex_values.of_array(library, data, lambda part: pair_variable(library, part, vector))
     array, storage, memory = admitted(library, data)
     if array.ndim < 2 + vector or (vector and array.shape[-1] == 0):
         wanted = "(..., M, N, D) with vector=True" if vector else "(..., M, N)"
         raise ValueError(f"Vij needs the shape {wanted}, not {tuple(array.shape)}.")
-    array = array[...] if vector else array[..., None]
+    array = library.anchored(array[...] if vector else array[..., None], data)
     *batch, rows, columns, width = array.shape
     if 1 in (rows, columns):
         return of_array(library, array)
@@ -54,7 +54,8 @@ def listed_variable(library: Library, values: Any, indices: Any, shape: Any, vec
             "Vij needs indices (2, E) with values (E,), or (E, D) with vector=True, "
             f"not {tuple(indices.shape)} with {tuple(array.shape)}."
         )
-    source = SparseEntries(indices, array[...] if vector else array[:, None], (sizes[0], sizes[1]))
+    entries = library.anchored(array[...] if vector else array[:, None], values)
+    source = SparseEntries(indices, entries, (sizes[0], sizes[1]))
     handle = graph.pair_input(storage, source.width, is_sparse=True).handle
     return Formula(handle, (source,), source._frame._replace(memory=memory))
 

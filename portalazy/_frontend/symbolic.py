@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self
 from portalazy._compiler.complex_forms import is_complex
 from portalazy._compiler.graph import COLUMN, FLEXIBLE, ROW, Node
 from portalazy._compiler.halves import half_type
-from portalazy._frontend import formula, pickling, placeholders, variables
+from portalazy._frontend import formula, pickling, placeholders, reading, variables
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 
@@ -125,7 +125,7 @@ class Symbolic:
         return self._of(self._formula)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        handle, values, frame = self._formula
+        ((handle, values, frame),) = reading.current([self._formula])
         values, mask = copy.deepcopy((values, frame.mask), memo)
         return self._of(Formula(handle, values, frame._replace(mask=mask)))
 

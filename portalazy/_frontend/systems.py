@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from portalazy._compiler.graph import COLUMN, ROW
-from portalazy._frontend import solver, substitution
+from portalazy._frontend import reading, solver, substitution
 from portalazy._frontend.formula import NO_FRAME, Formula, Frame, joined
 from portalazy._frontend.options import module_of, written
 from portalazy._frontend.placeholders import Placeholder, placeholders_in, routine
@@ -54,6 +54,7 @@ def _solve_later(
     options: dict[str, Any],
 ) -> Any:
     library, kept = matrix._library, right._formula.node.axes
+    matrix, right = _as_they_are_now([matrix, right])
     right = right._of(*substitution.bound(library, [right._formula], arguments))
     b = right._formula.values[0] if right.axis is not None else right._reduce("sum", right.nbatchdims + (kept == ROW))
 
@@ -77,7 +78,7 @@ def solve_product(matrices: Sequence["GenericLazyTensor"], other: Any, options: 
         raise TypeError("solve on a product takes no placeholder, ranges or call. Give each factor arrays and a mask.")
     if (length := last._length_to_contract(other, "solve on a product")) != rows or rows != columns:
         raise ValueError(f"solve needs a square product and a row of b for each, not {rows} x {columns} and {length}.")
-    b = other[:, None] if other.ndim == 1 else other
+    matrices, b = _as_they_are_now(matrices), other[:, None] if other.ndim == 1 else other
     scalars = [each._of(each._formula._replace(frame=NO_FRAME)) for each in (*matrices, kind(b, 0))]
     if any(each.is_complex for each in scalars):
         raise TypeError(_REAL_ONLY)
@@ -100,6 +101,11 @@ def solve_product(matrices: Sequence["GenericLazyTensor"], other: Any, options: 
     frame = functools.reduce(joined, (Frame(part.frame.batch, rows, rows, part.frame.memory) for part in parts))
     whole = kind._of(Formula(parts[0].handle, values, frame._replace(mask=mask)))
     return _solved(lambda _: (whole, factors[0].slot), b, ROW, tuple(factors), other.ndim == 1, options)
+
+
+def _as_they_are_now(lazies: Sequence["GenericLazyTensor"]) -> list["GenericLazyTensor"]:
+    """Autograd and the iterations need the arrays themselves, read once for the whole solve."""
+    return [lazies[0]._of(formula) for formula in reading.current([lazy._formula for lazy in lazies])]
 
 
 def _solved(

@@ -11,7 +11,7 @@ from portalazy._compiler.dtypes import SIGNIFICANT_BITS, DType
 from portalazy._compiler.graph import NUMBER, UNIFORM
 from portalazy._compiler.halves import half_type
 from portalazy._compiler.ops import common_width
-from portalazy._frontend import complex_values, formula
+from portalazy._frontend import complex_values, formula, reading
 from portalazy._frontend.arrays import admitted
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.scalars import whole_number
@@ -23,7 +23,7 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
 
     After `batch_dims` batch axes, each index takes one axis of the table, and the axes left over are flattened into
     the vector axis. An index is a lazy tensor of integers or of whole floats, an int, or a slice. Negative indices
-    wrap, and the reduction raises IndexError for one that is out of range. A contiguous table is not copied.
+    wrap, and the reduction raises IndexError for one that is out of range. The table is read at each reduction.
 
     >>> import numpy as np
     >>> from portalazy.numpy import Vi, Vj
@@ -41,8 +41,8 @@ def _looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims:
     if not isinstance(table, lazy._library.array_type):
         raise TypeError(f"These indices need a {lazy._library.name} array as the table, not {type(table).__name__}.")
     if lazy._library.admit(table)[1] in complex_values.STORAGE:
-        found = complex_values.of_array(table, lambda part: lookup(part, *indices, batch_dims=batch_dims)._formula)
-        return lazy._of(found)
+        part = partial(_looked_up, lazy, indices=indices, batch_dims=batch_dims)
+        return lazy._of(complex_values.of_array(lazy._library, table, lambda each: part(each)._formula))
     array, storage, memory = admitted(lazy._library, table)
     if not 0 <= whole_number(batch_dims, "batch_dims") < array.ndim:
         raise ValueError(f"A table of shape {tuple(array.shape)} has no axis to index after {batch_dims} batch axes.")
@@ -64,7 +64,12 @@ def _looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims:
     if width == 0:
         raise ValueError(f"The table's entries are empty: the axes left over of {tuple(array.shape)} hold nothing.")
 
-    entries = lazy._library.shared_view(table, array.reshape((*batch, math.prod(sizes), width)))
+    library, shape = lazy._library, (*batch, math.prod(sizes), width)
+    merged = slice(batch_dims, batch_dims + len(indexed)), slice(batch_dims + len(indexed), None)
+    if all(reading.can_merge(array.shape[axes], memory.strides(array)[axes]) for axes in merged):
+        entries = library.shared_view(table, library.anchored(array.reshape(shape), table))
+    else:
+        entries = reading.deferred(library.anchored(array, table), reading.reshaped, shape)
     source = Formula(graph.table_input(0, storage, width).handle, (entries,), Frame(batch, memory=memory))
     operands = [_index(lazy, index, size) for index, size in zip(indexed, sizes, strict=True)]
     return lazy._of(_gathered(source, operands, sizes, width))
@@ -79,7 +84,7 @@ def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
     # As a table, its length is no part of the kernel; but memory other than global has to be sized for it.
     if node.attr.placement in (None, "global"):
         whole = source.values[node.attr.slot]
-        entries = vector._library.shared_view(whole, whole.swapaxes(-1, -2))
+        entries = vector._library.shared_view(whole, vector._library.anchored(whole.swapaxes(-1, -2), whole))
         source = Formula(graph.table_input(0, node.attr.storage, 1).handle, (entries,), source.frame)
     return _gathered(source, [operand], (node.width,), 1)
 

@@ -32,11 +32,10 @@ class NumpyLibrary(Library):
             if isinstance(array, np.ma.MaskedArray):
                 raise TypeError("A masked array's mask would be ignored. Pass array.filled(value) instead.")
             array = np.asarray(array)
-        if not array.dtype.isnative:
-            array = array.astype(array.dtype.newbyteorder("="))
-        if array.dtype == np.uint64:
-            array = as_signed(array.view(np.int64))
-        return array, _name_of(array.dtype), _MEMORY
+        name = _name_of(array.dtype)
+        if name == "uint64":
+            return as_signed(array.view(np.dtype(np.int64).newbyteorder(array.dtype.byteorder))), "int64", _MEMORY
+        return array, name, _MEMORY
 
     def default_memory(self) -> Memory:
         return _MEMORY

@@ -14,7 +14,7 @@ from portalazy._frontend.formula import accept_stand_in
 from portalazy._frontend.library import Library, as_signed
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _autograd
+from portalazy.torch import _autograd, _rebinding
 from portalazy.torch._constants import outside_transforms
 from portalazy.torch._memory import home_of, on_host, queue_for
 from portalazy.torch._recording import recorded
@@ -134,6 +134,7 @@ class TorchLibrary(Library):
     def operate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
+    anchored = staticmethod(_rebinding.anchored)
     is_tracing = staticmethod(is_tracing)
     leave_out = staticmethod(leave_out)
 

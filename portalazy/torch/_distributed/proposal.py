@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from portalazy._compiler import graph
 from portalazy._compiler.graph import NUMBER, Node
 from portalazy._compiler.pair_values import pair_leaves
-from portalazy._frontend import formula, reductions
+from portalazy._frontend import formula, reading, reductions
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
@@ -37,6 +37,7 @@ class Proposal(NamedTuple):
 
 
 def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None) -> Proposal:
+    operands = reading.current(operands)
     is_flipped = not reductions.is_over_j(name, operands, axis)
     frame = formula.share_slots(operands)[2]
     memory = frame.memory or library.default_memory()

@@ -7,6 +7,10 @@ import torch
 from portalazy._compiler import complex_forms, elementary
 from portalazy._compiler.dtypes import HALVES, DType
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._frontend.reading import Deferred
+from portalazy._frontend.sparse import SparseMatrix
+from portalazy._frontend.stored import PairArray
+from portalazy.torch import _rebinding
 from portalazy.torch._functions.registry import METHODS, implements
 
 # Integers compute in int64, however they are stored.
@@ -65,8 +69,16 @@ def clone(input: Lazy) -> Lazy:
 
 @implements(torch.detach)
 def detach(input: Lazy) -> Lazy:
-    values = tuple(value.detach() if hasattr(value, "detach") else value for value in input._formula.values)
-    return input._of(input._formula._replace(values=values))
+    return input._of(input._formula._replace(values=tuple(map(_detached, input._formula.values))))
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _rebinding.detached(value)
+    if isinstance(value, Deferred):
+        return value._replace(source=_detached(value.source))
+    is_pair_value = isinstance(value, PairArray | SparseMatrix) and value.array is not None
+    return value.with_array(_detached(value.array)) if is_pair_value else value
 
 
 def size(input: Lazy, dim: int | None = None) -> Any:

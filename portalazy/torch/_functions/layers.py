@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portalazy._compiler import activations, composites, statistics
+from portalazy._compiler import activations, statistics
+from portalazy._frontend.arrays import of_weights
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy._frontend.tables import lookup
 from portalazy.torch._functions.axes import along_vector
+from portalazy.torch._functions.conversions import detach
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements, in_place
 
 
@@ -36,16 +38,21 @@ def _biased(layer: str, result: Lazy, bias: Any) -> Lazy:
 def linear(input: Any, weight: Any, bias: Any = None) -> Lazy:
     input = as_lazy(input, weight, bias)
     _check_shape("linear", "weight", weight, (*weight.shape[-2:-1], input.ndim))
-    if weight.ndim == 2 and not weight.is_contiguous():
-        return _biased("linear", input._times_matrix(weight.t()), bias)
-    return _biased("linear", combine(composites.matvecmult, weight.reshape(-1), input), bias)
+    if weight.ndim == 2 and weight.stride(0) < weight.stride(1) and 1 not in weight.shape:
+        # A transposed matrix is read in its own order: flattening would copy it.
+        return _biased("linear", input.vecmatmult(_flat(input, weight, is_transposed=True)), bias)
+    return _biased("linear", _flat(input, weight).matvecmult(input), bias)
+
+
+def _flat(input: Lazy, weight: torch.Tensor, is_transposed: bool = False) -> Lazy:
+    return input._of(of_weights(input._library, weight, weight.ndim, is_transposed))
 
 
 @implements(F.bilinear)
 def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Lazy:
     input1, input2 = as_lazy(input1, input2), as_lazy(input2, input1)
     _check_shape("bilinear", "weight", weight, (*weight.shape[:1], input1.ndim, input2.ndim))
-    return _biased("bilinear", combine(composites.matvecmult, weight.reshape(-1), input2).matvecmult(input1), bias)
+    return _biased("bilinear", _flat(input2, weight).matvecmult(input2).matvecmult(input1), bias)
 
 
 @implements(torch.Tensor.__getitem__)
@@ -74,7 +81,7 @@ def embedding(
     rows = index(weight, input)
     if padding_idx is None:
         return rows
-    padding = weight[padding_idx].detach()
+    padding = detach(as_lazy(weight[padding_idx], rows))
     position = padding_idx % len(weight)
     return combine("where", (input == position) | (input == position - len(weight)), padding, rows)
 
