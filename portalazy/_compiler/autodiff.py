@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from typing import NamedTuple
 
 from portalazy._compiler import graph
 from portalazy._compiler.graph import NUMBER, UNIFORM, Node
@@ -50,25 +51,35 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
     return {node: expand(adjoint, node.width) for node, adjoint in found.items() if node.op in ("input", "gather")}
 
 
+class Wanted(NamedTuple):
+    """A slot that needs its gradient."""
+
+    slot: int
+    is_batched: bool  # Whether its array has more than one batch entry.
+    shared_axes: tuple[int, ...]  # The call's batch axes that its array lacks, counted from the last.
+
+
 @cache
 def backward(
-    forward: Program, slot_count: int, wanted: frozenset[int], batched: frozenset[int], seeded: tuple[bool, ...]
+    forward: Program, slot_count: int, wanted: tuple[Wanted, ...], seeded: tuple[bool, ...]
 ) -> tuple[Program, tuple[int, ...]]:
     """The gradients of the `wanted` slots when the `seeded` results have adjoints, and the slot that each adds to.
 
     The Program reads the forward one's `slot_count` slots, then one slot for each of its results, then one for each
     result's adjoint. How an input is read decides its sink: a sum keeps the input's own axis, and a table scatters.
-    `batched` are the wanted slots whose arrays have more than one batch entry.
     """
     folds: list[tuple[Sink, int]] = []
     by_table: dict[Node, list[Node]] = defaultdict(list)
-    for node, adjoint in adjoints(_seeds(forward, slot_count, seeded), wanted).items():
+    by_slot = {each.slot: each for each in wanted}
+    for node, adjoint in adjoints(_seeds(forward, slot_count, seeded), frozenset(by_slot)).items():
         if node.op == "gather":
             by_table[node.args[0]] += [node, adjoint]
         else:
             terms = outer_products_apart(adjoint) if node.axes == UNIFORM else [adjoint]
-            keeps_batch = node.axes != UNIFORM or node.attr.slot in batched
-            folds += [(Fold(Sum(), (term,), node.axes, keeps_batch), node.attr.slot) for term in terms]
+            slot, is_batched, shared_axes = by_slot[node.attr.slot]
+            keeps_batch = node.axes != UNIFORM or is_batched
+            summed = shared_axes if keeps_batch else ()
+            folds += [(Fold(Sum(), (term,), node.axes, keeps_batch, summed_axes=summed), slot) for term in terms]
     scatters = [(Scatter(tuple(values)), table.attr.slot) for table, values in by_table.items()]
     derivative = program(*(sink for sink, _ in folds + scatters), conditions=forward.conditions)
     return derivative, tuple(slot for _, slot in folds + scatters)

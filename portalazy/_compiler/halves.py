@@ -4,10 +4,9 @@ A value's type, as users see it, follows from its leaves by torch's promotion. A
 """
 
 from collections.abc import Iterable
-from functools import cache
 
 from portalazy._compiler.dtypes import HALVES, DType
-from portalazy._compiler.graph import FIRM, FLEXIBLE, Node, make, replace_inputs, walk
+from portalazy._compiler.graph import FIRM, FLEXIBLE, Node, make, walk
 from portalazy._compiler.promotion import cast
 
 _FOUND: dict[Node, str | None] = {}
@@ -44,16 +43,3 @@ def cast_like(node: Node, dtype: DType, model: Node) -> Node:
     """`node` in `dtype`, which then promotes as `model` does."""
     name = half_type([model]) if dtype == DType.FLOAT32 and node.firmness < model.firmness else None
     return labelled(node, name, model.firmness) if name else cast(node, dtype, model.firmness)
-
-
-@cache
-def widened(root: Node, slots: frozenset[int]) -> Node:
-    """The same formula, over float32 copies of the arrays in `slots`."""
-
-    def reread(leaf: Node) -> Node:
-        if leaf.attr.slot not in slots:
-            return leaf
-        source = leaf.attr._replace(storage="float32")
-        return make("input", (), leaf.dtype, leaf.width, source, axes=leaf.axes, firmness=leaf.firmness)
-
-    return replace_inputs([root], reread)[0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from portalazy._compiler import graph
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import FIRM, PAIR, UNIFORM, Node
+from portalazy._compiler.graph import COLUMN, FIRM, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ops import le
 from portalazy._compiler.program import Program, cost, program
 
@@ -38,13 +38,13 @@ def hoist(original: Program, slot_count: int, is_masked: bool) -> Hoisted:
         for slot, node in enumerate(sections, slot_count)
         for leaf in node.args
     }
-    sectioned = _with(original, views)
+    sectioned = original.with_replaced(views)
     parts = _costly_parts(sectioned)
     stored = {
         node: graph.array_input(slot, node.dtype.label, node.width, node.axes, node.firmness)
         for slot, node in enumerate(parts, slot_count + len(sections))
     }
-    remaining = _with(sectioned, stored)
+    remaining = sectioned.with_replaced(stored)
     return Hoisted(_guarded(remaining, sectioned, parts) if is_masked else remaining, tuple(sections), tuple(parts))
 
 
@@ -65,12 +65,18 @@ def _is_long_parameter(node: Node) -> bool:
 
 
 def _costly_parts(whole: Program) -> list[Node]:
-    """The largest subformulas of one point that hold a lookup or a sizeable product, or that compute weights."""
+    """The largest subformulas of one point that hold a lookup or a sizeable product, or that compute weights.
+
+    What a sparse factor gates is taken too, however cheap: only then can its gradient leave out points with no entry.
+    """
+    gated = {node.args[1] for node in whole.nodes if node.op == "gate" and node.args[1].axes in (ROW, COLUMN)}
     heaviest: dict[Node, int] = {}
     for node in whole.nodes:
         own = cost(node) if node.op == "contract" else 0
         if node.op == "gather" or (node.axes == UNIFORM and node.op not in ("input", "expand", "iota")):
             own = _LEAST_COST * node.width if node.op == "gather" or _holds_long_parameter(node, heaviest) else own
+        elif node in gated and node.op != "input":
+            own = _LEAST_COST * node.width
         heaviest[node] = max([own, *(heaviest[arg] for arg in node.args)])
 
     parts: list[Node] = []
@@ -91,13 +97,3 @@ def _holds_long_parameter(node: Node, heaviest: dict[Node, int]) -> bool:
     return node.firmness == FIRM and any(
         arg.width >= _LEAST_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
     )
-
-
-def _with(original: Program, replacements: dict[Node, Node]) -> Program:
-    if not replacements:
-        return original
-    new = dict(replacements)
-    for node in original.nodes:
-        if node not in new:
-            new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
-    return original.with_roots(new[root] for root in original.roots)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,9 @@ class Fold:
     keeps: int = ROW  # Only a sum can keep the COLUMN, or be UNIFORM as a parameter's gradient is.
     keeps_batch: bool = True  # A UNIFORM sum may run over the batch too; its result's batch axes then have size 1.
     finishes: bool = True  # If not, its results are its state, to be merged with that of other pairs.
+    # Batch axes, counted from the last, that a gradient's sum also runs over. No kernel does that: see
+    # torch/_launching.py.
+    summed_axes: tuple[int, ...] = ()
 
     @property
     def channels(self) -> int:
@@ -113,6 +116,16 @@ class Program:
         """As `with_values`, for `self.roots`."""
         roots, count = tuple(roots), len(self.conditions)
         return program(*self.sinks, conditions=roots[:count]).with_values(roots[count:])
+
+    def with_replaced(self, replacements: Mapping[Node, Node]) -> Program:
+        """The same sinks and conditions, with some nodes in the places of others."""
+        if not replacements:
+            return self
+        new = dict(replacements)
+        for node in self.nodes:
+            if node not in new:
+                new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+        return self.with_roots(new[root] for root in self.roots)
 
     @cached_property
     def results(self) -> list[Field]:

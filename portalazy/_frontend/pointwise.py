@@ -4,7 +4,6 @@ The pairs are laid out as the rows and batch entries of a sum over one column. T
 own, and have derivatives of every order.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -12,27 +11,24 @@ from typing import Any
 from portalazy._compiler import graph
 from portalazy._compiler.complex_forms import is_complex
 from portalazy._compiler.composites import tensorprod
-from portalazy._compiler.dtypes import HALVES, DType
+from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
-from portalazy._compiler.halves import widened
-from portalazy._compiler.hoisting import hoist
 from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.ops import apply, eq, le, where
 from portalazy._compiler.program import Fold, Program, program
 from portalazy._compiler.promotion import common_dtype, promote
 from portalazy._compiler.vectors import expand, iota, reduce
-from portalazy._compiler.walks import EDGE
-from portalazy._frontend import binding, complex_values, reading
-from portalazy._frontend.formula import Formula, broadcast, nodes_of
+from portalazy._compiler.walks import EDGE, entry
+from portalazy._frontend import binding, complex_values, hoisted, reading
+from portalazy._frontend.formula import Formula, nodes_of
+from portalazy._frontend.hoisted import Evaluate
 from portalazy._frontend.library import Library
 from portalazy._runtime import devices
 from portalazy._runtime.call import Call
 
 # Each channel has winners of its own, and the whole formula is evaluated at each: beyond a few channels, that takes
-# more memory than another pass over the pairs is worth.
+# more time than another pass over the pairs is worth.
 _MOST_GATHERED_CHANNELS = 4
-
-Evaluate = Callable[[Call, Sequence[Any]], Sequence[Any]]
 
 
 def dense(library: Library, formula: Formula) -> Any:
@@ -48,7 +44,7 @@ def dense(library: Library, formula: Formula) -> Any:
     value, *holding = nodes_of(layouts)
     whole = program(Fold(Sum(), (promote(value, dtype),)), conditions=tuple(holding))
     call = Call(whole, frame.batch, rows, columns, frame.memory or library.default_memory(), devices.selected())
-    call, values = after_hoisting(call, values, library.fold)
+    call, values = hoisted.ready_for_gradients(library, call, values)
     built, leaves = _evaluation(call.program, UNIFORM, False)
     laid_out = _laid_out(
         leaves, values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
@@ -82,26 +78,26 @@ def _gathered(library: Library, call: Call, values: Sequence[Any], columns: Any)
     (fold,) = call.program.folds
     batch = (*call.batch, fold.state[0].slots, fold.channels)
     winners = columns.swapaxes(-1, -2).reshape((*batch, call.rows))
-    readable = winners.clamp(min=0) if call.is_masked else winners
-
-    def lay_out(array: Any, axes: int) -> Any:
-        array = array[..., None, None, :, :]
-        return library.gather(array, readable) if axes == COLUMN else array
-
-    # Many rows choose one column, whose gradient must add up in float32.
-    halves = {leaf.attr.slot for leaf in call.program.inputs if leaf.attr.storage in HALVES and leaf.axes == COLUMN}
-    values = [library.converted(value, "float32") if slot in halves else value for slot, value in enumerate(values)]
-    built, leaves = _evaluation(
-        program(Fold(Sum(), (widened(fold.values[0], frozenset(halves)),))), ROW, fold.channels > 1
-    )
-    laid_out = _laid_out(leaves, values, lay_out)
+    built, leaves = _evaluation(program(Fold(Sum(), fold.values[:1])), ROW, fold.channels > 1)
+    laid_out = _laid_out(leaves, values, lambda array, axes: array[..., None, None, :, :])
     if fold.channels > 1:
         laid_out.append(library.arange(fold.channels, columns)[:, None, None])
+    built = _with_chosen_columns(built, tuple([leaf.axes == COLUMN for leaf in leaves]), len(laid_out))
+    laid_out.append((winners.clamp(min=0) if call.is_masked else winners)[..., None])
     if call.is_masked:
         built = program(*built.sinks, conditions=(le(0, graph.array_input(len(laid_out), "int64", 1, ROW)),))
         laid_out.append(winners[..., None])
     found = library.fold(call._replace(program=built, batch=batch, columns=1, is_users=False, domain=None), laid_out)[0]
     return found.reshape((*call.batch, columns.shape[-1], call.rows)).swapaxes(-1, -2).contiguous()
+
+
+@cache
+def _with_chosen_columns(whole: Program, are_columns: tuple[bool, ...], slot: int) -> Program:
+    """The slots of columns become tables, which each row reads at its index in `slot`."""
+    index = graph.array_input(slot, "int64", 1, ROW)
+    leaves = [leaf for leaf in whole.inputs if leaf.axes == ROW and are_columns[leaf.attr.slot]]
+    tables = {leaf: graph.table_input(leaf.attr.slot, leaf.attr.storage, leaf.width) for leaf in leaves}
+    return whole.with_replaced({leaf: entry(table, index, leaf.width) for leaf, table in tables.items()})
 
 
 @cache
@@ -114,31 +110,6 @@ def _only_at_winners(selection: Program, slot: int) -> Program:
     )
     repeated = tensorprod(expand(graph.constant(1, value.dtype), count), value) if count > 1 else value
     return program(Fold(Sum(), (where(eq(j, winners), repeated, 0),)), conditions=selection.conditions)
-
-
-def after_hoisting(call: Call, values: tuple[Any, ...], evaluate: Evaluate) -> tuple[Call, tuple[Any, ...]]:
-    """Compute what depends on one point alone, and give the call that remains and its values."""
-    remaining, sections, parts = hoist(call.program, len(values), call.is_masked)
-    if remaining is call.program:
-        return call, values
-    values += tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
-    values += tuple(evaluate(_at_points(call, node, values), values)[0] for node in parts)
-    return call._replace(program=remaining), values
-
-
-def _at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
-    """The call that evaluates a part of `call`'s formula that depends on i alone, on j alone, or on neither."""
-    built = _per_point(node)
-    batch = functools.reduce(broadcast, [(), *(tuple(values[slot].shape[:-2]) for slot in built.array_slots)])
-    points = {ROW: call.rows, COLUMN: call.columns, UNIFORM: 1}[node.axes]
-    is_users = call.is_users and not call.is_masked
-    return call._replace(program=built, batch=batch, rows=points, columns=1, is_users=is_users, domain=None)
-
-
-@cache
-def _per_point(node: Node) -> Program:
-    (value,) = graph.transposed([node]) if node.axes == COLUMN else (node,)
-    return program(Fold(Sum(one_term=True), (apply("exact", value),)))
 
 
 @cache

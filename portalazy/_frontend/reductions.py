@@ -18,7 +18,7 @@ from portalazy._compiler.ops import apply, common_width
 from portalazy._compiler.program import Fold, Program, program
 from portalazy._compiler.promotion import common_dtype, promote
 from portalazy._compiler.vectors import expand
-from portalazy._frontend import binding, complex_values, pointwise, reading, reordering
+from portalazy._frontend import binding, complex_values, hoisted, pointwise, reading, reordering
 from portalazy._frontend.formula import Formula, Frame, Layout, nodes_of, of_number, share_slots
 from portalazy._frontend.library import Library
 from portalazy._patterns.neighbours import Reordered
@@ -159,8 +159,12 @@ def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int |
         return complex_values.from_planar(library, parts)
     call, values, _, order = request(library, name, operands, axis, count)
     half = call.program.half_type
-    call, values = pointwise.after_hoisting(call, values, library.fold)
-    (fold,), returns = call.program.folds, REDUCTIONS[name].returns
+    returns = REDUCTIONS[name].returns
+    if 0 in returns:
+        call, values = hoisted.ready_for_gradients(library, call, values, order)
+    else:
+        call, values = hoisted.after_hoisting(call, values, library.fold)
+    (fold,) = call.program.folds
     evaluate = library.fold if order is None else partial(reordering.fold, library, order)
     if not isinstance(fold.monoid, Select):
         result = evaluate(call, values)[0]
@@ -206,5 +210,5 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
         parts.append(part)
         return [part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))]
 
-    call, values = pointwise.after_hoisting(call, values, stand_in)
+    call, values = hoisted.after_hoisting(call, values, stand_in)
     return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)

@@ -10,10 +10,10 @@ from torch.autograd import forward_ad
 from portalazy._compiler import autodiff, tangents
 from portalazy._compiler.program import Program
 from portalazy._runtime.call import Call, Number
-from portalazy._runtime.dispatch import launch
 from portalazy.backends.interface import Backend
 from portalazy.torch._batching import mapped, through_older_vmap
 from portalazy.torch._dynamo import untraced
+from portalazy.torch._launching import launch
 from portalazy.torch._operator import Ticket, traced
 from portalazy.torch._sketching import is_tracing
 
@@ -129,18 +129,24 @@ def _backward(ctx: Any, *adjoints: torch.Tensor | None) -> tuple[torch.Tensor | 
 
 def gradients_of(job: _Job, values: list[Any], needs: Sequence[bool], adjoints: Sequence[Any]) -> list[Any]:
     """One for each slot that `needs` it. `values` are the call's, and then its results."""
-    count, wanted = len(needs), frozenset(slot for slot, needed in enumerate(needs) if needed)
-    batched = frozenset(slot for slot in wanted if any(size != 1 for size in values[slot].shape[:-2]))
+    count = len(needs)
+    wanted = tuple([_wanted(slot, values[slot], job.call.batch) for slot, needed in enumerate(needs) if needed])
     seeded = tuple(seed is not None for seed in adjoints)
-    derivative, slots = autodiff.backward(job.call.program, count, wanted, batched, seeded)
+    derivative, slots = autodiff.backward(job.call.program, count, wanted, seeded)
 
     gradients: dict[int, torch.Tensor] = {}
     for slot, result in zip(slots, job.derive(derivative, [*values, *adjoints]), strict=True):
         result = result.sum_to_size(values[slot].shape)
         gradients[slot] = gradients[slot] + result if slot in gradients else result
     # As in torch, a formula that is flat in an input gives it zeros, and not nothing.
-    gradients |= {slot: torch.zeros_like(values[slot]) for slot in wanted - gradients.keys()}
+    gradients |= {slot: torch.zeros_like(values[slot]) for slot, _, _ in wanted if slot not in gradients}
     return [gradients.get(slot) for slot in range(count)]
+
+
+def _wanted(slot: int, array: torch.Tensor, batch: tuple[int, ...]) -> autodiff.Wanted:
+    own = [axis for axis, size in enumerate(array.shape[:-2], 2 - array.ndim) if size != 1]
+    shared = [axis for axis, size in enumerate(batch, -len(batch)) if size != 1 and axis not in own]
+    return autodiff.Wanted(slot, bool(own), tuple(shared))
 
 
 @untraced

@@ -14,7 +14,7 @@ from portalazy._frontend.formula import accept_stand_in
 from portalazy._frontend.library import Library, as_signed
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _autograd, _rebinding
+from portalazy.torch import _autograd, _launching, _rebinding
 from portalazy.torch._constants import outside_transforms
 from portalazy.torch._memory import home_of, on_host, queue_for
 from portalazy.torch._recording import recorded
@@ -135,6 +135,7 @@ class TorchLibrary(Library):
         return function(*arguments)
 
     anchored = staticmethod(_rebinding.anchored)
+    gather = staticmethod(_launching.gather)
     is_tracing = staticmethod(is_tracing)
     leave_out = staticmethod(leave_out)
 
@@ -146,13 +147,6 @@ class TorchLibrary(Library):
 
     def is_tracked(self, values: Sequence[Any]) -> bool:
         return _autograd.is_tracked(values)
-
-    def gather(self, array: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        # Indexing the flattened points keeps the gradient the size of `array`; expanding it to the batch would not.
-        *batch, points, width = array.shape
-        starts = torch.arange(array.numel() // (points * width), device=array.device).view(*batch, 1) * points
-        chosen = starts + indices
-        return array.reshape(-1, width).index_select(0, chosen.reshape(-1)).reshape(*chosen.shape, width)
 
     def arange(self, count: int, like: Any) -> torch.Tensor:
         return torch.arange(count, device=like.device)

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from portalazy._compiler.graph import COLUMN, ROW
 from portalazy._compiler.program import Program
 from portalazy._runtime import devices
 from portalazy._runtime.call import Call, Number
-from portalazy._runtime.dispatch import launch
 from portalazy.backends.interface import Backend
+from portalazy.torch._launching import launch, result_shapes
 
 _ARRAY, _REAL, _WHOLE = "array", "real", "whole"
 
@@ -114,15 +113,9 @@ def _launch(name: str, arrays: list[Tensor], reals: list[Tensor], wholes: list[i
 
 def _shapes(name: str, arrays: list[Tensor], reals: list[Tensor], wholes: list[int], ticket: Tensor | None) -> Any:
     call, values = _filled(name, arrays, reals, wholes)
-    shapes: list[Sequence[int]] = []
-    for fold in call.program.folds:
-        batch = call.batch if fold.keeps_batch else (1,) * len(call.batch)
-        points = {ROW: call.rows, COLUMN: call.columns}.get(fold.keeps, 1)
-        shapes += [(*batch, points, field.slots * fold.channels) for field in fold.results]
-    shapes += [values[scatter.table.attr.slot].shape for scatter in call.program.scatters]
     results = [
         torch.empty(shape, dtype=getattr(torch, field.dtype.label), device=str(call.memory))
-        for shape, field in zip(shapes, call.program.results, strict=True)
+        for shape, field in zip(result_shapes(call, values), call.program.results, strict=True)
     ]
     return [*results, torch.empty((), dtype=torch.int64, device="cpu")]
 

@@ -17,11 +17,11 @@ from portalazy._compiler.graph import COLUMN
 from portalazy._compiler.monoids.selection import Select
 from portalazy._compiler.pair_values import ALWAYS
 from portalazy._compiler.program import Fold, program
-from portalazy._frontend import complex_values, pointwise, reductions, reordering
+from portalazy._frontend import complex_values, hoisted, pointwise, reductions, reordering
 from portalazy._frontend.formula import Formula, of_number
+from portalazy._frontend.hoisted import Evaluate
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
-from portalazy._frontend.pointwise import Evaluate
 from portalazy._patterns.neighbours import Reordered
 from portalazy._runtime import devices, merging
 from portalazy._runtime.call import Call, Number
@@ -106,7 +106,7 @@ class _Reduction(Trip):
         call, values, _, order = reductions.request(library, self._name, operands, over_j, self._count, among)
         self.half_type = call.program.half_type
         # Layers of one column are computed here, and not by its owner, so that their weights' gradients stay local.
-        return *pointwise.after_hoisting(call._replace(named=self._named), values, library.fold), order
+        return *hoisted.ready_for_gradients(library, call._replace(named=self._named), values, order), order
 
     def _in_order(self, order: Reordered | None, evaluate: Evaluate) -> Evaluate:
         return evaluate if order is None else partial(reordering.fold, self._library, order, evaluate=evaluate)
