@@ -4,7 +4,6 @@ The kernel walks whichever structure promises the least work. Every other one be
 """
 
 import functools
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,17 +12,17 @@ import numpy as np
 
 from portalazy._compiler import composites, graph, pair_values
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.ops import either, lt
+from portalazy._compiler.ops import apply, lt
 from portalazy._compiler.support import sign_of, support
 from portalazy._frontend import formula
 from portalazy._frontend.arrays import admitted
 from portalazy._frontend.formula import NO_FRAME, Formula, Frame, Layout
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
-from portalazy._frontend.patterns import Structure, merged
+from portalazy._frontend.patterns import Structure, intersected
 from portalazy._frontend.sparse import SparseMatrix
 from portalazy._frontend.stored import PairArray
-from portalazy._patterns.combining import Either, graph_union
+from portalazy._patterns.combining import Combination, graph_union, leaves_of
 from portalazy._patterns.edges import Edges
 from portalazy._patterns.intervals import Intervals
 from portalazy._patterns.nearness import Near
@@ -34,6 +33,7 @@ from portalazy._runtime.domains import of_both, remembered
 Lead = Intervals | Edges | Reordered
 
 _EDGE_PRICE = 8  # Against a pair in a tile, whose column is read once for all its rows.
+_LOGIC = {name: functools.partial(apply, name) for name in ("and", "or", "not")}
 _ALWAYS = Formula(pair_values.ALWAYS.handle, (), NO_FRAME)
 
 
@@ -57,14 +57,14 @@ def bind(library: Library, operands: Sequence[Formula], frame: Frame, factors: S
         patterns = []
     structures = list(dict.fromkeys(each for pattern in patterns for each in pattern._structures(*frame.sizes)))
     for each in structures:
-        _check_size(each, frame)
-    blocks = [each for each in structures if isinstance(each, Intervals) and not each.is_full]
-    structures = [*merged(blocks, operator.and_), *(each for each in structures if not isinstance(each, Intervals))]
+        for leaf in leaves_of(each):
+            _check_size(leaf, frame)
+    structures = intersected([each for each in structures if not (isinstance(each, Intervals) and each.is_full)])
 
     lead = None
     if factors is not None and 0 not in (*frame.batch, *frame.sizes):
         structures = list(dict.fromkeys(structures + [each for factor in factors for each in binder.supports(factor)]))
-        candidates = [_as_lead(each, structures[0]) for each in structures if not isinstance(each, Either)]
+        candidates = [_as_lead(each, structures[0]) for each in structures if not isinstance(each, Combination)]
         candidates += [each for condition in lazy for each in binder.supports(condition)]
         lead = min(candidates, key=_price, default=None)
     conditions = [binder.condition(each) for each in structures if each is not lead]
@@ -157,8 +157,11 @@ class _Binder:
         return [_leaf(spans, "int64", by), across, *(_leaf(array, "int32", None) for array in bounds)]
 
     def condition(self, structure: Structure) -> Formula:
-        if isinstance(structure, Either):
-            return functools.reduce(lambda a, b: formula.apply(either, [a, b]), map(self.condition, structure.parts))
+        if isinstance(structure, Combination):
+            build, parts = _LOGIC[structure.operation], list(map(self.condition, structure.parts))
+            if structure.operation == "not":
+                return formula.apply(build, parts)
+            return functools.reduce(lambda left, right: formula.apply(build, [left, right]), parts)
         if isinstance(structure, Reordered):
             spans, bounds = structure.pattern.listing
             listed = spans.take(structure.row_places, -2), structure.transposed.row_places[:, None]
@@ -171,9 +174,10 @@ class _Binder:
             return formula.apply(pair_values.is_listed, operands)
         if not isinstance(structure, Near):
             return formula.apply(pair_values.is_listed, self._listing(structure, ROW))
-        x, y = self._adopted(structure, (structure.x, structure.y))
-        points = _leaf(x, structure.x.dtype.name, ROW), _leaf(y, structure.y.dtype.name, COLUMN)
-        return formula.apply(_closer, [*points, formula.of_number(structure.radius * structure.radius)])
+        arrays = zip(
+            self._adopted(structure, (structure.x, structure.y, structure.limit)), (ROW, COLUMN, UNIFORM), strict=True
+        )
+        return formula.apply(_closer, [_leaf(array, structure.x.dtype.name, axes) for array, axes in arrays])
 
     def with_reads(self, operand: Formula, lead: Lead | None) -> Formula:
         parts: list[Formula] = []

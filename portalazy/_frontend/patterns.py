@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,15 +10,15 @@ from typing import Any
 
 from portalazy._frontend.arrays import integers, is_sparse
 from portalazy._frontend.formula import NO_FRAME, Frame, joined
-from portalazy._patterns import ranges, watching
-from portalazy._patterns.combining import Either, is_compact
+from portalazy._patterns import combining, ranges, watching
+from portalazy._patterns.combining import Combination, Operand
 from portalazy._patterns.edges import Edges
-from portalazy._patterns.intervals import Intervals, stacked
+from portalazy._patterns.intervals import Intervals
 from portalazy._patterns.nearness import Near
 from portalazy._patterns.neighbours import Reordered
 from portalazy._runtime.domains import of_both, remembered
 
-Structure = Intervals | Edges | Near | Reordered | Either
+Structure = Intervals | Edges | Near | Reordered | Combination
 
 
 class Pattern(ABC):
@@ -39,8 +38,19 @@ class Pattern(ABC):
         """Raise at the user's line what a reduction would raise later."""
         self._structures(rows, columns)
 
+    def _operand(self, rows: int, columns: int, prefers_intervals: bool = False) -> Operand:
+        """As one set, for `|`, `~` or a stack."""
+        parts: list[Operand] = []
+        for structure in self._structures(rows, columns):
+            assert not isinstance(structure, Reordered), "only a submatrix has one, and no operator takes that"
+            part = structure.intervals if isinstance(structure, Edges) else structure
+            parts.append(combining.with_few_intervals(part) if prefers_intervals else part)
+        return combining.combined("and", intersected(parts))
+
     def _intervals(self, rows: int, columns: int) -> Intervals:
-        return intersection([as_intervals(structure) for structure in self._structures(rows, columns)])
+        """Written out, however much memory that takes."""
+        whole = self._operand(rows, columns)
+        return whole if isinstance(whole, Intervals) else whole.intervals
 
     def _transposed(self) -> Pattern:
         return _Transposed(self)
@@ -64,24 +74,20 @@ class Pattern(ABC):
         return f"Pattern(shape=({', '.join(map(str, (*batch, rows or 'M', columns or 'N')))}))"
 
 
-def as_intervals(structure: Structure) -> Intervals:
-    assert not isinstance(structure, Reordered), "only a submatrix has one, and no operator takes that"
-    return structure if isinstance(structure, Intervals) else structure.intervals
-
-
-def intersection(parts: Sequence[Intervals]) -> Intervals:
-    return functools.reduce(lambda left, right: of_both(left, right, operator.and_), dict.fromkeys(parts))
-
-
-def merged(parts: Sequence[Intervals], combine: Callable[[Any, Any], Any]) -> list[Intervals]:
-    """The parts, with each one combined into the first for as long as the result stays small."""
-    found: list[Intervals] = []
-    for part in dict.fromkeys(parts):
-        if found and of_both(found[0], part, is_compact):
-            found[0] = of_both(found[0], part, combine)
+def _merged(parts: Sequence[Operand], combine: Callable[[Intervals, Intervals], Intervals | None]) -> list[Operand]:
+    """The parts, with each set of intervals combined into the first for as long as the result stays small."""
+    blocks: list[Intervals] = []
+    for part in dict.fromkeys(each for each in parts if isinstance(each, Intervals)):
+        if blocks and (both := of_both(blocks[0], part, combine)):
+            blocks[0] = both
         else:
-            found.append(part)
-    return found
+            blocks.append(part)
+    return [*blocks, *dict.fromkeys(each for each in parts if not isinstance(each, Intervals))]
+
+
+def intersected(parts: Sequence[Any]) -> list[Any]:
+    """Structures with the same intersection, of which as few as possible are intervals."""
+    return _merged(parts, combining.compact_intersection)
 
 
 class _Transposed(Pattern):
@@ -101,7 +107,7 @@ class _Complement(Pattern):
         self._original, self._frame = original, original._frame
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
-        return [self._original._intervals(rows, columns).complement]
+        return combining.operands_of("and", combining.complement(self._original._operand(rows, columns)))
 
 
 class _Compound(Pattern):
@@ -120,8 +126,9 @@ class _Intersection(_Compound):
 
 class _Union(_Compound):
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
-        parts = merged([part._intervals(rows, columns) for part in self._parts], operator.or_)
-        return parts if len(parts) == 1 else [Either(tuple(parts))]
+        wholes = (part._operand(rows, columns, prefers_intervals=True) for part in self._parts)
+        parts = [each for whole in wholes for each in combining.operands_of("or", whole)]
+        return combining.operands_of("and", combining.combined("or", _merged(parts, combining.compact_union)))
 
 
 class Stack(Pattern):
@@ -131,15 +138,20 @@ class Stack(Pattern):
         self._frame = inner._replace(batch=(len(parts), *inner.batch))
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
-        distinct = {part: part._intervals(rows, columns) for part in dict.fromkeys(self._parts)}
+        distinct = {part: part._operand(rows, columns) for part in dict.fromkeys(self._parts)}
         parts = [distinct[part] for part in self._parts]
         # Kept with the first part, so that a stack made again of the same patterns is not prepared again.
-        last: list[Any] = remembered(parts[0], Stack, lambda: [None])
-        key = list(map(weakref.ref, parts))
+        last: list[Any] = remembered(combining.leaves_of(parts[0])[0], Stack, lambda: [None])
+        key = list(map(_identity, parts))
         known = last[0]
         if known is None or known[0] != key:
-            known = last[0] = key, stacked(parts)
-        return [known[1]]
+            known = last[0] = key, combining.stack(parts)
+        return combining.operands_of("and", known[1])
+
+
+def _identity(whole: Operand) -> Any:
+    """Equal for combinations of the same structures, and holds none of them."""
+    return (whole.operation, *map(_identity, whole.parts)) if isinstance(whole, Combination) else weakref.ref(whole)
 
 
 class _Ranges(Pattern):

@@ -19,7 +19,7 @@ from portalazy._frontend.patterns import Pattern, Structure
 from portalazy._frontend.sparse import SparseMatrix
 from portalazy._frontend.stored import PairArray
 from portalazy._patterns import submatrices, watching
-from portalazy._patterns.combining import Either
+from portalazy._patterns.combining import Combination
 from portalazy._patterns.edges import Edges
 from portalazy._patterns.intervals import Intervals
 from portalazy._patterns.nearness import Near
@@ -156,8 +156,8 @@ class _Subpattern(Pattern):
         return list(map(self._cut, structures))
 
     def _cut(self, structure: Structure) -> Structure:
-        if isinstance(structure, Either):
-            return Either(tuple(map(self._cut, structure.parts)))
+        if isinstance(structure, Combination):
+            return Combination(structure.operation, tuple(map(self._cut, structure.parts)))
         return of_both(structure, self, _part_of)[0]  # type: ignore[no-any-return]
 
     def _transposed(self) -> Pattern:

@@ -102,6 +102,20 @@ class Intervals(Transposable):
         """A column's intervals begin and end where a block differs from the one above, so only that is written out."""
         if self.is_full:
             return full(self.batch, self.columns, self.rows)
+        cuts, below, firsts, ends = self._differences()
+        differences, blocks = spread(firsts, ends)
+        rows = self.cuts[below][differences] - cuts[blocks] // max(1, self.columns) * self.rows
+        blocks, rows = np.divmod(np.sort(blocks * (self.rows + 1) + rows), self.rows + 1)
+        return intervals(self.batch, self.columns, self.rows, cuts, blocks[::2], rows[::2], rows[1::2])
+
+    def transposed_size(self) -> int:
+        """The intervals of the transpose, counted without making it."""
+        _, _, firsts, ends = self._differences()
+        return int((ends - firsts).sum()) // 2
+
+    def _differences(self) -> tuple[Integers, Integers, Integers, Integers]:
+        """The cuts of the transpose. Then for each run of columns in which a block differs from the one above: that
+        block, and the first and the end of the transpose's blocks that make up the run."""
         owners, width = self.owners, self.entries * self.columns + 1
         # With the batch entries along a diagonal, one transpose serves them all.
         base = owners * width + self.cuts[owners] // max(1, self.rows) * self.columns
@@ -112,10 +126,7 @@ class Intervals(Transposable):
         below, sides = np.divmod(ends[alone], width)
 
         cuts = distinct(sides, np.arange(self.entries + 1) * self.columns)
-        differences, blocks = spread(np.searchsorted(cuts, sides[::2]), np.searchsorted(cuts, sides[1::2]))
-        rows = self.cuts[below[::2]][differences] - cuts[blocks] // max(1, self.columns) * self.rows
-        blocks, rows = np.divmod(np.sort(blocks * (self.rows + 1) + rows), self.rows + 1)
-        return intervals(self.batch, self.columns, self.rows, cuts, blocks[::2], rows[::2], rows[1::2])
+        return cuts, below[::2], np.searchsorted(cuts, sides[::2]), np.searchsorted(cuts, sides[1::2])
 
     @cached_property
     def labels(self) -> tuple[Integers, Integers] | None:

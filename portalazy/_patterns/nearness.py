@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from portalazy._patterns.intervals import Intervals, intervals
-from portalazy._patterns.neighbours import Points, Reordered, nearby
+from portalazy._patterns.neighbours import Points, Reordered, at_points, nearby
 from portalazy._patterns.runs import Integers, joined
 from portalazy._patterns.transposing import Transposable
+
+_ALWAYS_WRITTEN = 2**16  # Pairs to test on the host.
+_LEAST_SPARSITY = 32
+_MOST_PER_POINT = 32  # Intervals.
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,11 +24,11 @@ class Near(Transposable):
 
     x: Points
     y: Points
-    radius: float
+    radius: float | Points  # In a stack, an array with one for each batch entry.
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(self.x.shape[:-2], self.y.shape[:-2])
+        return np.broadcast_shapes(self.x.shape[:-2], self.y.shape[:-2], np.shape(self.radius))
 
     @property
     def rows(self) -> int:
@@ -32,6 +37,12 @@ class Near(Transposable):
     @property
     def columns(self) -> int:
         return int(self.y.shape[-2])
+
+    @cached_property
+    def limit(self) -> Points:
+        """The squared radius as (..., 1, 1), rounded as the kernel compares with it."""
+        with np.errstate(over="ignore"):
+            return np.square(np.asarray(self.radius, float)).astype(self.x.dtype)[..., None, None]
 
     def _transpose(self) -> Near:
         return Near(self.y, self.x, self.radius)
@@ -42,10 +53,11 @@ class Near(Transposable):
 
     def candidates_within(self, blocks: Intervals) -> Reordered:
         """If the blocks are separate clouds, their numbers are one more coordinate, which keeps them apart."""
-        if blocks.labels is None or not self.radius < np.finfo(np.float32).max:
+        radius = float(np.max(self.radius, initial=0))
+        if blocks.labels is None or not radius < np.finfo(np.float32).max:
             return self.candidates
         extent = max(np.abs(cloud[np.isfinite(cloud)]).max(initial=0) for cloud in (self.x, self.y))
-        spacing = 2 * (self.radius + min(float(extent), float(np.finfo(np.float32).max)))
+        spacing = 2 * (radius + min(float(extent), float(np.finfo(np.float32).max)))
 
         def lifted(cloud: Points, labels: Integers) -> Points:
             return np.concatenate((cloud, np.broadcast_to(labels[:, None] * spacing, (*cloud.shape[:-1], 1))), -1)
@@ -55,13 +67,30 @@ class Near(Transposable):
     @cached_property
     def intervals(self) -> Intervals:
         """Written out in the user's order, in memory proportional to the pairs that are kept."""
+        found = self._written(math.inf)
+        assert found is not None
+        return found
+
+    @cached_property
+    def few_intervals(self) -> Intervals | None:
+        """`intervals`, if they take a bounded memory for each point, and save more time than they take to write."""
+        entries, visited = math.prod(self.batch), self.candidates.pairs
+        if entries * visited <= _ALWAYS_WRITTEN:
+            return self.intervals
+        is_sparse = _LEAST_SPARSITY * visited <= self.rows * self.columns
+        return self._written(_MOST_PER_POINT * entries * (self.rows + self.columns)) if is_sparse else None
+
+    def _written(self, most: float) -> Intervals | None:
         batch, rows, columns = self.batch, self.rows, self.columns
-        count = self.candidates.pattern.entries
-        x, y = (np.broadcast_to(p, batch + p.shape[-2:]).reshape(count, *p.shape[-2:]) for p in (self.x, self.y))
-        found = []
-        for entries, i, j in self.candidates.each_pair():
-            with np.errstate(all="ignore"):
-                kept = np.square(x[entries, i] - y[entries, j]).sum(1) < self.radius * self.radius
-            found.append(joined((entries * rows + i)[kept], j[kept], j[kept] + 1, columns))
-        cuts = np.arange(count * rows + 1)
+        found, count = [], 0
+        with np.errstate(all="ignore"):
+            limits = np.broadcast_to(self.limit, (*batch, 1, 1)).ravel()
+            for entries, i, j in self.candidates.each_pair():
+                x, y = at_points(self.x, batch, entries, i), at_points(self.y, batch, entries, j)
+                kept = np.square(x - y).sum(1) < limits[entries]
+                found.append(joined((entries * rows + i)[kept], j[kept], j[kept] + 1, columns))
+                count += len(found[-1][0])
+                if count > most:
+                    return None
+        cuts = np.arange(math.prod(batch) * rows + 1)
         return intervals(batch, rows, columns, cuts, *map(np.concatenate, zip(*found, strict=True)))
