@@ -13,7 +13,6 @@ from portalazy._cli.main import _COMMANDS
 from portalazy._frontend.options import Options
 from portalazy._frontend.products import LazyProduct
 from portalazy._frontend.reducing import REDUCTION_NAMES
-from portalazy._keops.genred import _SHIFTED_SUMS
 from portalazy._keops.vocabulary import OPERATIONS
 
 PAGE = (Path(__file__).parent.parent / "docs/reference.md").read_text()
@@ -57,7 +56,7 @@ def test_names_and_arguments():
             names.add(name)
     explanation = portalazy.torch.Pm(1.0).explain()
     names |= {*Options._fields, *(name for name in vars(explanation) if not name.startswith("_"))}
-    assert names | {*REDUCTION_NAMES, *_SHIFTED_SUMS} <= spans(PAGE)
+    assert names | set(REDUCTION_NAMES) <= spans(PAGE)
     assert {f"{call.name}({ast.unparse(call.args)})" for call in calls(PAGE.replace(STRINGS, ""))} == signatures
 
 

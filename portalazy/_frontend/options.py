@@ -31,6 +31,7 @@ class Options(NamedTuple):
     dtype_acc: str = "auto"
     use_double_acc: bool = False
     call: bool = True
+    is_complex: bool | None = None
     group: Any = None  # Not PyKeOps's; a group of torch.distributed.
     # The rest change nothing: sums are always blocked and compensated, and the planner lays out long vectors.
     sum_scheme: str = "auto"
@@ -38,7 +39,6 @@ class Options(NamedTuple):
     rec_multVar_highdim: Any = None
     use_fast_math: bool = True
     optional_flags: Any = None
-    is_complex: bool | None = None
 
     @property
     def sums_in_float64(self) -> bool:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any, NoReturn
+
+import numpy as np
 
 from portalazy._compiler import complex_forms, graph
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM
-from portalazy._frontend import sharding
-from portalazy._frontend.formula import NO_FRAME, Formula, apply
+from portalazy._frontend import callfun, sharding
+from portalazy._frontend.formula import NO_FRAME, Formula, Frame, apply
 from portalazy._frontend.library import Library
 from portalazy._frontend.scalars import plain_number
+from portalazy._runtime.call import Number
 
 AXES = (ROW, COLUMN, UNIFORM)
 _OF_AN_ARRAY = ("shape", "ndim", "nbytes")
@@ -59,7 +62,7 @@ def placeholder(position: Any, width: Any, category: Any) -> Formula:
 
 
 def as_complex(variable: Formula) -> Formula:
-    """A placeholder's argument is real, and holds (real, imaginary) pairs. Anything else gets no imaginary part."""
+    """A placeholder's argument is read as (real, imaginary) pairs. Anything else gets no imaginary part."""
     holds_pairs = variable.node.op == "input" and placeholders_in(variable)
     return apply(complex_forms.view_as_complex if holds_pairs else complex_forms.from_real, [variable])
 
@@ -84,14 +87,24 @@ def check_count(arguments: Sequence[Any], count: int) -> None:
         raise TypeError(f"The formula takes {count} arrays, not {len(arguments)}. Pass options by keyword.")
 
 
-@dataclass(frozen=True)
+def _option(name: str) -> Any:
+    def assign(self: "Routine", value: Any) -> None:
+        self.options = {**self.options, name: value}
+
+    return property(lambda self: self.options.get(name), assign, doc=f"What its calls take for `{name}`.")
+
+
+@dataclass(eq=False)
 class Routine:
     """A reduction or a solve that waits to be called: with an array for each placeholder, and with more options."""
 
     library: Library
-    run: Callable[..., Any]
+    # Its first argument is the lazy tensor, or a list of them. That of a solve or a product has the other side next.
+    run: partial[Any]
     count: int
     options: Mapping[str, Any]
+
+    ranges, backend = _option("ranges"), _option("backend")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         options = {**self.options, **options}
@@ -99,6 +112,53 @@ class Routine:
             return self.library.operate(_run_together, self.run, self.count, arguments, options)
         check_count(arguments, self.count)
         return self.library.operate(self.run, arguments, options)
+
+    @property
+    def _lazies(self) -> list[Any]:
+        first = self.run.args[0]
+        return first if isinstance(first, list) else [first]
+
+    def _held(self) -> list[callfun.Variable]:
+        found = callfun.variables_of([lazy._formula for lazy in self._lazies])
+        return [variable for variable in found if type(variable.value) is not Placeholder]
+
+    @cached_property
+    def variables(self) -> tuple[Any, ...]:
+        """The arrays in the formula, and its Python floats as arrays, as `callfun` takes them."""
+        lazy, arrays = self._lazies[0], []
+        memory = lazy._formula.frame.memory or self.library.default_memory()
+        for value, leaf in self._held():
+            if isinstance(value, Number):
+                arrays.append(memory.adopt(np.array([value.value], "float64" if leaf.dtype.size == 8 else "float32")))
+            else:
+                arrays.append(value[..., 0, :] if leaf.axes == UNIFORM else value)
+        return (*arrays, *(other for other in self.run.args[1:2] if isinstance(other, self.library.array_type)))
+
+    def callfun(self, *arguments: Any, **options: Any) -> Any:
+        """The routine on other arrays: those for its placeholders or a solve's right-hand side, then `variables`."""
+        (first, *others), held, count = self.run.args, self._held(), self.count
+        if hasattr(others[0], "_formula") and not placeholders_in(right := others[0]._formula):
+            others[0] = others[0]._of(placeholder(count, right.node.width, AXES.index(right.node.axes)))
+            count += 1
+        check_count(arguments, count + len(self.variables))
+        if not all(isinstance(argument, self.library.array_type) for argument in arguments):
+            raise TypeError(f"callfun takes {self.library.name} arrays alone, also in the places of floats.")
+        if len(self.variables) > len(held):
+            *given, others[0] = arguments[count:]
+        else:
+            given = list(arguments[count:])
+        given = callfun.in_order([lazy._formula for lazy in self._lazies], held, self.variables, given)
+        new = {
+            id(value): _shared(position, leaf.width, AXES.index(leaf.axes))
+            for position, (value, leaf) in enumerate(held, count)
+        }
+        opened = [
+            lazy._of(Formula(handle, tuple(new.get(id(value), value) for value in values), Frame(mask=frame.mask)))
+            for lazy in self._lazies
+            for handle, values, frame in [lazy._formula]
+        ]
+        run = partial(self.run.func, opened if isinstance(first, list) else opened[0], *others)
+        return Routine(self.library, run, count + len(held), self.options)(*arguments[:count], *given, **options)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(self._complaint())
@@ -123,9 +183,7 @@ def _run_together(run: Callable[..., Any], count: int, arguments: Sequence[Any],
         return run(arguments, options)
 
 
-def routine(
-    library: Library, run: Callable[..., Any], wanted: Sequence[Placeholder], options: Mapping[str, Any]
-) -> Routine:
+def routine(library: Library, run: partial[Any], wanted: Sequence[Placeholder], options: Mapping[str, Any]) -> Routine:
     # A call with no options left takes the quickest way.
     given = {name: value for name, value in options.items() if name != "call" and value is not None}
     return Routine(library, run, 1 + max((variable.position for variable in wanted), default=-1), given)

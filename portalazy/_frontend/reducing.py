@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from portalazy._compiler import composites, statistics, vectors
+from portalazy._compiler import complex_forms, composites, statistics, vectors
 from portalazy._compiler.graph import Node
 from portalazy._frontend import reductions, sharding, substitution
 from portalazy._frontend.masking import Masking
-from portalazy._frontend.options import check_for_vector_axis, checked, device_for, widened, written
+from portalazy._frontend.options import check_for_vector_axis, checked, device_for, module_of, widened, written
 from portalazy._frontend.placeholders import is_waiting, placeholders_in, routine
 from portalazy._frontend.scalars import whole_number
 from portalazy._frontend.symbolic import Symbolic
@@ -61,6 +61,8 @@ REDUCTION_NAMES = {
     "ArgKMin": "argKmin",
     "KMin_ArgKMin": "Kmin_argKmin",
     "KMinArgKMin": "Kmin_argKmin",
+    "Max_SumShiftExp": "max_sumshiftexp",
+    "Max_SumShiftExpWeight": "max_sumshiftexp",
 }
 
 
@@ -82,6 +84,24 @@ def _reduce_later(
     return lazy._reduce(name, axis, weights[0] if weights else None, count, **options)
 
 
+def _max_and_shifted_sum(lazy: "Reducing", weight: Any, over_j: bool, options: dict[str, Any]) -> Any:
+    """The state of a logsumexp: the maximum m, and beside it the sum of exp(x - m) * weight."""
+    xp = module_of(lazy._library)
+    largest = lazy._reduce("max", lazy.nbatchdims + over_j, **options)
+    terms = (lazy - type(lazy)(xp.where(xp.isinf(largest), 0, largest), int(not over_j))).exp()
+    terms = terms if weight is None else terms * weight
+    total = terms._reduce("sum", terms.nbatchdims + over_j, **options)
+    return xp.concatenate([xp.broadcast_to(largest, (*total.shape[:-1], largest.shape[-1])), total], -1)
+
+
+def _handed_on(name: str, weight: Any, count: int | None, given: dict[str, Any]) -> tuple[Any, int | None]:
+    """The weight and K. PyKeOps's methods hand their keywords to `reduction`, where these are `other` and `opt_arg`."""
+    other, opt_arg = given.pop("other", None), given.pop("opt_arg", None)
+    if (other is not None and weight is not None) or (opt_arg and count is not None):
+        raise TypeError(f"{name} got its {'K' if opt_arg else 'weight'} twice: `other` is the weight, `opt_arg` K.")
+    return weight if other is None else other, whole_number(opt_arg, "opt_arg") if opt_arg else count
+
+
 class Reducing(Masking, VectorAxis):
     """Each reduction takes `dim` or `axis`: with B batch axes, B reduces over i and B + 1 over j.
 
@@ -97,17 +117,25 @@ class Reducing(Masking, VectorAxis):
             with sharding.together(options):
                 return self._reduce_with(name, axis, weight, count, {"backend": self.backend, **options})
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
-        if self.backend is not None or any(map(is_waiting, operands)):
+        if self.backend is not None or name == "max_sumshiftexp" or any(map(is_waiting, operands)):
             return self._reduce_with(name, axis, weight, count, {"backend": self.backend})
         return reductions.reduce(self._library, name, operands, axis, count)
 
     def _reduce_with(self, name: str, axis: int | None, weight: Any, count: int | None, given: dict[str, Any]) -> Any:
+        weight, count = _handed_on(name, weight, count, given)
         options = checked(given, name)
         operands = [self._of(self._operand(part)) for part in (self, weight) if part is not None]
         waiting = placeholders_in(*(operand._formula for operand in operands))
         over_j = reductions.is_over_j(name, [operand._formula for operand in operands], axis)
         if waiting or not options.call:
             return routine(self._library, partial(_reduce_later, operands, name, over_j, count), waiting, given)
+        if name == "max_sumshiftexp":
+            result = _max_and_shifted_sum(operands[0], weight, over_j, {**given, "out": None})
+            return result if options.out is None else written(result, options.out)
+        if options.is_complex not in (None, operands[-1].is_complex):
+            view = complex_forms.view_as_complex if options.is_complex else complex_forms.view_as_real
+            lazy, *weights = *operands[:-1], operands[-1]._map(view)
+            return lazy._reduce_with(name, axis, weights[0] if weights else None, count, given)
         lazy, dtype = self._of(self._formula) if options.ranges is None else self.masked(options.ranges), None
         if options.sums_in_float64 and name in ("sum", "mean", "logsumexp", "sumsoftmaxweight"):
             dtype = (self if weight is None else operands[1] * self).dtype
@@ -224,8 +252,8 @@ class Reducing(Masking, VectorAxis):
         """A reduction by its name in `Genred`, such as "Sum" or "ArgKMin". `other` is its weight, `opt_arg` its K."""
         if reduction_op not in REDUCTION_NAMES:
             raise ValueError(f"Unknown reduction {reduction_op!r}. The reductions are: {', '.join(REDUCTION_NAMES)}.")
-        count = None if opt_arg is None else whole_number(opt_arg, "opt_arg")
-        return self._reduce(REDUCTION_NAMES[reduction_op], _chosen_axis(axis, dim), other, count, call=call, **options)
+        options |= {"opt_arg": opt_arg, "call": call, "is_complex": is_complex}
+        return self._reduce(REDUCTION_NAMES[reduction_op], _chosen_axis(axis, dim), other, **options)
 
     def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("A lazy tensor cannot be called, but its reduction can: K.sum(dim=1, call=False)().")

@@ -12,6 +12,7 @@ from portalazy._compiler.promotion import cast
 from portalazy._frontend import variables
 from portalazy._frontend.formula import Formula, Frame, share_slots
 from portalazy._frontend.library import Library
+from portalazy._frontend.options import module_of
 from portalazy._frontend.placeholders import AXES, Placeholder, conditions_of
 
 Arguments = Sequence[Any] | Mapping[int, Any]
@@ -23,22 +24,42 @@ _BOUND: dict[Hashable, list[tuple[int, Any]]] = {}  # Each formula's handle, and
 
 def laid_out(library: Library, wanted: Sequence[Placeholder], arguments: Arguments) -> list[Any]:
     """Each placeholder's argument as (..., points, width), where a parameter is one point."""
-    arrays = [arguments[variable.position] for variable in wanted]
-    batch_axes = 0
-    for variable, array in zip(wanted, arrays, strict=True):
-        if not isinstance(array, library.array_type):
-            raise TypeError(f"Argument {variable.position} must be a {library.name} array, not {type(array).__name__}.")
-        if library.admit(array)[1].startswith("complex"):
-            raise TypeError(f"Argument {variable.position} is complex. Pass its (real, imaginary) pairs as reals.")
-    for variable, array in zip(wanted, arrays, strict=True):
-        if variable.category != 2:
-            if array.ndim < 2 or array.shape[-1] != variable.width:
-                raise _misfit(variable, array)
-            batch_axes = max(batch_axes, array.ndim - 2)
+    arrays = [_as_reals(library, variable, arguments[variable.position]) for variable in wanted]
+    of_points = [(variable, array) for variable, array in zip(wanted, arrays, strict=True) if variable.category != 2]
+    batch_axes = max((array.ndim - 2 for variable, array in of_points if _fits(variable, array)), default=0)
     return [
-        _parameter(variable, array, batch_axes) if variable.category == 2 else array
+        (_parameter if variable.category == 2 else _points)(variable, array, batch_axes)
         for variable, array in zip(wanted, arrays, strict=True)
     ]
+
+
+def _as_reals(library: Library, variable: Placeholder, array: Any) -> Any:
+    """PyKeOps reads a complex array's memory, where each entry is a pair of reals."""
+    if not isinstance(array, library.array_type):
+        raise TypeError(f"Argument {variable.position} must be a {library.name} array, not {type(array).__name__}.")
+    if not library.admit(array)[1].startswith("complex"):
+        return array
+    if variable.width % 2:
+        raise TypeError(
+            f"Argument {variable.position} is complex, but its length is declared as {variable.width}. "
+            "Each complex entry counts as two reals."
+        )
+    pairs = module_of(library).stack((array.real, array.imag), -1)
+    is_flat = not array.ndim or (variable.width == 2 and (array.ndim == 1 or array.shape[-1] != 1))
+    return pairs if is_flat else pairs.reshape((*array.shape[:-1], 2 * array.shape[-1]))
+
+
+def _fits(variable: Placeholder, array: Any) -> bool:
+    return bool(array.ndim >= 2 and array.shape[-1] == variable.width)
+
+
+def _points(variable: Placeholder, array: Any, batch_axes: int) -> Any:
+    """Points of length 1 may lack their last axis. If such an array has batch axes, it has those of the others."""
+    if _fits(variable, array):
+        return array
+    if variable.width != 1 or array.ndim not in (1, batch_axes + 1):
+        raise _misfit(variable, array)
+    return array[..., None]
 
 
 def _parameter(variable: Placeholder, array: Any, batch_axes: int) -> Any:
@@ -74,7 +95,7 @@ def bound(library: Library, formulas: Sequence[Formula], arguments: Arguments) -
 def _bound_again(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
     """As `_all_bound`. Arguments like those of an earlier call need none of its checks, and give the same graphs."""
     filled: list[list[Any]] = []
-    key: list[Hashable] = []
+    key: list[Hashable] = [library.default_float()]
     for handle, values, frame in formulas:
         key += handle, frame[:4]
         filled.append(list(values))
@@ -85,6 +106,8 @@ def _bound_again(library: Library, formulas: Sequence[Formula], arguments: Argum
                 if not is_array or (array.ndim == 1) != (value.category == 2):
                     return _all_bound(library, formulas, arguments)
                 array, storage, memory = library.admit(array)
+                if array.shape[-1:] != (value.width,) or storage.startswith("complex"):
+                    return _all_bound(library, formulas, arguments)
                 key += slot, id(value), array.shape, storage, memory
                 filled[-1][slot] = array[None] if value.category == 2 else array[...]
     if library.is_tracing():  # Sizes may be symbols.
@@ -120,9 +143,9 @@ def _all_bound(library: Library, formulas: Sequence[Formula], arguments: Argumen
         variables.variable(library, array, variable.category)
         for variable, array in zip(wanted, laid_out(library, wanted, arguments), strict=True)
     ]
-    remaining = iter(given)
+    remaining, is_wide = iter(given), _float_type(library, formulas, given) == DType.FLOAT64
     return [
-        _bound(formula, [(slot, next(remaining)) for slot, _ in pairs], given)
+        _bound(formula, [(slot, next(remaining)) for slot, _ in pairs], given, is_wide)
         for formula, pairs in zip(formulas, readings, strict=True)
     ]
 
@@ -139,11 +162,23 @@ def _check_sizes_are_known(formula: Formula) -> None:
                 )
 
 
-def _bound(formula: Formula, own: Sequence[tuple[int, Formula]], given: Sequence[Formula]) -> Formula:
+def _float_type(library: Library, formulas: Sequence[Formula], given: Sequence[Formula]) -> DType:
+    """The widest among the arguments. If they are all integers, that of the formulas' own arrays, or the default."""
+    if floats := [variable.node.dtype for variable in given if variable.node.dtype.is_float]:
+        return max(floats)
+    own = [
+        leaf.dtype
+        for formula in formulas
+        for leaf in graph.inputs([formula.node])
+        if leaf.firmness == FIRM and type(formula.values[leaf.attr.slot]) is not Placeholder
+    ]
+    return max(own, default=library.default_float())
+
+
+def _bound(formula: Formula, own: Sequence[tuple[int, Formula]], given: Sequence[Formula], is_wide: bool) -> Formula:
     values = list(formula.values)
     for slot, variable in own:
         values[slot] = variable.values[0]
-    is_wide = any(variable.node.dtype == DType.FLOAT64 for variable in given)
     handle = _retyped(formula.handle, tuple((slot, variable.handle) for slot, variable in own), is_wide)
     frame = formula.frame
     if frame.memory is None and set(frame.batch) == {1}:  # These axes were only declared, through `batchdims`.
@@ -168,6 +203,8 @@ def _retyped(handle: int, leaves: tuple[tuple[int, int], ...], is_wide: bool) ->
             new[node] = cast(graph.moved(given[node.attr.slot], node.attr.slot, node.axes), dtype, FIRM)
         elif node.op == "input" and node.attr.storage != NUMBER:
             new[node] = node if node.attr.is_table else cast(node, dtype)
+        elif node.op == "cast" and args[0].op == "cast" and node.args[0].op == "input" and dtype.is_float:
+            new[node] = cast(args[0].args[0], dtype, node.firmness)  # An integer does not go by way of float32.
         elif node.op == "gather":
             new[node] = cast(graph.with_args(node, args), dtype)
         else:

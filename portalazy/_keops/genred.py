@@ -6,16 +6,13 @@ from typing import Any, ClassVar
 from portalazy._compiler.graph import COLUMN, ROW
 from portalazy._frontend import sharding, solver
 from portalazy._frontend.lazy_tensor import GenericLazyTensor
-from portalazy._frontend.options import checked, module_of, written
+from portalazy._frontend.options import checked
 from portalazy._frontend.placeholders import check_count
 from portalazy._frontend.reducing import REDUCTION_NAMES
 from portalazy._frontend.reductions import REDUCTIONS
 from portalazy._frontend.scalars import whole_number
 from portalazy._frontend.substitution import laid_out
 from portalazy._keops.strings import Expression, alias, expression
-
-# The state of a logsumexp: the maximum m, and beside it the sum of exp(x - m) * weight.
-_SHIFTED_SUMS = ("Max_SumShiftExp", "Max_SumShiftExpWeight")
 
 
 class _StringRoutine:
@@ -86,10 +83,9 @@ class GenericGenred(_StringRoutine):
 
     def _check_reduction(self) -> None:
         name = self.reduction_op
-        if name not in REDUCTION_NAMES and name not in _SHIFTED_SUMS:
-            known = ", ".join((*REDUCTION_NAMES, *_SHIFTED_SUMS))
-            raise ValueError(f"Unknown reduction_op {name!r}. The reductions are: {known}.")
-        reduction = REDUCTIONS[REDUCTION_NAMES.get(name, "logsumexp")]
+        if name not in REDUCTION_NAMES:
+            raise ValueError(f"Unknown reduction_op {name!r}. The reductions are: {', '.join(REDUCTION_NAMES)}.")
+        reduction = REDUCTIONS.get(REDUCTION_NAMES[name], REDUCTIONS["logsumexp"])
         if bool(self.formula2) not in ((1,) if name == "LogSumExpWeight" else reduction.weights):
             raise ValueError(f"{name} {'takes no' if self.formula2 else 'needs a'} weight, formula2.")
         if bool(self.opt_arg) != reduction.takes_count:
@@ -116,19 +112,7 @@ class GenericGenred(_StringRoutine):
     def _reduced(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         lazy, *weights = self._built(self._operands(args))
         weight, axis = weights[0] if weights else None, lazy.nbatchdims + self.axis
-        if self.reduction_op in _SHIFTED_SUMS:
-            return _shifted_sum(lazy, weight, axis, {**options, "out": None}, options.get("out"))
         return lazy._reduce(REDUCTION_NAMES[self.reduction_op], axis, weight, self.opt_arg or None, **options)
-
-
-def _shifted_sum(lazy: GenericLazyTensor, weight: Any, axis: int, options: dict[str, Any], out: Any) -> Any:
-    xp = module_of(lazy._library)
-    largest = lazy._reduce("max", axis, **options)
-    terms = (lazy - type(lazy)(xp.where(xp.isinf(largest), 0, largest), 1 - axis + lazy.nbatchdims)).exp()
-    result = xp.concatenate(
-        [largest, (terms if weight is None else terms * weight)._reduce("sum", axis, **options)], -1
-    )
-    return result if out is None else written(result, out)
 
 
 class GenericKernelSolve(_StringRoutine):
@@ -176,7 +160,12 @@ class GenericKernelSolve(_StringRoutine):
 
         options = {**self._options, "backend": backend, "device_id": device_id, "ranges": ranges}
         kept = (COLUMN, ROW)[self.axis]
-        return solver.solve(product, args[self.varinvpos], kept, (), alpha, eps, max_iter, **options)
+        given, b = args[self.varinvpos], operands[self._unknown]._formula.values[0]
+        is_flat = given.ndim < b.ndim and b.shape[-1] == 1
+        if is_flat and getattr(alpha, "shape", None) == b.shape[-2:-1]:
+            alpha = alpha[:, None]
+        solution = solver.solve(product, b, kept, (), alpha, eps, max_iter, **options)
+        return solution[..., 0] if is_flat else solution
 
 
 def shorthand(genred: type[GenericGenred], reduction_op: str) -> Callable[..., Any]:

@@ -1,0 +1,130 @@
+"""Loose spellings that PyKeOps accepts in its calls."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import portalazy.numpy
+from portalazy import masks
+from portalazy.torch import Genred, KernelSolve, LazyTensor, Pm, Vi, Vj
+
+
+def rand(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def test_methods_take_the_keywords_of_reduction():
+    x, y, w = rand(4, 2), rand(6, 2), rand(6, 1)
+    lazy, dense = Vi(x) | Vj(y), x @ y.T
+    for found in (
+        lazy.logsumexp(1, other=Vj(w)),
+        lazy.logsumexp_reduction(dim=1, other=Vj(w), opt_arg=None, call=False)(),
+        lazy.logsumexp(1, other=Vj(0, 1))(w),
+    ):
+        assert_close(found, (dense.exp() @ w).log())
+    assert_close(lazy.sum(1, other=None, opt_arg=0), dense.sum(1, keepdim=True))
+    top = dense.amax(1, keepdim=True)
+    state = lazy.reduction("Max_SumShiftExpWeight", Vj(w), axis=1)
+    assert_close(state, torch.cat([top, (dense - top).exp() @ w], 1))
+    with pytest.raises(TypeError, match="weight twice"):
+        lazy.logsumexp(1, weight=Vj(w), other=Vj(w))
+    with pytest.raises(TypeError, match="takes no weight"):
+        lazy.sum(1, other=Vj(w))
+
+
+def test_is_complex_says_how_to_read_a_sum():
+    pairs = rand(6, 2)
+    z = torch.view_as_complex(pairs)[:, None]
+    assert_close(Vj(pairs).sum(1, is_complex=True), z.sum(0, keepdim=True))
+    assert_close(Vj(z).reduction("Sum", axis=1, is_complex=False), pairs.sum(0, keepdim=True))
+
+
+ROUTINES = {
+    "strings": lambda: Genred("(x | y) * w", ["x = Vi(2)", "y = Vj(2)", "w = Vj(1)"], axis=1),
+    "placeholders": lambda: ((Vi(0, 2) | Vj(1, 2)) * Vj(2, 1)).sum(1),
+}
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("kind", ROUTINES)
+def test_flat_and_complex_arguments(kind, batch):
+    routine, x, y, w = ROUTINES[kind](), rand(*batch, 4, 2), rand(*batch, 6, 2), rand(*batch, 6).requires_grad_()
+    z = torch.view_as_complex(y.requires_grad_())
+    expected = x @ y.mT @ w[..., None]
+    for columns in (y, z, z[..., None], z.conj().resolve_conj().conj()) * 2:  # A second call takes a quicker way.
+        found = routine(x, columns, w)
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(each.sum(), (y, w), retain_graph=True) for each in (found, expected)))
+    with pytest.raises(ValueError, match="Argument 2 is declared"):
+        routine(x, y, torch.stack([w, w], -1))
+    with pytest.raises(TypeError, match="Argument 2 is complex"):
+        routine(x, y, z)
+
+
+def test_complex_parameters_on_numpy():
+    z, factor = np.array([[1 + 2j, 3j], [4, -1j]]), np.array(2 - 1j)
+    routine = portalazy.numpy.Genred("ComplexMult(z, f)", ["z = Vi(4)", "f = Pm(2)"], axis=1)
+    np.testing.assert_allclose(routine(z, factor).view(complex), z * factor)
+
+
+def test_kernel_solve_takes_a_flat_right_hand_side():
+    x, b, alpha = rand(5, 2), rand(5), 1 + rand(5)
+    solve = KernelSolve("(x | y) * a", ["x = Vi(2)", "y = Vj(2)", "a = Vj(1)"], "a", axis=1)
+    assert_close(solve(x, x, b, alpha=alpha, eps=1e-12), torch.linalg.solve(x @ x.T + alpha.diag(), b))
+
+
+def test_callfun_takes_other_arrays():
+    old, (x, y, w, s) = (rand(2, 2), rand(3, 2), rand(3, 1)), (rand(4, 2), rand(6, 2), rand(6, 1), rand(1))
+    K, w_j = Vi(old[0]) | Vj(old[1]), Vj(old[2])
+    expected = x @ y.T @ w
+    assert_close((K * w_j).sum(1, call=False).callfun(x, y, w, backend="CPU"), expected)
+    assert_close((w_j * K).sum(1, call=False).callfun(w, x, y), expected)
+    assert_close((K * Vj(0, 1)).sum(1).callfun(w, x, y), expected)
+    assert_close((0.5 * K * w_j * 2).sum(1, call=False).callfun(x, y, s, w), 2 * s * expected)
+    assert_close(K.matvec(old[2], call=False).callfun(x, y, w), expected)
+    solve = (Vi(old[1]) | Vj(old[1])).solve(old[2], call=False)
+    assert_close(solve.callfun(w, y, y, alpha=1, eps=1e-12), torch.linalg.solve(y @ y.T + torch.eye(6), w))
+
+
+def test_callfun_guesses_no_order():
+    x, y, s = rand(4, 2), rand(6, 2), rand(1)
+    routine = (0.5 * ((Vi(x) | Vj(y)) + Pm(s))).sum(1, call=False)
+    with pytest.raises(TypeError, match="cannot tell apart the 2 parameters"):
+        routine.callfun(x, y, s, s)
+    assert_close(routine.callfun(*routine.variables), routine())
+    edited = [2 * each if each.shape == (6, 2) else each for each in routine.variables]
+    assert_close(routine.callfun(*edited), (x @ y.T + s / 2).sum(1, keepdim=True))
+    with pytest.raises(TypeError, match="takes 4 arrays, not 2"):
+        routine.callfun(x, y)
+
+
+def test_a_routine_takes_ranges_by_assignment():
+    x, y = rand(4, 2), rand(6, 2)
+    routine = (Vi(x) | Vj(y)).sum(1, call=False)
+    routine.ranges = masks.causal()
+    assert_close(routine(), (x @ y.T).tril().sum(1, keepdim=True))
+
+
+@pytest.fixture
+def float64_default():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+TIMES = torch.tensor([[2**30 + 1], [2**30 + 3]])
+
+
+def test_integer_arguments_follow_the_default_dtype(request):
+    routines = (Vi(0, 1) * 0.1).sum(1), Genred("t / IntCst(10)", ["t = Vi(1)"], axis=1)
+    assert [routine(TIMES).dtype for routine in routines] == [torch.float32] * 2
+    request.getfixturevalue("float64_default")
+    for routine in routines:
+        assert_close(routine(TIMES), TIMES * 0.1, rtol=1e-14, atol=0)
+
+
+def test_integer_arguments_keep_their_digits_beside_float64():
+    start = torch.tensor([2.0**30], dtype=torch.float64)
+    assert_close((Vi(0, 1) - LazyTensor(start)).sum(1)(TIMES), TIMES - start)
+    assert_close((Vi(0, 1) - LazyTensor(start) + Pm(1, 1)).sum(1)(TIMES, torch.zeros(1)), TIMES - start)
