@@ -12,6 +12,7 @@ from tools.gpu_counts.listings import Instruction, Listing
 from tools.gpu_counts.source import Nest, Statement
 
 _EXIT = -1
+_TELLING = 8  # A shorter block is placed in the source by the blocks that only it leads to.
 
 
 @dataclass(eq=False)
@@ -43,16 +44,19 @@ def outermost_loop(listing: Listing, nests: dict[int, Nest]) -> Loop:
     followers = networkx.immediate_dominators(graph.reverse(), _EXIT)
     latches = _latches(graph, dominators)
     bodies = {head: _body(graph, head, tails) for head, tails in latches.items()}
+    inner_first = sorted(bodies, key=lambda head: len(bodies[head]))
+    heads_of = {start: [head for head in inner_first if start in bodies[head]] for start in code}
 
     root, loops, blocks = Loop(None, ()), dict[int, Loop](), dict[int, Block]()
     tree = networkx.DiGraph((parent, start) for start, parent in dominators.items() if start != parent)
     for start in (start for start in networkx.dfs_preorder_nodes(tree, 0) if start != _EXIT):
-        heads = sorted((head for head in bodies if start in bodies[head]), key=lambda head: len(bodies[head]))
-        source = _commonest(code[start], nests)
+        heads, source = heads_of[start], _commonest(code[start], nests)
         guards = blocks[dominators[start]].guards if start else ()
         if start and start not in _chain(followers, dominators[start]):
             # One jump guards one branch: what the compiler made into selects or predicates always runs.
-            guards = tuple(each for each in source if not each.is_loop)[: len(guards) + 1]
+            led = [each for each in networkx.dfs_preorder_nodes(tree, start) if heads_of.get(each) == heads]
+            evidence = code[start] if len(code[start]) >= _TELLING else [each for own in led for each in code[own]]
+            guards = tuple(each for each in _commonest(evidence, nests) if not each.is_loop)[: len(guards) + 1]
         if start in bodies:
             parent = loops[heads[1]] if heads[1:] else root
             own = bodies[start].difference(*(body for body in bodies.values() if body < bodies[start]))

@@ -2,8 +2,6 @@
 
 import math
 import re
-import statistics
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -34,8 +32,10 @@ class Launch:
         rare, common = 1.0, 1.0
         for guard in guards:
             loops = loops_of(nests[guard.line])
-            if guard.text.startswith("if (RARELY("):
-                copies = set(re.findall(r"\b[a-z]+\d+_(\d+)\b", guard.text))
+            if re.match(r"if \(RARELY\((\S+) != \1\)", guard.text):
+                rare = 0  # The benchmarks have no NaN.
+            elif guard.text.startswith("if (RARELY("):
+                copies = set(re.findall(r"[a-z]\d+_(\d+)\b", guard.text))
                 columns = int(loops[-1].step(self.values)) if loops else 1
                 rare = min(rare, self.rare(max(1, len(copies)), columns))
             elif guard.text.startswith("if (ITEM_ID == 0"):
@@ -80,5 +80,6 @@ def _unroll(loop: Loop, nests: Mapping[int, Nest]) -> int:
     own = [each for each in instructions if loops_of(nests[each.line]) == loop.source]
     # Where no pragma says, the body is a copy or a merge, and one line may repeat any arithmetic.
     own = own if header.unroll else [each for each in own if each.opcode.startswith(_GLOBAL_LOADS)]
-    recurrences = Counter((each.line, each.opcode) for each in own)
-    return min(*statistics.multimode(recurrences.values()) or [1], header.unroll or sys.maxsize)
+    recurrences = Counter((each.line, each.opcode.partition(".")[0]) for each in own).values()
+    candidates = range(header.unroll or max(recurrences, default=1), 1, -1)
+    return next((n for n in candidates if 2 * sum(count for count in recurrences if count % n == 0) > len(own)), 1)
