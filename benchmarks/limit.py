@@ -14,9 +14,9 @@ _CHAINS, _LINKS = 6, 48
 _CPU_EXPONENTIAL, _GPU_EXPONENTIAL = 5, 8
 
 
-def multiply_adds_per_second(device: str, tensors: str) -> float:
+def multiply_adds_per_second(device: str, tensors: str, points: int | None = None) -> float:
     """The best rate of a kernel that is nothing but independent chains of them."""
-    points = 4096 if tensors == "cpu" else 131_072
+    points = points or (4096 if tensors == "cpu" else 131_072)
     x, y = torch.rand(points, _CHAINS).to(tensors), torch.rand(points, 1).to(tensors)
     value, y_j = Vi(x), Vj(y)
     for _ in range(_LINKS):
@@ -26,7 +26,7 @@ def multiply_adds_per_second(device: str, tensors: str) -> float:
 
 
 def multiply_adds(work: Work, on_gpu: bool) -> float:
-    """For each pair. A GPU computes exponentials beside its products."""
+    """For each pair. A GPU computes exponentials and roots beside its products, and a CPU's roots are left out."""
     if on_gpu:
-        return max(work.products, _GPU_EXPONENTIAL * work.exponentials)
+        return max(work.products, _GPU_EXPONENTIAL * (work.exponentials + work.roots))
     return work.products + _CPU_EXPONENTIAL * work.exponentials

@@ -1,53 +1,57 @@
 """A race: contenders on the same inputs, first checked and then timed in turns."""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from contenders import PEERS, Contender, in_chunks, lazily, seconds
+from contenders import WAYS, Contender, Ways, in_chunks, lazily, pairs, seconds, timed, warm
+from spellings import Data, Spelling
 from torch import Tensor
-from workloads import Data, Work, Workload, unrolled
+from workloads import Work, Workload
 
 import portalazy
 
-_SAMPLE_ROWS = 64
-_TOLERANCE = 1e-5
+TOLERANCE = 1e-5
 _PEER_TOLERANCE = 1e-2  # Only to catch a peer that computes something else.
+_SAMPLE_ROWS = 64
+_TURN_SECONDS, _MOST_CALLS_IN_A_TURN = 0.05, 200
+_SECONDS_EACH = 3.0  # A slow contender gets fewer turns, and at least one call.
 
 
 class Race(NamedTuple):
+    summary: str
     size: str
-    target: float
     ours: Contender
-    peers: dict[str, Contender]
+    peers: dict[str, Ways]
     rows: slice  # Of the first axis, on which results are checked.
-    expected: Sequence[Tensor]
-    pairs: int
-    work: Work
-
-
-class Result(NamedTuple):
-    size: str
-    target: float
-    ours: dict[str, float]  # Seconds, by device. Ratios are for the first.
-    peers: dict[str, float]
-    error: float
-    is_right: bool
+    reference: Callable[[], Sequence[Tensor]]
     pairs: int = 0  # Where they are known.
     work: Work = Work(0)
 
-    @property
-    def seconds(self) -> float:
-        return next(iter(self.ours.values()))
+
+class Result(NamedTuple):
+    """Plain data, for JSON. Contenders are our devices and the peers, by name."""
+
+    summary: str
+    size: str
+    ours: dict[str, float]  # Seconds, by device.
+    peers: dict[str, float]
+    errors: dict[str, list[float]]  # For each contender, of its result and then of each gradient.
+    chosen: dict[str, str]  # The label of each peer's fastest way.
+    failures: dict[str, str]  # What went wrong: for a device by its name, for a peer's way as `peer (label)`.
+    is_right: bool  # Whether all our devices ran, and were within the tolerance.
+    pairs: int
+    work: Work
 
 
 def make_data(workload: Workload, size: tuple[int, int], device: str) -> Data:
     torch.manual_seed(0)
     data = {name: array.to(device) for name, array in workload.make(*size).items()}
     if workload.differentiated:
-        data["seed"] = torch.randn(size[0], 1).to(device)
+        data["seed"] = torch.randn(size[0], max(1, data["b"].shape[-1])).to(device)
     return _tracked(workload, data)
 
 
@@ -55,66 +59,126 @@ def _tracked(workload: Workload, data: Data) -> Data:
     return {name: array.detach().requires_grad_(name in workload.differentiated) for name, array in data.items()}
 
 
-def reference(workload: Workload, data: Data) -> tuple[slice, list[Tensor]]:
-    """float64 results on sample rows; on all of them if there are gradients, which sum over the rows."""
-    rows = slice(None) if workload.differentiated else slice(None, None, max(1, len(data["x"]) // _SAMPLE_ROWS))
-    exact = {name: array.double() if array.is_floating_point() else array for name, array in data.items()}
-    exact = _tracked(workload, exact | {name: exact[name][rows] for name in workload.row_inputs})
-    chunk = max(1, 2**22 // (len(data["y"]) * workload.width))
-    return rows, in_chunks(workload, exact, lambda part: workload.dense(part, unrolled), chunk)
+def sample(count: int) -> slice:
+    return slice(None, None, max(1, count // _SAMPLE_ROWS))
 
 
-def error(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) -> float:
-    """The worst relative error; for indices, the share that differ."""
-    errors = []
-    for got, want in zip(found, expected, strict=True):
-        got = got[rows]
-        errors.append((got - want).norm() / want.norm() if want.is_floating_point() else (got != want).float().mean())
-    return float(torch.stack([value.double() for value in errors]).max())
+def _reference(workload: Workload, data: Data, rows: slice) -> list[Tensor]:
+    exact = data | {name: data[name][rows] for name in workload.row_inputs}
+    exact = {name: array.double() if array.is_floating_point() else array for name, array in exact.items()}
+    plain = Spelling("float64", workload.peers.plain)
+    return in_chunks(workload, _tracked(workload, exact), plain, 2**25 if data["x"].is_cuda else 2**20)
 
 
-def medians(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
-    """Contenders take turns, so that a slow spell of the machine falls on all. Quick ones repeat within a turn."""
-    repeats = {name: min(200, max(1, int(0.1 / seconds(contender)))) for name, contender in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            times[name] += [seconds(contender) for _ in range(repeats[name])]
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def on(device: str, contender: Contender) -> Any:
-    with portalazy.use(device):
-        return contender()
-
-
-def of_workload(workload: Workload, tensors: str, peers: list[str], points: int | None = None) -> Race:
-    on_gpu = tensors != "cpu"
-    rows, columns = (points, points) if points else workload.gpu_size if on_gpu else workload.cpu_size
+def of_workload(workload: Workload, tensors: str, peers: Sequence[str], points: int | None = None) -> Race:
+    rows, columns = (points, points) if points else workload.cpu_size if tensors == "cpu" else workload.gpu_size
     data = make_data(workload, (rows, columns), tensors)
-    others = {peer: PEERS[peer](workload, data) for peer in peers if peer in PEERS and peer not in workload.unable}
+    checked = slice(None) if workload.differentiated else sample(len(data["x"]))  # A gradient sums over all the rows.
     return Race(
+        workload.summary,
         f"{rows:,}²" if rows == columns else f"{rows:,} x {columns:,}",
-        workload.gpu_target if on_gpu else workload.cpu_target,
         lazily(workload, data),
-        others,
-        *reference(workload, data),
-        rows * columns,
+        {peer: ways for peer in peers if peer in WAYS and (ways := WAYS[peer](workload, data))},
+        checked,
+        partial(_reference, workload, data, checked),
+        pairs(data),
         workload.work,
     )
 
 
-def hold(race: Race, devices: Sequence[str], rounds: int) -> Result:
-    contenders = {device: partial(on, device, race.ours) for device in devices} | race.peers
-    errors = {name: error(contender(), race.rows, race.expected) for name, contender in contenders.items()}
-    for peer in race.peers:
-        if not errors[peer] <= _PEER_TOLERANCE:
-            raise RuntimeError(f"{peer} is off by {errors[peer]:.1e}: the race would mean nothing.")
-    times = medians(contenders, rounds)
-    ours, peers = ({name: times[name] for name in names} for names in (devices, race.peers))
-    own_errors = [errors[device] for device in devices]
-    is_right = all(value <= _TOLERANCE for value in own_errors)
-    return Result(race.size, race.target, ours, peers, max(own_errors), is_right, race.pairs, race.work)
+def _errors(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) -> list[float]:
+    """Relative errors; for indices, the share that differ. NaN counts as infinity."""
+    errors = []
+    for whole, want in zip(found, expected, strict=True):
+        got = whole[rows]
+        if got.shape != want.shape:
+            raise ValueError(f"The result has shape {tuple(got.shape)}, where {tuple(want.shape)} was expected.")
+        errors.append((got - want).norm() / want.norm() if want.is_floating_point() else (got != want).float().mean())
+    return [float(error.nan_to_num(math.inf, math.inf)) for error in errors]
+
+
+def medians(contenders: Mapping[str, Contender], rounds: int, known: Mapping[str, float] = {}) -> dict[str, float]:
+    """Contenders take turns, so that a slow spell of the machine falls on all. Quick ones repeat within a turn.
+
+    `known` has the time of an earlier, warm call. Without it each contender is called once to find out.
+    """
+    first = {name: known.get(name) or seconds(contender) for name, contender in contenders.items()}
+    times = {name: [time] if name in known and time > _SECONDS_EACH else [] for name, time in first.items()}
+    for turn in range(rounds):
+        for name, contender in contenders.items():
+            if not times[name] or (turn + 1) * first[name] <= _SECONDS_EACH:
+                calls = min(_MOST_CALLS_IN_A_TURN, max(1, int(_TURN_SECONDS / first[name])))
+                times[name] += [seconds(contender) for _ in range(calls)]
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def on(device: Any, contender: Contender) -> Any:
+    with portalazy.use(device):
+        return contender()
+
+
+class _Entrant(NamedTuple):
+    label: str
+    contender: Contender
+    seconds: float
+    errors: list[float]
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:500]}"
+
+
+def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures: dict[str, str]) -> _Entrant | None:
+    """Of the ways that give the right result. The others are added to `failures`."""
+    best = None
+    for label, make in ways.items():
+        try:
+            contender = make()
+            time, results = timed(contender)
+            errors = check(results)
+            if max(errors) > _PEER_TOLERANCE:
+                raise ValueError(f"Its result is off by {max(errors):.1e}.")
+            if len(ways) > 1 and time < _SECONDS_EACH:
+                time = min(time, seconds(contender))  # The first call may have had to get its memory.
+                if best is None or time < 1.5 * best.seconds:
+                    time = min(time, medians({label: contender}, 1, {label: time})[label])
+        except Exception as error:  # One way that fails must not cost the others their figures.
+            failures[f"{peer} ({label})"] = describe(error)
+        else:
+            best = best if best and best.seconds <= time else _Entrant(label, contender, time, errors)
+    return best
+
+
+def hold(race: Race, devices: Mapping[str, Any], rounds: int) -> Result:
+    """`devices` has what `portalazy.use` takes, under the names that the result gives them."""
+    torch.compiler.reset()  # Rows share functions, and the compiler keeps only a few versions of each.
+    check = partial(_errors, rows=race.rows, expected=race.reference())
+    ours, peers, failures = {}, {}, {}
+    for name, device in devices.items():
+        try:
+            contender = warm(partial(on, device, race.ours))
+            time, results = timed(contender)
+            ours[name] = _Entrant(name, contender, time, check(results))
+        except Exception as error:  # As for a peer.
+            failures[name] = describe(error)
+    for peer, ways in race.peers.items():
+        if entrant := _fastest(peer, ways, check, failures):
+            peers[peer] = entrant
+    entrants = ours | peers
+    contenders = {name: entrant.contender for name, entrant in entrants.items()}
+    times = medians(contenders, rounds, {name: entrant.seconds for name, entrant in entrants.items()})
+    return Result(
+        race.summary,
+        race.size,
+        {name: times[name] for name in ours},
+        {name: times[name] for name in peers},
+        {name: entrant.errors for name, entrant in entrants.items()},
+        {name: entrant.label for name, entrant in peers.items()},
+        failures,
+        len(ours) == len(devices) and all(max(entrant.errors) <= TOLERANCE for entrant in ours.values()),
+        race.pairs,
+        race.work,
+    )
 
 
 def default_devices(tensors: str) -> list[str]:

@@ -1,79 +1,91 @@
 """Times portalazy against its peers, on the same inputs in the same run, and prints and draws the table."""
 
 import argparse
-from functools import partial
+import importlib.util
+import json
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 import limit
 import races
-import sinkhorn
-import sparse
+import rows
+import table
 import torch
-from contenders import PEERS
-from races import Result
-from workloads import WORKLOADS
+from contenders import PEERS, is_installed
 
 from portalazy._runtime.devices import backend
 
-_DENSE = {workload.name: partial(races.of_workload, workload) for workload in WORKLOADS}
-_SPARSE = {"batched_ranges": sparse.batched_ranges, "graph_mask": sparse.graph_mask}
-_ROWS = [*_DENSE, *_SPARSE, "sinkhorn"]
+
+def processor() -> str:
+    facts = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
 
 
-def measure(name: str, options: argparse.Namespace) -> Result:
-    torch.manual_seed(0)
-    if name in _DENSE:
-        race = _DENSE[name](options.tensors, options.peers, options.points)
-    elif name in _SPARSE:
-        race = _SPARSE[name](options.tensors, options.peers)
-    else:
-        return sinkhorn.hold(options.tensors, options.devices[0], options.points, False, min(3, options.rounds))
-    return races.hold(race, options.devices, options.rounds)
+def _setup(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "processor": processor(),
+        "tensors": options.tensors,
+        "devices": {name: backend(name).description for name in options.devices},
+        "peers": {peer: PEERS[peer] for peer in options.peers},
+        "versions": {package: version(package) for package in ("torch", "pykeops")[: 1 + ("pykeops" in options.peers)]},
+    }
 
 
-def cells(result: Result, rate: float, options: argparse.Namespace) -> list[str]:
-    times = result.ours | result.peers
-    least = result.pairs * limit.multiply_adds(result.work, options.tensors != "cpu") / rate
-    return [
-        result.size,
-        *(f"{float(f'{1e3 * times[who]:.3g}'):g}" if who in times else "-" for who in options.devices + options.peers),
-        f"{min(result.peers.values()) / result.seconds:.1f}x" if result.peers else "-",
-        f"{result.target:g}x",
-        f"{least / result.seconds:.0%}" if least else "-",
-        f"{result.error:.0e}" + ("" if result.is_right else " WRONG"),
-    ]
+def _options() -> tuple[argparse.Namespace, table.Run]:
+    """With the run so far: the rows that are saved already."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows.ROWS)}; default: all, but no sinkhorn64 on a CPU")
+    parser.add_argument("--tensors", default="cuda" if torch.cuda.is_available() else "cpu", help="torch's device")
+    parser.add_argument("--devices", nargs="+", help="ours to time; ratios are for the first")
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS), help="default: those that are installed")
+    parser.add_argument("--points", type=int, help="M and N, in place of each row's own size")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--save", type=Path, help="a JSON file for table.py; it keeps the other rows that it has")
+    parser.add_argument("--picture", default="benchmarks.png", help="the file to draw in; empty for none")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows.ROWS):
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    if options.picture and not importlib.util.find_spec("matplotlib"):
+        parser.error("the picture needs matplotlib: install it, or pass --picture=")
+    options.devices = options.devices or races.default_devices(options.tensors)
+    if options.peers is None:
+        options.peers = [peer for peer in PEERS if peer != "flash" or options.tensors != "cpu"]
+    for peer in [peer for peer in options.peers if not is_installed(peer)]:
+        print(f"{PEERS[peer]} is not installed, and is left out.")
+        options.peers.remove(peer)
+    run = {"setup": _setup(options), "rows": {}}
+    saved = json.loads(options.save.read_text()) if options.save and options.save.exists() else run
+    if json.dumps(saved["setup"]) != json.dumps(run["setup"]):
+        parser.error(f"{options.save} is of another machine, or of other devices or peers: choose another file")
+    return options, saved
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(_ROWS)}")
-    parser.add_argument("--tensors", default="cuda" if torch.cuda.is_available() else "cpu", help="torch's device")
-    parser.add_argument("--devices", nargs="+", help="ours to time; ratios are for the first")
-    unchunked = "unchunked is torch as it is usually written, on the sparse rows"
-    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "unchunked"], default=list(PEERS), help=unchunked)
-    parser.add_argument("--points", type=int, help="M and N, in place of each dense row's own size")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--picture", default="benchmarks.png", help="the file to draw in; empty for none")
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(_ROWS):
-        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    """1 if one of our results is wrong, or if a contender fails."""
+    options, run = _options()
+    rate, status = limit.multiply_adds_per_second(options.devices[0], options.tensors), 0
+    print(*table.heading(run["setup"]), sep="\n")
+    for name in options.rows or rows.default_rows(options.tensors):
+        if name in rows.NEEDS and not importlib.util.find_spec(rows.NEEDS[name]):
+            print(f"| {name} | left out: {rows.NEEDS[name]} is not installed |")
+            continue
+        race = rows.race(name, options.tensors, options.peers, options.points)
+        result = races.hold(race, {device: device for device in options.devices}, options.rounds)
+        least = result.pairs * limit.multiply_adds(result.work, options.tensors != "cpu") / rate
+        found = run["rows"] | {name: result._asdict() | {"least": least, "rate": rate}}
+        run["rows"] = {row: found[row] for row in rows.ROWS if row in found}
+        print(table.line(run["setup"], name, found[name]), flush=True)
+        status |= bool(result.failures) or not result.is_right
+        if options.save:
+            options.save.write_text(json.dumps(run, indent=1))
+    print(*table.notes(run), sep="\n")
     if options.picture:
-        from picture import draw  # Now, so that a missing matplotlib wastes no run.
-    options.devices = options.devices or races.default_devices(options.tensors)
-    torch.set_float32_matmul_precision("highest")
-
-    description = backend(options.devices[0]).description
-    rate = limit.multiply_adds_per_second(options.devices[0], options.tensors)
-    print(f"{description}: a limit of {2e-9 * rate:.0f} GFLOP/s\n")
-    header = ["Row", "Size", *(f"{name}, ms" for name in (*options.devices, *options.peers))]
-    header += ["Best peer / ours", "Target", "Of the limit", "Our error"]
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    results = {}
-    for name in options.rows or [row for row in _ROWS if row != "sinkhorn" or "pykeops" in options.peers]:
-        results[name] = measure(name, options)
-        print(f"| {name} | {' | '.join(cells(results[name], rate, options))} |", flush=True)
-    if options.picture:
-        draw(results, description, options.picture)
-    return 0 if all(result.is_right for result in results.values()) else 1
+        table.draw(run, options.picture)
+    return status
 
 
 if __name__ == "__main__":

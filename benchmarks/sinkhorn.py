@@ -1,59 +1,93 @@
-"""Times unmodified geomloss on portalazy and on PyKeOps, in the same run: python benchmarks/sinkhorn.py --help
+"""Times unmodified geomloss on portalazy against its peers, in the same run: python benchmarks/sinkhorn.py --help
 
-One process cannot hold both, so each has a worker of its own, and they take turns.
+One process cannot hold both portalazy and PyKeOps under geomloss, so ours runs in a worker.
 """
 
 import argparse
 import multiprocessing
-import statistics
-import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
-from races import Result
+from contenders import PEERS, Contender, is_installed, keops_tensor
+from races import TOLERANCE, Race, default_devices, hold
 from torch import Tensor
 
+import portalazy
+from portalazy._compiler.target import Forced, Limits
+from portalazy._runtime.devices import backend, selected
+from portalazy.backends.interface import Backend
+
 _BLUR = 0.05
-_TOLERANCE = 1e-5
-_PEER_TOLERANCE = 1e-2  # Only to catch a peer that computes something else.
-_TARGETS = {"cpu": 10, "cuda": 1.8}
-_SIZES = {"cpu": 5_000, "cuda": 50_000}
-_REFERENCE_PAIRS = 2**22
-_REST_SECONDS = 0.2  # A worker's threads spin for a while after its turn.
+Job = tuple[
+    int, int, str, bool
+]  # The points in a cloud, their dimension, torch's device, and whether to differentiate.
 
 
-def clouds(points: int, device: str) -> tuple[Tensor, Tensor]:
-    torch.manual_seed(0)
-    return torch.randn(points, 3).to(device), (torch.randn(points, 3) + 0.5).to(device)
+@cache
+def _clouds(points: int, width: int, tensors: str) -> tuple[Tensor, Tensor]:
+    random = torch.Generator().manual_seed(0)
+    x, y = torch.randn(2, points, width, generator=random).to(tensors)
+    return x, y + 0.5
 
 
-def start_worker(library: str, device: str | None) -> None:
-    if library == "portalazy":
-        import portalazy
-
-        portalazy.install_as_pykeops()
-        portalazy.use(device)
-    import pykeops.torch
-
-    pykeops.set_verbose(False)
-    assert pykeops.torch.LazyTensor.__module__.startswith(library)
+def _divergence(loss: Callable[..., Tensor], job: Job, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    *size, with_gradient = job
+    x, y = (cloud.to(dtype) for cloud in _clouds(*size))
+    value = loss(x := x.detach().requires_grad_(with_gradient), y)
+    return [
+        each.detach().cpu() for each in (value.reshape(1), *(torch.autograd.grad(value, x) if with_gradient else ()))
+    ]
 
 
-def divergence(x: Tensor, y: Tensor, with_gradient: bool) -> list[Tensor]:
+def _geomloss() -> Callable[..., Tensor]:
     from geomloss import SamplesLoss
 
-    x = x.detach().requires_grad_(with_gradient)
-    loss = SamplesLoss("sinkhorn", p=2, blur=_BLUR, backend="online")(x, y)
-    return [loss.detach(), *(torch.autograd.grad(loss, x) if with_gradient else ())]
+    return SamplesLoss("sinkhorn", p=2, blur=_BLUR, backend="online")
 
 
-def timed(points: int, device: str, with_gradient: bool) -> tuple[float, list[Any]]:
-    x, y = clouds(points, device)
-    time.sleep(_REST_SECONDS)
-    start = time.perf_counter()
-    results = [result.cpu().numpy() for result in divergence(x, y, with_gradient)]  # The copy waits for a GPU.
-    return time.perf_counter() - start, results
+def _keops(job: Job) -> Contender:
+    if keops_tensor().__module__.startswith("portalazy"):
+        raise RuntimeError("portalazy stands in for PyKeOps in this process.")
+    _divergence(_geomloss(), (64, *job[1:]))  # Its kernels serve any size.
+    return partial(_divergence, _geomloss(), job)
+
+
+def _flash(job: Job) -> Contender:
+    """With geomloss's cost and schedule, in float32: its default is TF32."""
+    from flash_sinkhorn import SamplesLoss
+
+    loss = SamplesLoss("sinkhorn", p=2, blur=_BLUR, debias=True, half_cost=True, allow_tf32=False)
+    _divergence(loss, job)
+    return partial(_divergence, loss, job)
+
+
+@cache
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), portalazy.install_as_pykeops)
+
+
+def _in_worker(function: Callable[..., list[Any]], *arguments: Any) -> list[Tensor]:
+    return [torch.from_numpy(array) for array in _worker().submit(function, *arguments).result()]
+
+
+@cache
+def _variant(name: str, limits: Limits, forced: Forced) -> Backend:
+    return backend(name).variant(limits, forced)
+
+
+def _on_portalazy(job: Job, *device: Any) -> list[Any]:
+    with portalazy.use(_variant(*device)):
+        return [result.numpy() for result in _divergence(_geomloss(), job)]
+
+
+def _ours(job: Job) -> list[Tensor]:
+    """On the device that this process has chosen."""
+    device = selected()
+    return _in_worker(_on_portalazy, job, device.name, device.limits, device.forced)
 
 
 class _Softmin(torch.autograd.Function):
@@ -63,7 +97,7 @@ class _Softmin(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, y: Tensor, h: Tensor, scale: Tensor) -> Tensor:
         totals, means = [], []
         offsets = h.T - scale * y.square().sum(1) / 2
-        for rows in x.split(max(1, _REFERENCE_PAIRS // len(y))):
+        for rows in x.split(max(1, (2**26 if x.is_cuda else 2**20) // len(y))):
             scores = torch.addmm(offsets, scale * rows, y.T)
             totals.append(scores.logsumexp(1, keepdim=True))
             if ctx.needs_input_grad[0]:
@@ -76,43 +110,28 @@ class _Softmin(torch.autograd.Function):
         return adjoint * ctx.slope, None, None, None
 
 
-def reference(points: int, device: str, with_gradient: bool) -> list[Any]:
+def _reference(job: Job) -> list[Any]:
     """geomloss's own loop in float64, with dense torch in the place of either library's reduction."""
     from geomloss._legacy import sinkhorn_samples
 
-    sinkhorn_samples.lse_genred = lambda *arguments, **options: _Softmin.apply
-    x, y = clouds(points, device)
-    return [result.cpu().numpy() for result in divergence(x.double(), y.double(), with_gradient)]
+    with mock.patch.object(sinkhorn_samples, "lse_genred", lambda *arguments, **options: _Softmin.apply):
+        return [result.numpy() for result in _divergence(_geomloss(), job, torch.float64)]
 
 
-def errors(found: list[Any], expected: list[Any]) -> list[float]:
-    return [
-        float((((got - want) ** 2).sum() / (want**2).sum()) ** 0.5) for got, want in zip(found, expected, strict=True)
-    ]
-
-
-def hold(tensors: str, device: str | None, points: int | None, with_gradient: bool, rounds: int) -> Result:
-    kind = torch.device(tensors).type
-    job = (points or _SIZES[kind], tensors, with_gradient)
-
-    def worker(library: str) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_worker, (library, device))
-
-    with worker("portalazy") as checker:
-        expected = checker.submit(reference, *job).result()
-    with worker("portalazy") as ours, worker("pykeops") as peer:
-        own_errors, peer_errors = (errors(pool.submit(timed, *job).result()[1], expected) for pool in (ours, peer))
-        if not all(error <= _PEER_TOLERANCE for error in peer_errors):
-            raise RuntimeError(f"PyKeOps is off by {peer_errors}: the race would mean nothing.")
-        turns = [[pool.submit(timed, *job).result()[0] for pool in (ours, peer)] for _ in range(rounds)]
-    own_time, peer_time = map(statistics.median, zip(*turns, strict=True))
-
-    # A small blur magnifies the rounding of float32 potentials in the gradient, whoever computes them.
-    is_right = own_errors[0] <= _TOLERANCE and all(
-        own <= max(_TOLERANCE, 2 * peers) for own, peers in zip(own_errors, peer_errors, strict=True)
+def race(width: int, tensors: str, peers: Sequence[str], points: int | None = None, gradient: bool = False) -> Race:
+    points = points or (5_000 if tensors == "cpu" else 50_000)
+    job = points, width, tensors, gradient
+    ways = {"pykeops": {"geomloss, online": partial(_keops, job)}}
+    if tensors != "cpu":
+        ways["flash"] = {"float32": partial(_flash, job)}
+    return Race(
+        f"unmodified geomloss, online, {width}-D",
+        f"{points:,}²",
+        partial(_ours, job),
+        {peer: ways[peer] for peer in peers if peer in ways},
+        slice(None),
+        partial(_in_worker, _reference, job),
     )
-    times = {device or tensors: own_time}, {"pykeops": peer_time}
-    return Result(f"{job[0]:,}²", _TARGETS[kind], *times, max(own_errors), is_right)
 
 
 def main() -> int:
@@ -120,14 +139,27 @@ def main() -> int:
     parser.add_argument("--tensors", default="cuda" if torch.cuda.is_available() else "cpu", help="torch's device")
     parser.add_argument("--device", help="ours to time; default: the tensors' own")
     parser.add_argument("--points", type=int, help="in each cloud")
+    parser.add_argument("--dimension", type=int, default=3)
     parser.add_argument("--gradient", action="store_true", help="time the gradient for the first cloud too")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    device = options.device or ("cpu" if options.tensors == "cpu" else None)
-    result = hold(options.tensors, device, options.points, options.gradient, options.rounds)
-    times = f"{1e3 * result.seconds:.0f} ms, and {result.peers['pykeops'] / result.seconds:.1f} times that on PyKeOps"
-    print(f"{result.size}: {times}. Our error is {result.error:.1e}{'' if result.is_right else ': WRONG'}.")
-    return 0 if result.is_right else 1
+    device = options.device or default_devices(options.tensors)[0]
+    peers = [peer for peer in PEERS if is_installed(peer)]
+    contest = race(options.dimension, options.tensors, peers, options.points, options.gradient)
+    result = hold(contest, {device: device}, options.rounds)
+    for name, seconds in (result.ours | result.peers).items():
+        errors = ", ".join(f"{error:.1e}" for error in result.errors[name])
+        print(f"{PEERS.get(name, name)}: {1e3 * seconds:.0f} ms for {result.size}, with an error of {errors}")
+    for name, failure in result.failures.items():
+        print(f"{name} failed: {failure}")
+    if result.failures:
+        return 1
+    # A small blur magnifies the rounding of float32 potentials in the gradient, whoever computes them.
+    allowed = max(TOLERANCE, 2 * result.errors.get("pykeops", [0])[-1])
+    loss_error, last_error = result.errors[device][0], result.errors[device][-1]
+    is_right = loss_error <= TOLERANCE and last_error <= allowed
+    print("Our result is right." if is_right else "Our result is WRONG.")
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """The sparse rows of the table. As a script, it times sparse reductions against their number of pairs."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from contenders import Contender, seconds
-from races import Race, default_devices, medians, on
+from contenders import Contender, Ways, compiled, keops_tensor, warm
+from races import Race, default_devices, medians, on, sample
+from spellings import BANDWIDTH
 from torch import Tensor
 from workloads import GAUSS_WORK, Work
 
@@ -15,7 +16,6 @@ from portalazy import masks
 from portalazy.torch import LazyTensor
 from portalazy.torch.cluster import from_matrix
 
-_BANDWIDTH = 0.5
 _POINTS, _BLOCK = 512, 32
 _DIMENSION, _DEGREE = 16, 32
 
@@ -25,7 +25,7 @@ def distances(lazy: Any, x: Tensor, y: Tensor) -> Any:
 
 
 def gauss(lazy: Any, x: Tensor, y: Tensor, b: Tensor, ranges: Any = None, mask: Any = None) -> list[Tensor]:
-    kernel = (-distances(lazy, x, y) / _BANDWIDTH).exp()
+    kernel = (-distances(lazy, x, y) / BANDWIDTH).exp()
     kernel.ranges = ranges
     return [(kernel if mask is None else kernel.masked(mask)) @ b]
 
@@ -35,30 +35,47 @@ def _even_blocks(points: int, length: int, device: Any) -> Tensor:
     return torch.stack((starts, (starts + length).clamp(max=points)), 1)
 
 
-def _fastest(candidates: list[Contender]) -> Contender:
-    return min(candidates, key=lambda candidate: min(seconds(candidate) for _ in range(3)))
-
-
-def _in_chunks(function: Callable[..., Tensor], arrays: tuple[Tensor, ...], chunk: int) -> list[Tensor]:
+def _in_chunks(function: Callable[..., Tensor], arrays: Sequence[Tensor], chunk: int) -> list[Tensor]:
+    if chunk >= len(arrays[0]):
+        return [function(*arrays)]
     return [torch.cat([function(*parts) for parts in zip(*(array.split(chunk) for array in arrays), strict=True)])]
 
 
-def _windows(array: Tensor) -> Tensor:
-    """(B, blocks, width, 3 * block): each block of points with its two neighbours, or zeros."""
-    return torch.nn.functional.pad(array, (0, 0, _BLOCK, _BLOCK)).unfold(1, 3 * _BLOCK, _BLOCK)
+def _ways(
+    label: str, function: Callable[..., Tensor], arrays: Sequence[Tensor], chunks: Iterable[int], compiles: bool = False
+) -> Ways:
+    """`arrays` are cut along their first axis. One of the ways takes them whole."""
+
+    def make(chunk: int) -> Contender:
+        return warm(partial(_in_chunks, compiled(function) if compiles else function, arrays, chunk))
+
+    whole = len(arrays[0])
+    ways = {f"{label}, {chunk:,} a chunk": partial(make, chunk) for chunk in chunks if chunk < whole}
+    return ways | {f"{label}, whole": partial(make, whole)}
+
+
+def _padded(array: Tensor) -> Tensor:
+    """(B, width, N), with a block of zeros at each end."""
+    return torch.nn.functional.pad(array.mT, (_BLOCK, _BLOCK)).contiguous()
+
+
+def _windows(padded: Tensor) -> Tensor:
+    """(B, blocks, width, 3 * block): each block of points with its two neighbours."""
+    return padded.unfold(2, 3 * _BLOCK, _BLOCK).transpose(1, 2)
 
 
 def _band_by_products(x: Tensor, y: Tensor, b: Tensor) -> Tensor:
-    rows, columns = x.reshape(-1, _BLOCK, 3), _windows(y).flatten(0, 1)
-    squares = torch.baddbmm(columns.square().sum(1, keepdim=True), rows, columns, alpha=-2)
-    kernel = squares.add_(rows.square().sum(2, keepdim=True)).mul_(-1 / _BANDWIDTH).exp_()
-    return (kernel @ _windows(b).flatten(0, 1).mT).view(b.shape)
+    squares = torch.linalg.vecdot(x, x)[..., None]
+    rows = torch.cat((-2 * x, squares, torch.ones_like(squares)), 2).mul_(-1 / BANDWIDTH)
+    columns = torch.cat((y, torch.ones_like(b), y.square().sum(1, keepdim=True)), 1)
+    kernel = (rows.view(len(x), -1, _BLOCK, 5) @ _windows(columns)).exp_()
+    return kernel.mul_(_windows(b)).sum(-1).view(squares.shape)
 
 
-def _band_unrolled(x: Tensor, y: Tensor, b: Tensor) -> Tensor:
-    rows, columns = x.view(len(x), -1, _BLOCK, 3, 1), _windows(y)[:, :, None].contiguous()
+def _band_by_coordinate(x: Tensor, y: Tensor, b: Tensor) -> Tensor:
+    rows, columns = x.view(len(x), -1, _BLOCK, 3, 1), _windows(y)[:, :, None]
     squares = sum((rows[..., axis, :] - columns[..., axis, :]) ** 2 for axis in range(3))
-    return ((squares * (-1 / _BANDWIDTH)).exp() * _windows(b)).sum(-1).view(b.shape)
+    return ((squares * (-1 / BANDWIDTH)).exp() * _windows(b)).sum(-1).view(len(x), -1, 1)
 
 
 def _fused_by_hand(ranges: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]:
@@ -69,33 +86,33 @@ def _fused_by_hand(ranges: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]
     return tuple(part.flatten(0, 1).int() for part in shifted)
 
 
-def batched_ranges(device: str, peers: list[str]) -> Race:
-    batch = 500 if device == "cpu" else 10_000
-    arrays = tuple(torch.randn(batch, _POINTS, width).to(device) for width in (3, 3, 1))
+def batched_ranges(device: str, peers: Sequence[str], points: int | None = None) -> Race:
+    """`points` is the number over all the batch entries."""
+    batch = max(1, points // _POINTS) if points else 500 if device == "cpu" else 10_000
+    x, y, b = arrays = [torch.randn(batch, _POINTS, width).to(device) for width in (3, 3, 1)]
     blocks, numbers = _even_blocks(_POINTS, _BLOCK, device), torch.arange(_POINTS // _BLOCK, device=device)
     ranges = from_matrix(blocks, blocks, (numbers[:, None] - numbers).abs() <= 1)
 
     def keops() -> Contender:
-        import pykeops.torch
+        lazy, flat, fused = keops_tensor(), [array.flatten(0, 1) for array in arrays], _fused_by_hand(ranges, batch)
+        return warm(lambda: [gauss(lazy, *flat, fused)[0].view(batch, _POINTS, 1)])
 
-        pykeops.set_verbose(False)
-        flat, fused = [array.flatten(0, 1) for array in arrays], _fused_by_hand(ranges, batch)
-        return lambda: [gauss(pykeops.torch.LazyTensor, *flat, fused)[0].view(batch, _POINTS, 1)]
-
-    def chunked(function: Callable[..., Tensor], chunks: tuple[int, ...]) -> Contender:
-        return _fastest([partial(_in_chunks, function, arrays, chunk) for chunk in chunks])
-
-    makers = {
-        "pykeops": keops,
-        "torch": partial(chunked, _band_by_products, (5, 20, 100, 2500)),
-        "unchunked": partial(chunked, _band_by_products, (batch,)),
-        "compile": lambda: chunked(torch.compile(_band_unrolled, dynamic=False), (50, batch)),
+    laid_out, rows = (x, _padded(y), _padded(b)), sample(batch)
+    ways = {
+        "pykeops": {"batch fused by hand": keops},
+        "torch": _ways("matrix product", _band_by_products, laid_out, (5, 20, 100) if device == "cpu" else (2500,)),
+        "compile": _ways("by coordinate", _band_by_coordinate, laid_out, (), compiles=True),
     }
-    rows = slice(None, None, batch // 10)
-    expected = _band_unrolled(*(array[rows].double() for array in arrays))
-    ours, target = partial(gauss, LazyTensor, *arrays, ranges), 10 if device == "cpu" else 2
-    others, pairs = {name: makers[name]() for name in peers}, batch * (3 * _POINTS - 2 * _BLOCK) * _BLOCK
-    return Race(f"{batch:,} of {_POINTS}²", target, ours, others, rows, [expected], pairs, GAUSS_WORK)
+    return Race(
+        "gauss on a band of three 32-blocks",
+        f"{batch:,} of {_POINTS}²",
+        partial(gauss, LazyTensor, *arrays, ranges),
+        {peer: ways[peer] for peer in peers if peer in ways},
+        rows,
+        lambda: [_band_by_coordinate(*(array[rows].double() for array in laid_out))],
+        batch * (3 * _POINTS - 2 * _BLOCK) * _BLOCK,
+        GAUSS_WORK,
+    )
 
 
 def _random_graph(rows: int, degree: int, device: str) -> Tensor:
@@ -110,54 +127,56 @@ def _over_edges(x: Tensor, y: Tensor, graph: Tensor) -> list[Tensor]:
     return [(LazyTensor(graph) * distances(LazyTensor, x, y)).sum(dim=1)]
 
 
-def graph_mask(device: str, peers: list[str]) -> Race:
-    count = 50_000 if device == "cpu" else 1_000_000
+def _over_neighbours(y: Tensor, x: Tensor, neighbours: Tensor, weights: Tensor) -> Tensor:
+    return ((x[:, None] - y[neighbours]).square().sum(-1) * weights).sum(1, keepdim=True)
+
+
+def _over_neighbours_in_place(y: Tensor, x: Tensor, neighbours: Tensor, weights: Tensor) -> Tensor:
+    squares = torch.nn.functional.embedding(neighbours, y).sub_(x[:, None]).square_()
+    return (weights[:, None] @ squares).sum(-1)
+
+
+def _by_weighted_sums(y: Tensor, x: Tensor, neighbours: Tensor, weights: Tensor) -> Tensor:
+    """With the square expanded, the edges' work is torch's own fused kernel for weighted sums of rows."""
+    sums = torch.nn.functional.embedding_bag(neighbours, y, mode="sum", per_sample_weights=weights)
+    norms = (y * y).sum(1).index_select(0, neighbours.flatten()).view_as(weights)
+    return ((x * (x * weights.sum(1, keepdim=True) - 2 * sums)).sum(1) + (norms * weights).sum(1))[:, None]
+
+
+def graph_mask(device: str, peers: Sequence[str], points: int | None = None) -> Race:
+    """Every row has the same number of edges, so the peers get them as an (M, 32) array."""
+    count = max(points, _DEGREE) if points else 50_000 if device == "cpu" else 1_000_000
     x, y = (torch.randn(count, _DIMENSION).to(device) for _ in range(2))
     graph = _random_graph(count, _DEGREE, device)
-    edges = (
-        torch.arange(count, device=device).repeat_interleave(_DEGREE),
-        graph.col_indices().clone(),
-        graph.values().clone(),
-    )
-
-    def eager(i: Tensor, j: Tensor, weights: Tensor) -> Tensor:
-        differences = x.index_select(0, i).sub_(y.index_select(0, j))
-        return torch.linalg.vecdot(differences, differences).mul_(weights)
-
-    def fused(i: Tensor, j: Tensor, weights: Tensor) -> Tensor:
-        return ((x[i] - y[j]) ** 2).sum(-1) * weights
-
-    def index_add(terms: Callable[..., Tensor], chunk: int) -> list[Tensor]:
-        total = x.new_zeros(count)
-        for i, j, weights in zip(*(array.split(chunk) for array in edges), strict=True):
-            total.index_add_(0, i, terms(i, j, weights))
-        return [total[:, None]]
-
-    def chunked(terms: Callable[..., Tensor], chunks: tuple[int, ...]) -> Contender:
-        return _fastest([partial(index_add, terms, chunk) for chunk in chunks])
-
-    makers = {
-        "torch": partial(chunked, eager, (8_000, 32_000, 200_000, count * _DEGREE)),
-        "unchunked": partial(chunked, fused, (count * _DEGREE,)),
-        "compile": lambda: chunked(torch.compile(fused, dynamic=False), (count * _DEGREE,)),
+    arrays = x, graph.col_indices().view(count, _DEGREE).int(), graph.values().view(count, _DEGREE).clone()
+    chunks, rows = (250, 1000, 5000) if device == "cpu" else (20_000,), sample(count)
+    ways = {
+        "torch": _ways("gathered", partial(_over_neighbours_in_place, y), arrays, chunks)
+        | _ways("embedding_bag", partial(_by_weighted_sums, y), arrays, ()),
+        "compile": _ways("gathered", partial(_over_neighbours, y), arrays, (), compiles=True)
+        | _ways("embedding_bag", partial(_by_weighted_sums, y), arrays, (), compiles=True),
     }
-    rows = slice(None, None, count // 64)
-    neighbours, weights = (array.view(count, _DEGREE)[rows] for array in edges[1:])
-    expected = ((x[rows, None].double() - y[neighbours]).square().sum(-1) * weights).sum(1, keepdim=True)
-    others = {name: makers[name]() for name in peers if name in makers}
-    ours, target = partial(_over_edges, x, y, graph), 10 if device == "cpu" else 3
-    return Race(f"{count:,} rows", target, ours, others, rows, [expected], count * _DEGREE, Work(_DIMENSION + 1))
+    return Race(
+        "`(A * D).sum`, 16-D, 32 edges a row",
+        f"{count:,} rows",
+        partial(_over_edges, x, y, graph),
+        {peer: ways[peer] for peer in peers if peer in ways},
+        rows,
+        lambda: [_over_neighbours(y.double(), *(array[rows] for array in arrays))],
+        count * _DEGREE,
+        Work(_DIMENSION + 1),
+    )
 
 
 def _patterns(points: int, density: float, x: Tensor, y: Tensor) -> Iterator[tuple[Any, int]]:
     """Patterns that keep about this share of the pairs, each with its number of pairs."""
     blocks = _even_blocks(points, 64, x.device)
     keep = torch.rand(len(blocks), len(blocks), device=x.device) < density
-    sample = torch.cdist(x[:256], y).flatten().sort().values
+    spans = torch.cdist(x[:256], y).flatten().sort().values
     for pattern in (
         masks.blocks(blocks, blocks, keep),
         masks.band(round(points * (1 - (1 - density) ** 0.5))),
-        masks.radius(x, y, float(sample[int(density * len(sample))]) if density < 1 else float("inf")),
+        masks.radius(x, y, float(spans[int(density * len(spans))]) if density < 1 else float("inf")),
     ):
         yield pattern, int((distances(LazyTensor, x, y) >= 0).masked(pattern).sum(dim=1).sum())
 

@@ -1,161 +1,115 @@
-"""The benchmark rows. Each is written once for lazy tensors, ours and PyKeOps's alike, and once for dense torch."""
+"""The dense rows of the benchmark: their sizes, their data, and their formulas as a user of portalazy writes them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import spellings
 import torch
+from spellings import BANDWIDTH, EPSILON, LAYERS, TEMPERATURE, Data, Spellings
 from torch import Tensor
 
 import portalazy
 
-Data = dict[str, Tensor]
-Distance = Callable[[Tensor, Tensor], Tensor]
+Formula = Callable[[Any, Data], Tensor]  # Takes the LazyTensor class and the data.
 
 
 class Work(NamedTuple):
     """What one pair needs at least. Additions, comparisons and reads are left out."""
 
     products: int
-    exponentials: int = 0
+    exponentials: int = 0  # And logarithms.
+    roots: int = 0  # And quotients.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`dense` is given some of the rows: torch runs in chunks, and the check runs on a sample."""
-
     name: str
+    summary: str
     cpu_size: tuple[int, int]
     gpu_size: tuple[int, int]
-    cpu_target: float
-    gpu_target: float
     work: Work
     make: Callable[[int, int], Data]
-    lazy: Callable[[Any, Data], Tensor]
-    dense: Callable[[Data, Distance], Tensor]
-    row_inputs: tuple[str, ...] = ("x",)
+    lazy: Formula
+    peers: Spellings
+    row_inputs: tuple[str, ...] = ("x",)  # Those whose first axis is the result's.
     differentiated: tuple[str, ...] = ()
-    width: int = 1  # Values per pair in the dense version's largest temporary.
-    unable: tuple[str, ...] = ()  # Peers that cannot run it.
-    is_wide: bool = False  # Then the compiler, too, does best with a matrix product.
+    width: int = 1  # Values per pair in dense torch's largest temporary.
 
 
-def unrolled(x: Tensor, y: Tensor) -> Tensor:
-    """Coordinate by coordinate, which is what `torch.compile` vectorises best."""
-    total = (x[:, None, 0] - y[None, :, 0]) ** 2
-    for axis in range(1, x.shape[1]):
-        total = total + (x[:, None, axis] - y[None, :, axis]) ** 2
-    return total
+def points(width: int, outputs: int, rows: int, columns: int) -> Data:
+    """Rows `x`, columns `y`, and for each column some values `b`."""
+    return {"x": torch.randn(rows, width), "y": torch.randn(columns, width), "b": torch.randn(columns, outputs)}
 
 
-def expanded(x: Tensor, y: Tensor) -> Tensor:
-    """By a matrix product, which is eager torch's fastest, though it loses accuracy far from the origin."""
-    return torch.addmm((y * y).sum(1), x, y.T, alpha=-2).add_((x * x).sum(1, keepdim=True))
+_clouds = partial(points, 3, 1)
 
 
-def _clouds(rows: int, columns: int) -> Data:
-    return {"x": torch.randn(rows, 3), "y": torch.randn(columns, 3), "b": torch.randn(columns, 1)}
+def _pair(lazy: Any, data: Data) -> tuple[Any, Any]:
+    return lazy(data["x"][..., :, None, :]), lazy(data["y"][..., None, :, :])
 
 
 def _distances(lazy: Any, data: Data) -> Any:
-    return ((lazy(data["x"][:, None, :]) - lazy(data["y"][None, :, :])) ** 2).sum(-1)
+    x_i, y_j = _pair(lazy, data)
+    return ((x_i - y_j) ** 2).sum(-1)
 
 
-_BANDWIDTH, _EPSILON, _NEIGHBOURS = 0.5, 0.05, 10
+def product(kernel: Callable[[Any], Any]) -> Formula:
+    """`kernel` takes the squared distances."""
+    return lambda lazy, data: kernel(_distances(lazy, data)) @ data["b"]
 
 
-def _matern(squares: Any) -> Any:
-    """Of order 5/2 and length 1."""
-    r = (5 * squares).sqrt()
-    return (1 + r + (5 / 3) * squares) * (-r).exp()
+def _logsumexp(lazy: Any, data: Data) -> Tensor:
+    return (lazy(data["b"][None, :, :]) - _distances(lazy, data) / EPSILON).logsumexp(dim=1)
 
 
-# Functions of the squared distance, for lazy and dense tensors alike.
-KERNELS: dict[str, Callable[[Any], Any]] = {
-    "gauss": lambda squares: (-squares / _BANDWIDTH).exp(),
-    "coulomb": lambda squares: squares.rsqrt(),
-    "cauchy": lambda squares: 1 / (1 + squares),
-    "laplace": lambda squares: (-squares.sqrt() / _BANDWIDTH).exp(),
-    "matern": _matern,
-    "spline": lambda squares: squares * squares.log(),
-}
+_NEIGHBOURS = 10
 
 
-def _product(name: str) -> tuple[Any, ...]:
-    """The data, the lazy form and the dense form of a kernel's product with a vector."""
-
-    def lazy_product(lazy: Any, data: Data) -> Tensor:
-        return KERNELS[name](_distances(lazy, data)) @ data["b"]
-
-    def dense_product(data: Data, distance: Distance) -> Tensor:
-        if distance is unrolled:  # The compiler fuses a product and a sum, but not a matrix product.
-            return (KERNELS[name](distance(data["x"], data["y"])) * data["b"].T).sum(1, keepdim=True)
-        return KERNELS[name](distance(data["x"], data["y"]).clamp_min(1e-6)) @ data["b"]
-
-    return _clouds, lazy_product, dense_product
-
-
-def _lazy_logsumexp(lazy: Any, data: Data) -> Tensor:
-    return (lazy(data["b"][None, :, :]) - _distances(lazy, data) / _EPSILON).logsumexp(dim=1)
-
-
-def _dense_logsumexp(data: Data, distance: Distance) -> Tensor:
-    return (data["b"].T - distance(data["x"], data["y"]) * (1 / _EPSILON)).logsumexp(1, keepdim=True)
-
-
-def _lazy_neighbours(lazy: Any, data: Data) -> Tensor:
+def _neighbours(lazy: Any, data: Data) -> Tensor:
     return _distances(lazy, data).argKmin(_NEIGHBOURS, dim=1)
 
 
-def _dense_neighbours(data: Data, distance: Distance) -> Tensor:
-    return distance(data["x"], data["y"]).topk(_NEIGHBOURS, 1, largest=False).indices
+def _scores(lazy: Any, data: Data) -> Any:
+    x_i, y_j = _pair(lazy, data)
+    return (x_i | y_j) / data["x"].shape[-1] ** 0.5
 
 
-def _embeddings(rows: int, columns: int) -> Data:
-    return {"x": torch.randn(rows, 128), "y": torch.randn(columns, 128)}
+def attention(lazy: Any, data: Data) -> Tensor:
+    return _scores(lazy, data).sumsoftmaxweight(lazy(data["b"][None, :, :]), dim=1)
 
 
-_HEAD = 64
+def _infonce(lazy: Any, data: Data) -> Tensor:
+    return _scores(lazy, data).logsumexp(dim=1)
 
 
-def _tokens(rows: int, columns: int) -> Data:
-    return {"x": torch.randn(rows, _HEAD), "y": torch.randn(columns, _HEAD), "b": torch.randn(columns, _HEAD)}
+def _cosine(lazy: Any, data: Data) -> Tensor:
+    return (torch.nn.functional.cosine_similarity(*_pair(lazy, data), dim=-1) / TEMPERATURE).logsumexp(dim=1)
 
 
-def _lazy_attention(lazy: Any, data: Data) -> Tensor:
-    scores = (lazy(data["x"][:, None, :]) | lazy(data["y"][None, :, :])) / _HEAD**0.5
-    return scores.sumsoftmaxweight(lazy(data["b"][None, :, :]), dim=1)
+def _matrix(lazy: Any, data: Data) -> Tensor:
+    return _distances(lazy, data).dense()
 
 
-def _dense_attention(data: Data, distance: Distance) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(*(data[name][None, None] for name in "xyb"))[0, 0]
+_WEIGHTS = tuple(f"{kind}{layer}" for layer in range(len(LAYERS)) for kind in "wc")
 
 
-_LAYERS = ((3, 32), (32, 32), (32, 1))
-_WEIGHTS = tuple(f"{kind}{layer}" for layer in range(len(_LAYERS)) for kind in "wc")
-
-
-def _network(rows: int, columns: int) -> Data:
+def _layers(rows: int, columns: int) -> Data:
     data = _clouds(rows, columns)
-    for layer, (inputs, outputs) in enumerate(_LAYERS):
+    for layer, (inputs, outputs) in enumerate(LAYERS):
         linear = torch.nn.Linear(inputs, outputs)
         data |= {f"w{layer}": linear.weight, f"c{layer}": linear.bias}
     return data
 
 
-def _lazy_network(lazy: Any, data: Data) -> Tensor:
-    """With flat weights, the one spelling that PyKeOps has. Our `nn.Linear` builds the same formula."""
-    h = (lazy(data["x"][:, None, :]) - lazy(data["y"][None, :, :])).abs()
-    for layer in range(len(_LAYERS)):
+def _network(lazy: Any, data: Data) -> Tensor:
+    """With flat weights. An `nn.Linear` builds the same formula."""
+    x_i, y_j = _pair(lazy, data)
+    h = (x_i - y_j).abs()
+    for layer in range(len(LAYERS)):
         h = lazy(data[f"w{layer}"].view(-1)).matvecmult(h.relu() if layer else h) + lazy(data[f"c{layer}"])
     return h.sum(dim=1)
-
-
-def _dense_network(data: Data, distance: Distance) -> Tensor:
-    h = (data["x"][:, None] - data["y"]).abs()
-    for layer in range(len(_LAYERS)):
-        h = torch.nn.functional.linear(h.relu_() if layer else h, data[f"w{layer}"], data[f"c{layer}"])
-    return h.sum(1)
 
 
 def _table(rows: int, columns: int) -> Data:
@@ -164,57 +118,151 @@ def _table(rows: int, columns: int) -> Data:
     return _clouds(rows, columns) | indices | {"A": torch.randn(side, side)}
 
 
-def _lazy_lookup(lazy: Any, data: Data) -> Tensor:
+def _lookup(lazy: Any, data: Data) -> Tensor:
     entries = portalazy.lookup(data["A"], lazy(data["I"][:, None, None]), lazy(data["J"][None, :, None]))
     return (_distances(lazy, data) * entries).sum(dim=1)
 
 
-def _dense_lookup(data: Data, distance: Distance) -> Tensor:
-    table, rows, columns = data["A"], data["I"], data["J"]
-    if distance is unrolled:
-        return (distance(data["x"], data["y"]) * table[rows[:, None], columns]).sum(1, keepdim=True)
-    # Eager torch gathers whole rows, and then within them, far faster than it takes both indices at once.
-    entries = table.index_select(0, rows).gather(1, columns.expand(len(rows), -1))
-    return (distance(data["x"], data["y"]) * entries).sum(1, keepdim=True)
+def _square(side: int) -> tuple[int, int]:
+    return side, side
 
 
-def _square(points: int) -> tuple[int, int]:
-    return points, points
+_LARGE = _square(100_000)
+
+
+def _kernel_row(name: str, summary: str, work: Work, kernel: Callable[[Any], Any], peers: Spellings) -> Workload:
+    return Workload(name, summary, _square(10_000), _LARGE, work, _clouds, product(kernel), peers)
+
+
+def _gaussian(squares: Any) -> Any:
+    return (-squares / BANDWIDTH).exp()
 
 
 GAUSS_WORK = Work(5, 1)  # The distance, the scale and the weight.
-_LARGE = _square(100_000)
-_GAUSS = _product("gauss")
-_NETWORK = (_network, _lazy_network, _dense_network)
-_LOOKUP = (_table, _lazy_lookup, _dense_lookup)
-_WIDE_NEIGHBOURS = (_embeddings, _lazy_neighbours, _dense_neighbours)
-_ATTENTION = (_tokens, _lazy_attention, _dense_attention)
+_GAUSS = (_clouds, product(_gaussian))
+_NETWORK = (_layers, _network, spellings.NETWORK)
+_SKINNY = (100, 1_000_000)
+
 # A gradient computes the formula again, and then goes back through it.
 WORKLOADS = [
-    Workload("gauss", _square(10_000), _LARGE, 3, 1.5, GAUSS_WORK, *_GAUSS),
-    Workload("gauss_grad", _square(7_000), _LARGE, 20, 1.8, Work(5 + 12, 2), *_GAUSS, differentiated=("x", "y", "b")),
-    Workload("coulomb", _square(10_000), _LARGE, 2.5, 1, Work(4), *_product("coulomb")),
-    Workload("cauchy", _square(10_000), _LARGE, 2, 1.1, Work(4), *_product("cauchy")),
-    Workload("laplace", _square(10_000), _LARGE, 2.5, 1, Work(5, 1), *_product("laplace")),
-    Workload("matern", _square(10_000), _LARGE, 2.5, 1, Work(7, 1), *_product("matern")),
-    Workload("spline", _square(10_000), _LARGE, 3, 1.1, Work(5, 1), *_product("spline")),
-    Workload("logsumexp", _square(10_000), _LARGE, 4, 2, Work(4, 1), _clouds, _lazy_logsumexp, _dense_logsumexp),
-    Workload("knn3", _square(15_000), _LARGE, 6, 1.5, Work(3), _clouds, _lazy_neighbours, _dense_neighbours),
-    Workload("mlp", _square(1_000), _square(10_000), 2, 3, Work(1152), *_NETWORK, width=32),
+    _kernel_row("gauss", "`exp(-D / s) @ b`, 3-D", GAUSS_WORK, _gaussian, spellings.gauss()),
+    Workload(
+        "gauss_grad",
+        "the same, and gradients to x, y, b",
+        _square(7_000),
+        _LARGE,
+        Work(5 + 12, 2),
+        *_GAUSS,
+        spellings.gauss(fuses=False),
+        differentiated=("x", "y", "b"),
+    ),
+    _kernel_row("coulomb", "`rsqrt(D) @ b`", Work(4, 0, 1), lambda d: d.rsqrt(), spellings.COULOMB),
+    _kernel_row("cauchy", "`1 / (1 + D) @ b`", Work(4, 0, 1), lambda d: 1 / (1 + d), spellings.CAUCHY),
+    _kernel_row(
+        "laplace",
+        "`exp(-sqrt(D) / s) @ b`",
+        Work(5, 1, 1),
+        lambda d: (-d.sqrt() / BANDWIDTH).exp(),
+        spellings.LAPLACE,
+    ),
+    _kernel_row("matern", "Matérn 5/2 `@ b`", Work(7, 1, 1), spellings.matern, spellings.MATERN),
+    _kernel_row("spline", "`(D * log(D)) @ b`", Work(5, 1), lambda d: d * d.log(), spellings.SPLINE),
+    Workload(
+        "logsumexp",
+        "of `g_j - D / eps`",
+        _square(10_000),
+        _LARGE,
+        Work(4, 1),
+        _clouds,
+        _logsumexp,
+        spellings.LOGSUMEXP,
+    ),
+    Workload(
+        "knn3",
+        "10 nearest, 3-D",
+        _square(15_000),
+        _LARGE,
+        Work(3),
+        _clouds,
+        _neighbours,
+        spellings.nearest(_NEIGHBOURS, 3),
+    ),
+    Workload(
+        "mlp", "a 3-32-32-1 ReLU network, summed", _square(1_000), _square(10_000), Work(1152), *_NETWORK, width=32
+    ),
     Workload(
         "mlp_grad",
+        "the same, and weight gradients",
         _square(1_000),
         _square(10_000),
-        2,
-        2,
         Work(1152 + 1120 + 2176),
         *_NETWORK,
         differentiated=_WEIGHTS,
         width=32,
     ),
-    Workload("lookup", _square(10_000), _LARGE, 8, 3, Work(4), *_LOOKUP, row_inputs=("x", "I"), unable=("pykeops",)),
-    Workload("knn128", (2_000, 20_000), (10_000, 100_000), 2, 1.5, Work(128), *_WIDE_NEIGHBOURS, is_wide=True),
-    Workload("attention64", _square(4096), _square(32_768), 1, 1, Work(129, 1), *_ATTENTION, is_wide=True),
-    Workload("skinny", (100, 1_000_000), (100, 1_000_000), 3, 3, GAUSS_WORK, *_GAUSS),
-    Workload("tiny", _square(100), _square(100), 5, 2, GAUSS_WORK, *_GAUSS),
+    Workload(
+        "lookup",
+        "`(D * A[I_i, J_j]).sum`",
+        _square(10_000),
+        _LARGE,
+        Work(4),
+        _table,
+        _lookup,
+        spellings.LOOKUP,
+        row_inputs=("x", "I"),
+    ),
+    Workload(
+        "knn128",
+        "10 nearest, 128-D",
+        (2_000, 20_000),
+        (10_000, 100_000),
+        Work(128),
+        partial(points, 128, 0),
+        _neighbours,
+        spellings.nearest(_NEIGHBOURS, 128),
+    ),
+    Workload(
+        "attention64",
+        "64-D keys and values",
+        _square(4096),
+        _square(32_768),
+        Work(129, 1),
+        partial(points, 64, 64),
+        attention,
+        spellings.ATTENTION,
+    ),
+    Workload(
+        "cosine_grad",
+        "`logsumexp` of `F.cosine_similarity`, 784-D, with gradients",
+        (1_000, 4_000),
+        (4_000, 16_000),
+        Work(3 * 784, 1),
+        partial(points, 784, 0),
+        _cosine,
+        spellings.COSINE,
+        differentiated=("x", "y"),
+    ),
+    Workload(
+        "infonce_grad",
+        "`logsumexp` of dot products, 512-D, with gradients",
+        _square(4096),
+        _square(16_384),
+        Work(3 * 512, 1),
+        partial(points, 512, 0),
+        _infonce,
+        spellings.INFONCE,
+        differentiated=("x", "y"),
+    ),
+    Workload(
+        "dense64",
+        "`D.dense()`, 64-D",
+        _square(4096),
+        _square(8192),
+        Work(64),
+        partial(points, 64, 0),
+        _matrix,
+        spellings.DISTANCES,
+    ),
+    Workload("skinny", "gauss with few rows", _SKINNY, _SKINNY, GAUSS_WORK, *_GAUSS, spellings.gauss()),
+    Workload("tiny", "gauss, all overhead", _square(100), _square(100), GAUSS_WORK, *_GAUSS, spellings.TINY),
 ]
