@@ -1,0 +1,141 @@
+"""The steps of each stage, from what the earlier ones have found."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tools.gpu_report.pool import ROOT
+from tools.gpu_report.steps import Status, Step
+
+Device = dict[str, Any]  # As `jobs.survey.devices` describes it.
+
+# Seconds. They tell a hang from slow work, and each allows for a worker's first import of torch.
+_SHORT, _LONG = 90, 180
+
+_CALLS = (
+    *("sum", "gradient", "logsumexp", "neighbours", "attention", "network"),
+    *("lookup", "mask", "graph", "solve", "float64", "host_arrays"),
+)
+_REPEATS_CONFORMANCE = "test_register_tiles_and_tensor_cores"
+_TILED_ROWS = ("attention64", "knn128", "infonce_grad", "sinkhorn64", "cosine_grad", "dense64")
+_PLANNED_ROWS = (
+    *("gauss", "gauss_grad", "logsumexp", "knn3", "laplace"),
+    *("skinny", "lookup", "mlp", "batched_ranges", "graph_mask"),
+)
+_PLANS = [
+    {choice: value}
+    for choice, values in {"unroll": (1, 2, 4, 8), "group_size": (64, 128, 256), "tile": (32, 128)}.items()
+    for value in values
+] + [{"stage": False}]
+
+
+def _step(stage: str, name: str, job: str, *arguments: Any, limit: float = _SHORT, **options: Any) -> Step:
+    return Step(stage, name, f"tools.gpu_report.jobs.{job}", list(arguments), limit, **options)
+
+
+def software() -> Step:
+    return _step("devices", "software", "survey:software")
+
+
+def driver(name: str) -> Step:
+    """Each has a step to itself, so that one which hangs hides no other."""
+    return _step("devices", name, "survey:devices", name)
+
+
+def calls(devices: Sequence[Device]) -> Iterator[Step]:
+    for name in (device["name"] for device in devices):
+        for call in _CALLS:
+            yield _step("calls", f"{name}: {call}", "calls:check", name, call, device=name)
+
+
+def conformance(device: Device) -> Iterator[Step]:
+    name = device["name"]
+    for number, case in enumerate(device["cases"]):
+        yield _step("conformance", f"{name}: {case}", "checks:case", name, number, limit=_LONG, device=name)
+
+
+def hardware(devices: Sequence[Device], packages: dict[str, str]) -> Iterator[Step]:
+    path = ROOT / "tests" / "test_cuda_hardware.py"
+    on_gpu = any(device["name"].startswith("cuda") and device["tensors"] != "cpu" for device in devices)
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test_") and node.name != _REPEATS_CONFORMANCE:
+            step = _step("hardware", node.name, "checks:test", f"{path}::{node.name}", limit=_LONG)
+            if not on_gpu:
+                step.skip("it needs a cuda device, and torch built for CUDA")
+            elif "pytest" not in packages:
+                step.skip("pytest is not installed")
+            yield step
+
+
+def _tensors(devices: Sequence[Device]) -> str:
+    """All contenders get the same tensors. OpenCL copies those of a GPU through the host, as it would for a user."""
+    return next((device["tensors"] for device in devices if device["tensors"] != "cpu"), "cpu")
+
+
+def contest(rows: Sequence[str] | None, peers: Sequence[str] | None, devices: Sequence[Device]) -> Step:
+    return _step("devices", "rows and peers", "timings:contest", rows, peers, _tensors(devices))
+
+
+class Races:
+    """The benchmark's rows. Many workers compile their kernels into the caches, and then one times them."""
+
+    def __init__(self, devices: Sequence[Device], rows: Sequence[str], points: int | None, jobs: int) -> None:
+        self._devices, self._rows, self._jobs = devices, rows, jobs
+        self._inputs = {"tensors": _tensors(devices), "points": points}
+        self._compiles: dict[tuple[str, str], Step] = {}
+
+    def _compile(self, row: str, who: str, job: str, argument: Any, **options: Any) -> Step:
+        arguments = row, self._inputs, argument, self._jobs
+        step = _step("compiles", f"{row}: {who}", f"timings:{job}", *arguments, limit=_LONG, **options)
+        self._compiles[row, who] = step
+        return step
+
+    def compiles(self, peers: Sequence[str]) -> Iterator[Step]:
+        first = None  # PyKeOps builds a library of its own when it is first imported, and takes no lock.
+        for row in self._rows:
+            for name in (device["name"] for device in self._devices):
+                yield self._compile(row, name, "compile_ours", [name, {}], device=name)
+            for peer in peers:
+                after = first if peer == "pykeops" else None
+                step = self._compile(row, peer, "compile_peer", peer, is_peers=True, after=after)
+                first = first or (step if peer == "pykeops" else None)
+                yield step
+
+    def _may_run(self, row: str, who: str) -> bool:
+        step = self._compiles[row, who]
+        return step.status in (Status.PASSED, Status.NOT_RUN)
+
+    def timings(self, peers: Sequence[str]) -> Iterator[Step]:
+        """A contender whose compile went wrong is left out, so that it cannot take the row down with it."""
+        first = self._devices[0]["name"]
+        yield _step("benchmarks", "limit", "timings:limit", first, self._inputs, device=first)
+        for row in self._rows:
+            ours = {each["name"]: [each["name"], {}] for each in self._devices if self._may_run(row, each["name"])}
+            others = [peer for peer in peers if self._may_run(row, peer)]
+            step = _step("benchmarks", row, "timings:race", row, self._inputs, ours, others)
+            yield step if ours else step.skip("it ran on none of our devices")
+
+    def _rivals(self) -> Iterator[tuple[str, str, dict[str, dict[str, Any]]]]:
+        """A row, a device, and other plans by label. Tiles come first, since they may gain the most."""
+        tiles = [
+            (row, device, [{"tiles": mode} for mode in device["tiles"]])
+            for device in self._devices
+            for row in _TILED_ROWS
+        ]
+        for row, device, plans in [*tiles, *((row, self._devices[0], _PLANS) for row in _PLANNED_ROWS)]:
+            if row in self._rows and plans:
+                yield row, device["name"], {"{}={}".format(*next(iter(plan.items()))): plan for plan in plans}
+
+    def plan_compiles(self) -> Iterator[Step]:
+        for row, name, plans in self._rivals():
+            for label, plan in plans.items():
+                yield self._compile(row, f"{name}, {label}", "compile_ours", [name, plan], device=name)
+
+    def plan_timings(self) -> Iterator[Step]:
+        """Only of the plans that are compiled by now: one worker alone would take too long over the others."""
+        for row, name, plans in self._rivals():
+            statuses = {label: self._compiles[row, f"{name}, {label}"].status for label in plans}
+            ready = {label: [name, plan] for label, plan in plans.items() if statuses[label] == Status.PASSED}
+            ours = {"default": [name, {}]} | ready
+            step = _step("plans", f"{row} on {name}", "timings:race", row, self._inputs, ours, [], device=name)
+            yield step if ready else step.skip("none of its other plans was compiled")
