@@ -245,6 +245,18 @@ def test_vi_and_vj_decide_where_every_rank_has_one_point(group):
             ambiguous.sum(dim=1, group=group)
 
 
+@on_ranks
+def test_the_gradient_of_a_one_point_array_is_never_a_guess(group):
+    x, y, own_x, own_y = clouds((2, 3, 1), (1, 1, 1))
+    D, weight = ((Vi(own_x) - Vj(own_y)) ** 2).sum(-1), torch.ones(1, 1, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(ValueError, match=r"needs a gradient.*with Vi and Vj"):
+        (D * LazyTensor(weight[None])).sum(dim=1, group=group)
+    with torch.no_grad():
+        assert_close((D * LazyTensor(weight[None])).sum(dim=1, group=group), shard(distances(x, y).sum(1), (2, 3, 1)))
+    for role, expected in (Vj, shard(distances(x, y).sum(0), (1, 1, 1))), (Pm, distances(own_x, y).sum((0, 1))[None]):
+        assert_close(torch.autograd.grad((D * role(weight)).sum(dim=1, group=group).sum(), weight)[0], expected)
+
+
 class Scorer(torch.nn.Module):
     """Its layers of y alone are wide enough to be computed once for each column, ahead of the pairs."""
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.sparse.linalg import aslinearoperator, cg, eigsh
 from torch.testing import assert_close
 
 import portalazy.numpy
@@ -104,6 +105,19 @@ def test_a_routine_takes_ranges_by_assignment():
     routine = (Vi(x) | Vj(y)).sum(1, call=False)
     routine.ranges = masks.causal()
     assert_close(routine(), (x @ y.T).tril().sum(1, keepdim=True))
+
+
+def test_scipy_takes_torch_kernels_and_their_products():
+    x, y, b = rand(9, 2).requires_grad_(), rand(5, 2), rand(9).numpy()[::-1]
+    lazy, dense = Vi(x) | Vj(y), (x @ y.T).detach().numpy()
+    np.testing.assert_allclose(aslinearoperator(lazy).T @ b, dense.T @ b)
+    gram = dense @ dense.T
+    np.testing.assert_allclose(eigsh(lazy @ lazy.T, k=2)[0], np.linalg.eigvalsh(gram)[-2:])
+    ridge = aslinearoperator(lazy @ lazy.T) + aslinearoperator(np.eye(9))
+    np.testing.assert_allclose(cg(ridge, b, rtol=1e-12)[0], np.linalg.solve(gram + np.eye(9), b))
+    for matrix in lazy.T, lazy @ lazy.T:  # Elsewhere a NumPy array would lose the gradient in silence.
+        with pytest.raises(TypeError, match="needs a torch array"):
+            matrix @ b
 
 
 @pytest.fixture

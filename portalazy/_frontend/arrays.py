@@ -1,6 +1,7 @@
 """Every array is checked here, before any kernel can see it. One of rows, columns or a parameter becomes a formula."""
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -61,6 +62,12 @@ def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
     return array, storage, memory
 
 
+def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any], vector: Any) -> Any:
+    """A torch kernel's `product` with a NumPy vector, as one too. That is how SciPy's solvers call an operator."""
+    memory = frame.memory or library.default_memory()
+    return memory.on_host(product(memory.adopt(np.array(vector, order="C")))).copy()  # Solvers write in it.
+
+
 def of_array(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
     array, storage, memory = library.admit(data)
     if storage in complex_values.STORAGE:
@@ -72,6 +79,8 @@ def of_array(library: Library, data: Any, axis: int | None = None, placement: st
         handle, frame, spare = _role(array.shape, storage, memory, axis, placement)
     # A view of our own: it shares the user's memory and edit checks, but nothing can change its shape under us.
     view = array.squeeze(spare) if spare < 0 else array[(None,) * spare or ...]
+    if spare == -2 and frame.rows is None and watching.is_tensor(view):
+        view._may_be_a_shard = True  # Its shape (..., 1, 1, D) is also that of one point, which matters with `group=`.
     return new_tuple(Formula, (handle, (library.anchored(view, data),), frame))
 
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from portalazy._frontend import formula, pointwise, reductions, sharding, slicing, solver, systems, variables
-from portalazy._frontend.arrays import of_weights
+from portalazy._frontend.arrays import of_weights, through_numpy
 from portalazy._frontend.description import described
 from portalazy._frontend.elementwise import builder
 from portalazy._frontend.options import check_for_vector_axis, checked, written
@@ -120,7 +122,12 @@ class GenericLazyTensor(Reducing):
         return result.squeeze(-1) if out is None else written(result.squeeze(-1), out)
 
     def matvec(self, v: Any, **options: Any) -> Any:
-        """`K @ v`. With `shape`, `dtype` and `rmatvec`, it makes K a linear operator for SciPy."""
+        """`K @ v`. With `shape`, `dtype` and `rmatvec`, it makes K a linear operator for SciPy.
+
+        For that, a torch kernel also takes a NumPy array here, and then gives one.
+        """
+        if isinstance(v, np.ndarray) and self._library.array_type is not np.ndarray:
+            return through_numpy(self._library, self._formula.frame, partial(self.matvec, **options), v)
         with sharding.together(options):
             return self.__matmul__(v, **options)
 

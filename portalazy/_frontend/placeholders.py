@@ -9,7 +9,7 @@ import numpy as np
 
 from portalazy._compiler import complex_forms, graph
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM
-from portalazy._frontend import callfun, sharding
+from portalazy._frontend import callfun, reading, sharding
 from portalazy._frontend.formula import NO_FRAME, Formula, Frame, apply
 from portalazy._frontend.library import Library
 from portalazy._frontend.scalars import plain_number
@@ -131,7 +131,8 @@ class Routine:
             if isinstance(value, Number):
                 arrays.append(memory.adopt(np.array([value.value], "float64" if leaf.dtype.size == 8 else "float32")))
             else:
-                arrays.append(value[..., 0, :] if leaf.axes == UNIFORM else value)
+                array = reading.current_value(value)
+                arrays.append(array[..., 0, :] if leaf.axes == UNIFORM else array)
         return (*arrays, *(other for other in self.run.args[1:2] if isinstance(other, self.library.array_type)))
 
     def callfun(self, *arguments: Any, **options: Any) -> Any:

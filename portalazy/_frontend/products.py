@@ -7,7 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from portalazy._frontend import formula, sharding, systems
+from portalazy._frontend.arrays import through_numpy
 from portalazy._frontend.formula import Frame
 from portalazy._frontend.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
@@ -71,15 +74,18 @@ class LazyProduct:
         """(N,) gives (..., M), (..., N, E) gives (..., M, E), and a lazy matrix gives a longer product."""
         if isinstance(v, Symbolic | LazyProduct):
             return LazyProduct(self, v)  # type: ignore[arg-type]
+        self._factors[-1]._length_to_contract(v, "K @ b")
         return self.matvec(v)
 
     def matvec(self, v: Any, *, group: Any = None) -> Any:
         """`K @ v`. With `group`, the points between two factors are sharded too."""
         if group is None and isinstance(v, Symbolic | LazyProduct):
             return self @ v
-        options = {} if group is None else {"group": group}
+        options, last = {} if group is None else {"group": group}, self._factors[-1]
+        if isinstance(v, np.ndarray) and last._library.array_type is not np.ndarray:
+            return through_numpy(last._library, last._formula.frame, functools.partial(self.matvec, **options), v)
         with sharding.together(options):
-            self._factors[-1]._length_to_contract(v, "K @ b")
+            last._length_to_contract(v, "K @ b")
         result = v[:, None] if v.ndim == 1 else v  # As a column, since a batch of vectors would read as a matrix.
         for factor in reversed(self._factors):
             result = factor.matvec(result, **options)

@@ -107,5 +107,12 @@ def _check_nothing_is_ambiguous(
     if arrays and set(columns) <= {None, 1}:
         assert own.frame.memory is not None
         found = _digest(b"".join(own.frame.memory.on_host(array).tobytes() for array in arrays))
-        if len(set(ranks.meet("a comparison of parameters", found))) > 1:
+        is_guess = any(array is guess for array in arrays for guess in own.guessed)
+        digests, guesses = zip(*ranks.meet("a comparison of parameters", (found, is_guess)), strict=True)
+        if len(set(digests)) > 1:
             raise ValueError(f"An array that looks like a parameter differs between the ranks. {advice}")
+        if any(guesses):
+            raise ValueError(
+                "An array of shape (..., 1, 1, D) needs a gradient, which depends on whether it is a parameter or a "
+                f"shard of one point. {advice} For a parameter, write Pm(p.squeeze(-2))."
+            )

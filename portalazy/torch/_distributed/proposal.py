@@ -33,11 +33,18 @@ class Proposal(NamedTuple):
     pattern_arrays: list[Any]  # Rows and columns in turn.
     counts_points: bool  # Whether a pattern depends on the points' indices.
     is_tracked: bool
+    guessed: list[Any]  # The values whose gradient is a parameter's only because they have one point.
     terms: dict[str, str]  # What must be the same on every rank beside the graph, by what an error calls it.
 
 
 def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None) -> Proposal:
-    operands = reading.current(operands)
+    originals, operands = operands, reading.current(operands)
+    guessed = [
+        value
+        for original, operand in zip(originals, operands, strict=True)
+        for given, value in zip(original.values, operand.values, strict=True)
+        if getattr(given, "_may_be_a_shard", False) and library.is_tracked([value])
+    ]
     is_flipped = not reductions.is_over_j(name, operands, axis)
     frame = formula.share_slots(operands)[2]
     memory = frame.memory or library.default_memory()
@@ -66,7 +73,9 @@ def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int
         roots, frame = graph.transposed(roots), frame._replace(rows=frame.columns, columns=frame.rows)
     frame, is_tracked = frame._replace(memory=memory, mask=()), library.is_tracked(values)
     counts_points = outliner.counts_points
-    return Proposal(operands[0], roots, values, frame, device, outlines, arrays, counts_points, is_tracked, terms)
+    return Proposal(
+        operands[0], roots, values, frame, device, outlines, arrays, counts_points, is_tracked, guessed, terms
+    )
 
 
 def _check_supported(roots: Sequence[Node], values: Sequence[Any]) -> None:

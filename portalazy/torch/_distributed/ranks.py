@@ -21,7 +21,10 @@ _HOST = torch.device("cpu")
 _USUAL_BYTES = 256  # A longer message takes a second round.
 _LENGTH_BYTES = 8
 _UNANSWERED_TAG = 0x706C0000  # Far from the tags that programs choose. Those after it number a transfer's tensors.
-_RELAYED = (IndexError, TypeError, ValueError, NotImplementedError, MemoryError, torch.cuda.OutOfMemoryError)
+_RELAYED = (
+    *(IndexError, ZeroDivisionError, TypeError, ValueError, NotImplementedError),
+    *(MemoryError, torch.cuda.OutOfMemoryError),
+)
 _MEETINGS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _OPEN_CARRIERS: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
