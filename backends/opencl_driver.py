@@ -126,6 +126,8 @@ class OpenClBackend(Backend):
             self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
         if _has_wide_registers(device):  # Left to itself the compiler takes 32, however much it must spill.
             self.options += " -DSUB_GROUP_SIZE=16"
+        if is_gpu(device) and "Intel" in device.vendor:  # Its `native_` functions are as accurate as kernels need.
+            self.options += " -DINTEL_GPU"
         self._device = device
         self._connection = _Connection(device, survey)
 

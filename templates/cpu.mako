@@ -55,8 +55,8 @@ static __attribute__((noinline)) void ${entry.name}(
 <%def name="epilogue(entries)">\
 typedef union { GLOBAL void* P; i64 q; float f; double d; } argument;
 
-/* x86 takes a hundred cycles over each subnormal result, and narrow kernels produce many: flush them to zero. */
-#if defined(__x86_64__)
+/* x86 takes a hundred cycles over each subnormal result, unless it flushes them to zero. */
+#if defined(__x86_64__) && defined(FLUSHES_SUBNORMALS)
 #define FLUSH_SUBNORMALS() const uint mode = __builtin_ia32_stmxcsr(); __builtin_ia32_ldmxcsr(mode | 0x8000)
 #define RESTORE_MODE() __builtin_ia32_ldmxcsr(mode)
 #else

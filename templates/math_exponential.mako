@@ -1,54 +1,50 @@
 ## exp2 and the functions built on an exponential, for CPUs.
 
-## One AVX-512 instruction applied to T, which may fill part of a register or two of them. Every lane count takes
-## this path, so that a value does not depend on the plan. `operands` has a {0} for the register's index.
-## The builtins end with a pass-through value, a mask of all lanes and, at 512 bits, 4 for the current rounding mode.
-<%def name="avx512(result, instruction, operands)">\
-<%
-    register_bytes = min(max(lanes * size, 16), 64)
-    builtin = f"__builtin_ia32_{instruction}p{'d' if wide else 's'}{8 * register_bytes}_mask"
-    rounding = ", 4" if register_bytes == 64 else ""
-%>\
-% for index in range(max(lanes * size // 64, 1)):
-    ${result}.part[${index}] = ${builtin}(${operands.format(index)}, t.part[${index}], -1${rounding});
-% endfor
-</%def>
-
-<%def name="exp2_nonpositive()">
-/* 2^x. It also holds above zero, up to ${bias + 1} inclusive. */
-INLINE ${T} exp2_nonpositive_${T}(${T} x)
-{
+## 2^x times `scale`, up to the first x that overflows. Where 2^x is subnormal it gives 0, since x86 takes a hundred cycles
+## over each operation on such a number, and a narrow kernel would make many. Flush-to-zero mode spares the test.
+<%def name="exponential(scale)">\
 #if defined(__AVX512DQ__) && defined(__AVX512VL__)
-% if dialect != "cpu":
-    x = x < ${1 - bias} ? -INFINITY : x;  /* Drivers do not flush subnormal results, which are slow. */
-% endif
-    typedef ${S} part __attribute__((ext_vector_type(${min(max(lanes * size, 16), 64) // size})));
-    union { part part[${max(lanes * size // 64, 1)}]; ${T} all; } t = {{(part)0}}, f = t, p = t;
+    ${avx512.registers("t", "f", "p")}
     t.all = x;
     /* f = t - floor(t), then p 2^floor(t). Both instructions take infinities, so nothing is clamped. */
 ## 9 is: to a whole number, downwards, raising no exception.
-${avx512("f", "reduce", "t.part[{0}], 9")}\
-    p.all = fma_${T}(exp2_unit_series_${T}(f.all), f.all, 1);
-${avx512("p", "scalef", "p.part[{0}], t.part[{0}]")}\
+    ${avx512.apply("f", "reduce", "t", 9)}
+    p.all = fma_${T}(exp2_series_${T}(f.all, ${real(scale)}), f.all, ${real(scale)});
+#ifndef FLUSHES_SUBNORMALS
+    p.all = x < ${1 - bias} ? ${real(0)} : p.all;
+#endif
+    ${avx512.apply("p", "scalef", "p", "t")}
     return p.all;
 #else
-    /* 2^(f + 1) 2^(n - 1) with n = rint(x): that overflows only when it should, and is never subnormal. */
-    x = x < ${1 - bias} ? ${real(1 - bias)} : x;
-    const ${T} rounder = ${real(rounder + bias - 1)}, n = x + rounder, f = x - (n - rounder);
-    return fma_${T}(exp2_centred_series_${T}(f), f, 2) * as_${T}(${as_I}(n) << ${fraction_bits});
+    /* The bits of 2^n are those of 0 at the lower end, and of infinity at the upper. */
+    x = x < ${-bias} ? ${real(-bias)} : x;
+    const ${T} n = floor_${T}(x), f = x - n;
+    const ${T} power = as_${T}(${as_I}(n + ${real(rounder + bias)}) << ${fraction_bits});
+    return fma_${T}(exp2_series_${T}(f, ${real(scale)}), f, ${real(scale)}) * power;
 #endif
+</%def>
+
+<%def name="without_clamp(name, scale)">
+INLINE ${T} ${name}_nonpositive_${T}(${T} x)
+{
+${exponential(scale)}\
 }
 </%def>
 
-<%def name="exp2()">
-INLINE ${T} exp2_${T}(${T} x)
+<%def name="with_clamp(name)">
+INLINE ${T} ${name}_${T}(${T} x)
 {
 #if !(defined(__AVX512DQ__) && defined(__AVX512VL__))
     x = x > ${bias + 1} ? ${real(bias + 1)} : x;
 #endif
-    return exp2_nonpositive_${T}(x);
+    return ${name}_nonpositive_${T}(x);
 }
 </%def>
+
+<%def name="exp2_nonpositive()">${without_clamp("exp2", 1)}</%def>
+<%def name="exp2()">${with_clamp("exp2")}</%def>
+<%def name="scaled_exp2_nonpositive()">${without_clamp("scaled_exp2", scale)}</%def>
+<%def name="scaled_exp2()">${with_clamp("scaled_exp2")}</%def>
 
 <%def name="expm1()">
 INLINE ${T} expm1_${T}(${T} x)

@@ -58,9 +58,10 @@ static ${T} pow_${T}(${T} x, ${T} y)
     const ${T} t = (size > 0) & (size < INFINITY) ? exact + inexact : y * (size == 0 ? -INFINITY : size);
     const ${T} lost = fabs_${T}(t) < 2000 ? (exact - t) + inexact : ${real(0)};
 
-    /* A t that was rounded up to ${bias + 1} must not overflow. */
-    const ${T} spare = t > 64 ? (${T})1 : (${T})0;
-    ${T} power = exp2_${T}(t - spare) * (fma_${T}(lost, ${real(ln2)}, 1) * (1 + spare));
+    /* A t that was rounded up to ${bias + 1} must not overflow, and exp2 gives no subnormal result. */
+    const ${T} spare = t > 64 ? (${T})1 : t < -64 ? (${T})-64 : (${T})0;
+    const ${T} rest_of_power = t < -64 ? ${real(2**-64)} : 1 + spare;
+    ${T} power = exp2_${T}(t - spare) * (fma_${T}(lost, ${real(ln2)}, 1) * rest_of_power);
 
     const ${I} whole = rint_${T}(y) == y, odd = whole & (rint_${T}(0.5f * y) != 0.5f * y);
     power = odd ? copysign_${T}(power, x) : power;

@@ -33,6 +33,14 @@ typedef long i64;
 #define KEEP_ORDER() __builtin_amdgcn_sched_barrier(0)
 #endif
 #endif
+## These choose the instructions of math_gpu_estimates.mako. The backend defines INTEL_GPU: no macro of the compiler does.
+#if defined(__NV_CL_C_VERSION) || defined(__NVPTX__)
+#define NVIDIA_GPU
+#elif defined(__AMDGCN__) && defined(__has_builtin)
+#if __has_builtin(__builtin_amdgcn_exp2f)
+#define AMD_GPU
+#endif
+#endif
 #define GROUP_ID ((i64)get_group_id(0))
 #define ITEM_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)

@@ -34,6 +34,11 @@ FUNCTIONS = {
     "rint": (np.rint, (-9, 9), 0),
     "sqrt": (np.sqrt, (0, 4), 0.501),
     "rsqrt": (lambda x: 1 / np.sqrt(x), (0, 4), 1.5),
+    "sqrt_estimate": (np.sqrt, (0, 4), 1.5),
+    "rsqrt_estimate": (lambda x: np.where(x == 0, 0, 1 / np.sqrt(x)), (0, 4), 1.5),
+    "reciprocal_estimate": (lambda x: 1 / x, (-4, 4), 1),
+    "div_estimate": (np.divide, (-4, 4), 1),
+    "log_estimate": (np.log, (0, 3), 4.5),
     "fmod": (np.fmod, (-50, 50), 0),
     "exp2": (np.exp2, (-3, 3), 3.2),
     "exp2_nonpositive": (np.exp2, (-3, 0), 3.2),
@@ -50,7 +55,7 @@ FUNCTIONS = {
     "tanh": (np.tanh, (-3, 3), 3.5),
     "erf": (precise_erf, (-6.5, 6.5), 2),
 }
-ARGUMENTS = {"fma": "xyx", "fmod": "xy", "atan2": "xy", "pow": "xy"}
+ARGUMENTS = {"fma": "xyx", "fmod": "xy", "atan2": "xy", "pow": "xy", "div_estimate": "xy"}
 # What the OpenCL specification allows the built-ins, where that is more.
 BUILTIN_ULP = {"pow": 16, "erf": 16, "atan2": 6, "atan": 5, "tanh": 5}
 
@@ -110,7 +115,7 @@ def reference(name, dtype):
 
 
 def ulp_errors(found, exact):
-    """Infinite for a wrong NaN, infinity or sign. Results below 1.5 times the smallest normal may be zero."""
+    """Infinite for a wrong NaN, infinity or sign."""
     info = np.finfo(found.dtype)
     with np.errstate(all="ignore"):
         rounded = exact.astype(found.dtype)
@@ -118,7 +123,6 @@ def ulp_errors(found, exact):
         # An overflow is the next value after the largest.
         beyond = np.ldexp(np.longdouble(1), info.maxexp)
         errors = np.abs(np.clip(found.astype(np.longdouble), -beyond, beyond) - np.clip(exact, -beyond, beyond)) / unit
-    errors[(found == 0) & (np.abs(exact) < 1.5 * info.tiny)] = 0
     errors[((exact == 0) | np.isinf(exact)) & (found != rounded)] = np.inf
     errors[np.isnan(found) | (np.signbit(found) != np.signbit(exact))] = np.inf
     return np.where(np.isnan(exact), np.where(np.isnan(found), 0, np.inf), errors)
@@ -172,7 +176,7 @@ def check_library(outputs, dtype, software, ignored=()):
         if name in ignored:
             continue
         errors = ulp_errors(found, reference(name, dtype))
-        if not software:  # A built-in may flush a subnormal argument to either zero.
+        if not software or name.startswith("exp2"):  # A built-in may flush a subnormal argument to either zero.
             errors[(found == 0) & (np.abs(reference(name, dtype)) < np.finfo(found.dtype).tiny)] = 0
         worst = errors.argmax()
         print(f"{dtype.label} {name} {errors[worst]:.2f} ulp")

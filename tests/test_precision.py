@@ -40,7 +40,6 @@ def test_conversion_rounds_as_in_torch(dtype):
     exact = every_value(dtype).double()
     ties = ((exact[1:] + exact[:-1]) / 2).float()
     x = torch.cat([exact.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([[65520.0]])])
-    x = x[~(x.abs() < 2.0**-100)]  # Kernels flush float32's subnormal results.
     assert_close(Vi(x[:, None]).to(dtype).float().sum(dim=1)[:, 0], x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 

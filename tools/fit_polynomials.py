@@ -25,8 +25,9 @@ class Fit:
     target: Callable[[Real], Real]
     weight: Callable[[Real], Real]  # Turns an error in the polynomial into a relative error in the final result.
     low: float
-    high: tuple[float, float]  # For float32, then float64; likewise the terms.
-    terms: tuple[int, int]
+    high: tuple[float, ...]  # For float32, then for float64 if that has the polynomial too; likewise the terms.
+    terms: tuple[int, ...]
+    is_scaled: bool = False  # Whether its function takes a factor too.
 
 
 def odd_tail(function: Callable[[Real], Real]) -> tuple[Callable[[Real], Real], Callable[[Real], Real]]:
@@ -38,16 +39,7 @@ def odd_tail(function: Callable[[Real], Real]) -> tuple[Callable[[Real], Real], 
 
 
 FITS = (
-    Fit("exp2_unit", "(2^x - 1) / x", lambda x: (2**x - 1) / x, lambda x: x / 2**x, 0, (1, 1), (5, 11)),
-    Fit(
-        "exp2_centred",
-        "2 (2^x - 1) / x",
-        lambda x: 2 * (2**x - 1) / x,
-        lambda x: abs(x) / 2 ** (x + 1),
-        -0.5,
-        (0.5, 0.5),
-        (5, 11),
-    ),
+    Fit("exp2", "(2^x - 1) / x", lambda x: (2**x - 1) / x, lambda x: x / 2**x, 0, (1, 1), (5, 11), is_scaled=True),
     Fit("expm1", "(e^x - 1 - x) / x^2", lambda x: (mp.expm1(x) - x) / x**2, abs, -0.347, (0.347, 0.347), (5, 11)),
     Fit(
         "log",
@@ -57,6 +49,7 @@ FITS = (
         (0.0295, 0.0295),
         (3, 7),
     ),
+    Fit("log1p", "log(1 + x) / x", lambda x: mp.log1p(x) / x, lambda x: x / mp.log1p(x), -0.25, (0.5,), (8,)),
     Fit("sin", "(sin(r) - r) / r^3 at x = r^2", *odd_tail(mp.sin), 0, (0.62, 0.62), (3, 6)),
     Fit("cos", "(cos(r) - 1) / r^2 at x = r^2", lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, abs, 0, (0.62, 0.62), (4, 7)),
     Fit("asin", "(asin(r) - r) / r^3 at x = r^2", *odd_tail(mp.asin), 0, (0.25, 0.25), (5, 12)),
@@ -93,10 +86,11 @@ def wrapped(text: str) -> str:
 
 def series(fit: Fit) -> str:
     lines = []
-    for real, high, terms in zip((np.float32, np.float64), fit.high, fit.terms, strict=True):
+    for real, high, terms in zip((np.float32, np.float64), fit.high, fit.terms, strict=False):
         coefficients, error = minimax(fit, high, terms)
         print(f"{fit.name:13} {real.__name__} {terms:2} terms, error {float(error):.1e}")
         lines.append(wrapped(f"({', '.join(str(real(float(c))) for c in coefficients)}),"))
+    lines += ["    is_scaled=True,"] * fit.is_scaled
     return f'<%def name="{fit.name}_series()">${{series(\n    "{fit.name}", "{fit.meaning}",\n' + (
         "\n".join(lines) + "\n)}</%def>\n"
     )

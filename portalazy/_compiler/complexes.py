@@ -161,8 +161,14 @@ def angle(z: Value) -> Node:
     return apply("atan2", z.imag, z.real)
 
 
+def _over_modulus(top: Complex, z: Complex) -> Complex:
+    """`top / |z|`, and 0 where z is 0. The reciprocal of |z|, or its derivative, could leave the range."""
+    size = absolute(z)
+    return choose(eq(size, 0), of_parts(), linear(ops.div)(top, where(eq(size, 0), 1, size)))
+
+
 def sign(z: Complex) -> Complex:
-    return mul(z, apply("reciprocal_or_zero", absolute(z)))
+    return _over_modulus(z, z)
 
 
 def exp1j(x: Node) -> Complex:
@@ -196,7 +202,7 @@ def sqrt(z: Complex) -> Complex:
 
 
 def rsqrt(z: Complex) -> Complex:
-    return mul(conj(sqrt(z)), apply("reciprocal_or_zero", absolute(z)))
+    return _over_modulus(conj(sqrt(z)), z)
 
 
 def fixed_power(z: Complex, exponent: float, is_float: bool = False) -> Complex:

@@ -121,9 +121,12 @@ def _to_float16(x: Node) -> Node:
 def _to_bfloat16(x: Node) -> Node:
     size = apply("abs", x)
     scale = where(lt(2.0**100, size), 2.0**32, 1.0)  # The split would overflow before the result does.
-    return apply("exact", where(eq(size, math.inf), x, mul(_leading_bits(div(x, scale), 8), scale)))
+    subnormal = mul(mul(apply("rint", mul(mul(x, 2.0**126), 2.0**7)), 2.0**-7), 2.0**-126)
+    finite = where(lt(size, 2.0**-126), subnormal, mul(_leading_bits(div(x, scale), 8), scale))
+    return apply("exact", where(eq(size, math.inf), x, finite))
 
 
+SCALE = 2.0**56  # Of `scaled_exp`.
 NUMERIC, REAL, COMPARISON, LOGIC, CHOICE = Kind
 _EDGE, _JUMP = (Care.RELATIVE,), (Care.EXACT, Care.EXACT)
 
@@ -132,7 +135,7 @@ OPS: dict[str, Op] = {
     "add": Op(NUMERIC, "{0} + {1}", lambda g, y, a, b: (g, g)),
     "sub": Op(NUMERIC, "{0} - {1}", lambda g, y, a, b: (g, neg(g))),
     "mul": Op(NUMERIC, "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a))),
-    "div": Op(REAL, "{0} / {1}", lambda g, y, a, b: (div(g, b), neg(div(mul(g, y), b))), 12, (Care.LOOSE, *_EDGE)),
+    "div": Op(REAL, "{0} / {1}", lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))), 12, (Care.LOOSE, *_EDGE)),
     "neg": Op(NUMERIC, "-{0}", lambda g, y, x: (neg(g),)),
     "square": Op(NUMERIC, "{0} * {0}", lambda g, y, x: (mul(mul(g, 2), x),)),
     "abs": Op(NUMERIC, "fabs_{T}({0})", lambda g, y, x: (mul(g, apply("sign", x)),),
@@ -189,5 +192,20 @@ OPS: dict[str, Op] = {
     "fma": Op(NUMERIC, "fma_{T}({0}, {1}, {2})", integer_code="{0} * {1} + {2}"),
     "exp2": Op(REAL, "exp2_{T}({0})", cost=8),
     "exp2_nonpositive": Op(REAL, "exp2_nonpositive_{T}({0})", cost=7),
+    # `SCALE` times the value: see scaling.py.
+    "scaled_exp": Op(REAL, lambda x: apply("scaled_exp2", mul(x, math.log2(math.e))), cost=9),
+    "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8),
+    "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7),
+    # An ulp or two off: see estimates.py. Those that are `flushed` may take a subnormal operand or result for zero.
+    "div_estimate": Op(REAL, "div_estimate_{T}({0}, {1})", cost=10),
+    "reciprocal_estimate": Op(REAL, "reciprocal_estimate_{T}({0})", cost=6),
+    "reciprocal_flushed": Op(REAL, "reciprocal_flushed_{T}({0})", cost=6),
+    "sqrt_estimate": Op(REAL, "sqrt_estimate_{T}({0})", cost=8),
+    "sqrt_flushed": Op(REAL, "sqrt_flushed_{T}({0})", cost=8),
+    "rsqrt_estimate": Op(REAL, "rsqrt_estimate_{T}({0})", cost=8),
+    "rsqrt_flushed": Op(REAL, "rsqrt_flushed_{T}({0})", cost=8),
+    "log_estimate": Op(REAL, "log_estimate_{T}({0})", cost=16),
+    "log_of_rounded": Op(REAL, "log_of_rounded_{T}({0})", cost=16),  # Near 1 its error may be absolute, as in the next.
+    "log_flushed": Op(REAL, "log_flushed_{T}({0})", cost=16),
 }
 # fmt: on

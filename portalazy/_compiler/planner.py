@@ -45,6 +45,7 @@ class Plan:
     outer_tile: int  # The side of the blocks in which a group sums outer products through local memory, or 0.
     shelves: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
     placements: Mapping[Node, Placement]
+    flushes_subnormals: bool = False  # Whether an x86 takes subnormal results for zero: see underflow.py.
 
     @property
     def rows_per_group(self) -> int:

@@ -8,8 +8,10 @@ from portalazy._compiler import graph
 from portalazy._compiler.graph import COLUMN, PAIR, Node
 from portalazy._compiler.ops import OPS
 from portalazy._compiler.program import Program, cost
+from portalazy._compiler.ranges import EXPONENTIALS
 
-_POLYNOMIALS = frozenset({"exp2", "exp2_nonpositive", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow"})
+_LOGARITHMS = frozenset({"log", "log1p", "log_estimate", "log_of_rounded", "log_flushed"})
+_POLYNOMIALS = EXPONENTIALS | _LOGARITHMS | {"expm1", "sin", "cos", "tanh", "erf", "pow"}
 _STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
 _LEAST_COST = 5
 _MOST_VALUES = 2  # Each takes a quarter or more of the first cache.
@@ -34,4 +36,6 @@ def ahead(program: Program, unroll_width: int) -> tuple[Node, ...]:
     for node in (*program.roots, *(arg for user in later for arg in user.args)):
         if node in inside and (cost(node) > node.width or any(arg.axes == PAIR for arg in node.args)):
             held[node] = None
-    return tuple(held) if sum(node.width for node in held) <= _MOST_VALUES else ()
+    # Failing that, one instruction on another of the values is done again.
+    fewer = [node for node in held if cost(node) > 1 or any(arg.axes == PAIR and arg not in held for arg in node.args)]
+    return next((tuple(each) for each in (held, fewer) if sum(node.width for node in each) <= _MOST_VALUES), ())

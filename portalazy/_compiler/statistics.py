@@ -3,7 +3,7 @@
 import math
 
 from portalazy._compiler.composites import extreme, sqnorm
-from portalazy._compiler.elementary import isfinite, isinf, settled, truth
+from portalazy._compiler.elementary import isfinite, isinf, scale_for_squares, settled, truth
 from portalazy._compiler.graph import Node
 from portalazy._compiler.halves import cast_like
 from portalazy._compiler.ops import add, apply, both, div, eq, exp, log, mul, ne, sub, where
@@ -16,6 +16,13 @@ def mean(x: Node) -> Node:
 
 def variance(x: Node, divisor: Node) -> Node:
     return div(sqnorm(sub(x, mean(x))), divisor)
+
+
+def standard_deviation(x: Node, divisor: Node) -> Node:
+    """The variance leaves the range of floats long before its root does."""
+    x = settled(x)
+    scale = scale_for_squares(reduce(apply("abs", x), "maximum"))
+    return div(apply("sqrt", variance(mul(x, scale), divisor)), scale)
 
 
 def any_true(x: Node) -> Node:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from portalazy._compiler import rewrite, tile_plans
+from portalazy._compiler import rewrite, scaling, tile_plans, underflow
 from portalazy._compiler.lowering.kernels import DOMAIN, Lowered, lower
 from portalazy._compiler.packing import Packs, packed
 from portalazy._compiler.planner import Plan
 from portalazy._compiler.program import Program
+from portalazy._compiler.ranges import Ranges, classed_inputs
 from portalazy._compiler.target import Forced, Limits, Source
 from portalazy._compiler.walks import Walk, along_edges, free_slot
 from portalazy._runtime import forks, tuned_plans
@@ -21,11 +22,12 @@ class Specialisation(NamedTuple):
     """All that a kernel knows about a call, beside its Program."""
 
     batch_axes: tuple[tuple[bool, ...], ...]  # Those of each of the Program's array slots, and last the domain's.
-    sign_classes: tuple[int, ...]  # For each of its `rewrite.classed_slots`.
+    classes: tuple[int, ...]  # For each of its `classed_inputs`.
     walk: Walk
     height: int  # The most rows that a group should take, or 0.
     constant_bytes: tuple[int, ...]  # A bound for each of its `constant_slots`.
     fixed_order: bool
+    scaled: scaling.Scaled | None  # What to compute in the Program's place.
 
 
 class Generated(NamedTuple):
@@ -66,7 +68,9 @@ def generate(program: Program, known: Specialisation, backend: Backend, limits: 
 
 
 def as_planned(program: Program, known: Specialisation, backend: Backend, limits: Limits, forced: Forced) -> Generated:
-    improved = rewrite.rewritten(program, dict(zip(rewrite.classed_slots(program), known.sign_classes, strict=True)))
+    ranges = Ranges(dict(zip((leaf.attr.slot for leaf in classed_inputs(program)), known.classes, strict=True)))
+    improved = rewrite.rewritten(known.scaled.program if known.scaled else program, ranges)
+    flushes = backend.dialect == "cpu" and underflow.may_flush(improved, ranges)
     batch_axes = dict(zip((*program.array_slots, DOMAIN), known.batch_axes, strict=True))
     sizes = {slot: 0 for slot, axes in batch_axes.items() if any(axes)}
     sizes.update(zip(program.constant_slots, known.constant_bytes, strict=True))
@@ -79,6 +83,7 @@ def as_planned(program: Program, known: Specialisation, backend: Backend, limits
         if known.walk == "edges":
             candidate = along_edges(candidate, slot)
         plan = tile_plans.plan(candidate, limits, forced, known.walk, known.height, sizes, backend.dialect)
+        plan = replace(plan, flushes_subnormals=flushes)
         axes = defaultdict(tuple, batch_axes)
         return Generated(plan, lower(candidate, plan, axes, backend.dialect, limits.is_gpu), packs, slot)
 

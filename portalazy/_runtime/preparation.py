@@ -4,12 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from portalazy._compiler import rewrite
+from portalazy._compiler import ranges, scaling
+from portalazy._compiler.graph import NUMBER, Node
 from portalazy._runtime import devices, domains, twins
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.executable import Specialisation
 from portalazy.backends.interface import Backend
 from portalazy.backends.residents import SNAPSHOTS, is_resident
+
+# In operations. Below these, scaling the results back would take longer than subnormal numbers usually do.
+_LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE = 1e6, 64
 
 
 class Prepared(NamedTuple):
@@ -33,8 +37,8 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     else:
         batch_sizes, batch_axes = (), ((),) * (len(arrays) + 1)
     work = float(entries * (domains.pair_work(call) + call.rows * program.row_cost))
-    copied = sum([array.nbytes for array in arrays.values()])
-    copied += entries * (call.rows * program.row_bytes + call.columns * program.column_bytes)
+    result_bytes = entries * (call.rows * program.row_bytes + call.columns * program.column_bytes)
+    copied = sum([array.nbytes for array in arrays.values()]) + result_bytes
     moved = copied - _resident_bytes(call, arrays) if SNAPSHOTS and work > devices.SMALL_WORK else copied
     backend = devices.choose(call.named, call.memory.home, work, moved, program.uses_float64)
     if backend.limits.tiles == "tensor" and call.is_users:
@@ -43,14 +47,24 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
         scatter.is_exclusive(batch_axes[program.array_slots.index(scatter.table.attr.slot)])
         for scatter in program.scatters
     )
+    is_worth_scaling = work >= max(_LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE * result_bytes)
+    may_scale = is_worth_scaling and not backend.limits.is_gpu and call.memory.home == devices.HOST
     known = Specialisation(
         batch_axes,
-        tuple([rewrite.sign_class(values[slot].value) for slot in rewrite.classed_slots(program)]),
+        tuple([_class_of(leaf, values[leaf.attr.slot], call.memory) for leaf in ranges.classed_inputs(program)]),
         *domains.choose_walk(call, entries, backend.limits),
         tuple([_size_class(arrays[slot].nbytes) for slot in program.constant_slots]),
         shares_entries and call.memory.needs_fixed_order(backend),
+        scaling.scaled(program) if may_scale else None,
     )
     return Prepared(backend, known, batch_sizes, arrays, work, copied)
+
+
+def _class_of(leaf: Node, value: Any, memory: Memory) -> int:
+    if leaf.attr.storage == NUMBER:
+        return ranges.size_class(value.value)
+    # To look at an array on a GPU would be to wait for it.
+    return ranges.array_class(memory.on_host(value)) if memory.home == devices.HOST else ranges.UNKNOWN
 
 
 def _resident_bytes(call: Call, arrays: dict[int, Any]) -> int:

@@ -6,11 +6,13 @@ from itertools import starmap
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portalazy._compiler import planner
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import NUMBER, Node
 from portalazy._compiler.lowering.tables import REPORT_WORDS
+from portalazy._compiler.ops import SCALE
 from portalazy._compiler.passes import passes
 from portalazy._runtime import index_errors, pacing, shortage, shortcuts
 from portalazy._runtime.call import Call
@@ -52,6 +54,21 @@ def _plainly(call: Call, values: Sequence[Any]) -> list[Any]:
 
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    results, scaled = _traverse(call, values, prepared), prepared.known.scaled
+    if not scaled or all(_scale_back(call.memory.inspect(results[number])) for number in scaled.results):
+        return results
+    del results
+    return _traverse(call, values, prepared._replace(known=prepared.known._replace(scaled=None)))
+
+
+def _scale_back(sums: NDArray[Any]) -> bool:
+    """Divide by the scale in place, and tell whether all are finite. They are then too small to overflow together."""
+    with np.errstate(all="ignore"):
+        sums *= 1 / SCALE
+        return math.isfinite(sums.sum())
+
+
+def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
     backend, arrays = prepared.backend, prepared.arrays
     if backend.before_launch:
         backend.before_launch(call, values, prepared)

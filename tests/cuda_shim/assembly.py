@@ -1,8 +1,8 @@
-"""The volatile PTX of a kernel as calls into the stand-in. Each operand goes where the instruction's text puts it."""
+"""The PTX of a kernel as calls into the stand-in. Each operand goes where the instruction's text puts it."""
 
 import re
 
-_STATEMENT = re.compile(r'asm volatile\("(?P<name>\S+) (?P<places>[^"]*);"(?P<operands>.*?)\);', re.DOTALL)
+_STATEMENT = re.compile(r'asm(?: volatile)?\("(?P<name>\S+) (?P<places>[^"]*);"(?P<operands>.*?)\);', re.DOTALL)
 _OPERAND = re.compile(r'"[=+]?[fr]"\(([^()]*)\)')
 _PRODUCTS = {
     "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": "TF32",
@@ -20,6 +20,8 @@ def _call(statement):
     places = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], statement["places"])
     if statement["name"] == "cvt.rna.tf32.f32":
         return "{} = shim_round_to_tf32({});".format(*places.split(","))
+    if statement["name"].endswith(".approx.ftz.f32"):
+        return "{1} = shim_{0}({2});".format(statement["name"].partition(".")[0], *places.split(","))
     if statement["name"] == "add.u32":
         return "{} = {} + {};".format(*places.split(","))
     d, a, b, c = re.findall(r"\{[^}]*\}", places)

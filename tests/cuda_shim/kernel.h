@@ -35,6 +35,17 @@ static inline unsigned shim_round_to_tf32(float x)
     return x != x ? 0x7fffe000 : (__builtin_bit_cast(unsigned, x) + 0x1000) & 0xffffe000;
 }
 
+// The special-function unit at its worst: no subnormal operand or result, and a last bit that cannot be relied on.
+static inline float shim_flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+static inline float shim_estimate(float y) { return y != y ? y : shim_flushed(__int_as_float(__float_as_int(y) & ~1)); }
+static inline float shim_ex2(float x) { return shim_estimate(exp2f(x)); }
+static inline float shim_sqrt(float x) { return shim_estimate(sqrtf(shim_flushed(x))); }
+static inline float shim_rsqrt(float x) { return shim_estimate(1 / sqrt(shim_flushed(x))); }
+static inline float shim_rcp(float x) { return shim_estimate(1 / shim_flushed(x)); }
+static inline float shim_lg2(float x) { return (log2f(shim_flushed(x)) + 3) - 3; }  // Near 1 its error is absolute.
+static inline double rsqrt(double x) { return 1 / sqrt(x); }
+static inline float rsqrtf(float x) { return 1 / sqrt(x); }
+
 // Parameters are unpacked by the kernel's own signature, as the driver does, so a launcher that packs others fails.
 template <class... P, std::size_t... I>
 void shim_call(void (*kernel)(P...), void** parameters, std::index_sequence<I...>) { kernel(*(P*)parameters[I]...); }

@@ -128,7 +128,7 @@ def _intel(text: str, device: str) -> dict[str, Usage]:
         Path(folder, "k.cl").write_text(text)
         output = ("-output", "k", "-output_no_suffix", "--format", "zebin")
         # As the backend asks on such a device.
-        options = " ".join((*_OPTIONS, *["-DSUB_GROUP_SIZE=16"] * (device == "pvc")))
+        options = " ".join((*_OPTIONS, "-DINTEL_GPU", *["-DSUB_GROUP_SIZE=16"] * (device == "pvc")))
         _run("ocloc", "compile", "-file", "k.cl", "-device", device, *output, "-options", options, folder=folder)
         report = elf_sections(Path(folder, "k").read_bytes())[".ze_info"].content.decode()
     register_bytes, usage = 64 if device == "pvc" else 32, {}

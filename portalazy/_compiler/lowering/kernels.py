@@ -109,6 +109,7 @@ def lower(
     # A driver's vector functions are slower than ours, and PoCL's sine is wrong beside a huge lane.
     software = dialect == "cpu" or (dialect == "opencl" and (plan.lanes > 1 or not is_gpu))
     sections = (
+        "#define FLUSHES_SUBNORMALS" if plan.flushes_subnormals else "",
         render(dialect, "prelude", lanes=plan.lanes, float64=program.uses_float64 or bool(tables.shelves)),
         render("fold", "packed", plan=plan) if plan.pack > 1 else "",
         outlining.with_calls(mathlib.definitions(sorted(code.functions), dialect, software), text),

@@ -14,20 +14,25 @@ from functools import cache
 import numpy as np
 
 from portalazy._compiler.dtypes import DType
+from portalazy._compiler.lowering.avx512 import Avx512
+from portalazy._compiler.ops import SCALE
 from portalazy.templates import render
 
 Function = tuple[str, DType, int]  # A name, a type and a lane count.
 
 _CONTENTS = {
     "math_basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
-    "math_exponential": "exp2 exp2_nonpositive expm1 tanh erf",
+    "math_exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive expm1 tanh erf",
     "math_logarithm": "log log1p pow split_exponent",
+    "math_estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
+    "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed",
     "math_remainder": "fmod fmod_slow fmod_lane",
     "math_trigonometry": "sin cos turned_sin reduce_huge reduce_lane asin acos asin_folded atan atan2",
-    "math_constants": "exp2_unit_series exp2_centred_series expm1_series log_series sin_series cos_series "
+    "math_constants": "exp2_series expm1_series log_series log1p_series sin_series cos_series "
     "asin_series atan_series erf_series erfc_series two_over_pi",
 }
 _TEMPLATE_OF = {name: template for template, names in _CONTENTS.items() for name in names.split()}
+_GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math_estimates"].split()}
 _MENTION = re.compile(rf"\b({'|'.join(_TEMPLATE_OF)})_(int|float|double)(\d*)\b")
 _DTYPE_OF = {"int": DType.BOOL, "float": DType.FLOAT32, "double": DType.FLOAT64}
 
@@ -38,7 +43,8 @@ _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680"
 def definitions(needed: Iterable[Function], dialect: str, software: bool) -> str:
     """C text, to follow the dialect's prelude, that defines `<function>_<type>` for everything `needed`.
 
-    `software` selects our own vectorised code, for CPUs; without it the functions are the language's built-ins.
+    `software` selects our own vectorised code, for CPUs; without it the functions are a GPU's instructions, and the
+    language's built-ins.
     """
     software = dialect == "cpu" or (software and dialect == "opencl")
     texts: dict[Function, str] = {}
@@ -64,6 +70,8 @@ def _definition(function: Function, dialect: str, software: bool) -> tuple[str, 
     names = _Spelling(dtype, lanes).names() | {"dialect": dialect, "software": software}
     if software or name == "any":
         text = render(_TEMPLATE_OF[name], name, **names)
+    elif name in _GPU_ESTIMATES:
+        text = render("math_gpu_estimates", name, **names)
     else:
         text = render("math_builtin", function=name, **names)
     mentioned = [(callee, _DTYPE_OF[element], int(count or 1)) for callee, element, count in _MENTION.findall(text)]
@@ -101,11 +109,13 @@ class _Spelling:
             "rounder": 1.5 * 2**fraction_bits,
             "half_pi": _HALF_PI,
             "ln2": _LN2,
+            "scale": SCALE,
             "real": self.real,
             "bits": self.bits,
             "pieces": self.pieces,
             "any_lane": self.any_lane,
             "series": self.series,
+            "avx512": Avx512(self.dtype, self.lanes),
         }
 
     def real(self, value: float | Fraction) -> str:
@@ -130,10 +140,16 @@ class _Spelling:
         narrow = f"convert_int{self.lanes}({mask})" if self.wide else mask
         return f"any_int{self.lanes}({narrow})"
 
-    def series(self, name: str, meaning: str, float32: Sequence[float], float64: Sequence[float]) -> str:
-        """A function that evaluates a polynomial, given from the highest power down."""
-        first, *rest = map(self.real, float64 if self.wide else float32)
+    def series(
+        self, name: str, meaning: str, float32: Sequence[float], float64: Sequence[float] = (), is_scaled: bool = False
+    ) -> str:
+        """A function that evaluates a polynomial, given from the highest power down.
+
+        If it `is_scaled` it also takes a constant factor, which the compiler folds into the coefficients.
+        """
+        first, *rest = (self.real(each) + " * scale" * is_scaled for each in (float64 if self.wide else float32))
         c_type = self.dtype.c_name(self.lanes)
+        parameters = f"{c_type} x" + f", {self.dtype.c_name()} scale" * is_scaled
         steps = "".join(f"    p = fma_{c_type}(p, x, {coefficient});\n" for coefficient in rest)
-        head = f"/* {meaning} */\nINLINE {c_type} {name}_series_{c_type}({c_type} x)\n"
+        head = f"/* {meaning} */\nINLINE {c_type} {name}_series_{c_type}({parameters})\n"
         return f"{head}{{\n    {c_type} p = {first};\n{steps}    return p;\n}}\n"

@@ -29,7 +29,7 @@ _ARRAY = re.compile(r"((?:\w+ )?\w+\*? (\w+)(?:\[\d+\])*)(?:;| = .*)")
 _VARIABLE = re.compile(r"(?<![\w.])(?:[A-Za-z_]\w*\b(?!\()|BARRIER)")
 _FREE = re.compile(rf"{_VALUE.pattern}|{_TYPE}|const|for|if|pragma|unroll|INFINITY|NAN")
 _POSITION = re.compile(r"(t|k\d+)|j|tile_start|row_\d+")  # The first kind are ints.
-_LONG_FUNCTION = re.compile(r"\b((?:sin|cos|log|log1p|expm1|tanh|erf|fmod|pow|asin|acos|atan2?)_(?:float|double)\d*)\(")
+_LONG_FUNCTION = re.compile(r"\b((?:sin|cos|log\w*|expm1|tanh|erf|fmod|pow|asin|acos|atan2?)_(?:float|double)\d*)\(")
 
 
 def with_calls(definitions: str, kernel: str) -> str:

@@ -94,21 +94,26 @@ implements("any")(_vector_reduction("any", "K.max(dim)", statistics.any_true))
 implements("all")(_vector_reduction("all", "K.min(dim)", statistics.all_true))
 
 
+def _divisor(input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> Any:
+    """Of the sum of squares in a variance."""
+    along_vector(input, dim, "A variance", "the means of K and of its squared deviations")
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    return max(input.ndim - correction, 0)
+
+
 @implements("var")
 def var(
     input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Lazy:
-    along_vector(input, dim, "A variance", "the means of K and of its squared deviations")
-    if correction is None:
-        correction = 1 if unbiased is None else int(unbiased)
-    return combine(statistics.variance, input, max(input.ndim - correction, 0))
+    return combine(statistics.variance, input, _divisor(input, dim, unbiased, correction))
 
 
 @implements("std")
 def std(
     input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Lazy:
-    return var(input, dim, unbiased, correction=correction).sqrt()
+    return combine(statistics.standard_deviation, input, _divisor(input, dim, unbiased, correction))
 
 
 def _vector_norm(input: Lazy, order: Any) -> Lazy:
