@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from cuda_shim.driver import Violation
 from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
+from cuda_shim.streams import playing_cuda
 from hard_conditions import cut_finely
 from sample_kernels import affine, source
 
@@ -18,14 +18,13 @@ import portalazy
 import portalazy.numpy
 from portalazy._compiler.target import Forced
 from portalazy._progress import Progress
-from portalazy._runtime import index_errors, pacing
+from portalazy._runtime import pacing
 from portalazy._runtime.devices import backend
 from portalazy.backends.cuda_driver import DriverError
 from portalazy.conformance.cases import Case
 from portalazy.conformance.checks import check
 from portalazy.conformance.subjects import SUBJECTS
 from portalazy.torch import LazyTensor, Vi, Vj, _memory
-from portalazy.torch._library import _DeviceMemory
 
 CPU = torch.device("cpu")
 
@@ -193,25 +192,21 @@ def test_an_interrupt_a_full_device_and_a_fork_leave_it_usable(driver):
 @simulated
 def test_a_stream_capture_records_whole_calls(driver):
     """A mask, a lookup, a merge, a gradient and a search that would otherwise be filtered, in finely cut launches."""
-    driver.uses_nvrtc = False
     x, y, table, seed = torch.rand(40, 32, requires_grad=True), torch.rand(70, 32), torch.rand(5), torch.rand(40, 1)
     labels = torch.arange(70)[:, None] % 5
 
     def step():
-        """Nothing here makes torch compute, which the stand-in would not record."""
         lazy = Vi(x).sqdist(Vj(y))
         result = lazy.masked(portalazy.masks.band(20)).logsumexp(dim=1)
         return result, *torch.autograd.grad(result, x, seed), lazy.argKmin(2, dim=1), table[Vj(labels)].sum(dim=1)
 
-    gpu, waits = backend("cuda:0").variant(forced=Forced(splits=2, shortcuts=True)), mock.Mock(side_effect=Violation)
-    with in_place(driver, 0x7000), portalazy.use(gpu), mock.patch.object(index_errors, "_DEFERRED", []):
-        step()  # As torch asks, once beforehand. This sends the pattern.
-        with (
-            mock.patch.multiple(_DeviceMemory, is_capturing=lambda _: True, inspect=waits, adopt=waits, on_host=waits),
-            cut_finely(),
-            driver.capture(0x7000) as replay,
-        ):
+    gpu = backend("cuda:0").variant(forced=Forced(splits=2, shortcuts=True))
+    gpu.has_watchdog = True
+    with playing_cuda(driver) as cuda, portalazy.use(gpu):
+        step()  # As torch asks, once beforehand.
+        with cut_finely() as launches, cuda.graph() as replay:
             captured = step()
+        assert launches
         y += torch.rand_like(y)
         replay()
     with portalazy.use("cpu"):

@@ -10,10 +10,8 @@ from torch.testing import assert_close
 import portalazy
 import portalazy.numpy
 from portalazy import lookup
-from portalazy._runtime import index_errors
 from portalazy._runtime.devices import backend
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
-from portalazy.torch._library import _DeviceMemory
 
 torch.manual_seed(0)
 A = torch.randn(7, 9)
@@ -132,16 +130,6 @@ def test_a_vector_that_is_no_table_checks_its_index():
 def test_mistakes(mistake, kind, message):
     with pytest.raises(kind, match=message):
         mistake()
-
-
-def test_errors_wait_during_a_capture(monkeypatch):
-    monkeypatch.setattr(index_errors, "_DEFERRED", [])
-    with monkeypatch.context() as capture:
-        capture.setattr(_DeviceMemory, "is_capturing", lambda self: True)
-        lookup(A, I_i + 7, J_j).sum(dim=1)
-    with pytest.raises(IndexError, match="captured graph"):
-        lookup(A, I_i, J_j).sum(dim=1)
-    assert_close(lookup(A, I_i, J_j).sum(dim=1), DENSE.sum(1, keepdim=True))
 
 
 def test_a_new_table_size_compiles_nothing(spy):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from portalazy import masks
+from portalazy._patterns import watching
 from portalazy.torch import Vi, Vij, Vj
 
 
@@ -70,3 +71,13 @@ def test_every_kind_of_pattern_is_made_again_from_refilled_arrays():
         assert torch.equal(by_blocks.sum(dim=1)[:, 0], keep.sum(1).float())
         edges.data.random_(size)
         keep.data.random_(2)
+
+
+def test_a_reduction_reads_each_array_once(monkeypatch):
+    """On a GPU, each comparison is a wait."""
+    labels, compared, is_same = torch.arange(6) // 2, [], watching._is_same
+    monkeypatch.setattr(watching, "_is_same", lambda *both: compared.append(both) or is_same(*both))
+    for _ in range(3):
+        compared.clear()
+        ones(6, 6).masked(masks.segments(labels)).sum(dim=1)
+        assert len(compared) == 1

@@ -28,7 +28,7 @@ from portalazy._patterns.intervals import Intervals
 from portalazy._patterns.nearness import Near
 from portalazy._patterns.neighbours import Reordered
 from portalazy._runtime.call import Memory, Number
-from portalazy._runtime.domains import of_both, remembered
+from portalazy._runtime.domains import adopted, of_both
 
 Lead = Intervals | Edges | Reordered
 
@@ -96,8 +96,15 @@ def shared(bound: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...
     return layouts, tuple([None if isinstance(value, PairArray | SparseMatrix) else value for value in values])
 
 
-@lru_cache(maxsize=4)
 def counting(memory: Memory, count: int) -> Any:
+    """The numbers from 0 to `count - 1`, as a column."""
+    numbers = _counting(memory, count)
+    memory.keep([numbers])
+    return numbers
+
+
+@lru_cache(maxsize=4)
+def _counting(memory: Memory, count: int) -> Any:
     return memory.adopt(np.arange(count)[:, None])
 
 
@@ -148,7 +155,7 @@ class _Binder:
         return _leaf(counting(self._memory, count), "int64", axes)
 
     def _adopted(self, structure: Structure, arrays: Sequence[Any]) -> list[Any]:
-        return remembered(structure, ("condition", self._memory), lambda: list(map(self._memory.adopt, arrays)))
+        return adopted(structure, "condition", self._memory, lambda: arrays)
 
     def _listing(self, structure: Intervals | Edges, by: int) -> list[Formula]:
         """The operands of `is_listed`, where the structure's rows are the axis `by`."""

@@ -35,8 +35,9 @@ class Pattern(ABC):
         """What it is the intersection of, in a matrix of this size."""
 
     def _check(self, rows: int, columns: int) -> None:
-        """Raise at the user's line what a reduction would raise later."""
-        self._structures(rows, columns)
+        """Raise at the user's line what a reduction would raise later. Looking for edits is left to the reduction."""
+        with watching.without_comparing():
+            self._structures(rows, columns)
 
     def _operand(self, rows: int, columns: int, prefers_intervals: bool = False) -> Operand:
         """As one set, for `|`, `~` or a stack."""

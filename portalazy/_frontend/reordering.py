@@ -10,7 +10,7 @@ from portalazy._compiler.program import Program
 from portalazy._frontend.library import Library
 from portalazy._patterns.neighbours import Reordered
 from portalazy._runtime.call import Call
-from portalazy._runtime.domains import remembered
+from portalazy._runtime.domains import adopted
 
 
 def fold(
@@ -18,7 +18,7 @@ def fold(
 ) -> list[Any]:
     """`evaluate` takes the place of `library.fold`."""
     arrays = order.row_order, order.column_order, order.row_places
-    rows, columns, places = remembered(order, call.memory, lambda: list(map(call.memory.adopt, arrays)))
+    rows, columns, places = adopted(order, "order", call.memory, lambda: arrays)
     moved, leaves = _with_own_slots(call.program, len(values))
     copies = [library.gather(values[leaf.attr.slot], rows if leaf.axes == ROW else columns) for leaf in leaves]
     results = (evaluate or library.fold)(call._replace(program=moved), (*values, *copies))

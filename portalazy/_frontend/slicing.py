@@ -12,6 +12,7 @@ import numpy as np
 from portalazy._compiler import graph
 from portalazy._compiler.graph import COLUMN, PAIR, ROW, Node
 from portalazy._frontend import reading
+from portalazy._frontend.arrays import dtype_of
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
@@ -32,7 +33,12 @@ class Chosen(NamedTuple):
     """Points along an axis of `size`."""
 
     size: int
-    key: slice | Integers  # A slice has a positive step, and so gives views.
+    # A slice has a positive step, and so gives views. A tensor is on a GPU, and may hold negative or bad indices.
+    key: Any
+
+    def on_host(self) -> Chosen:
+        """With a slice, or an array of valid indices."""
+        return _from_host(self.key, self.size, "points") if watching.is_tensor(self.key) else self
 
     @property
     def numbers(self) -> Integers:
@@ -50,7 +56,9 @@ class Chosen(NamedTuple):
         """These points of a slot's value."""
         if isinstance(self.key, slice):
             return reading.viewed(library, value, _along, self.key, axis)
-        return reading.deferred(value, _picked, memory.adopt(self.key), axis, memory)
+        is_there = watching.is_tensor(self.key) and str(self.key.device) == str(memory)
+        indices = self.key if is_there else memory.adopt(self.on_host().key)
+        return reading.deferred(value, _picked, indices, axis, memory)
 
 
 def _along(array: Any, key: Any, axis: int) -> Any:
@@ -61,6 +69,7 @@ def _picked(array: Any, indices: Any, axis: int, memory: Memory) -> Any:
     if not getattr(array, "requires_grad", False) and 0 not in array.shape:
         # An expanded batch axis is copied once, and the frame still has its size.
         array = array[tuple(slice(None if stride else 1) for stride in memory.strides(array)[:-3])]
+    memory.keep([indices])
     return _along(array, indices, axis)
 
 
@@ -73,6 +82,17 @@ def chosen(key: Any, size: int, name: str) -> Chosen:
             f"The {name} of a lazy tensor are chosen by a slice or an array of indices, not by {type(key).__name__}. "
             "For a single one, write k : k + 1."
         )
+    if watching.is_tensor(key) and key.ndim == 1 and dtype_of(key).startswith("int"):
+        from portalazy.torch import _constants, _streams
+
+        # Checking them here would wait for the GPU. torch's indexing checks them there.
+        if _streams.is_cuda(key.device):
+            with _constants.outside_transforms([key]) as (plain,):
+                return Chosen(size, plain.long().clone())
+    return _from_host(key, size, name)
+
+
+def _from_host(key: Any, size: int, name: str) -> Chosen:
     numbers = watching.copy_on_host(key) if watching.is_tensor(key) else np.array(key)
     if numbers.dtype == bool and numbers.shape == (size,):
         return Chosen(size, np.flatnonzero(numbers))
@@ -140,15 +160,15 @@ def _with_a_slot_per_reading(root: Node, cut_axes: int) -> tuple[Node, list[tupl
 def _cut(pattern: Pattern, rows: Chosen, columns: Chosen) -> Pattern:
     if not isinstance(pattern, _Subpattern):
         return _Subpattern(pattern, rows, columns)
-    within = (Chosen(old.size, old.numbers[new.key]) for old, new in ((pattern.rows, rows), (pattern.columns, columns)))
-    return _Subpattern(pattern.whole, *within)
+    axes = (pattern.rows, rows), (pattern.columns, columns)
+    return _Subpattern(pattern.whole, *(Chosen(old.size, old.numbers[new.on_host().key]) for old, new in axes))
 
 
 class _Subpattern(Pattern):
     """Only a mask holds one, so it is never an operand of `|`."""
 
     def __init__(self, whole: Pattern, rows: Chosen, columns: Chosen) -> None:
-        self.whole, self.rows, self.columns = whole, rows, columns
+        self.whole, self.rows, self.columns = whole, rows.on_host(), columns.on_host()
         self._frame = Frame(whole._frame.batch, rows.length, columns.length)
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:

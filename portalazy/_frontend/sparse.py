@@ -74,8 +74,7 @@ class SparseMatrix(Pattern):
         if tuple(matrix.shape[:2]) != self._frame.sizes:
             raise ValueError(f"The sparse matrix was resized from {self._frame.sizes} to {tuple(matrix.shape)}.")
         settings = (layout, *self._frame.sizes)
-        # torch shares the indices that a matrix was made from, but not their count of edits.
-        return matrix, *watching.prepared(arrays, settings, partial(_parsed, *settings), counts_edits=False)
+        return matrix, *watching.prepared(arrays, settings, partial(_parsed, *settings))
 
     def entries(self, memory: Memory) -> tuple[Edges, Any]:
         """The edges, and their values as (edges, D) in `memory`. Repeated entries are summed."""

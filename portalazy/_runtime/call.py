@@ -40,7 +40,10 @@ class Memory(Protocol):
         """Whether the user lets matrix products of float32 round their factors."""
 
     def adopt(self, array: NDArray[Any]) -> Any:
-        """A NumPy array as one of this kind."""
+        """A NumPy array as one of this kind, for the work that is queued next. It does not wait for earlier work."""
+
+    def keep(self, arrays: Sequence[Any]) -> None:
+        """Declare that the work which is queued next reads these arrays, which were adopted earlier and cached."""
 
     def on_host(self, array: Any) -> NDArray[Any]:
         """An input as a NumPy array with the bits that a kernel reads: a view, if it is on the host already."""
@@ -50,6 +53,9 @@ class Memory(Protocol):
 
     def is_capturing(self) -> bool:
         """Whether launches are being recorded for later, so that nothing may wait for them."""
+
+    def require(self, holds: Any, message: str) -> None:
+        """During a capture: make each replay fail unless all of the boolean array `holds` is true."""
 
     def join(self, arrays: Sequence[Any]) -> Any:
         """A new array of these, side by side on the last axis."""

@@ -1,11 +1,12 @@
 """A call's domain as its kernel needs it. Everything here is worked out once for a pattern, and lives as long."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portalazy._compiler import planner
 from portalazy._compiler.graph import COLUMN
@@ -38,6 +39,13 @@ def remembered(pattern: object, key: Hashable, make: Callable[[], _T]) -> _T:
     if key not in known:
         known[key] = make()
     return known[key]  # type: ignore[no-any-return]
+
+
+def adopted(pattern: object, name: str, memory: Memory, make: Callable[[], Iterable[NDArray[Any]]]) -> list[Any]:
+    """The arrays that `make` gives, in `memory`. They are sent once, and kept for the work that follows."""
+    arrays = remembered(pattern, (name, memory), lambda: list(map(memory.adopt, make())))
+    memory.keep(arrays)
+    return arrays
 
 
 def of_both(left: Any, right: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -78,6 +86,7 @@ def route(call: Call, plan: Plan) -> Route:
         found = remembered(domain, key, lambda: _along_edges(domain, plan, memory))
     else:
         found = remembered(domain, key, lambda: _by_tiles(domain, plan, memory))
+    memory.keep([table for table in (*found.tables, found.pieces, found.by_row) if table is not None])
     return found._replace(extent=found.extent._replace(batch=entries))
 
 

@@ -27,6 +27,9 @@ class HostMemory:
     def adopt(self, array: Any) -> Any:
         return array
 
+    def keep(self, arrays: Sequence[Any]) -> None:
+        pass
+
     def on_host(self, array: Any) -> Any:
         return array
 
@@ -35,6 +38,9 @@ class HostMemory:
 
     def is_capturing(self) -> bool:
         return False
+
+    def require(self, holds: Any, message: str) -> None:
+        raise NotImplementedError("Calls on NumPy arrays are never captured.")
 
     def join(self, arrays: Sequence[Any]) -> Any:
         return np.concatenate(arrays, -1)

@@ -7,20 +7,12 @@ from portalazy._compiler.dtypes import DType
 from portalazy._compiler.lowering.tables import FAILED
 from portalazy._runtime.call import Memory
 
-# The reports of captured graphs. Each replay fills them again, and they live as long as the graph might.
-_DEFERRED: list[tuple[Memory, Any, Sequence[DType]]] = []
-
 
 def check(memory: Memory, reports: Any, dtypes: Sequence[DType]) -> None:
-    """Wait for the kernel, and raise what it found. During a capture, leave that to the next lookup outside one."""
+    """Wait for the kernel, and raise what it found. A capture cannot wait, so there the device checks each replay."""
     if memory.is_capturing():
-        _DEFERRED.append((memory, reports, dtypes))
-        return
-    for deferred in _DEFERRED:
-        if message := _first_error(*deferred):
-            deferred[1][...] = 0
-            raise IndexError(f"In an earlier replay of a captured graph: {message}")
-    if message := _first_error(memory, reports, dtypes):
+        memory.require(reports[:, 0] != FAILED, "portalazy: an index into a table is out of range, or not whole.")
+    elif message := _first_error(memory, reports, dtypes):
         raise IndexError(message)
 
 

@@ -14,7 +14,7 @@ from portalazy._frontend.formula import accept_stand_in
 from portalazy._frontend.library import Library, as_signed
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _autograd, _launching, _rebinding
+from portalazy.torch import _autograd, _launching, _rebinding, _streams
 from portalazy.torch._constants import outside_transforms
 from portalazy.torch._memory import home_of, on_host, queue_for
 from portalazy.torch._recording import recorded
@@ -52,7 +52,10 @@ class _DeviceMemory:
 
     def adopt(self, array: Any) -> torch.Tensor:
         with outside_transforms(()):
-            return torch.from_numpy(array).to(self.device)
+            return _streams.upload(torch.from_numpy(array), self.device)
+
+    def keep(self, arrays: Sequence[torch.Tensor]) -> None:
+        _streams.keep(arrays, self.device)
 
     def on_host(self, array: torch.Tensor) -> Any:
         return on_host(array)
@@ -61,7 +64,10 @@ class _DeviceMemory:
         return array.cpu().numpy()
 
     def is_capturing(self) -> bool:
-        return self.home.kind == "cuda" and torch.cuda.is_current_stream_capturing()
+        return _streams.is_capturing(self.device)
+
+    def require(self, holds: torch.Tensor, message: str) -> None:
+        _streams.require(holds, message)
 
     def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([array.detach() for array in arrays], -1)

@@ -10,7 +10,7 @@ import torch
 from portalazy._patterns.edges import Edges
 from portalazy._patterns.runs import Integers
 from portalazy._runtime.call import Memory
-from portalazy._runtime.domains import remembered
+from portalazy._runtime.domains import adopted
 
 _GUARDED = "portalazy.guarded"
 
@@ -69,7 +69,7 @@ class _NotDifferentiable(torch.autograd.Function):
 def by_edge(stored: torch.Tensor, structure: Edges, numbers: Integers | None, memory: Memory) -> torch.Tensor:
     if numbers is None:
         return stored
-    positions = remembered(structure, ("numbers", memory), lambda: memory.adopt(numbers))
+    (positions,) = adopted(structure, "numbers", memory, lambda: [numbers])
     return stored.new_zeros((structure.pairs, *stored.shape[1:])).index_add(0, positions, stored)
 
 
@@ -84,9 +84,7 @@ class _Coalesced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, adjoint: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         structure, memory = ctx.structure, ctx.memory
-        indices = remembered(
-            structure, ("indices", memory), lambda: memory.adopt(np.stack((structure.sources, structure.targets)))
-        )
+        (indices,) = adopted(structure, "indices", memory, lambda: [np.stack((structure.sources, structure.targets))])
         # The user may edit a gradient in place, so it gets indices of its own.
         gradient = torch.sparse_coo_tensor(
             indices.clone(), adjoint, ctx.shape, is_coalesced=True, check_invariants=False

@@ -2,5 +2,5 @@
 
 `driver.py` keeps the driver's documented rules, `libcuda.cpp` hands its functions to cuda-bindings and runs grids as
 coroutines, `mma.h` plays the tensor cores, `kernel.h` and `assembly.py` let g++ read CUDA source, and `process.py` puts
-them together in a process of their own.
+them together in a process of their own. `streams.py` lets CPU tensors play CUDA tensors.
 """

@@ -128,16 +128,20 @@ class Driver:
         recorded = []
         self._capture = stream, recorded
         try:
-            yield lambda: [self._library.shim_run(*launch[:4]) for launch in recorded]
+            yield lambda: [step() for step in recorded]
         finally:
             self._capture = None
+
+    def record(self, step):
+        """Add a function to what the capture replays."""
+        self._capture[1].append(step)
 
     def _record(self, function, values, blocks, threads, stream):
         require(stream == self._capture[0], "work goes to the stream that is being captured")
         sizes = [8 if letter == "P" else int(letter) for letter in function.signature.decode()]
         copies = [ctypes.create_string_buffer(ctypes.string_at(values[k], size)) for k, size in enumerate(sizes)]
         addresses = (c_void_p * len(copies))(*map(ctypes.addressof, copies))
-        self._capture[1].append((function.body, addresses, blocks, threads, copies))
+        self.record(lambda alive=copies: self._library.shim_run(function.body, addresses, blocks, threads))
 
     def _address_of(self, name):
         return ctypes.cast(self._callbacks.get(name.decode()), c_void_p).value

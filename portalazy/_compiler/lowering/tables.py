@@ -20,7 +20,7 @@ _MOST_SHELVES = 8
 _CACHE_LINE = 64
 _REQUESTED_LINES = 2  # Of a longer entry, the processor finds the rest by itself.
 REPORT_WORDS = 3  # For each check: whether it failed, the index, and the bound.
-FAILED = 0x1D3F_0BAD  # Not 1, which the memory of a captured graph could well hold before its first replay.
+FAILED = 0x1D3F_0BAD
 
 
 class Tables:
