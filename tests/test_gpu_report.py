@@ -112,6 +112,18 @@ def test_a_machine_without_a_gpu_is_told_so(tmp_path, monkeypatch, capsys):
     assert "No cuda driver.\nNo opencl driver.\nNo GPU was found." in capsys.readouterr().out
 
 
+def test_nvidias_opencl_driver_is_registered_for_the_workers(tmp_path, monkeypatch):
+    seen = tmp_path / "seen"
+    surveys = [
+        step("builtins:dict", {"unregistered": True}),
+        step("os:system", f'cp "$OCL_ICD_VENDORS"nvidia.icd {seen}'),
+    ]
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    monkeypatch.setattr(stages, "driver", lambda name: surveys.pop(0))
+    main(["--out", str(tmp_path), "--device", "opencl:0"])
+    assert seen.read_text() == "libnvidia-opencl.so.1\n"
+
+
 def test_only_our_own_faults_fail_the_run(tmp_path):
     report = Report(argparse.Namespace(out=tmp_path, minutes=9))
     report.devices, report.is_finished = {"cuda:0": "a GPU"}, True
@@ -127,8 +139,12 @@ def test_a_contender_whose_compile_went_wrong_is_left_out_of_its_race():
     races = stages.Races(devices, ["gauss"], None, 1)
     for each in races.compiles(["pykeops", "torch"]):
         each.status = Status.CRASHED if each.name in ("gauss: opencl:0", "gauss: pykeops") else Status.PASSED
-    *_, ours, peers = list(races.timings(["pykeops", "torch"]))[-1].arguments
+    *_, race = timings = list(races.timings(["pykeops", "torch"]))
+    *_, ours, peers = race.arguments
     assert (list(ours), peers) == (["cuda:0"], ["torch"])
+    assert not list(races.without_peers(timings))
+    race.status = Status.CRASHED
+    assert [again.arguments[-2:] for again in races.without_peers(timings)] == [[ours, []]]
 
 
 def test_every_small_call_is_a_step_and_passes():

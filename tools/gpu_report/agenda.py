@@ -58,6 +58,7 @@ class Agenda:
         self._run(compiles, 0.25)
         timings = self._add(races.timings(peers) if is_racing else ())
         self._run(timings, 0.7, alone=True)
+        timings = self._add(races.without_peers(timings)) + timings
         self._run(checks)
         if "plans" in wanted:
             self._run(self._add(races.plan_compiles()), 0.4)

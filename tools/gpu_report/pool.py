@@ -91,6 +91,7 @@ class Pool:
         path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
         # The workers are the parallelism: with its default, each would start a compiler for every core.
         self.environment = os.environ | {"PYTHONPATH": path, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        self.environment.setdefault("PORTALAZY_DRIVER_SECONDS", "40")  # A busy machine is no driver that hangs.
         self.environment.pop("PORTALAZY_DEVICE", None)
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []

@@ -45,12 +45,11 @@ class Report:
             print(f"{self._seconds:4.0f} s  {step.status}: {step.stage}: {step.name}", flush=True)
 
     def exit_status(self) -> int:
-        late = [step for step in self.steps if step.status == Status.NOT_RUN]
-        if not self.devices:
-            return 3 if late or not self.is_finished else 2
         if any(step.went_wrong and not step.is_peers for step in self.steps):
             return 1
-        return 3 if late or not self.is_finished else 0
+        if not self.is_finished or any(step.status == Status.NOT_RUN for step in self.steps):
+            return 3
+        return 0 if self.devices else 2
 
     def write(self) -> None:
         fields = ("stage", "name", "device", "status", "detail")

@@ -115,6 +115,12 @@ class Races:
             step = _step("benchmarks", row, "timings:race", row, self._inputs, ours, others)
             yield step if ours else step.skip("it ran on none of our devices")
 
+    def without_peers(self, timings: Sequence[Step]) -> Iterator[Step]:
+        """A second try at each row that gave no figure at all, since a peer may have been the cause."""
+        for step in timings:
+            if step.went_wrong and not step.data and step.name in self._rows and step.arguments[-1]:
+                yield _step("benchmarks", f"{step.name}, alone", "timings:race", *step.arguments[:-1], [])
+
     def _rivals(self) -> Iterator[tuple[str, str, dict[str, dict[str, Any]]]]:
         """A row, a device, and other plans by label. Tiles come first, since they may gain the most."""
         tiles = [

@@ -19,6 +19,7 @@ from tools.gpu_report.pool import ROOT
 # The scripts import each other by bare name, and so does the process that they start for geomloss.
 sys.path.insert(0, str(ROOT / "benchmarks"))
 contenders, limits, races, rows = map(importlib.import_module, ("contenders", "limit", "races", "rows"))
+del sys.modules["sparse"]  # SciPy would take that script for the package of its name.
 
 _ROUNDS = 5
 # These have the least to tell about a GPU, so they are the first to go when time is short.
