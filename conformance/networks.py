@@ -45,6 +45,16 @@ def _variance(x: Tensor, y: Tensor) -> Tensor:
     return (x + y - (x + y).mean(-1, keepdim=True)).square().sum(-1, keepdim=True) / 2
 
 
+def hardswish(x: Tensor) -> Tensor:
+    """At -3 and 3 the slope is that of the straight side. Older releases of torch take the curved side's."""
+    return torch.where(x >= 3, x, x * torch.where(x <= -3, 0, (x + 3) / 6))
+
+
+def softshrink(x: Tensor) -> Tensor:
+    """NaN stays NaN. Older releases of torch give 0."""
+    return torch.where(x.abs() <= 0.5, 0, x - x.sign() / 2)
+
+
 _FINITE = row(-1, 1, 3, special=False), column(-1, 1, 3, special=False)
 
 # Each entry is one kernel.
@@ -59,9 +69,9 @@ NETWORKS = {
         function("silu", F.silu),
         function("softplus", partial(F.softplus, beta=0.5, threshold=1.75)),
         function("logsigmoid", F.logsigmoid),
-        function("hardswish", F.hardswish),
+        function("hardswish", F.hardswish, hardswish),
         function("relu6", F.relu6, high=8),
-        function("softshrink", F.softshrink),
+        function("softshrink", F.softshrink, softshrink),
         function("log2", lambda x: x.log2(), low=2, high=16),
         function("NumPy's cosh", np.cosh, torch.cosh),
     ),

@@ -57,6 +57,13 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(smooth, (y * x.log()).exp(), x.detach() ** y.detach())
 
 
+def clamp(x: Tensor, low: Tensor | float = -math.inf, high: Tensor | float = math.inf) -> Tensor:
+    """On a bound, the whole gradient goes to `x`. torch's own choice there depends on its release."""
+    lower, upper = (torch.as_tensor(bound, dtype=x.dtype) for bound in (low, high))
+    raised = torch.where((x < lower) | lower.isnan(), lower, x)
+    return torch.where((raised > upper) | upper.isnan(), upper, raised)
+
+
 def dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, keepdim=True)
 
@@ -181,13 +188,13 @@ PIECEWISE = (
     unary("floor"),
     unary("round", coarse=True),
     unary("round to 2 decimals", lambda x: x.round(2), lambda x: x.round(decimals=2), coarse=True),
-    unary("clamp to integers", lambda x: x.clamp(-1, 2)),
-    unary("clamp to floats", lambda x: x.clamp(-0.75, 1.0)),
+    unary("clamp to integers", lambda x: x.clamp(-1, 2), lambda x: clamp(x, -1, 2)),
+    unary("clamp to floats", lambda x: x.clamp(-0.75, 1.0), lambda x: clamp(x, -0.75, 1.0)),
     Formula(
         "clamp, lazy",
         (row(), column(-2, -0.5), parameter(0.5, 2)),
         lambda x, low, high: x.clamp(low, high),
-        lambda x, low, high: (x + torch.zeros_like(low + high)).clamp(low, high),
+        clamp,
     ),
     Formula("minimum", XY, lambda x, y: x.minimum(y)),
     Formula("maximum", XY, lambda x, y: x.maximum(y)),

@@ -138,7 +138,9 @@ def test_types_promote_as_in_torch():
     ones = torch.ones(2, 1)
     for a in (ones, ones.double(), ones.long(), ones > 0, ones.bfloat16(), ones.cfloat(), ones.cdouble()):
         for b in (1j, 1 + 1j, torch.tensor(1j, dtype=torch.complex128), ones[0].cfloat(), ones[0].cdouble()):
-            assert (Vi(a) * b).dtype == (b + Vi(a)).dtype == str((a * b).dtype).removeprefix("torch."), (a, b)
+            # A formula has no complex type of half precision. torch has one for bfloat16 from 2.14 on.
+            expected = ((a.float() if a.dtype == torch.bfloat16 else a) * b).dtype
+            assert (Vi(a) * b).dtype == (b + Vi(a)).dtype == str(expected).removeprefix("torch."), (a, b)
     assert Vi(ones).to(torch.complex128).imag.dtype == "float64"
     torch.set_default_dtype(torch.float64)
     try:

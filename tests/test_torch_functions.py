@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from portalazy.conformance.networks import hardswish, softshrink
+from portalazy.conformance.operations import clamp
 from portalazy.torch import LazyTensor, Vi, Vj
 
 INF, NAN = math.inf, math.nan
@@ -41,12 +43,21 @@ def derivatives(value, inputs, order):
     return found
 
 
+# The references of the functions on which torch's releases disagree.
+SPELLED_OUT = {
+    str(nn.Hardswish()): hardswish,
+    str(nn.Softshrink()): softshrink,
+    "clamp": lambda x: clamp(x, 0).pow(2) + clamp(x, high=1) + clamp(x, -1) + torch.max(x, -x),
+}
+
+
 def at_points(functions, *points, order=0):
     """Each function at each point, in one kernel. Each has its own columns, so their derivatives stay apart."""
     inputs = [point[:, None].repeat(1, len(functions)).requires_grad_(order > 0) for point in points]
     columns = [Vi(array).unbind(2) if len(functions) > 1 else [Vi(array)] for array in inputs]
     lazy = torch.cat([f(*(parts[k] for parts in columns)) for k, f in enumerate(functions.values())], -1)
-    dense = torch.stack([f(*(array[:, k] for array in inputs)) for k, f in enumerate(functions.values())], -1)
+    references = [SPELLED_OUT.get(name, f) for name, f in functions.items()]
+    dense = torch.stack([f(*(array[:, k] for array in inputs)) for k, f in enumerate(references)], -1)
     results = derivatives(lazy.sum(dim=1), inputs, order), derivatives(dense, inputs, order)
     return [
         (f"{name}, result {number}", found[:, k], expected[:, k])
@@ -81,6 +92,23 @@ def test_activations_have_torchs_derivatives_at_kinks_and_far_out(dtype):
 def test_activations_of_infinities_and_nan():
     for name, found, expected in at_points(ACTIVATIONS, torch.tensor(SPECIAL, dtype=torch.float64)):
         assert_same(found, expected, name)
+
+
+def test_slopes_at_kinks_do_not_follow_torchs_release():
+    # Each function, its kink, and the slope there.
+    kinks = [
+        (lambda h: h.clamp(-1, 2), -1, 1),
+        (lambda h: torch.clamp(h, max=2), 2, 1),
+        (lambda h: h.clamp(3 * h - 2, 5), 1, 1),
+        (lambda h: torch.fmax(h, 3 * h - 2), 1, 1),
+        (lambda h: torch.fmin(3 * h - 2, h), 1, 3),
+        (F.hardswish, -3, 0),
+        (F.hardswish, 3, 1),
+    ]
+    functions, places, slopes = zip(*kinks, strict=True)
+    x = torch.tensor([places], dtype=torch.float32, requires_grad=True)
+    total = torch.cat([f(h) for f, h in zip(functions, Vi(x).unbind(2), strict=True)], -1).sum(dim=1)
+    assert torch.autograd.grad(total.sum(), x)[0].tolist() == [list(slopes)]
 
 
 def test_activations_whose_second_derivative_torch_lacks_or_overflows():

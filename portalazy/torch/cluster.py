@@ -107,7 +107,8 @@ def cluster_ranges_centroids(
     sizes, dtype = _CLUSTERS.sizes(lab), torch.float32
     if isinstance(weights, Tensor):
         dtype = torch.float32 if weights.dtype is torch.float32 else _CLUSTERS.widest_float(weights)
-        weights = weights.to(dtype).clamp(min=min_weight)
+        weights = weights.to(dtype)
+        weights = weights.masked_fill(weights < min_weight, min_weight)  # clamp's gradient varies by torch's release.
     centroids, masses = _CLUSTERS.centroids(x, lab, sizes, weights, None)
     return cluster_ranges(lab, sizes), centroids, masses.to(dtype)
 
