@@ -1,21 +1,33 @@
 """torch.compile and torch's other tracers, against eager mode."""
 
+import gc
 import subprocess
 import sys
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch._dynamo
+from functorch.compile import make_boxed_func
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import portalazy
 from portalazy import masks
-from portalazy.torch import Genred, LazyTensor, Vi, Vij, Vj
+from portalazy.torch import ComplexLazyTensor, Genred, LazyTensor, Vi, Vij, Vj
+from portalazy.torch.cluster import from_matrix
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+pytestmark = [
+    pytest.mark.torch_release,
+    pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning"),
+]
+
+# Before this release, each operation on a lazy tensor breaks the graph.
+MAKES_ONE_GRAPH = torch.__version__ >= "2.8"
+needs_one_graph = pytest.mark.skipif(not MAKES_ONE_GRAPH, reason="fullgraph=True needs torch 2.8")
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +45,10 @@ def dots(x, y):
     return Vi(x) | Vj(y)
 
 
-@torch._dynamo.config.patch(error_on_recompile=True)
+@torch._dynamo.config.patch(error_on_recompile=MAKES_ONE_GRAPH)
 def check_one_graph(function, *calls, weights=(), backend="aot_eager", **options):
     """Checks values and gradients on each call's arguments."""
-    compiled = torch.compile(function, backend=backend, fullgraph=True, **options)
+    compiled = torch.compile(function, backend=backend, fullgraph=MAKES_ONE_GRAPH, **options)
     for arguments in calls:
         found, expected = compiled(*arguments), function(*arguments)
         assert_close(found, expected)
@@ -44,12 +56,12 @@ def check_one_graph(function, *calls, weights=(), backend="aot_eager", **options
             assert_close(*(torch.autograd.grad(result.square().sum(), inputs) for result in (found, expected)))
 
 
-def test_inductor_with_a_network_changing_sizes_and_changing_floats():
+def test_inductor_with_a_network_a_pattern_changing_sizes_and_changing_floats():
     network = nn.Sequential(nn.Linear(2, 3), nn.ReLU(inplace=True), nn.Dropout(0.0), nn.Linear(3, 1))
 
     def function(x, y, scale):
         K = network(LazyTensor(x[:, None, :]) - LazyTensor(y[None, :, :])) / scale
-        return K.logsumexp(dim=1)
+        return K.logsumexp(dim=1) + K.masked(masks.causal()).logsumexp(dim=1)
 
     calls = [(points(4 + k, 2), points(9 + k, 2), 0.5 + k) for k in range(3)]
     check_one_graph(function, *calls, weights=list(network.parameters()), backend="inductor", dynamic=True)
@@ -91,6 +103,105 @@ def test_masks_follow_their_arrays():
 
 def test_a_solve():
     check_one_graph(lambda x, b: dots(x, x).solve(b, alpha=5.0), (points(4, 2), points(4, 1)))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_patterns_and_solves_meet_torch_functions(backend):
+    layer, labels = nn.Linear(2, 1), torch.tensor([[0], [1], [1], [2]])
+
+    def function(x, gamma, table):
+        K = layer(Vi(x) - Vj(x)) + table[Vi(labels), Vj(labels)]
+        return K.masked(masks.causal()).sum(dim=1) + (gamma * dots(x, x)).solve(x, alpha=5.0)
+
+    arguments = points(4, 2), torch.tensor([0.5], requires_grad=True), points(3, 3)
+    check_one_graph(function, arguments, weights=list(layer.parameters()), backend=backend)
+
+
+@pytest.mark.parametrize("kind", ["labels", "NumPy's labels", "ranges", "radius"])
+def test_a_gradient_uses_the_pattern_of_its_forward_pass(kind):
+    x, labels, places = points(4, 2), torch.tensor([0, 0, 1, 1]), torch.tensor([[0.0], [1.0], [4.0], [5.0]])
+    halves = torch.tensor([[0, 2], [2, 4]])
+    six = from_matrix(halves, halves, torch.eye(2, dtype=torch.bool))
+    from_outside = masks.segments(labels.numpy())
+    mask, refilled, values = {
+        "labels": (lambda: masks.segments(labels), labels, labels * 0),
+        "NumPy's labels": (lambda: from_outside, labels, labels * 0),
+        "ranges": (lambda: six, six[2], halves.flip(0)),
+        "radius": (lambda: masks.radius(places, places, 2), places, places * 0),
+    }[kind]
+    total = torch.compile(lambda x: dots(x, x).masked(mask()).sum(dim=1), backend="aot_eager")(x).sum()
+    expected = torch.autograd.grad((x @ x.T * (labels[:, None] == labels)).sum(), x)
+    refilled.data.copy_(values)  # As a collective does, without counting the edit.
+    assert_close(torch.autograd.grad(total, x), expected)
+
+
+def test_a_tensor_is_not_edited_by_an_augmented_assignment():
+    def function(x, w):
+        shifted = w
+        shifted -= dots(x, x)
+        return shifted.sum(dim=1) * w
+
+    check_one_graph(function, (points(4, 2), torch.ones(1)))
+
+
+def test_isinstance_tells_complex_from_real():
+    def function(x, K):
+        kinds = (isinstance(K, ComplexLazyTensor), isinstance(1j * K, (int, ComplexLazyTensor)))
+        return x + kinds[0] + 2 * kinds[1]
+
+    compiled, x = torch.compile(function, backend="eager", fullgraph=MAKES_ONE_GRAPH), torch.zeros(1, 1)
+    assert [compiled(x, K).item() for K in (Vi(x), Vi(x.cfloat()), Vi(x))] == [2, 3, 2]
+    alone = torch.compile(lambda x, K: x + isinstance(K, ComplexLazyTensor), backend="eager")
+    assert [alone(x, K).item() for K in (Vi(x), Vi(x.cfloat()))] == [0, 1]
+
+
+def test_a_graph_holds_only_for_lazy_tensors_like_those_that_it_was_traced_with():
+    x, labels = torch.randn(4, 2), torch.tensor([0, 0, 1, 1])
+    compiled = torch.compile(lambda K: K.sum(dim=1), backend="aot_eager", fullgraph=MAKES_ONE_GRAPH)
+    for K in (dots(x, x), dots(x, 2 * x), dots(x, x).sin(), dots(x, x).masked(masks.segments(labels))):
+        assert_close(compiled(K), K.sum(dim=1))
+    K = dots(x, x)
+    K.backend = "no such backend"
+    with pytest.raises((ValueError, torch._dynamo.exc.Unsupported), match="no such backend"):
+        compiled(K)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_call_frees_its_tensors_without_the_garbage_collector(backend):
+    compiled = torch.compile(lambda x: dots(x, x).masked(masks.causal()).sum(dim=1), backend=backend)
+    compiled(torch.randn(4, 2))
+    x = torch.randn(4, 2)
+    storage = weakref.ref(x.untyped_storage())
+    gc.disable()
+    try:
+        compiled(x)
+        del x
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+@needs_one_graph
+def test_cuda_graphs_leave_the_operators_out():
+    """`mode="reduce-overhead"` asks this of each node. A replay would skip all that the operators do on the host."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    left_out = set()
+
+    def inspect(module, example_inputs):
+        for node in module.graph.nodes:
+            alone = SimpleNamespace(graph=SimpleNamespace(nodes=[node]))
+            if get_first_incompatible_cudagraph_node(alone):
+                left_out.add(str(node.target))
+        return make_boxed_func(module)
+
+    def function(x):
+        return dots(x, x).sum(dim=1) + dots(x, x).masked(masks.causal()).sum(dim=1)
+
+    with torch._inductor.config.patch(graph_partition=False):
+        check_one_graph(function, (points(4, 2),), backend=aot_autograd(fw_compiler=inspect))
+    assert left_out == {f"portalazy.{name}.default" for name in ("fold", "replay", "replay_backward")}
 
 
 def test_a_symbolic_derivative_finds_its_variable():
@@ -136,14 +247,16 @@ def test_a_mistake_is_named():
         return (Vi(x) + Vi(y)).sum(dim=1)
 
     x, y = torch.ones(4, 2), torch.ones(5, 2)
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"4 rows \(i\) with 5"):
-        torch.compile(function, backend="eager", fullgraph=True)(x, y)
+    if MAKES_ONE_GRAPH:
+        with pytest.raises(torch._dynamo.exc.Unsupported, match=r"4 rows \(i\) with 5"):
+            torch.compile(function, backend="eager", fullgraph=True)(x, y)
     with pytest.raises(ValueError, match=r"4 rows \(i\) with 5"):
         torch.compile(function, backend="eager")(x, y)
 
 
 def test_the_device_is_chosen_when_the_graph_runs(spy):
-    compiled, x = torch.compile(lambda x: dots(x, x).sum(dim=1), backend="aot_eager", fullgraph=True), points(4, 2)
+    compiled = torch.compile(lambda x: dots(x, x).sum(dim=1), backend="aot_eager", fullgraph=MAKES_ONE_GRAPH)
+    x = points(4, 2)
     result = compiled(x)
     with portalazy.use(None):
         compiled(x)

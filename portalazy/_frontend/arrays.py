@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,13 +42,8 @@ def integers(data: Any, name: str) -> Any:
 
 def is_sparse(data: Any) -> bool:
     if watching.is_tensor(data):
-        return _is_sparse_layout(data.layout)
+        return "sparse" in str(data.layout)
     return hasattr(data, "tocsr")
-
-
-@cache
-def _is_sparse_layout(layout: Any) -> bool:
-    return "sparse" in str(layout)
 
 
 def check_storage(storage: str) -> None:

@@ -31,10 +31,10 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
     >>> lookup(costs, Vi(np.array([[1], [0]])), Vj(np.array([[0], [1], [-1]]))).sum(dim=1).tolist()
     [[8.0], [2.0]]
     """
-    lazy = next((index for index in indices if isinstance(index, Symbolic)), None)
-    if lazy is None:
+    lazies = [index for index in indices if isinstance(index, Symbolic)]
+    if not lazies:
         raise TypeError("lookup needs at least one lazy index. For plain indices, index the table itself.")
-    return lazy._library.operate(_looked_up, lazy, table, indices, batch_dims)
+    return lazies[0]._library.operate(_looked_up, lazies[0], table, indices, batch_dims)
 
 
 def _looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims: int) -> Any:

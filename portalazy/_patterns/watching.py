@@ -27,14 +27,13 @@ class _Entry(NamedTuple):
     prepared: Any
 
 
-EDITS_ARE_COUNTED = ContextVar("portalazy.edits_are_counted", default=True)
 _ENTRIES: dict[int, dict[Hashable, _Entry]] = {}
 _is_comparing = ContextVar("portalazy.is_comparing", default=True)
 
 
 def is_tensor(array: Any) -> bool:
     """By its looks, so that NumPy's users need no torch."""
-    return hasattr(array, "untyped_storage")
+    return hasattr(type(array), "untyped_storage")
 
 
 def _on_host(array: Any) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """A whole record as the operator `portalazy::replay`, for patterns and solves, whose steps depend on values.
 
-Its backward pass replays the record again, under autograd.
+Its backward pass replays the record again, under autograd. The forward pass copies the arrays of patterns for it, since
+their owner is free to refill them in between.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portalazy._patterns import watching
+from portalazy._frontend.patterns import Pattern
 from portalazy._runtime import devices
+from portalazy.torch._dynamo import define_operator
 from portalazy.torch._operator import Ticket, as_tensor, ticket_for
-from portalazy.torch._records import RECORDS, parts, replay
+from portalazy.torch._records import RECORDS, leaves_within, parts, replay
 
 _AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 
@@ -27,7 +29,16 @@ def deferred(key: str, leaves: Sequence[Any], sketches: Sequence[Tensor]) -> Seq
     ]
     wholes = [leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind == "i"]
     layouts = [(sketch.shape, sketch.dtype, sketch.device, sketch.requires_grad) for sketch in sketches]
-    return _Replay.apply((key, kinds, wholes), layouts, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    in_patterns = leaves_within(RECORDS[key], Pattern)
+    positions = [position for position, kind in enumerate(kinds) if kind != "i"]
+    copied = [k for k, position in enumerate(positions) if position in in_patterns or _may_list_pairs(tensors[k])]
+    return _Replay.apply((key, kinds, wholes), layouts, copied, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _may_list_pairs(tensor: Tensor) -> bool:
+    """Ranges and edges come as plain integers. Those that are expanded are something else, and could be huge."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+    return is_integer and tensor.ndim <= 2 and all(stride != 0 for stride in tensor.stride())
 
 
 def _is_real(leaf: Any) -> bool:
@@ -36,13 +47,15 @@ def _is_real(leaf: Any) -> bool:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], layouts: list[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, settings: Any, layouts: list[Any], copied: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         sizes = [size for shape, *_ in layouts for size in shape]
         forms = " ".join(
             f"{len(shape)},{str(dtype).removeprefix('torch.')},{place}" for shape, dtype, place, _ in layouts
         )
-        *results, ctx.ticket = torch.ops.portalazy.replay(*settings, tensors, forms, sizes)
-        ctx.settings = settings
+        copied = copied if any(ctx.needs_input_grad) else []
+        *found, ctx.ticket = torch.ops.portalazy.replay(*settings, tensors, copied, forms, sizes)
+        results, ctx.copies = found[: len(layouts)], found[len(layouts) :]
+        ctx.settings, ctx.copied = settings, copied
         ctx.save_for_backward(*tensors)
         ctx.mark_non_differentiable(
             *(result for result, layout in zip(results, layouts, strict=True) if not layout[-1])
@@ -51,10 +64,12 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *adjoints: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [position for position, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        wanted = [position for position, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
         tensors = ctx.saved_tensors
-        found = torch.ops.portalazy.replay_backward(*ctx.settings, tensors, wanted, adjoints, ctx.ticket)
-        return None, None, *map(dict(zip(wanted, found, strict=True)).get, range(len(tensors)))
+        found = torch.ops.portalazy.replay_backward(
+            *ctx.settings, tensors, ctx.copied, ctx.copies, wanted, adjoints, ctx.ticket
+        )
+        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, range(len(tensors)))
 
 
 @contextmanager
@@ -63,8 +78,6 @@ def _as_in_eager_mode() -> Iterator[None]:
         # An operator's kernel runs with autograd switched off.
         for name in _AUTOGRAD_KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, name), False))
-        # Compiled code refills its buffers without counting that as an edit.
-        stack.callback(watching.EDITS_ARE_COUNTED.reset, watching.EDITS_ARE_COUNTED.set(False))
         yield
 
 
@@ -74,33 +87,49 @@ def _results(key: str, kinds: str, wholes: list[int], tensors: list[Tensor]) -> 
     return [part for part in parts(replay(RECORDS[key], leaves).result) if isinstance(part, Tensor)]
 
 
-def _forward(key: str, kinds: str, wholes: list[int], tensors: list[Tensor], forms: str, sizes: list[int]) -> Any:
+def _forward(key: str, kinds: str, wholes: list[int], tensors: list[Tensor], copied: list[int], *layouts: Any) -> Any:
     with _as_in_eager_mode():
         results = _results(key, kinds, wholes, [tensor.detach() for tensor in tensors])
-    return [*map(_own_copy, results), ticket_for(devices.selected())]
+    return [*map(_own_copy, (*results, *(tensors[k] for k in copied))), ticket_for(devices.selected())]
 
 
-def _forward_shapes(key: str, kinds: str, wholes: list[int], tensors: list[Tensor], forms: str, sizes: Any) -> Any:
+def _forward_shapes(key: str, kinds: str, wholes: Any, tensors: Any, copied: Any, forms: str, sizes: Any) -> Any:
     rest, results = iter(sizes), []
     for form in forms.split():
         rank, dtype, place = form.split(",")
         results.append(torch.empty(list(islice(rest, int(rank))), dtype=getattr(torch, dtype), device=place))
-    return [*results, torch.empty((), dtype=torch.int64, device="cpu")]
+    return [*results, *_alike(tensors, copied), torch.empty((), dtype=torch.int64, device="cpu")]
 
 
 def _backward(
-    key: str, kinds: str, wholes: list[int], tensors: list[Tensor], wanted: list[int], adjoints: Any, ticket: Tensor
+    key: str,
+    kinds: str,
+    wholes: list[int],
+    tensors: list[Tensor],
+    copied: list[int],
+    copies: list[Tensor],
+    wanted: list[int],
+    adjoints: list[Tensor],
+    ticket: Tensor,
 ) -> list[Tensor]:
+    # An array that is as it was is better than its copy: what has been prepared from it is remembered.
+    earlier = {k: copy for k, copy in zip(copied, copies, strict=True) if not torch.equal(copy, tensors[k])}
     with _as_in_eager_mode(), devices.use(Ticket(ticket).backend):
-        tensors = [tensor.detach().requires_grad_(position in wanted) for position, tensor in enumerate(tensors)]
+        tensors = [earlier.get(k, tensor).detach().requires_grad_(k in wanted) for k, tensor in enumerate(tensors)]
         pairs = zip(_results(key, kinds, wholes, tensors), adjoints, strict=True)
         outputs, seeds = zip(*((result, adjoint) for result, adjoint in pairs if result.requires_grad), strict=True)
         found = torch.autograd.grad(outputs, [tensors[k] for k in wanted], seeds, materialize_grads=True)
     return list(map(_own_copy, found))
 
 
-def _backward_shapes(key: str, kinds: str, wholes: Any, tensors: list[Tensor], wanted: list[int], *others: Any) -> Any:
-    return [tensors[position].new_empty(tensors[position].shape) for position in wanted]
+def _backward_shapes(
+    key: str, kinds: str, wholes: Any, tensors: list[Tensor], copied: Any, copies: Any, wanted: list[int], *others: Any
+) -> list[Tensor]:
+    return _alike(tensors, wanted)
+
+
+def _alike(tensors: list[Tensor], positions: list[int]) -> list[Tensor]:
+    return [tensors[position].new_empty(tensors[position].shape) for position in positions]
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
@@ -108,10 +137,11 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-for _name, _arguments, _kernel, _shapes in (
-    ("portalazy::replay", "str forms, SymInt[] sizes", _forward, _forward_shapes),
-    ("portalazy::replay_backward", "int[] wanted, Tensor[] adjoints, Tensor ticket", _backward, _backward_shapes),
-):
-    torch.library.define(_name, f"(str key, str kinds, SymInt[] wholes, Tensor[] tensors, {_arguments}) -> Tensor[]")
-    torch.library.impl(_name, "default", _kernel)
-    torch.library.register_fake(_name, _shapes)
+_RECORD = "str key, str kinds, SymInt[] wholes, Tensor[] tensors, int[] copied"
+define_operator("replay", f"{_RECORD}, str forms, SymInt[] sizes", _forward, _forward_shapes)
+define_operator(
+    "replay_backward",
+    f"{_RECORD}, Tensor[] copies, int[] wanted, Tensor[] adjoints, Tensor ticket",
+    _backward,
+    _backward_shapes,
+)

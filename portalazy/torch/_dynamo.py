@@ -9,20 +9,22 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_frames: Any = getattr(torch._C._dynamo, "eval_frame", None)
-# Without these, in an older torch, each operation on a lazy tensor breaks the graph.
-CAN_RECORD = all(hasattr(_frames, name) for name in ("get_eval_frame_callback", "set_code_exec_strategy"))
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+# Whether Dynamo can trace `_recording.py`. If it cannot, each operation on a lazy tensor breaks the graph.
+CAN_RECORD = RELEASE >= (2, 8)
+
+_frames: Any = torch._C._dynamo.eval_frame
 # Whether Dynamo would trace the functions that are called from here. Until something imports it, it cannot.
-is_watching: Callable[[], Any] = (
-    _frames.get_eval_frame_callback if CAN_RECORD else lambda: "torch._dynamo" in sys.modules
-)
+is_watching: Callable[[], Any] = getattr(_frames, "get_eval_frame_callback", lambda: "torch._dynamo" in sys.modules)
 
 
 def never_compiled_alone(function: Function) -> Function:
     """Dynamo may trace it as a part of its caller. If that fails, it runs as it is."""
-    if CAN_RECORD:
+    if RELEASE >= (2, 7):
         skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
         _frames.set_code_exec_strategy(function.__code__, skip)
+    else:
+        _frames.skip_code(function.__code__)
     return function
 
 
@@ -46,3 +48,13 @@ def untraced(function: Function) -> Function:
         return disabled[0](*arguments, **options)
 
     return cast(Function, call)
+
+
+def define_operator(name: str, arguments: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    """Register `portalazy::name`, which returns a list of tensors, and which a compiled graph calls as it is."""
+    # A kernel of ours picks its device, reads numbers and returns a ticket, all on the host. A CUDA graph would replay
+    # none of that, so `mode="reduce-overhead"` must capture only the code around it.
+    tags = [torch.Tag.cudagraph_unsafe] if CAN_RECORD else []
+    torch.library.define(f"portalazy::{name}", f"({arguments}) -> Tensor[]", tags=tags)
+    torch.library.impl(f"portalazy::{name}", "default", kernel)
+    torch.library.register_fake(f"portalazy::{name}", shapes)

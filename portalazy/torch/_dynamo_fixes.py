@@ -1,8 +1,8 @@
 """Where Dynamo does not do what Python does with a class that has `__torch_function__`.
 
-It turns `K @ b` into `b @ K`, fails on `K @ K` and on `K < r` once `r` is dynamic, and does not look inside the tuple
-of `A[I, J]` or `torch.cat((g, h))`. The fixes change nothing for any other class. They wait until something else
-imports Dynamo, since that takes seconds.
+Depending on its release, it turns `K @ b` into `b @ K`, fails on `-K`, on `K @ K` and on `K < r` once `r` is dynamic,
+and does not look inside the tuple of `A[I, J]` or `torch.cat((g, h))`. The fixes change nothing for any other class.
+They wait until something else imports Dynamo, since that takes seconds.
 """
 
 import operator
@@ -10,15 +10,18 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType, NotImplementedType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
+from portalazy._frontend.patterns import Pattern
 from portalazy._frontend.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
+from portalazy._keops.complex_classes import ComplexGenericLazyTensor
 
 _LAZY = Symbolic, LazyProduct
+_OURS = *_LAZY, Pattern
 _DYNAMO = "torch._dynamo"
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
@@ -26,13 +29,14 @@ _OPERATORS = {
     getattr(operator, f"__{name}__"): name
     for name in (*_REFLECTED, *_ARITHMETIC, *(f"i{each}" for each in _ARITHMETIC))
 }
+_UNARY = {operator.neg: "__neg__", operator.pos: "__pos__", operator.invert: "__invert__", abs: "__abs__"}
 keeps_operand_order = False
 
 
 def _type_of(variable: Any) -> type:
     """Without making Dynamo look at a value that it has not needed yet, which would add a guard."""
     try:
-        return variable.python_type() if variable.is_realized() else variable.peek_type()  # type: ignore[no-any-return]
+        return variable.python_type() if variable.is_realized() else type(variable._cache.value)  # type: ignore[no-any-return]
     except Exception:  # Dynamo does not know it, so it is none of ours.
         return object
 
@@ -40,15 +44,40 @@ def _type_of(variable: Any) -> type:
 def _methods(name: str, left: Any, right: Any) -> Iterator[tuple[Any, str, Any]]:
     """The methods of lazy operands that Python would try for an operator, each with its owner and its argument."""
     plain, first, second = name.removeprefix("i"), _type_of(left), _type_of(right)
-    if issubclass(first, _LAZY):
+    if issubclass(first, _OURS):
         yield from ((left, method, right) for method in (f"__{name}__", f"__{plain}__") if hasattr(first, method))
-    # Beside a lazy tensor, a tensor has its own say, through `__torch_function__`.
+    # Beside a lazy tensor, a tensor has its own say, through `__torch_function__`, unless it would be edited.
     gives_way = issubclass(first, (int, float, np.ndarray, *_LAZY)) or (
-        issubclass(first, torch.Tensor) and second is LazyProduct
+        issubclass(first, torch.Tensor) and (second is LazyProduct or name != plain)
     )
     reflected = f"__{_REFLECTED.get(name, f'r{plain}')}__"
     if gives_way and issubclass(second, _LAZY) and hasattr(second, reflected):
         yield right, reflected, left
+
+
+def _classes(given: Any) -> list[Any]:
+    """Those in the second argument of `isinstance`."""
+    parts = given if isinstance(given, tuple) else get_args(given)
+    return [kind for part in parts for kind in _classes(part)] if parts else [given]
+
+
+def _is_instance(tracer: Any, lazy: Any, kinds: list[Any]) -> Any:
+    """Dynamo would ask a stand-in that has no formula whether it is complex, and would not guard the answer."""
+    from torch._dynamo import variables
+
+    if any(issubclass(_type_of(lazy), kind) for kind in kinds):
+        return variables.ConstantVariable.create(True)
+    if any(_is_complex_class(kind) and issubclass(_type_of(lazy), kind._kind) for kind in kinds):
+        return variables.UserFunctionVariable(_is_complex).call_function(tracer, [lazy], {})
+    return variables.ConstantVariable.create(False)
+
+
+def _is_complex_class(kind: Any) -> bool:
+    return isinstance(kind, type(ComplexGenericLazyTensor))
+
+
+def _is_complex(lazy: Symbolic) -> bool:
+    return lazy.is_complex
 
 
 def _fix_operators(builtin: Any) -> None:
@@ -60,6 +89,12 @@ def _fix_operators(builtin: Any) -> None:
                 result = owner.call_method(tracer, method, [other], {})
                 if _type_of(result) is not NotImplementedType:
                     return result
+        if len(arguments) == 1 and self.fn in _UNARY and issubclass(_type_of(arguments[0]), _OURS):
+            return arguments[0].call_method(tracer, _UNARY[self.fn], [], {})
+        if len(arguments) == 2 and self.fn is isinstance and issubclass(_type_of(arguments[0]), Symbolic):
+            kinds = _classes(arguments[1].as_python_constant()) if arguments[1].is_python_constant() else []
+            if any(map(_is_complex_class, kinds)):
+                return _is_instance(tracer, arguments[0], kinds)
         return original(self, tracer, arguments, options)
 
     builtin.call_function = call_function
@@ -84,7 +119,7 @@ def _apply() -> None:
     global keeps_operand_order
     from torch._dynamo import variables
 
-    if hasattr(variables.VariableTracker, "is_realized") and hasattr(variables.LazyVariableTracker, "peek_type"):
+    if hasattr(variables.VariableTracker, "is_realized"):
         _fix_operators(variables.BuiltinVariable)
         keeps_operand_order = True
         module = sys.modules.get(f"{_DYNAMO}.variables.torch_function")

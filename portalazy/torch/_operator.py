@@ -15,6 +15,7 @@ from portalazy._compiler.program import Program
 from portalazy._runtime import devices
 from portalazy._runtime.call import Call, Number
 from portalazy.backends.interface import Backend
+from portalazy.torch._dynamo import define_operator
 from portalazy.torch._launching import launch, result_shapes
 
 _ARRAY, _REAL, _WHOLE = "array", "real", "whole"
@@ -124,9 +125,5 @@ def _no_derivative(ctx: Any, *adjoints: Any) -> NoReturn:
     raise RuntimeError("An exported graph has lost the derivatives of its lazy tensors. Use torch.compile to train.")
 
 
-torch.library.define(
-    "portalazy::fold", "(str name, Tensor[] arrays, Tensor[] reals, SymInt[] wholes, Tensor? ticket) -> Tensor[]"
-)
-torch.library.impl("portalazy::fold", "default", _launch)
-torch.library.register_fake("portalazy::fold", _shapes)
+define_operator("fold", "str name, Tensor[] arrays, Tensor[] reals, SymInt[] wholes, Tensor? ticket", _launch, _shapes)
 torch.library.register_autograd("portalazy::fold", _no_derivative)

@@ -22,8 +22,16 @@ from portalazy._frontend.products import LazyProduct
 from portalazy._frontend.stored import PairArray
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.call import Number
-from portalazy.torch import _dynamo_fixes, _probe
-from portalazy.torch._dynamo import CAN_RECORD, Function, constant_folded, is_watching, never_compiled_alone, untraced
+from portalazy.torch import _dynamo_fixes, _older_dynamo, _probe
+from portalazy.torch._dynamo import (
+    CAN_RECORD,
+    RELEASE,
+    Function,
+    constant_folded,
+    is_watching,
+    never_compiled_alone,
+    untraced,
+)
 from portalazy.torch._records import RECORDS, Description, replay
 from portalazy.torch._sketching import is_tracing
 
@@ -40,7 +48,7 @@ _CONSTANTS = (
 _LEFT_ALONE = ("__getattr__", "__hash__", "__init__", "__reduce_ex__", "__setstate__")
 _NOTHING = "items", dict, ()
 _CLASSES: list[Any] = []
-_ANSWERS: list[_probe.Answer] = []  # Dynamo traces one function at a time.
+_ANSWERS: list[tuple[Any, ...]] = []  # Dynamo traces one function at a time.
 
 _dynamo_fixes.install()
 
@@ -95,7 +103,7 @@ def restore(lazy: Symbolic) -> None:
 
 def record_torch_function(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The record has the function itself: Dynamo skips its Python wrapper, which puts the arguments in order."""
-    if not (CAN_RECORD and _dynamo_fixes.keeps_operand_order):
+    if not _dynamo_fixes.keeps_operand_order:
         torch._dynamo.graph_break()
     return _record(function, arguments, options)
 
@@ -133,16 +141,41 @@ def _last_answer() -> tuple[Any, ...]:
     return tuple(_ANSWERS.pop())
 
 
-@constant_folded
-def _pinned(value: Any) -> int:
-    """The graph then holds for this very object."""
-    return _probe.pin(value)
+if RELEASE >= (2, 12):
+
+    @constant_folded
+    def _pinned(value: Any) -> int:
+        """The graph then holds for this very object."""
+        return _probe.pin(value)
+
+    def _attributes(value: Any) -> dict[str, Any]:
+        return dict(value.__dict__)
+
+else:
+
+    def _pinned(value: Any) -> int:
+        from torch._dynamo.comptime import comptime
+
+        comptime(_pin)
+        return _last_answer()[0]  # type: ignore[no-any-return]
+
+    def _attributes(value: Any) -> dict[str, Any]:
+        from torch._dynamo.comptime import comptime
+
+        comptime(_list_attributes)
+        return {name: getattr(value, name) for name in _last_answer()}
+
+    def _pin(context: Any) -> None:
+        _ANSWERS[:] = [(_probe.pin(_older_dynamo.very_object(context)),)]
+
+    def _list_attributes(context: Any) -> None:
+        _ANSWERS[:] = [_older_dynamo.attribute_names(context)]
 
 
 def _described(value: Any, leaves: list[Any], lazies: list[Any], in_object: bool = False) -> Description:
     """Dynamo spends a millisecond on every few lines, so the usual cases come first."""
     if isinstance(value, Symbolic):
-        state = dict(value.__dict__)
+        state = _attributes(value)
         record = state.pop("_record", None)
         attributes = _described(state, leaves, lazies, True) if state else _NOTHING
         lazies.append(value)
@@ -159,12 +192,12 @@ def _described(value: Any, leaves: list[Any], lazies: list[Any], in_object: bool
     if isinstance(value, (tuple, list, dict, slice)):
         items: Any = value.items() if isinstance(value, dict) else value
         items = (value.start, value.stop, value.step) if isinstance(value, slice) else items
-        items = (operator.index(value.handle), *value[1:]) if isinstance(value, Formula) else items
+        items = (operator.index(value.handle), value.values, value.frame) if isinstance(value, Formula) else items
         return "items", type(value), tuple([_described(item, leaves, lazies, in_object) for item in items])
     if isinstance(value, partial) and not value.keywords:
         return "items", _partial_of, _described((value.func, *value.args), leaves, lazies)[2]
     if isinstance(value, (Number, Pattern, Condition, PairArray, LazyProduct)):
-        state = {"value": value.value} if isinstance(value, Number) else dict(value.__dict__)
+        state = {"value": value.value} if isinstance(value, Number) else _attributes(value)
         return "object", type(value), _described(state, leaves, lazies, True)
     if isinstance(value, np.ndarray) and value.ndim == 0:  # So Dynamo sees NumPy's scalars.
         return _described(value.item(), leaves, lazies)

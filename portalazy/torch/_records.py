@@ -80,6 +80,23 @@ def rewritten(description: Description, change: Callable[[Description], Descript
     return change((tag, *rest))
 
 
+def leaves_within(record: Record, kind: type) -> set[int]:
+    """The positions of the leaves that belong to an object of this class."""
+    positions = set()
+
+    def note_leaf(part: Description) -> Description:
+        if part[0] == "leaf":
+            positions.add(part[1])
+        return part
+
+    def note_object(part: Description) -> Description:
+        return rewritten(part, note_leaf) if part[0] == "object" and issubclass(part[1], kind) else part
+
+    for statement in record:
+        rewritten(statement.call, note_object)
+    return positions
+
+
 def replay(record: Record, leaves: Sequence[Any]) -> Effect:
     effects: dict[int, Effect] = {}
     for number, statement in enumerate(record):
@@ -103,7 +120,8 @@ def _as_recorded(statement: Statement) -> Iterator[None]:
     level = forward_ad._current_level
     forward_ad._current_level = max(level, statement.dual_level)
     try:
-        with torch.set_grad_enabled(statement.has_grad):
+        # A compiled graph runs with `__torch_function__` off, since Dynamo takes it to have been traced away.
+        with torch.set_grad_enabled(statement.has_grad), torch._C._EnableTorchFunction():
             yield
     finally:
         forward_ad._current_level = level
@@ -123,32 +141,41 @@ def _is_power(call: Description) -> bool:
 
 
 def _execute(call: Description, leaves: Sequence[Any], earlier: Mapping[int, Effect], fixes_numbers: bool) -> Effect:
-    operands: list[Symbolic] = []
+    builder = _Builder(leaves, earlier, fixes_numbers, [])
+    function, options, *arguments = builder.built(call)
+    operands = builder.operands
+    before = [vars(operand).get("_formula") for operand in operands]
+    result = function(*arguments, **options)
+    return Effect(result, operands, [k for k, operand in enumerate(operands) if operand._formula is not before[k]])
 
-    def built(description: Description) -> Any:
+
+class _Builder(NamedTuple):
+    """Makes arguments from their descriptions. A recursive closure would leave its tensors in a reference cycle."""
+
+    leaves: Sequence[Any]
+    earlier: Mapping[int, Effect]
+    fixes_numbers: bool
+    operands: list[Symbolic]  # The lazy tensors that it has made.
+
+    def built(self, description: Description) -> Any:
         match description:
             case ("leaf", position):
-                return _fixed(leaves[position]) if fixes_numbers else leaves[position]
+                return _fixed(self.leaves[position]) if self.fixes_numbers else self.leaves[position]
             case ("constant", value, _):
                 return value
             case ("items", kind, items):
-                return _assembled(kind, [built(item) for item in items])
+                return _assembled(kind, [self.built(item) for item in items])
             case ("made", statement, pick, attributes):
-                source = earlier[statement].lazies[pick]
-                kind, state = type(source), vars(source) | built(attributes)
+                source = self.earlier[statement].lazies[pick]
+                kind, state = type(source), vars(source) | self.built(attributes)
             case _:
-                kind, state = description[1], built(description[2])
+                kind, state = description[1], self.built(description[2])
         made = object.__new__(kind)
         for name, value in state.items():
             setattr(made, name, value)
         if isinstance(made, Symbolic):
-            operands.append(made)
+            self.operands.append(made)
         return made
-
-    function, options, *arguments = built(call)
-    before = [vars(operand).get("_formula") for operand in operands]
-    result = function(*arguments, **options)
-    return Effect(result, operands, [k for k, operand in enumerate(operands) if operand._formula is not before[k]])
 
 
 def _fixed(leaf: Any) -> Any:

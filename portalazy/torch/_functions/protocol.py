@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from portalazy._frontend.lazy_tensor import GenericLazyTensor
-from portalazy.torch._dynamo import never_compiled_alone, untraced
+from portalazy.torch._dynamo import CAN_RECORD, never_compiled_alone, untraced
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported
 from portalazy.torch._functions.registry import METHODS
@@ -63,7 +63,7 @@ class TensorLike(GenericLazyTensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if is_dynamo_compiling():
+        if CAN_RECORD and is_dynamo_compiling():
             return record_torch_function(function, tuple(args), dict(kwargs or {}))
         return _dispatch(function, args, kwargs or {})
 
