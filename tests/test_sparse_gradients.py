@@ -1,6 +1,7 @@
 """Derivatives through torch's sparse tensors are right, or raise."""
 
 import pytest
+import scipy.sparse
 import torch
 
 from portalazy.torch import Vi, Vij, Vj
@@ -67,3 +68,14 @@ def test_a_further_one_is_right_or_raises(kind, order, inputs):
         torch.testing.assert_close(found, derivative(dense_loss(w, x), *chosen))
         return
     assert "indices=indices" in message or kind == "csr"  # There torch raises by itself.
+
+
+@pytest.mark.parametrize("kind", ["known to be coalesced", "csr", "scipy"])
+def test_the_gradient_uses_the_values_of_the_forward_pass(kind, inputs):
+    w, x = inputs[0].detach(), inputs[1]
+    matrix = (
+        scipy.sparse.csr_array((w.numpy(), EDGES[1].numpy(), [0, 2, 3, 3, 4])) if kind == "scipy" else MATRICES[kind](w)
+    )
+    expected, loss = torch.autograd.grad(dense_loss(w, x), x), lazy_loss(matrix, x)
+    w.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)

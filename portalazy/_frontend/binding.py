@@ -49,7 +49,7 @@ def is_plain(operands: Sequence[Formula], frame: Frame) -> bool:
 
 def bind(library: Library, operands: Sequence[Formula], frame: Frame, factors: Sequence[Formula] | None) -> Bound:
     """A pair adds nothing where one of the `factors` is zero. None asks for conditions alone, and no domain."""
-    binder = _Binder(library, frame)
+    binder = _Binder(library, frame, operands)
     lazy = [term.holds for term in frame.mask if isinstance(term, Condition)]
     patterns = [term for term in frame.mask if not isinstance(term, Condition)]
     if patterns and library.is_tracing():
@@ -120,8 +120,8 @@ def _closer(x: Node, y: Node, limit: Node) -> Node:
 
 
 class _Binder:
-    def __init__(self, library: Library, frame: Frame) -> None:
-        self._library, self._sizes = library, frame.sizes
+    def __init__(self, library: Library, frame: Frame, operands: Sequence[Formula]) -> None:
+        self._library, self._sizes, self._operands = library, frame.sizes, operands
         self._memory = frame.memory or library.default_memory()
         self._entries: dict[tuple[int, ...], tuple[Edges, Any]] = {}
         self._tables: dict[int, Any] = {}
@@ -130,8 +130,18 @@ class _Binder:
         if self._library.is_tracing():
             raise NotImplementedError("A sparse matrix cannot be traced. Reduce it outside the traced function.")
         if source.identity not in self._entries:
-            self._entries[source.identity] = source.entries(self._memory)
+            structure, values = source.entries(self._memory)
+            # Autograd would not see an edit of the array that such a matrix was made from, so a gradient needs a copy.
+            if type(source) is SparseMatrix and self._is_tracked():
+                values = values.clone()
+            self._entries[source.identity] = structure, values
         return self._entries[source.identity]
+
+    def _is_tracked(self) -> bool:
+        values = (value for operand in self._operands for value in operand.values)
+        return self._library.is_tracked(
+            [each.array if isinstance(each, PairArray | SparseMatrix) else each for each in values]
+        )
 
     def _edges(self, operand: Formula, leaf: Node) -> Edges:
         structure = self._sparse(operand.values[leaf.attr.slot])[0]
