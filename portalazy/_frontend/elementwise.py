@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
-from portalazy._compiler import complex_forms, composites, elementary, ops
+from portalazy._compiler import complex_forms, composites, divisions, ops
 from portalazy._compiler.graph import Node
 from portalazy._frontend.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
@@ -51,8 +51,8 @@ class Elementwise(Symbolic):
     __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
     __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
     __truediv__, __rtruediv__ = binary("div"), binary("div", reflected=True)
-    __rmod__, __rpow__ = binary("remainder", reflected=True), binary(composites.power, reflected=True)
-    __rfloordiv__ = binary(elementary.floor_divide, reflected=True)
+    __rmod__, __rpow__ = binary(divisions.remainder, reflected=True), binary(composites.power, reflected=True)
+    __rfloordiv__ = binary(divisions.floor_divide, reflected=True)
     __lt__, __gt__ = binary("lt"), binary("lt", reflected=True)
     __le__, __ge__ = binary("le"), binary("le", reflected=True)
     __eq__ = binary("eq")  # type: ignore[assignment]
@@ -122,15 +122,15 @@ class Elementwise(Symbolic):
         if type(offset) is int and offset == 0:
             return self.__mod__(modulus)
         self._check_modulus(modulus)
-        return self._combine(composites.mod, self, modulus, offset)
+        return self._combine(divisions.mod, self, modulus, offset)
 
     def __mod__(self, other: Any) -> Self:
         self._check_modulus(other)
-        return self._combine(builder("remainder"), self, other)
+        return self._combine(divisions.remainder, self, other)
 
     def __floordiv__(self, other: Any) -> Self:
         self._check_modulus(other)
-        return self._combine(elementary.floor_divide, self, other)
+        return self._combine(divisions.floor_divide, self, other)
 
     def _check_modulus(self, modulus: Any) -> None:
         if type(plain_number(modulus)) is int and modulus == 0 and not self._formula.node.dtype.is_float:

@@ -35,7 +35,8 @@ def laid_out(library: Library, wanted: Sequence[Placeholder], arguments: Argumen
 
 def _as_reals(library: Library, variable: Placeholder, array: Any) -> Any:
     """PyKeOps reads a complex array's memory, where each entry is a pair of reals."""
-    if not isinstance(array, library.array_type):
+    is_array = isinstance(array, library.array_type)
+    if not is_array:
         raise TypeError(f"Argument {variable.position} must be a {library.name} array, not {type(array).__name__}.")
     if not library.admit(array)[1].startswith("complex"):
         return array

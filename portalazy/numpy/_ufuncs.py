@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._compiler import complex_forms, composites, elementary
+from portalazy._compiler import complex_forms, composites, divisions, elementary
 from portalazy._compiler.graph import Node
 from portalazy._frontend.elementwise import builder
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
 
 _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     **{name: name for name in ("add", "square", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
-    **{name: name for name in ("minimum", "maximum", "floor", "rint", "remainder")},
+    **{name: name for name in ("minimum", "maximum", "floor", "rint")},
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -44,8 +44,9 @@ _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     "fmax": elementary.fmax,
     "ceil": elementary.ceil,
     "trunc": elementary.trunc,
-    "fmod": elementary.fmod,
-    "floor_divide": elementary.floor_divide,
+    "remainder": divisions.remainder,
+    "fmod": divisions.fmod,
+    "floor_divide": divisions.floor_divide,
     "reciprocal": elementary.reciprocal,
     "conjugate": complex_forms.conj,
     "hypot": elementary.hypot,
