@@ -12,6 +12,7 @@ from hard_conditions import device, opencl_gpu  # noqa: F401 - fixtures
 from unit_cases import assert_accurate
 
 import portalazy
+from portalazy import masks
 from portalazy.torch import Pm, Vi, Vj
 
 D, b = Vi(torch.rand(40, 3)).sqdist(Vj(torch.rand(30, 3))), torch.rand(30, 1)
@@ -79,6 +80,33 @@ def test_special_values_through_instructions_that_flush(driver):
 def test_random_magnitudes_through_instructions_that_flush(driver, law):
     with portalazy.use("cuda:0"):
         assert_accurate(law, 60, with_gradients=False)
+
+
+@simulated
+def test_a_tile_with_a_subnormal_operand_is_taken_again(driver):
+    """One pair among several tiles has a subnormal distance, and one has none. A mask drops another pair of zeros."""
+    x, y, q = torch.rand(150, 3) + 1, torch.rand(700, 3) + 1, torch.rand(700, 1)
+    x[7], y[300], y[500], x[9] = 0, 2.0**-65, x[8], y[5]
+    D, dense = Vi(x).sqdist(Vj(y)), (x.double()[:, None] - y).square().sum(-1, keepdim=True)
+    kept = torch.ones(150, 700, dtype=torch.bool).tril().logical_not()
+
+    def terms(D, q):
+        return torch.cat([(D / 16).log() * q, D * 3 / D, 2.0**-30 / D], -1)
+
+    lazy = terms(D, Vj(q)).masked(~masks.causal())
+    with portalazy.use("cuda:0"):
+        assert "is_guarded" in lazy.explain().source
+        found = lazy.sum(dim=1)
+    np.testing.assert_allclose(found, terms(dense, q.double()).where(kept[..., None], 0).sum(1), rtol=1e-5)
+
+
+def test_an_infinity_that_could_be_hidden_keeps_its_guard(opencl_gpu):  # noqa: F811
+    def is_retried(lazy, reduction="sum"):
+        with portalazy.use(opencl_gpu):
+            return "is_guarded" in lazy.explain(reduction).source
+
+    assert is_retried(D * D.log()) and is_retried(D.xlogx()) and is_retried(Vj(b) / D)
+    assert not (is_retried(D.log().exp()) or is_retried((1 / D).tanh() + 1 / D) or is_retried(D.log(), "logsumexp"))
 
 
 def test_the_gradient_of_a_distance_is_zero_at_zero():

@@ -16,7 +16,7 @@ _PASS_ON = frozenset({"add", "sub", "mul", "fma", "neg", "abs", "minimum", "maxi
 def estimated(node: Node, ranges: Ranges) -> Node:
     """`node`, or the same value by estimates."""
     if node.op == "div":
-        return _quotient(*node.args, ranges)
+        return _quotient(node.args[0], node.args[1], ranges)
     if node.op not in ("sqrt", "rsqrt", "log", "reciprocal_or_zero"):
         return node
     (x,) = node.args

@@ -38,6 +38,7 @@ class Plan:
     private_bytes: int
     registers: int  # Words for the arrays that a GPU keeps in registers by unrolling their loops; 0 to unroll none.
     column_unroll: int
+    may_retry: bool  # Whether a tile of columns may run twice: see lowering/retries.py.
     loop_unroll: int  # Of the innermost loops over a vector axis.
     accumulators: int  # Vectors that a matrix product keeps in registers.
     panel: int  # The columns, or the entries, in a register tile of a long sum; 0 for plain loops.
@@ -129,6 +130,7 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
     tile, placements = placer.place(program, forced.tile or _tile_for_column_sums(program))
 
     is_straight = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
+    is_light = limits.is_gpu and is_straight and statements <= 200
     is_allocated = lanes == 1 and forced.private_bytes is None and len(program.nodes) <= _MOST_ALLOCATED_NODES
     default_private_bytes = 2048 if limits.is_gpu or group_size > 1 else 96 * 1024
     # A GPU hides latency with other warps, and a condition may spare a column all of its work.
@@ -143,7 +145,8 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
         unroll_width=unroll_width,
         private_bytes=default_private_bytes if forced.private_bytes is None else forced.private_bytes,
         registers=_array_registers(program, limits) if is_allocated else 0,
-        column_unroll=4 if limits.is_gpu and statements * unroll <= 200 and is_straight else 1,
+        column_unroll=(8 if statements * unroll <= 120 else 4 if statements * unroll <= 200 else 1) if is_light else 1,
+        may_retry=is_light and lanes == 1 and not panel,
         loop_unroll=4 if is_short_on_gpu else 1,
         accumulators=16 if limits.is_gpu or limits.simd_bytes >= 64 else 12,
         panel=panel,

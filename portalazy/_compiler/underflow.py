@@ -37,7 +37,8 @@ def without_guards(original: Program, ranges: Ranges) -> Program:
     roots = [node for node in original.nodes if node.op == "sqrt_estimate"]
     if not roots:
         return original
-    slack, new = _slacks(dict.fromkeys(original.roots, _NONE), ranges), {}
+    slack = _slacks(dict.fromkeys(original.roots, _NONE), ranges)
+    new: dict[Node, Node] = {}
     for node in original.nodes:
         new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
         if node.op == "sqrt_estimate":

@@ -6,12 +6,12 @@ when that would repeat work.
 
 import re
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, ROW, Node, constant
-from portalazy._compiler.lowering import bodies, recurrences
+from portalazy._compiler.lowering import bodies, recurrences, retries
 from portalazy._compiler.lowering.arguments import Inputs
 from portalazy._compiler.lowering.code import Code, Index, LoopIndex, Reader, Scope, added, scaled, stage_of
 from portalazy._compiler.lowering.products import TiledProduct
@@ -56,6 +56,7 @@ class Expressions:
         for node in (*program.values, *(node.args[0] for node in program.nodes if node.op == "reduce")):
             if node.op in ("mul", "square") and self._uses[node] > 1:
                 self._uses.update(set(node.args))
+        self.retried = retries.retried(program, code.plan)
         self.tables = Tables(code, self)
         self.panels = bodies.for_long_sums(code, inputs, self)
         run(self._compute_ahead())
@@ -230,20 +231,26 @@ class Expressions:
             operands.append((yield self.operand(arg, index, varies(node))))
         if node.op == "cast":
             return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
-        return self.spell(node.op, node.args[-1].dtype, varies(node), *operands)
+        text = self.spell(node.op, node.args[-1].dtype, varies(node), *operands)
+        if node in self.retried:
+            return f"is_guarded ? {text} : ({self._filled(retries.UNGUARDED[node.op], node.dtype, True, operands)})"
+        return text
 
     def spell(self, name: str, dtype: DType, varying: bool, *operands: str) -> str:
         """An elementwise operation's C, for operands of type `dtype`."""
         code, op = self._code, OPS[name]
         template = op.code if dtype.is_float else op.integer_code or op.code
         assert isinstance(template, str), "rewriting spells out the operations that have no C"
-        for function in _CALL.findall(template):
-            code.function(function, dtype, varying)
         if op.kind is Kind.CHOICE:
             operands = (code.mask(operands[0], dtype, varying), *operands[1:])
-        zero, one = (code.literal(value, dtype, varying) for value in (0, 1))
-        text = template.format(*operands, T=code.type(dtype, varying), zero=zero, one=one)
+        text = self._filled(template, dtype, varying, operands)
         return code.condition(text, dtype, varying) if op.kind is Kind.COMPARISON else text
+
+    def _filled(self, template: str, dtype: DType, varying: bool, operands: Sequence[str]) -> str:
+        for function in _CALL.findall(template):
+            self._code.function(function, dtype, varying)
+        zero, one = (self._code.literal(value, dtype, varying) for value in (0, 1))
+        return template.format(*operands, T=self._code.type(dtype, varying), zero=zero, one=one)
 
     def _reduce(self, node: Node) -> Step[str]:
         code, (vector,), stage, varying = self._code, node.args, stage_of(node.axes), varies(node)

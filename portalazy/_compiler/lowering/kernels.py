@@ -6,7 +6,7 @@ from functools import partial
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.lowering import bodies, masks, mathlib, outer_sums, outlining, pauses, registers
+from portalazy._compiler.lowering import bodies, masks, mathlib, outer_sums, outlining, pauses, registers, retries
 from portalazy._compiler.lowering.arguments import (
     Inputs,
     Parameter,
@@ -165,12 +165,13 @@ def _fold_kernel(
         )
     masks.narrow(program, code, expressions)
     writers: list[Writer] = []
+    sites = [FoldSite(fold, code, expressions) for fold in program.folds]
     for number, bundle in enumerate(bundled):
         parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
         for position, member in enumerate(bundle.members):
             output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels, bundle.fold.keeps_batch)
             make = ColumnSumWriter if bundle.fold.keeps == COLUMN else outer_sums.writer_for
-            writers.append(make(FoldSite(program.folds[member], code, expressions), output))
+            writers.append(make(sites[member], output))
     for number, scatter in enumerate(program.scatters):
         for name in (f"table{number}_sum", f"table{number}_carry")[: 2 - exclusive[number]]:
             parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
@@ -186,6 +187,11 @@ def _fold_kernel(
     for writer in writers:
         writer.lift()
     closings = [code.unrolled(writer.close_tile()) for writer in writers]
+    beginnings = expressions.panels.before
+    if expressions.retried:
+        sums = [(partial(site.at, "sum_tile"), site.fold.dtype, site.fold.channels) for site in sites]
+        before, after = retries.around_the_loop(code, sums)
+        beginnings, closings = [*beginnings, before], [after, *closings]
     stores = [*expressions.panels.ending, *(writer.store() for writer in writers)]
     identities += expressions.panels.identities
 
@@ -219,7 +225,7 @@ def _fold_kernel(
             identities=identities,
             parking=parking,
             pair=code.scopes[COLUMN].lines,
-            panels=expressions.panels.before,
+            panels=beginnings,
             closings=[*expressions.panels.after, *closings],
             stores=stores,
         )
