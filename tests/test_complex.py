@@ -89,6 +89,16 @@ def test_vector_operations(width):
     torch.testing.assert_close(*(derivatives(value.sum(0), (z, w, matrix), order) for value in (lazy, dense)))
 
 
+def test_limits_at_infinity_and_at_a_divisor_of_zero():
+    parts = torch.tensor([0, 0.5, -3, math.inf, -math.inf])
+    z = torch.complex(*torch.cartesian_prod(parts, parts).T)[:, None]
+    functions = torch.exp, torch.sqrt, torch.rsqrt, torch.tanh, torch.sin, torch.cos, lambda z: (2 - 1j) / z
+    found = torch.cat([function(Vi(z)) for function in functions], -1).dense()[:, 0]
+    # One by one, since torch's vector code has other answers at infinity.
+    expected = torch.stack([torch.cat([function(each) for function in functions]) for each in z])
+    torch.testing.assert_close(found[~expected.isnan()], expected[~expected.isnan()])
+
+
 def test_a_fourier_transform_is_one_kernel_with_no_exponential(spy):
     x, frequencies, signal = torch.arange(16.0)[:, None], torch.arange(16.0)[:, None] / 16, rand(16, 2).detach()
     K = (-2j * math.pi * (Vi(frequencies.double()) | Vj(x))).exp()

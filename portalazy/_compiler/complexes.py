@@ -88,6 +88,16 @@ def _times(a: Node, b: Node) -> Node:
     return _product(ops.mul, a, b)
 
 
+def _scaled(size: Node, factor: Node) -> Node:
+    """`size * factor`, where a factor of 0 wins over an infinite size, as in C's complex functions."""
+    return _times(where(both(elementary.isinf(size), eq(factor, 0)), 0, size), factor)
+
+
+def _unless(is_moot: Node, angle: Node) -> Node:
+    """0 in place of an angle that no longer matters, whose sine might be NaN."""
+    return angle if _is_zero(angle) else where(is_moot, 0, angle)
+
+
 def linear(build: Callable[..., Node]) -> Callable[..., Complex]:
     """The complex form of an operation that is linear in its first operand. The others are real, or are settings."""
 
@@ -140,7 +150,10 @@ def div(z: Value, w: Value) -> Complex:
         return linear(ops.div)(z, c)
     # The divisor is scaled to near 1, or its square would overflow early. The quotient does not depend on the scale.
     size = apply("frozen", apply("maximum", apply("abs", c), apply("abs", d)))
-    scaled = linear(ops.div)(conj(Complex(c, d)), size)
+    # Any other factor would do for a divisor that is 0 or infinite, where this one is NaN.
+    is_extreme = either(eq(size, 0), eq(size, math.inf))
+    scaled = linear(ops.div)(conj(Complex(c, d)), where(is_extreme, 1, size))
+    scaled = choose(is_extreme, of_parts(where(eq(size, 0), 1, apply("sign", c)), ops.neg(apply("sign", d))), scaled)
     return linear(ops.div)(mul(z, scaled), _minus(_times(c, scaled.real), _times(d, scaled.imag)))
 
 
@@ -176,7 +189,11 @@ def exp1j(x: Node) -> Complex:
 
 
 def exp(z: Complex) -> Complex:
-    return exp1j(z.imag) if _is_zero(z.real) else mul(ops.exp(z.real), exp1j(z.imag))
+    if _is_zero(z.real):
+        return exp1j(z.imag)
+    size = ops.exp(z.real)
+    cosine, sine = exp1j(_unless(eq(z.real, -math.inf), z.imag))
+    return of_parts(_times(size, cosine), _scaled(size, sine))
 
 
 def expm1(z: Complex) -> Complex:
@@ -196,13 +213,13 @@ def sqrt(z: Complex) -> Complex:
     # Negations stand in for abs, which has no slope at 0. The sign of a zero chooses the side of the cut.
     is_left, is_below = lt(a, 0), either(lt(b, 0), lt(ops.div(1, b), 0))
     large = apply("sqrt", ops.add(ops.mul(where(is_left, ops.neg(a), a), 0.5), ops.mul(elementary.hypot(a, b), 0.5)))
-    small = ops.mul(ops.mul(b, apply("reciprocal_or_zero", large)), 0.5)
+    small = where(elementary.isinf(b), b, ops.mul(ops.mul(b, apply("reciprocal_or_zero", large)), 0.5))
     left = (where(is_below, ops.neg(part), part) for part in (small, large))
     return choose(is_left, of_parts(*left), of_parts(large, small))
 
 
 def rsqrt(z: Complex) -> Complex:
-    return _over_modulus(conj(sqrt(z)), z)
+    return choose(eq(absolute(z), math.inf), 0.0, _over_modulus(conj(sqrt(z)), z))
 
 
 def fixed_power(z: Complex, exponent: float, is_float: bool = False) -> Complex:
@@ -224,17 +241,17 @@ def power(z: Value, w: Value) -> Complex:
 
 def sinh(z: Complex) -> Complex:
     cosine, sine = exp1j(z.imag)
-    return of_parts(_times(elementary.sinh(z.real), cosine), _times(elementary.cosh(z.real), sine))
+    return of_parts(_times(elementary.sinh(z.real), cosine), _scaled(elementary.cosh(z.real), sine))
 
 
 def cosh(z: Complex) -> Complex:
     cosine, sine = exp1j(z.imag)
-    return of_parts(_times(elementary.cosh(z.real), cosine), _times(elementary.sinh(z.real), sine))
+    return of_parts(_times(elementary.cosh(z.real), cosine), _scaled(elementary.sinh(z.real), sine))
 
 
 def tanh(z: Complex) -> Complex:
     """From the real tanh, since sinh and cosh overflow."""
-    (cosine, sine), t = exp1j(z.imag), apply("tanh", z.real)
+    (cosine, sine), t = exp1j(_unless(elementary.isinf(z.real), z.imag)), apply("tanh", z.real)
     top = of_parts(t, ops.mul(ops.mul(sine, cosine), ops.sub(1, ops.square(t))))
     return div(top, ops.add(ops.square(cosine), ops.square(ops.mul(t, sine))))
 
