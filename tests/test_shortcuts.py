@@ -138,7 +138,7 @@ def test_a_huge_factor_still_keeps_tiny_terms_from_underflowing(dtype, tiny, sca
 FACTORED = {
     "no weight": lambda h, s, t, u, v: h * u * v,
     "a weight": lambda h, s, t, u, v: s * (h * u * v),
-    "two weights and a divisor": lambda h, s, t, u, v: s * (t * (h / u) * v),
+    "two weights and a divisor": lambda h, s, t, u, v: s * (t * (h / u)) * v,
 }
 
 

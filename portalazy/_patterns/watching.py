@@ -123,7 +123,7 @@ def without_comparing() -> Iterator[None]:
         _is_comparing.reset(token)
 
 
-def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T], counts_edits: bool = True) -> _T:
+def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
     """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays."""
     if any(map(is_tensor, arrays)):
         from portalazy.torch._constants import outside_transforms
