@@ -56,7 +56,7 @@ def current(formulas: Sequence[Formula]) -> Sequence[Formula]:
     Slots keep their order, and those that shared a value still do.
     """
     for _, values, frame in formulas:
-        if frame.mask or any(map(_may_be_stale, values)):
+        if frame.mask or _may_be_stale(values):
             return list(map(_Reader().formula, formulas))
     return formulas
 
@@ -65,13 +65,17 @@ def current_value(value: Any) -> Any:
     return _Reader().value(value)
 
 
-def _may_be_stale(value: Any) -> bool:
-    if type(value) is Number:
-        return False
-    if type(value) is np.ndarray:
-        return not value.dtype.isnative
-    anchor = getattr(value, "_anchor", None)
-    return anchor is None or anchor.has_moved()
+def _may_be_stale(values: Sequence[Any]) -> bool:
+    """Every call asks this, so it makes no Python call of its own."""
+    for value in values:
+        anchor = getattr(value, "_anchor", None)
+        if anchor is not None:
+            for tensor, address, _, _ in anchor:
+                if tensor.data_ptr() != address:
+                    return True
+        elif type(value) is not Number and not (type(value) is np.ndarray and value.dtype.isnative):
+            return True
+    return False
 
 
 class _Reader:

@@ -18,6 +18,8 @@ def variable(library: Library, data: Any, axis: int | None = None, placement: st
         raise ValueError(f"axis must be 0 (rows, i), 1 (columns, j) or 2 (a parameter), not {axis!r}.")
     if placement is not None and placement not in MEMORIES:
         raise ValueError(f"placement must be one of {', '.join(MEMORIES)}, not {placement!r}.")
+    if axis is not None and isinstance(data, library.array_type):  # The usual case, ahead of slower questions.
+        return of_array(library, data, axis, placement)
     if _has_pairs(data, axis):
         if axis is not None or placement is not None:
             raise TypeError("A value for each pair, sparse or dense, takes no axis or placement: write Vij(A).")

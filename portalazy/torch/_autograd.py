@@ -23,10 +23,9 @@ Tensors = Sequence[torch.Tensor]
 def is_tracked(values: Sequence[Any]) -> bool:
     if _are_functorch_transforms_active():
         return True  # A mapped tensor does not show whether the one inside it needs a gradient.
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+    if forward_ad._current_level >= 0 and any(_has_tangent(each) for each in values if isinstance(each, torch.Tensor)):
         return True
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and True in [getattr(value, "requires_grad", False) for value in values]
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:

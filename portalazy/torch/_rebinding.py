@@ -24,10 +24,6 @@ class Anchor(tuple[_Owner, ...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy has memory of its own.
 
-    def has_moved(self) -> bool:
-        # There are one or two, and a generator would show in the time of a small call.
-        return self[0][0].data_ptr() != self[0][1] or self[-1][0].data_ptr() != self[-1][1]
-
     def followed(self, view: Tensor) -> Tensor:
         """The same entries of the tensor as it is now."""
         for owner in self:
@@ -47,7 +43,7 @@ def anchored(view: Tensor, source: Tensor) -> Tensor:
         if type(source) not in _PLAIN or not _has_storage(source):
             return view  # It is being traced or transformed.
         own, base = (source, source.data_ptr(), source.shape, source.stride()), source._base
-        if type(base) in _PLAIN and base is not None and (base.requires_grad or not source.requires_grad):
+        if base is not None and type(base) in _PLAIN and (base.requires_grad or not source.requires_grad):
             anchor = _new_tuple(Anchor, (own, (base, base.data_ptr(), base.shape, base.stride())))
         else:
             anchor = _new_tuple(Anchor, (own,))
@@ -83,4 +79,6 @@ def _taken_again(view: Tensor, owner: _Owner) -> Tensor:
         tensor = torch.view_as_real(tensor)
     start = tensor.storage_offset() + (view.data_ptr() - address) // view.itemsize
     found = tensor.as_strided(view.shape, view.stride(), start)
-    return -found if view.is_neg() else found
+    found = -found if view.is_neg() else found
+    vars(found).update(vars(view), _anchor=None)  # What else the front end has noted on the view.
+    return found
