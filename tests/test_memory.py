@@ -101,6 +101,23 @@ def test_a_slice_of_a_combined_pattern_is_not_written_out_whole():
     assert peak < 400 * 20_000
 
 
+def test_an_expanded_mask_stays_expanded_when_its_points_are_chosen():
+    is_real, order = torch.rand(2000) < 0.5, torch.randperm(2000)
+    ones = Vi(torch.ones(2000, 1)) * Vj(torch.ones(2000, 1))
+    lazy = ones.masked(is_real[:, None].expand(2000, 2000))
+    found, peak = measured(lambda: lazy[order, :][:, order[:1500]].sum(dim=1))
+    assert_close(found[:, 0], 1500.0 * is_real[order])
+    assert peak < 100 * 2000
+
+
+def test_a_corner_of_a_product_does_not_store_a_whole_factor():
+    x, y = torch.rand(512, 1), torch.rand(1000, 1)
+    K = Vi(x) * Vj(y)
+    found, peak = measured(lambda: (K @ K.t())[:2, :].dense())
+    assert_close(found, x[:2] * x.T * y.square().sum())
+    assert peak < 4 * 1000 * 512 / 2
+
+
 def test_a_union_of_sparse_patterns_still_skips_pairs():
     x = torch.rand(20_000, 2)
     lazy = Vi(x).sqdist(Vj(x)).masked(masks.radius(x, x, 0.005) | masks.band(1))
@@ -181,6 +198,12 @@ def test_a_gradient_is_added_up_as_it_is_computed(name, order, little_room):
     found, peak = measured(lambda: derivatives(lazy, arrays, order))
     assert_close(found, derivatives(dense, arrays, order))
     assert peak < 8 * entries * order / 2
+
+
+def test_a_column_that_wins_every_row_gets_an_accurate_gradient():
+    x, centres = torch.full((300_000, 1), 0.1), torch.tensor([[0.0], [9.0]], requires_grad=True)
+    (found,) = torch.autograd.grad(Vi(x).sqdist(Vj(centres)).min(dim=1).sum(), centres)
+    assert_close(found, torch.tensor([[-60_000.0], [0]]))
 
 
 def test_gradients_in_parts_follow_patterns_and_transforms(little_room):

@@ -77,7 +77,7 @@ def _gathered(library: Library, call: Call, values: Sequence[Any], columns: Any)
     """The formula at some columns of each row: slots and channels become batch axes."""
     (fold,) = call.program.folds
     batch = (*call.batch, fold.state[0].slots, fold.channels)
-    winners = columns.swapaxes(-1, -2).reshape((*batch, call.rows))
+    winners = columns.swapaxes(-1, -2).contiguous().reshape((*batch, call.rows))
     built, leaves = _evaluation(program(Fold(Sum(), fold.values[:1])), ROW, fold.channels > 1)
     laid_out = _laid_out(leaves, values, lambda array, axes: array[..., None, None, :, :])
     if fold.channels > 1:

@@ -142,9 +142,15 @@ class LazyProduct:
         return LazyProduct(*rest).matvec(last.sum(dim=last.dim() - 2, group=group), group=group)
 
     def dense(self) -> Any:
-        """Every value, as an array (..., M, N). It stores one factor, and products of the same size."""
+        """Every value, as an array (..., M, N). The factors are stored a few columns at a time."""
         *rest, last = self._factors
-        return LazyProduct(*rest) @ last.dense()
+        rows, columns = self.shape[-2:]
+        inner = max(1, *(factor._shape[-2] for factor in rest))
+        step = max(_COLUMNS_AT_ONCE, rows * columns // inner)
+        if columns <= step:
+            return LazyProduct(*rest) @ last.dense()
+        parts = [LazyProduct(*rest) @ last[..., :, start : start + step].dense() for start in range(0, columns, step)]
+        return sys.modules[last._library.name].concatenate(parts, -1)
 
     def diagonal(self) -> Any:
         """The entries with i == j, as (..., min(M, N), 1)."""

@@ -16,6 +16,7 @@ from portalazy._frontend.arrays import dtype_of
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.library import Library
 from portalazy._frontend.masking import Condition
+from portalazy._frontend.options import module_of
 from portalazy._frontend.patterns import Pattern, Structure
 from portalazy._frontend.sparse import SparseMatrix
 from portalazy._frontend.stored import PairArray
@@ -58,19 +59,25 @@ class Chosen(NamedTuple):
             return reading.viewed(library, value, _along, self.key, axis)
         is_there = watching.is_tensor(self.key) and str(self.key.device) == str(memory)
         indices = self.key if is_there else memory.adopt(self.on_host().key)
-        return reading.deferred(value, _picked, indices, axis, memory)
+        return reading.deferred(value, _picked, indices, axis, type(library))
 
 
 def _along(array: Any, key: Any, axis: int) -> Any:
     return array[(..., key, *[slice(None)] * (-1 - axis))]
 
 
-def _picked(array: Any, indices: Any, axis: int, memory: Memory) -> Any:
-    if not getattr(array, "requires_grad", False) and 0 not in array.shape:
-        # An expanded batch axis is copied once, and the frame still has its size.
-        array = array[tuple(slice(None if stride else 1) for stride in memory.strides(array)[:-3])]
+def _picked(array: Any, indices: Any, axis: int, kind: type[Library]) -> Any:
+    """An expanded axis stays expanded, unless a gradient needs its full size."""
+    library = kind()
+    memory = library.admit(array)[2]
     memory.keep([indices])
-    return _along(array, indices, axis)
+    strides = memory.strides(array)[:-1]
+    if 0 not in strides or 0 in array.shape or library.is_tracked([array]):
+        return _along(array, indices, axis)
+    shape = list(array.shape)
+    shape[axis] = len(indices)
+    once = array[tuple(slice(None if stride else 1) for stride in strides)]
+    return module_of(library).broadcast_to(_along(once, indices, axis) if strides[axis + 1] else once, shape)
 
 
 def chosen(key: Any, size: int, name: str) -> Chosen:

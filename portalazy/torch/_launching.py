@@ -74,6 +74,8 @@ def gather(array: Tensor, indices: Tensor) -> Tensor:
 
 def _positions(array: Tensor, indices: Tensor) -> Tensor:
     *batch, points, _ = array.shape
+    if math.prod(batch) == 1 and len(batch) < indices.ndim:
+        return indices
     return torch.arange(math.prod(batch), device=array.device).view(*batch, 1) * points + indices
 
 
@@ -143,8 +145,14 @@ def _at_once(call: Call, values: Sequence[Any], lowered: _Lowered) -> tuple[list
         if indices is None:
             results.append(terms if terms.shape == shape else terms.sum_to_size(shape))
         else:
-            table = terms.new_zeros(shape)
-            targets = _positions(table, values[indices][..., 0]).expand(terms.shape[:-1])
-            table.view(-1, shape[-1]).index_add_(0, targets.reshape(-1), terms.reshape(-1, shape[-1]))
-            results.append(table)
+            results.append(_scattered(terms, values[indices][..., 0], shape))
     return results, backend
+
+
+def _scattered(terms: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The adjoint of `gather`. Millions of rows may choose one column, and float32 would lose the later ones."""
+    dtype = torch.float64 if terms.is_cpu or terms.is_cuda else terms.dtype  # Other devices may lack it.
+    table, width = terms.new_zeros(shape, dtype=dtype), shape[-1]
+    targets = _positions(table, indices).expand(terms.shape[:-1])
+    table.view(-1, width).index_add_(0, targets.reshape(-1), terms.reshape(-1, width).to(dtype))
+    return table.to(terms.dtype)
