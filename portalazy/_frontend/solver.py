@@ -1,6 +1,7 @@
 """Linear systems whose matrix is a formula, by conjugate gradients."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,7 +58,7 @@ class System(NamedTuple):
 
     def _sum(self, formula: Formula, slot: int, kept: int, vector: Any) -> Any:
         lazy = self.kind._of(formula._replace(values=(*formula.values[:slot], vector, *formula.values[slot + 1 :])))
-        with devices.use(self.named):
+        with nullcontext() if devices.selected() is self.named else devices.use(self.named):
             return lazy._reduce("sum", lazy.nbatchdims + (kept == ROW), **self.options)
 
     def snapshot(self) -> "System":
