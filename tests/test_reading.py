@@ -12,7 +12,7 @@ from torch.nn.utils import vector_to_parameters
 from torch.testing import assert_close
 
 import portalazy.numpy
-from portalazy import lookup
+from portalazy import lookup, masks
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
 
 ROWS, COLUMNS = torch.arange(6) % 3, torch.arange(5) % 3
@@ -155,6 +155,24 @@ def test_a_solve_and_a_product_read_their_arrays_again():
         expected = torch.linalg.solve(matrix + torch.eye(6), b)
         assert_close(found, expected)
         assert_close(*(torch.autograd.grad(each.sum(), [x, W, b], retain_graph=True) for each in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda K: K.dense(), lambda K: K.argmin(dim=1), lambda K: K.masked(masks.causal()).sum(dim=1)],
+    ids=["dense", "argmin", "pattern"],
+)
+def test_a_formula_that_enters_a_compiled_function_follows_edits_and_refuses_new_data(reduce):
+    x, W = nn.Parameter(torch.randn(6, 3)), nn.Parameter(torch.randn(6, 8))
+    lazy = FORMULAS["sliced weight"](x, W, True)
+    compiled = torch.compile(lambda: reduce(lazy), backend="aot_eager", fullgraph=True)
+    torch.compiler.reset()
+    for _ in range(2):
+        in_place([x, W])
+        assert_close(compiled(), reduce(lazy))
+    W.data = torch.randn(6, 8)
+    with pytest.raises(RuntimeError, match="entered this compiled function"):
+        compiled()
 
 
 def test_data_of_another_type_or_shape_is_refused():

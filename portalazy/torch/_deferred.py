@@ -16,6 +16,7 @@ from portalazy._frontend.patterns import Pattern
 from portalazy._runtime import devices
 from portalazy.torch._dynamo import define_operator
 from portalazy.torch._operator import Ticket, as_tensor, ticket_for
+from portalazy.torch._rebinding import check_in_place
 from portalazy.torch._records import RECORDS, leaves_within, parts, replay
 
 _AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
@@ -88,6 +89,7 @@ def _results(key: str, kinds: str, wholes: list[int], tensors: list[Tensor]) -> 
 
 
 def _forward(key: str, kinds: str, wholes: list[int], tensors: list[Tensor], copied: list[int], *layouts: Any) -> Any:
+    check_in_place(tensors)
     with _as_in_eager_mode():
         results = _results(key, kinds, wholes, [tensor.detach() for tensor in tensors])
     return [*map(_own_copy, (*results, *(tensors[k] for k in copied))), ticket_for(devices.selected())]

@@ -5,6 +5,7 @@ Derivatives are taken above it, by the same rules as in eager mode, so a traced 
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +18,8 @@ from portalazy._runtime.call import Call, Number
 from portalazy.backends.interface import Backend
 from portalazy.torch._dynamo import define_operator
 from portalazy.torch._launching import launch, result_shapes
+from portalazy.torch._rebinding import check_in_place
+from portalazy.torch._sketching import inherited_views
 
 _ARRAY, _REAL, _WHOLE = "array", "real", "whole"
 
@@ -74,7 +77,10 @@ def traced(call: Call, values: Sequence[Any]) -> tuple[list[Tensor], Ticket]:
     ticket = call.named if isinstance(call.named, Ticket) else None
     bare = call._replace(batch=(0,) * len(call.batch), rows=0, columns=0, named=None if ticket else call.named)
     name = _named(_Template(bare, tuple(slots)))
-    *results, used = torch.ops.portalazy.fold(name, arrays, reals, wholes, ticket and ticket.number)
+    # The launch only checks these, and they must not tie its results to their history.
+    inherited = inherited_views()
+    with torch.no_grad() if inherited else nullcontext():
+        *results, used = torch.ops.portalazy.fold(name, [*arrays, *inherited], reals, wholes, ticket and ticket.number)
     return results, Ticket(used)
 
 
@@ -106,6 +112,8 @@ def _filled(name: str, arrays: list[Tensor], reals: list[Any], wholes: list[int]
 
 
 def _launch(name: str, arrays: list[Tensor], reals: list[Tensor], wholes: list[int], ticket: Tensor | None) -> Any:
+    if ticket is None:  # A gradient uses what its forward call saw.
+        check_in_place(arrays)
     call, values = _filled(name, arrays, [real.item() for real in reals], wholes)
     call = call._replace(named=(devices.selected() or call.named) if ticket is None else Ticket(ticket).backend)
     results, backend = launch(call, values)

@@ -21,6 +21,7 @@ from portalazy.torch._records import (
     Statement,
     execute,
     key_of,
+    leaves_within,
     parts,
     replay,
     rewritten,
@@ -30,6 +31,7 @@ from portalazy.torch._sketching import is_tracing, sketching
 PLAIN = (type(None), bool, str, type(...), torch.dtype, torch.device)
 SEQUENCES: tuple[Any, ...] = (tuple, list, torch.Size, torch.return_types.min, torch.return_types.max)
 _SIZES = (int, torch.SymInt)
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _PINNED: list[Any] = []
 # For each graph being traced: the last effect of each record on its leaves. A chain of operations is then linear.
 _EFFECTS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Effect]] = WeakKeyDictionary()
@@ -86,6 +88,9 @@ def computed(key: str, *leaves: Any) -> tuple[torch.Tensor, ...]:
     """A node of Dynamo's graph, which the next stage traces through. A size is returned as an empty tensor's."""
     # The device that is named when the graph runs counts, and not the one that is named now.
     with sketching() as sketch, devices.use(None) if is_tracing() else nullcontext():
+        if is_tracing():
+            inherited = (leaves[position] for position in sorted(leaves_within(RECORDS[key], Symbolic)))
+            sketch.inherited = [leaf for leaf in inherited if isinstance(leaf, torch.Tensor) and not _is_wrapped(leaf)]
         results = list(parts(replay(RECORDS[key], leaves).result))
     if sketch.is_rough:
         return tuple(deferred(key, leaves, results))

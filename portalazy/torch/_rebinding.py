@@ -3,6 +3,7 @@
 `p.data = other`, which `vector_to_parameters` and many hand-written optimisers use, leaves every view of `p` behind.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,16 @@ def detached(view: Tensor) -> Tensor:
     if owners:
         result._anchor = Anchor(owners)  # type: ignore[attr-defined]
     return result
+
+
+def check_in_place(views: Sequence[Tensor]) -> None:
+    """For a compiled graph, whose inputs are the views themselves, so that it cannot take them again."""
+    for view in views:
+        if (anchor := getattr(view, "_anchor", None)) and anchor.followed(view) is not view:
+            raise RuntimeError(
+                "A lazy tensor that entered this compiled function holds a tensor whose `.data` has since been "
+                "replaced. Build the formula inside the function or build it again, or update the tensor in place."
+            )
 
 
 def _taken_again(view: Tensor, owner: _Owner) -> Tensor:

@@ -1,6 +1,6 @@
 """Whether torch is tracing a graph, and what becomes of work that needs its tensors' values while it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -13,6 +13,7 @@ class Sketch:
     """A result that is rough has the right shape and dtype, and the wrong values."""
 
     is_rough = False
+    inherited: Sequence[torch.Tensor] = ()  # The views in the lazy tensors that entered the graph from outside.
 
 
 _SKETCH: ContextVar[Sketch | None] = ContextVar("portalazy.sketch", default=None)
@@ -31,6 +32,11 @@ def sketching() -> Iterator[Sketch]:
         yield sketch
     finally:
         _SKETCH.reset(token)
+
+
+def inherited_views() -> Sequence[torch.Tensor]:
+    sketch = _SKETCH.get()
+    return () if sketch is None else sketch.inherited
 
 
 def leave_out(work: str) -> None:
