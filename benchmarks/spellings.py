@@ -80,7 +80,9 @@ def _lazy_squares(lazy: Any, data: Data) -> Any:
 
 
 def _lazy_products(lazy: Any, data: Data) -> Any:
-    return lazy(data["x"][..., :, None, :]) | lazy(data["y"][..., None, :, :])
+    """On a CPU, PyKeOps's `|` goes through float64, and is three times slower than a matrix of one row."""
+    x_i, y_j = lazy(data["x"][..., :, None, :]), lazy(data["y"][..., None, :, :])
+    return x_i | y_j if data["x"].is_cuda else x_i.matvecmult(y_j)
 
 
 def matern(squares: Any) -> Any:

@@ -33,9 +33,9 @@ def passing(**options):
     return step("builtins:dict", {"value": 1}, **options)
 
 
-def run(folder, steps, width=1, seconds=AMPLE):
+def run(folder, steps, width=1, **options):
     with contextlib.closing(Pool(folder, lambda step: None)) as pool:
-        pool.run(steps, width, time.monotonic() + seconds)
+        pool.run(steps, width, time.monotonic() + AMPLE, **options)
     return [step.status for step in steps]
 
 
@@ -87,6 +87,11 @@ def test_steps_are_skipped_after_one_that_they_need_or_on_a_device_that_only_han
         Status.SKIPPED,
         Status.PASSED,
     ]
+
+
+def test_nobody_waits_long_for_a_peer(tmp_path):
+    steps = [step("time:sleep", 10 * AMPLE, is_peers=True), passing()]
+    assert run(tmp_path, steps, 2, patience=0.1) == [Status.SKIPPED, Status.PASSED]
 
 
 def test_steps_run_side_by_side(tmp_path):

@@ -16,6 +16,7 @@ from tools.gpu_report.steps import Step
 
 STAGES = ("calls", "conformance", "hardware", "benchmarks", "plans")
 USUAL_MINUTES = 9
+_SHARE_FOR_LATE_PEERS = 0.1
 _WORKER_BYTES = 1.5e9  # Of the host's memory and of the GPU's: torch, a context and a compiler.
 
 
@@ -34,7 +35,8 @@ class Agenda:
     def _run(self, steps: list[Step], share: float = 1, alone: bool = False) -> None:
         """For at most this share of the time that is left."""
         now = time.monotonic()
-        self._pool.run(steps, 1 if alone else self._jobs, now + share * (self._end - now))
+        left = self._end - now
+        self._pool.run(steps, 1 if alone else self._jobs, now + share * left, _SHARE_FOR_LATE_PEERS * left)
 
     def run(self) -> None:
         wanted = self._options.stages

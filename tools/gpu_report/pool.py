@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import signal
 import subprocess
@@ -97,10 +98,14 @@ class Pool:
         self._busy: list[_Worker] = []
         self._ended: list[Step] = []
 
-    def run(self, steps: Sequence[Step], width: int, until: float) -> None:
-        """Run those that have not run, in order and `width` at a time. At `until`, the rest stay as not run."""
+    def run(self, steps: Sequence[Step], width: int, until: float, patience: float = math.inf) -> None:
+        """Run those that have not run, in order and `width` at a time. At `until`, the rest stay as not run.
+
+        Once only peers' steps are left, they get `patience` seconds more, and are then skipped: the other cores are idle.
+        """
+        end = until
         waiting = [step for step in steps if step.status == Status.NOT_RUN]
-        while (waiting or self._busy) and time.monotonic() < until:
+        while (waiting or self._busy) and time.monotonic() < end:
             for step in list(waiting):
                 if reason := self._obstacle(step):
                     waiting.remove(step)
@@ -110,10 +115,14 @@ class Pool:
                     self._start(step)
             if not self._busy:  # What is left waits for a step that is not among these.
                 break
-            while not self._collect() and time.monotonic() < until:
+            if not waiting and all(worker.step.is_peers for worker in self._busy):
+                end = min(end, time.monotonic() + patience)
+            while not self._collect() and time.monotonic() < end:
                 time.sleep(_POLL_SECONDS)
         for worker in self._busy:
             worker.step.detail = f"Time ran out after {worker.step.seconds:.0f} s."
+            if end < until:
+                self._notify(worker.step.skip("the peer was too slow to wait for"))
         _end(self._busy)
         self._busy = []
 

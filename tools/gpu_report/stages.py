@@ -103,7 +103,8 @@ class Races:
 
     def _may_run(self, row: str, who: str) -> bool:
         step = self._compiles[row, who]
-        return step.status in (Status.PASSED, Status.NOT_RUN)
+        is_slow_peer = step.is_peers and step.seconds > 0  # If it has not run, it was stopped.
+        return step.status == Status.PASSED or (step.status == Status.NOT_RUN and not is_slow_peer)
 
     def timings(self, peers: Sequence[str]) -> Iterator[Step]:
         """A contender whose compile went wrong is left out, so that it cannot take the row down with it."""
