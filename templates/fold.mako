@@ -48,15 +48,27 @@ for (i64 tile_start = ${start}; tile_start < ${end}; tile_start += ${plan.tile})
     BARRIER();
 % endif
 % for tile in tile_copies:
+<% steps = -(-plan.tile * tile.width // plan.group_size) %>\
+## A loop of unknown length would cost more to enter than these few copies do.
+% if plan.unrolls_copies and steps <= 8:
+    #pragma unroll
+    for (int step = 0; step < ${steps}; step++) {
+        const int k = step * ${plan.group_size} + ITEM_ID;
+        if (k < tile_length * ${tile.width})
+            ${tile.name}[k] = ${tile.source};
+    }
+% else:
     for (int k = ITEM_ID; k < tile_length * ${tile.width}; k += ${plan.group_size})
         ${tile.name}[k] = ${tile.source};
+% endif
 % endfor
 % if tile_copies and plan.group_size > 1:
     BARRIER();
 % endif
 ${lines(panels, 1)}\
+${lines(blocks, 1)}\
     #pragma unroll ${plan.column_unroll}
-    for (int t = 0; t < tile_length; t++) {
+    for (int t = ${f"tile_length / {plan.column_block} * {plan.column_block}" if blocks else 0}; t < tile_length; t++) {
         const i64 j = tile_start + t;
 ${lines(pair, 2)}\
     }

@@ -1,4 +1,5 @@
 ## Joins the states that the splits left, and finishes them. An item is one channel of one row of one batch entry.
+## With several `runs`, a batch entry's parts are cut into as many, and each leaves a state for a second launch to join.
 <%! from textwrap import indent %>\
 ${signature}
 {
@@ -9,10 +10,24 @@ ${signature}
 % if is_in_pieces:
         const i64 own = row % rows, first = row / rows * parts;
 % else:
-        const i64 first = parts == 1 ? row : row / rows * parts * rows + row % rows;
+        i64 first = row, first_part = 0, end_part = parts;
+        if (parts != 1) {
+            i64 entry = row / rows;
+            first -= entry * rows;
+            if (runs > 1) {
+                const i64 run = entry % runs;
+                entry /= runs;
+                first_part = run * parts / runs;
+                end_part = (run + 1) * parts / runs;
+            }
+            first += entry * parts * rows;
+        }
 % endif
-% for text in body:
-${indent(text, "        ")}
-% endfor
+${indent(combine, "        ")}
+% if finish:
+        if (runs == 1) {
+${indent(finish, "            ")}
+        }
+% endif
     }
 }

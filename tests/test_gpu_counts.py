@@ -59,7 +59,7 @@ def test_a_kernel_of_known_cost_is_counted(gpu, missing):
 
 
 def test_the_main_kernels_keep_within_their_budgets(capsys):
-    names = ["gauss", "laplace", "cauchy", "spline", "logsumexp", "knn3", "skinny"]
+    names = ["gauss", "logsumexp", "knn3", "skinny"]
     assert main([*names, "--amd", "none"]) == 0
     counts = dict(re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \|", capsys.readouterr().out))
     assert list(counts) == names

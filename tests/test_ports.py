@@ -51,7 +51,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
 
     every = {path.stem for path in (PACKAGE / "templates").glob("*.mako")}
     only_cuda, only_cpus = {"cuda", "tensor_cores"}, {"cpu", "columns", *(name for name in every if "math_" in name)}
-    assert every - used == only_cuda | only_cpus - {"math_builtin"}
+    assert every - used == only_cuda | only_cpus - {"math_builtin", "math_gpu_estimates"}
     for scene in covering.CPU_SCENES:
         kernels_of(partial(scene.compute, True), "cpu", backend("cpu").limits, scene.forced)
     assert every - used == only_cuda

@@ -24,6 +24,7 @@ _MOST_ALLOCATED_NODES = 400  # A longer formula is not worth lowering twice.
 # Beside more, loads take no time, and what reads local memory cannot move to a function: see lowering/outlining.py.
 _MOST_SHORT_NODES = 500
 _LEAST_HEIGHT = 8
+_HELD_WORDS = 48  # Registers for the values of a block of columns.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Plan:
     private_bytes: int
     registers: int  # Words for the arrays that a GPU keeps in registers by unrolling their loops; 0 to unroll none.
     column_unroll: int
+    column_block: int  # Columns that share one test of a monoid's rare branch, or 0; see lowering/blocks.py.
+    unrolls_copies: bool  # Of a tile of columns to local memory. Their addresses then stay in registers.
     may_retry: bool  # Whether a tile of columns may run twice: see lowering/retries.py.
     loop_unroll: int  # Of the innermost loops over a vector axis.
     accumulators: int  # Vectors that a matrix product keeps in registers.
@@ -79,8 +82,10 @@ class Plan:
 
 def dense_height(limits: Limits, batch: int, rows: int, columns: int) -> int:
     """The most rows that a group should take, or 0 for any number. Small calls would not repay another kernel."""
-    if rows > _WARP or batch * columns < 2**18:
+    if batch * columns < 2**18:
         return 0
+    if rows > _WARP:
+        return tiled_height(limits, lambda height: -(-rows // height)) if limits.is_gpu else 0
     one_vector = _WARP if limits.is_gpu else limits.simd_bytes // 4
     return _LEAST_HEIGHT if rows <= _LEAST_HEIGHT else max(_LEAST_HEIGHT, one_vector)
 
@@ -99,12 +104,16 @@ def can_keep_columns(limits: Limits, forced: Forced) -> bool:
     return not limits.is_gpu and min(forced.group_size or 1, limits.max_group_size) == 1
 
 
-def _shape(program: Program, limits: Limits, forced: Forced, height: int, unroll: int) -> tuple[int, int, int, int]:
+def _shape(
+    program: Program, limits: Limits, forced: Forced, walk: Walk, height: int, unroll: int
+) -> tuple[int, int, int, int]:
     """Lanes, unroll, group size and pack."""
     height = height or 2**30
     lanes = forced.lanes or max(1, min(16, height, limits.simd_bytes // (8 if program.uses_float64 else 4)))
     least_group = _WARP if limits.is_gpu else 1
-    unroll = forced.unroll or max(1, min(unroll, height // (lanes * least_group)))
+    # Some of AMD's GPUs run 64 work-items together. A pattern's mask words count for more than that.
+    full_group = 2 * least_group if limits.is_gpu and walk == "dense" else least_group
+    unroll = forced.unroll or max(1, min(unroll, height // (lanes * full_group)))
     may_pack = not program.has_totals and all(leaf.attr.placement != "local" for leaf in program.inputs)
     fitting = min(max(1 if may_pack else _WARP, height // (lanes * unroll)), _GPU_GROUP_SIZE)
     group_size = min(forced.group_size or (fitting if limits.is_gpu else 1), limits.max_group_size)
@@ -119,7 +128,7 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
     unroll = 1 if walk == "edges" and not _has_long_products(program, unroll_width) else 0
     panel = _panel(program, limits, forced, unroll_width) if walk != "edges" else 0
     unroll = unroll or (3 if panel and statements <= 600 else _unroll(program, limits, unroll_width, statements))
-    lanes, unroll, group_size, pack = _shape(program, limits, forced, height, unroll)
+    lanes, unroll, group_size, pack = _shape(program, limits, forced, walk, height, unroll)
 
     outer_tile, outer_bytes = _outer_tile(program, limits, group_size) if lanes == 1 < group_size else (0, 0)
     # A sum over the rows passes through a word of each float type per work-item.
@@ -135,6 +144,9 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
     default_private_bytes = 2048 if limits.is_gpu or group_size > 1 else 96 * 1024
     # A GPU hides latency with other warps, and a condition may spare a column all of its work.
     in_stages = is_straight and lanes > 1 and not (limits.is_gpu or panel or program.conditions or walk == "edges")
+    column_unroll = (8 if statements * unroll <= 120 else 4 if statements * unroll <= 200 else 1) if is_light else 1
+    has_blocks = column_unroll > 1 and lanes == 1 and walk != "edges" and not panel
+    column_block = _column_block(program, limits, walk, unroll, unroll_width, statements) if has_blocks else 0
     return Plan(
         walk=walk,
         lanes=lanes,
@@ -145,7 +157,9 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
         unroll_width=unroll_width,
         private_bytes=default_private_bytes if forced.private_bytes is None else forced.private_bytes,
         registers=_array_registers(program, limits) if is_allocated else 0,
-        column_unroll=(8 if statements * unroll <= 120 else 4 if statements * unroll <= 200 else 1) if is_light else 1,
+        column_unroll=1 if column_block else column_unroll,
+        column_block=column_block,
+        unrolls_copies=column_unroll > 1 and limits.registers > Limits.registers,
         may_retry=is_light and lanes == 1 and not panel,
         loop_unroll=4 if is_short_on_gpu else 1,
         accumulators=16 if limits.is_gpu or limits.simd_bytes >= 64 else 12,
@@ -155,6 +169,20 @@ def plan(program: Program, limits: Limits, forced: Forced, walk: Walk, height: i
         shelves=not limits.is_gpu and limits.float64 and group_size == 1,
         placements=placements,
     )
+
+
+def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unroll_width: int, statements: int) -> int:
+    """As many columns as keep the code short, and their values in registers."""
+    fold, *others = program.folds
+    if others or not fold.monoid.takes_blocks(fold) or any(field.slots > unroll_width for field in fold.state):
+        return 0
+    words = sum(value.width * value.dtype.size // 4 * (unroll if value.axes & ROW else 1) for value in fold.values)
+    words += unroll if program.conditions or walk == "tiles" else 0
+    state = unroll * fold.channels * sum(field.slots for field in fold.state)
+    # Most of the rest goes to the columns' inputs and to differences, which compilers compute far ahead.
+    room = min(_HELD_WORDS, _array_registers(program, limits) // 2 - state)
+    fitting = (size for size in (8, 4) if size * words <= room and size * statements * unroll <= 1000)
+    return next(fitting, 0)
 
 
 def _array_registers(program: Program, limits: Limits) -> int:

@@ -9,7 +9,8 @@ from portalazy._compiler.target import Forced, Limits
 
 # Selections count columns in 32 bits from the start of their split.
 _LONGEST_SPLIT = 2**30
-# Cutting the columns finer than this many operations per group costs more than it gains.
+# Cutting the columns finer than this many operations per group costs more than it gains. A GPU's groups of under 128
+# work-items need less, in proportion.
 _LEAST_GROUP_WORK = 1e6
 _LEAST_STATE_WORK = 128  # Likewise for each row, whose state must be stored and merged for every split.
 _WORKSPACE_BYTES = 2**28
@@ -17,6 +18,8 @@ _PARTIAL_SUM_BYTES = 2**28
 _CACHED_BYTES = 2**20
 _LARGEST_SHELF = 2**24
 _LONGEST_TOTAL = 256  # Tiles of rows in one partial sum of a parameter's gradient, which bounds its rounding error.
+_BUSY_ITEMS = 512  # Work-items that hide the latencies of a GPU's compute unit.
+_LONGEST_MERGE = 128  # Steps of one work-item, which take about as long as another launch.
 _LARGEST_LAUNCH = 2**23  # Times the group size, this stays within a 32-bit grid.
 
 
@@ -70,14 +73,35 @@ def schedule(program: Program, plan: Plan, limits: Limits, forced: Forced, exten
     splits = 1 if plan.walk == "edges" else forced.splits or int(enough * longest / max(1, mean) / (batch * strips))
     if splits > 1 and not forced.splits:
         group_work = longest * program.pair_cost * plan.rows_per_group * plan.pack * (row_tiles // strips)
-        worthwhile = int(min(group_work / _LEAST_GROUP_WORK, mean * program.pair_cost / _LEAST_STATE_WORK))
+        least_work = _LEAST_GROUP_WORK * (min(1, plan.group_size * plan.pack / 128) if limits.is_gpu else 1)
+        worthwhile = int(min(group_work / least_work, mean * program.pair_cost / _LEAST_STATE_WORK))
         shortest = max((fold.monoid.shortest_split for fold in program.folds), default=plan.tile)
         splits = min(splits, worthwhile, columns // shortest, affordable // max(1, batch * rows * program.row_bytes))
+        if limits.is_gpu and plan.walk == "dense" and any(fold.monoid.warm_up(longest) for fold in program.folds):
+            splits = _quickest_splits(program, plan, limits, batch * strips, longest, splits)
     tiles = max(1, -(-columns // (max(1, splits) * plan.tile)))
     span = min(tiles, _LONGEST_SPLIT // plan.tile) * plan.tile
     splits = max(1, -(-columns // span))
     groups = batch * strips * splits
     return Schedule(strips, splits, span, groups, min(groups, places))
+
+
+def _quickest_splits(program: Program, plan: Plan, limits: Limits, strips: int, columns: int, most: int) -> int:
+    """Where each split starts slowly, fewer may finish sooner, as long as they keep every compute unit busy."""
+    least = -(-_BUSY_ITEMS * limits.compute_units // (strips * plan.group_size))
+
+    def time(splits: int) -> float:
+        span, turns = columns / splits, math.ceil(strips * splits / plan.pack / limits.compute_units)
+        warm_up = sum(fold.channels * fold.monoid.warm_up(span) for fold in program.folds)
+        return turns * (span * program.pair_cost + warm_up)
+
+    return min(range(least, most + 1, max(1, (most - least) // 16)), key=time, default=most)
+
+
+def merge_runs(limits: Limits, items: int, parts: int, slots: int) -> int:
+    """The runs of parts that a first merge joins side by side, or 1 if one work-item should take them all in turn."""
+    is_long = parts >= 16 and parts * slots >= _LONGEST_MERGE
+    return math.isqrt(parts) if limits.is_gpu and is_long and items < _BUSY_ITEMS * limits.compute_units else 1
 
 
 def repays_a_shelf(entries: int, entry_bytes: int, visits: int) -> bool:

@@ -26,10 +26,12 @@ Shapes = list[tuple[tuple[int, ...], str]]  # Of buffers, each with its dtype.
 
 class Merge(NamedTuple):
     name: str
-    sizes: tuple[int, int, int, int]  # Its first arguments, starting with the count of items.
+    sizes: tuple[int, int, int, int, int]  # Its first arguments, starting with the count of items.
     cost: int  # Of one item.
     results: Shapes
     by_row: Any  # See `Route`.
+    earlier: "Merge | None" = None  # It joins runs of parts, and this one then joins the runs.
+    state: tuple[int, ...] = ()  # The positions of the state's fields among the results.
 
 
 class Itinerary(NamedTuple):
@@ -69,7 +71,7 @@ def _worked_out(call: Call, values: Sequence[Any], prepared: Prepared, generated
         route,
         (*route.extent[1:3], grid.strips, grid.splits, grid.span, grid.places, *prepared.batch_sizes),
         [(first, first + n, -(-n // plan.pack), prepared.work * n / grid.groups) for first, n in counts.items()],
-        [_buffers(call, grid, route, *bundle) for bundle in lowered.bundles],
+        [_buffers(call, backend.limits, grid, route, *bundle) for bundle in lowered.bundles],
         shelves,
         (workspaces * workspace_bytes, workspace_bytes) if lowered.workspace_bytes or shelves else None,
         grid,
@@ -95,7 +97,9 @@ def merge_cost(fold: Fold, parts: int) -> int:
     return parts * fold.state[-1].slots * _MERGE_COST
 
 
-def _buffers(call: Call, grid: Schedule, route: Route, bundle: Bundle, merge: str) -> tuple[Shapes, Merge | None]:
+def _buffers(
+    call: Call, limits: Limits, grid: Schedule, route: Route, bundle: Bundle, merge: str
+) -> tuple[Shapes, Merge | None]:
     fold, batch, by_row = bundle.fold, call.batch, None
     # The points of the results, the parts that the state has for each, and all of the state's.
     if fold.keeps == ROW:
@@ -114,5 +118,12 @@ def _buffers(call: Call, grid: Schedule, route: Route, bundle: Bundle, merge: st
     state = shapes(fold.state, stored)
     if parts == 1 and fold.results == fold.state and (by_row is None or route.keeps_rows):
         return state, None
-    sizes = math.prod(batch) * points * bundle.channels, points, bundle.channels, parts if by_row is None else stored
-    return state, Merge(merge, sizes, merge_cost(fold, parts), shapes(fold.results, points), by_row)
+    items = math.prod(batch) * points * bundle.channels
+
+    def joining(parts: int, runs: int, earlier: Merge | None = None) -> Merge:
+        sizes = items * runs, points, bundle.channels, parts if by_row is None else stored, runs
+        cost, positions = merge_cost(fold, -(-parts // runs)), tuple(map(fold.results.index, fold.state))
+        return Merge(merge, sizes, cost, shapes(fold.results, runs * points), by_row, earlier, positions)
+
+    runs = schedules.merge_runs(limits, items, parts, fold.state[-1].slots)
+    return state, joining(runs, 1, joining(parts, runs)) if runs > 1 else joining(parts, 1)

@@ -56,7 +56,7 @@ def merged(
             for number in range(len(fold.state))
         ]
         results = [queue.allocate((*shape, field.slots * fold.channels), field.dtype.label) for field in fold.results]
-        arguments = [rows * fold.channels, rows, fold.channels, len(states), *parts, *results]
+        arguments = [rows * fold.channels, rows, fold.channels, len(states), 1, *parts, *results]
         launch_by_item(queue, compiled, lowered.bundles[0][1], arguments, merge_cost(fold, len(states)))
         return list(map(queue.fetch, results))
 

@@ -151,6 +151,9 @@ def _zeros(queue: Queue, compiled: Executable, shape: tuple[int, ...], dtype: DT
 
 
 def _merged(queue: Queue, compiled: Executable, merge: Merge, state: list[Buffer]) -> list[Buffer]:
+    if merge.earlier:
+        runs = _merged(queue, compiled, merge.earlier, state)
+        state = [runs[position] for position in merge.state]
     results = list(starmap(queue.allocate, merge.results))
     pieces = [] if merge.by_row is None else [queue.read(merge.by_row)]
     launch_by_item(queue, compiled, merge.name, [*merge.sizes, *state, *results, *pieces], merge.cost)

@@ -72,7 +72,7 @@ def _insertions(blocks: NDArray[np.float64], count: int) -> NDArray[np.bool_]:
 def _moves_of_the_shift(blocks: NDArray[np.float64]) -> NDArray[np.bool_]:
     """The shift moves to a block's maximum if the block's terms add up to more than the monoid allows."""
     shift, taken = np.full(len(blocks), -np.inf), np.zeros(blocks.shape[:2], bool)
-    slack = exponential._SLACK if blocks.shape[2] == 1 else np.log(exponential.LARGEST_BLOCK_SUM)
+    slack = exponential.SLACK if blocks.shape[2] == 1 else np.log(exponential.LARGEST_BLOCK_SUM)
     for test, (total, top) in enumerate(zip(np.logaddexp.reduce(blocks, axis=2).T, blocks.max(axis=2).T, strict=True)):
         rows = taken[:, test] = total - shift > slack
         shift[rows] = np.maximum(shift, top)[rows]

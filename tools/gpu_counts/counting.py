@@ -94,7 +94,7 @@ def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float
 def _merge_sizes(traversal: Traversal, values: dict[str, int]) -> tuple[dict[str, float], dict[str, float]]:
     """A selection's merge takes at most a step for each slot, and is charged for all of them."""
     slots = max((field.slots for fold in traversal.call.program.folds for field in fold.state), default=1)
-    parts = min(values.get("parts", 1), values.get("fan_in", math.inf))
+    parts = values.get("parts", 1) / values.get("runs", 1)
     if traversal.generated.plan.walk == "edges" and "rows" in values:
         parts /= values["rows"]
     return {}, {"for (i64 item": 1, "for (i64 part": parts, "while": slots}

@@ -23,7 +23,6 @@ class Loop:
     source: Nest  # The source's loops, down to the one that this is a copy of.
     blocks: list[Block] = field(default_factory=list)  # Without those of inner loops.
     inner: list[Loop] = field(default_factory=list)
-    guards: Nest = ()  # The branches of the source that decide whether it runs.
 
     @property
     def size(self) -> int:
@@ -34,7 +33,7 @@ class Loop:
 class Block:
     instructions: list[Instruction]
     source: Nest  # Around most of its instructions.
-    guards: Nest
+    guards: Nest  # The branches of the source that decide whether it runs.
     is_optional: bool  # Whether some way round its loop avoids it.
 
 
@@ -62,7 +61,7 @@ def outermost_loop(listing: Listing, nests: dict[int, Nest]) -> Loop:
             own = bodies[start].difference(*(body for body in bodies.values() if body < bodies[start]))
             ends = [code[tail][-1] for tail in latches[start]]
             origin = _origin(ends, [each for member in own for each in code[member]], parent, nests)
-            loops[start] = Loop(parent, origin, guards=guards)
+            loops[start] = Loop(parent, origin)
             parent.inner.append(loops[start])
         if heads:
             is_optional = not all(start in _chain(dominators, tail) for tail in latches[heads[0]])

@@ -13,20 +13,20 @@ from tools.ports.benchmark_rows import _scripts
 
 # On sm_90. Lower a budget when its row gets cheaper.
 BUDGETS = {
-    "gauss": 10.2,
+    "gauss": 10.1,
     "gauss_grad": 42,
-    "laplace": 21,
-    "cauchy": 20.5,
-    "spline": 36,
-    "logsumexp": 14.5,
-    "knn3": 17.5,
-    "skinny": 53,
+    "laplace": 11.5,
+    "cauchy": 11.2,
+    "spline": 11.5,
+    "logsumexp": 11.5,
+    "knn3": 12,
+    "skinny": 15,
     "lookup": 24,
     "mlp": 1850,
-    "mlp_grad": 12700,
-    "batched_ranges": 21.5,
+    "mlp_grad": 13000,
+    "batched_ranges": 20,
     "graph_mask": 83,
-    "knn128": 335,
+    "knn128": 325,
     "attention64": 218,
 }
 

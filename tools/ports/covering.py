@@ -79,11 +79,18 @@ def _functions_on_a_graph(float64: bool) -> Results:
     return [(ours, formula(x.double(), y.double()).masked_fill(~kept[..., None], -torch.inf).logsumexp(2))]
 
 
-SCENES = (
+def _exponentials_in_blocks(float64: bool) -> Results:
+    """A GPU takes two blocks of columns, and then single ones."""
+    x, y = _random(5, 1), 30 * _random(19, 1)
+    return [((Vi(x) * Vj(y)).logsumexp(dim=1), (x.double() * y.T).logsumexp(1, keepdim=True))]
+
+
+_SHARED_SCENES = (
     Scene("network and table", _network_and_table),
     Scene("neighbours in blocks", _neighbours_in_blocks, Forced(tiles="plain")),
     Scene("functions on a graph", _functions_on_a_graph, Forced(group_size=8, pack=2)),
 )
+SCENES = (*_SHARED_SCENES, Scene("exponentials in blocks", _exponentials_in_blocks))
 
 
 def _large_frame(float64: bool) -> Results:
@@ -96,7 +103,7 @@ def _large_frame(float64: bool) -> Results:
     return [(ours, dense), *zip(*gradients, strict=True)]
 
 
-CPU_SCENES = (*SCENES, Scene("large frame", _large_frame))
+CPU_SCENES = (*_SHARED_SCENES, Scene("large frame", _large_frame))
 
 
 def mistakes(scene: Scene, device: Backend) -> list[str]:

@@ -6,7 +6,17 @@ from functools import partial
 
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.lowering import bodies, masks, mathlib, outer_sums, outlining, pauses, registers, retries
+from portalazy._compiler.lowering import (
+    blocks,
+    bodies,
+    masks,
+    mathlib,
+    outer_sums,
+    outlining,
+    pauses,
+    registers,
+    retries,
+)
 from portalazy._compiler.lowering.arguments import (
     Inputs,
     Parameter,
@@ -48,8 +58,8 @@ class Lowered:
     entries in one batch entry of each of `batched_tables`; each bundle's state; each scatter's sum and, unless it is
     `exclusive`, its carry; the reports, if there are `checks`; the length of each shelf; and, if it needs one, the
     workspace and each group's bytes of it. The `fold` of `with_pauses()` then takes `pauses.PARAMETERS`.
-    A merge takes its item count, rows, channels and parts, then one bundle's state and results, and then, for rows
-    along edges, the list of each one's pieces.
+    A merge takes its item count, rows, channels, parts and runs, then one bundle's state and results, and then, for
+    rows along edges, the list of each one's pieces.
     `clear` takes a count of 32-bit words, and their buffer.
     """
 
@@ -184,6 +194,7 @@ def _fold_kernel(
     declarations = [writer.declarations() for writer in writers]
     openings = [writer.opening() for writer in writers]
     identities = [code.unrolled(writer.identity()) for writer in writers]
+    in_blocks = [blocks.loop(site) for site in sites if plan.column_block]
     for writer in writers:
         writer.lift()
     closings = [code.unrolled(writer.close_tile()) for writer in writers]
@@ -224,6 +235,7 @@ def _fold_kernel(
             row=code.scopes[ROW].lines,
             identities=identities,
             parking=parking,
+            blocks=in_blocks,
             pair=code.scopes[COLUMN].lines,
             panels=beginnings,
             closings=[*expressions.panels.after, *closings],
@@ -243,15 +255,15 @@ def _merge_kind(fold: Fold, code: Code) -> object:
 
 
 def _merge_kernel(name: str, fold: Fold, code: Code, run_length: int, dialect: str) -> tuple[Entry, str]:
-    parameters = [size_parameter(size) for size in ("items", "rows", "channels", "parts")]
+    parameters = [size_parameter(size) for size in ("items", "rows", "channels", "parts", "runs")]
     parameters += [pointer_parameter(field.dtype, f"{field.name}_parts", "const ") for field in fold.state]
     parameters += [pointer_parameter(field.dtype, f"{field.name}_result") for field in fold.results]
     site = MergeSite(fold, code)
     parameters += [pointer_parameter(DType.INT64, "by_row", "const ")] * site.is_in_pieces
-    body = [text for text in (fold.monoid.combine(site), fold.finishes and fold.monoid.finish(site)) if text]
+    steps = {"combine": fold.monoid.combine(site), "finish": fold.monoid.finish(site) if fold.finishes else ""}
     entry, signature = _signature(name, parameters, code.plan, dialect)
     names = {"group_size": code.plan.group_size, "run_length": run_length, "is_in_pieces": site.is_in_pieces}
-    return entry, render("merge", signature=signature, body=body, **names)
+    return entry, render("merge", signature=signature, **steps, **names)
 
 
 def _signature(name: str, parameters: list[Parameter], plan: Plan, dialect: str) -> tuple[Entry, str]:

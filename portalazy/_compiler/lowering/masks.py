@@ -16,10 +16,9 @@ def narrow(program: Program, code: Code, expressions: Expressions) -> None:
         _keep(code, _tile_bit(code))
     for condition in program.conditions:
         _keep(code, run(expressions.operand(condition, 0, varying=True)))
-    # A group's barriers need every work-item, and column sums and panels keep a value for every column.
-    may_skip = (
-        code.plan.group_size == 1 and not program.column_bytes and not code.plan.panel and code.plan.walk != "edges"
-    )
+    # A group's barriers need every work-item, and column sums, panels and blocks keep a value for every column.
+    keeps_every_column = program.column_bytes or code.plan.panel or code.plan.column_block
+    may_skip = code.plan.group_size == 1 and not keeps_every_column and code.plan.walk != "edges"
     if program.conditions and may_skip and program.pair_cost >= _LEAST_SKIPPED_COST:
         is_needed = code.any(f"({' | '.join(code.copies(code.kept))})", True)
         code.emit(f"if (!{is_needed}) continue;", code.scopes[COLUMN])

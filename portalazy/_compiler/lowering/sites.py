@@ -134,7 +134,7 @@ class MergeSite(_Site):
         return f"{name}_result[{_entry(scaled('row', slots), slot)}]"
 
     def over_parts(self, body: str) -> str:
-        first, end = ("by_row[own]", "by_row[own + 1]") if self.is_in_pieces else (0, "parts")
+        first, end = ("by_row[own]", "by_row[own + 1]") if self.is_in_pieces else ("first_part", "end_part")
         return self.code.block(f"for (i64 part = {first}; part < {end}; part++)", body)
 
 

@@ -10,6 +10,7 @@ from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node
 
 if TYPE_CHECKING:
+    from portalazy._compiler.lowering.blocks import ColumnBlock
     from portalazy._compiler.lowering.sites import FoldSite, MergeSite
     from portalazy._compiler.program import Fold
 
@@ -37,6 +38,10 @@ class Monoid(ABC):
         """The fewest columns that are worth a state of their own."""
         return 128
 
+    def warm_up(self, columns: float) -> float:
+        """Roughly, a GPU's extra instructions for each row and channel, in a split of so many columns."""
+        return 0
+
     @abstractmethod
     def state(self, fold: Fold) -> tuple[Field, ...]:
         """What one split of the columns leaves in memory."""
@@ -56,6 +61,14 @@ class Monoid(ABC):
     @abstractmethod
     def lift(self, site: FoldSite) -> None:
         """Emit the code that takes in column `j`, for the rows that keep it: see `site.if_kept`."""
+
+    def takes_blocks(self, fold: Fold) -> bool:
+        """Whether a GPU gains by `lift_block`."""
+        return False
+
+    def lift_block(self, site: FoldSite, block: ColumnBlock) -> tuple[str, str]:
+        """C to run before a tile's blocks of columns, and C that takes in one block. Rows are not in vectors here."""
+        raise NotImplementedError
 
     def close_tile(self, site: FoldSite) -> str:
         """C to run after each tile of columns."""

@@ -1,7 +1,8 @@
 """Sums of exponentials, kept as `exp(shift) * total` so that they neither overflow nor vanish.
 
-The shift follows the running maximum lazily: it moves only when a value passes it by more than `_SLACK`. That is a
+The shift follows the running maximum lazily: it moves only when a value passes it by more than `SLACK`. That is a
 rare branch, and leaves one exponential for each pair. It is -inf before the first column and finite after it.
+A GPU adds up a block of columns first, and moves the shift if that sum passes `LARGEST_BLOCK_SUM`.
 
 The value is a `rounded` node, since gradients need it to the bit. The shift is a constant to differentiation,
 which is sound because no result depends on its choice.
@@ -10,24 +11,29 @@ which is sound because no result depends on its choice.
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import PAIR, Node, make
 from portalazy._compiler.monoids.base import Field, Monoid
 from portalazy._compiler.monoids.summation import close_sum, start_sum, sum_over_parts
 from portalazy._compiler.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
 from portalazy._compiler.vectors import reduce
+from portalazy.templates import render
 
 if TYPE_CHECKING:
+    from portalazy._compiler.lowering.blocks import ColumnBlock
     from portalazy._compiler.lowering.code import Index, Reader
     from portalazy._compiler.lowering.sites import FoldSite, MergeSite
     from portalazy._compiler.program import Fold
 
-_SLACK = 1.0
+SLACK = 1.0
+LARGEST_BLOCK_SUM = 16.0
 _LEAST_WIDE = 8
 
 
@@ -45,6 +51,11 @@ def _add_product(site: FoldSite, total: str, term: str, weight: str) -> str:
     return f"{total} = {site.if_kept(added, total)};"
 
 
+def _counted(site: FoldSite, value: str, weight: str) -> str:
+    """A pair of weight 0 must not set the shift, or the pairs that count could all round to nothing."""
+    return f"{weight} == {site.literal(0)} ? {value} - {site.literal(math.inf)} : {value}"
+
+
 def _exponential(fold: Fold) -> Node:
     """Stands for `exp(value - shift)`, which only the monoid can compute."""
     return make("term", (), fold.dtype, 1, axes=PAIR)
@@ -53,6 +64,14 @@ def _exponential(fold: Fold) -> Node:
 def _shift_and_total(fold: Fold) -> tuple[Field, Field]:
     shift = Field("shift", fold.dtype, differentiable=False, needed_for_gradient=True)
     return shift, Field("total", fold.dtype, needed_for_gradient=True)
+
+
+class _Addend(NamedTuple):
+    """An entry of the state that takes each column's exponential, times a weight if it has one."""
+
+    field: str
+    entry: int
+    weight: str = ""
 
 
 class _ShiftedSums(Monoid):
@@ -73,7 +92,7 @@ class _ShiftedSums(Monoid):
         `pending` holds the terms of the tile's earlier columns, where those are still to be used.
         """
         code, kind, shift = site.code, site.type, site.at("shift", channel)
-        largest, slack = site.literal(_largest(site.fold)), site.literal(_SLACK)
+        largest, slack = site.literal(_largest(site.fold)), site.literal(SLACK)
         gap = code.fresh("gap", varying=True)
         absent = site.literal(-math.inf)
         site.emit(f"{kind} {gap} = {site.if_kept(f'{value} - {shift}', absent)};", channel)
@@ -101,6 +120,28 @@ class _ShiftedSums(Monoid):
         term = code.fresh("term", varying=True)
         site.emit(f"const {kind} {term} = {_exp(site, gap)};", channel)
         return term
+
+    def takes_blocks(self, fold: Fold) -> bool:
+        return fold.dtype == DType.FLOAT32  # Beside an exponential in float64, a test costs nothing.
+
+    @abstractmethod
+    def _addends(self, site: FoldSite, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+        """A channel's exponent at a column of the block, and the sums that take its exponential."""
+
+    def lift_block(self, site: FoldSite, block: ColumnBlock) -> tuple[str, str]:
+        openings, lifts = [], []
+        for channel in range(site.fold.channels):
+            value, addends = self._addends(site, block, channel)
+            names = {stem: site.code.fresh(stem, varying=True) for stem in ("rate", "offset", "correction")}
+            names |= {"shift": site.at("shift", channel), "log2e": site.literal(math.log2(math.e))}
+            # The first is the sum of the bare exponentials, which shows whether the shift still serves.
+            parts = {addend.weight: "" for addend in (_Addend("", 0), *addends)}
+            parts = {weight: site.code.fresh("part", varying=True) for weight in parts}
+            sums = [(site.at(each, index), site.at(f"{each}_tile", index), parts[by]) for each, index, by in addends]
+            given = {"value": value, "parts": parts, "sums": sums, "limit": site.literal(LARGEST_BLOCK_SUM)}
+            openings.append(site.code.unrolled(render("exponential", "opening", site=site, **names).strip()))
+            lifts.append(render("exponential", "lift", site=site, block=block, **names, **given).strip())
+        return "\n".join(openings), "\n".join(lifts)
 
     def close_tile(self, site: FoldSite) -> str:
         return "\n".join(close_sum(site, field.name) for field in self._sums(site.fold))
@@ -141,14 +182,14 @@ class LogSumExp(_ShiftedSums):
             if not weights:
                 site.emit(f"{total} += {self._term(site, value, channel)};", channel)
                 continue
-            # A pair of weight 0 must not set the shift, or the pairs that count could all round to nothing.
             counted = site.code.fresh("counted", varying=True)
-            dropped = f"{value} - {site.literal(math.inf)}"
-            site.emit(
-                f"const {site.type} {counted} = {weights[0]} == {site.literal(0)} ? {dropped} : {value};", channel
-            )
+            site.emit(f"const {site.type} {counted} = {_counted(site, value, weights[0])};", channel)
             term = self._term(site, counted, channel)
             site.emit(_add_product(site, total, term, weights[0]), channel)
+
+    def _addends(self, site: FoldSite, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+        value, *weights = (entries[channel % len(entries)] for entries in block.values)
+        return f"({_counted(site, value, *weights)})" if weights else value, [_Addend("total", channel, *weights)]
 
     def finish(self, site: MergeSite) -> str:
         return f"{site.result('logsumexp')} = top + {site.function('log')}({site.result('total')});"
@@ -196,6 +237,11 @@ class SoftmaxAverage(_ShiftedSums):
             site.emit(f"{site.at('total_tile', channel)} += {term};", channel)
             for entry in site.over(weight.width) if value.width == 1 else [channel]:
                 site.emit(_add_product(site, site.at("average_tile", entry), term, site.element(weight, entry)), entry)
+
+    def _addends(self, site: FoldSite, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+        values, weights = block.values
+        entries = range(len(weights)) if len(values) == 1 else [channel]
+        return values[channel], [_Addend("total", channel), *(_Addend("average", k, weights[k]) for k in entries)]
 
     def finish(self, site: MergeSite) -> str:
         divide = site.code.repeat(

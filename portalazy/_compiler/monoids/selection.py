@@ -1,7 +1,8 @@
 """The best few values of each row, with their columns: min, max and Kmin.
 
-Nearly every column loses to the worst value kept, so the loop holds one comparison and a rare branch. A selection is
-not differentiated pair by pair: the front end evaluates the formula again at the winners.
+Nearly every column loses to the worst value kept, so the loop holds one comparison and a rare branch; on a GPU, one
+branch for a block of columns. A selection is not differentiated pair by pair: the front end evaluates the formula again
+at the winners.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from portalazy._compiler.monoids.base import Field, Monoid
 from portalazy.templates import render
 
 if TYPE_CHECKING:
+    from portalazy._compiler.lowering.blocks import ColumnBlock
     from portalazy._compiler.lowering.code import Index
     from portalazy._compiler.lowering.sites import FoldSite, MergeSite
     from portalazy._compiler.program import Fold
 
 _Slots = Callable[[str], str]
+_WARP = 32
 
 
 def _slots(site: FoldSite, channel: object, lane: str | None = None) -> tuple[_Slots, _Slots]:
@@ -47,6 +50,12 @@ class Select(Monoid):
     @property
     def shortest_split(self) -> int:
         return 256 * self.count  # Each split starts empty, and inserts often until it has seen many columns.
+
+    def warm_up(self, columns: float) -> float:
+        """Column n enters a row with the chance `count / n`, and the row's whole warp then runs the insertion."""
+        always = _WARP * self.count
+        insertions = min(columns, always) + always * math.log(max(1, columns / always))
+        return insertions * (5 * self.count + 32)
 
     def state(self, fold: Fold) -> tuple[Field, ...]:
         return Field("best", fold.dtype, self.count, False), Field("column", DType.INT64, self.count, False)
@@ -78,15 +87,19 @@ class Select(Monoid):
         for channel in site.over(site.fold.channels):
             self._offer(site, site.element(site.fold.values[0], channel), channel)
 
+    def _may_enter(self, site: FoldSite, value: str, channel: Index) -> str:
+        """The quick test, which lets NaN pass."""
+        worse, last = "<" if self.largest else ">", _slots(site, channel)[0](str(self.count - 1))
+        may_enter = f"!({value} {worse}{'=' if site.fold.dtype.is_float and site.fold.counts_columns else ''} {last})"
+        return site.and_kept(site.condition(may_enter))
+
     def _offer(self, site: FoldSite, value: str, channel: Index) -> None:
         code, (best, columns) = site.code, _slots(site, channel)
-        worse, last = "<" if self.largest else ">", best(str(self.count - 1))
-        may_enter = f"!({value} {worse}{'=' if site.fold.dtype.is_float and site.fold.counts_columns else ''} {last})"
         if site.fold.counts_columns:
             column = code.splat("(int)(j - first_column)", DType.INT32)
         else:
             column = code.convert(site.element(site.fold.values[1], 0), DType.INT64, DType.INT32, varying=True)
-        entering = site.and_kept(site.condition(may_enter))
+        entering = self._may_enter(site, value, channel)
         if buffer := self._buffer(site):
             filled, (best, columns) = site.at("filled", channel), _slots(site, channel, "l")
             given = {"values": value, "names": column, "entering": entering, "best": best, "columns": columns}
@@ -95,6 +108,26 @@ class Select(Monoid):
         else:
             insert = self._insert(site, value, column, best, columns)
         site.emit(code.rarely(site.any_mask(entering), insert), channel)
+
+    def takes_blocks(self, fold: Fold) -> bool:
+        return True
+
+    def lift_block(self, site: FoldSite, block: ColumnBlock) -> tuple[str, str]:
+        code = site.code
+        column = "(int)(tile_start - first_column) + block + e" if site.fold.counts_columns else "(int){}"
+        column = column.format(block.values[-1][0])
+
+        def take(channel: int) -> str:
+            value, is_hit = block.values[0][channel], code.fresh("is_hit", varying=True)
+
+            def offer() -> str:
+                insert = self._insert(site, value, f"({column})", *_slots(site, channel))
+                return code.rarely(self._may_enter(site, value, channel), insert)
+
+            test = block.over_columns(lambda: f"{is_hit} |= {self._may_enter(site, value, channel)};")
+            return code.unrolled(f"int {is_hit} = 0;\n{test}\n{code.rarely(is_hit, block.over_columns(offer))}")
+
+        return "", "\n".join(map(take, range(site.fold.channels)))
 
     def _precedes(self, site: FoldSite | MergeSite, value: str, column: str, other: str, other_column: str) -> str:
         """The whole order of the slots."""
@@ -119,6 +152,8 @@ class Select(Monoid):
     def _insert(self, site: FoldSite, value: str, column: str, best: _Slots, columns: _Slots) -> str:
         """Each lane shifts its worse entries down a slot and takes `value` in the gap, without branching."""
         dtype = site.fold.dtype
+        # Where NaN comes last, a number beats all that is not as good, empty slots too. A scalar can branch on that.
+        sets_nan_apart = site.code.plan.lanes == 1 and dtype.is_float and site.fold.counts_columns and not self.nan_wins
 
         def beats(slot: str) -> str:
             kept = best(slot)
@@ -128,6 +163,8 @@ class Select(Monoid):
             better = f"{value} {'>' if self.largest else '<'} {kept}"
             if dtype.is_float:
                 not_worse = f"!({value} {'<=' if self.largest else '>='} {kept})"
+                if sets_nan_apart:
+                    return not_worse
                 better = f"{not_worse} & ({kept} == {kept})" if self.nan_wins else f"{not_worse} & ({value} == {value})"
             return site.and_kept(f"{site.condition(better)} | ({columns(slot)} < 0)")
 
@@ -143,7 +180,20 @@ class Select(Monoid):
 
         steps = [shift(str(slot)) for slot in range(self.count - 1, 0, -1)]
         start = f"{site.mask_type} enters = {beats(str(self.count - 1))}{', shifts' if self.count > 1 else ''};"
-        return "\n".join((start, *steps, settle("0")))
+        insert = "\n".join((start, *steps, settle("0")))
+        if not sets_nan_apart:
+            return insert
+        is_nan = site.code.rarely(f"{value} != {value}", self._append_nan(column, columns))
+        return f"{is_nan}\n{site.code.block('else', insert)}"
+
+    def _append_nan(self, column: str, columns: _Slots) -> str:
+        """It takes the first empty slot, whose value is NaN already."""
+        steps = []
+        for slot in reversed(range(self.count)):
+            own = columns(str(slot))
+            follows = f" & ({columns(str(slot - 1))} >= 0)" if slot else ""
+            steps.append(f"{own} = ({own} < 0){follows} ? {column} : {own};")
+        return "\n".join(steps)
 
     def stored(self, site: FoldSite, field: Field, index: str) -> str:
         column, empty = site.at("column", index), f"{site.at('column', index)} < 0"
