@@ -20,6 +20,7 @@ REDUCTIONS = (*LINEAR, "logsumexp", "weighted logsumexp", "softmax", "softmax", 
 SIZES = (0, 1, 2, 3, 7, 9, 16, 17, 31, 33, 47, 50, 65, 97, 128, 129, 200, 259, 530)
 _MOST_VALUES = 200_000  # In a dense array.
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
+_NAMES = {torch.float32: ("float32", "complex64"), torch.float64: ("float64", "complex128")}
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class Trial:
         return self.arrays[key]
 
     def _input(self, spec):
+        if spec in self.arrays:
+            return self.arrays[spec]
         rows, columns = self.built
         if spec.copy == 2:
             rows, columns = self.shape
@@ -180,7 +183,7 @@ class Trial:
         # A formula of one point alone would not know the other size.
         matrix = matrix * Vi(torch.ones(self.built[0], 1, dtype=torch.bool)) if matrix.ni is None else matrix
         matrix = matrix * Vj(torch.ones(self.built[1], 1, dtype=torch.bool)) if matrix.nj is None else matrix
-        matrix = matrix if matrix.dtype in str(case.dtype) + str(case.dtype.to_complex()) else matrix * one
+        matrix = matrix if matrix.dtype in _NAMES[case.dtype] else matrix * one
         for place, (mask, keep) in enumerate(self.masks):
             if case.masks[place] == "sparse factor":
                 values = self._array(("edges", place), (int(keep.sum()),))
@@ -316,8 +319,8 @@ def _assert_close(name, found, expected, rough):
         assert error <= allowed, f"{name}: off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def check(trial):
-    case, (result, winners) = trial.case, trial.lazy()
+def check(trial, run=Trial.lazy):
+    case, (result, winners) = trial.case, run(trial)
     assert result.dtype.to_real() == case.dtype
     wanted = {key: array for key, array in trial.arrays.items() if array.requires_grad}
     order = case.order * bool(wanted)

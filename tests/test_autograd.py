@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from portalazy.torch import Pm, Vi, Vj
 
+pytestmark = pytest.mark.torch_release
+
 
 def points(*shape):
     return torch.randn(*shape, dtype=torch.float64, requires_grad=True)

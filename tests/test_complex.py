@@ -12,6 +12,8 @@ import portalazy.numpy
 from portalazy import masks
 from portalazy.torch import LazyTensor, Pm, Vi, Vij, Vj
 
+pytestmark = pytest.mark.torch_release
+
 
 def rand(*shape, dtype=torch.complex128):
     return torch.randn(*shape, dtype=dtype, requires_grad=True)

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 from portalazy import masks
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
 
+pytestmark = pytest.mark.torch_release
+
 M, N = 20, 22
 ROWS, COLUMNS = torch.arange(M) % 5 != 3, torch.arange(N) < 17  # The points that are real.
 KEPT = ROWS[:, None] & COLUMNS

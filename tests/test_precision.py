@@ -13,6 +13,8 @@ import portalazy.numpy
 from portalazy.backends.cpu import CpuBackend
 from portalazy.torch import Pm, Vi, Vj
 
+pytestmark = pytest.mark.torch_release
+
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 

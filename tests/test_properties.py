@@ -54,6 +54,24 @@ def test_random_calls_on_the_cpu(random):
     assert_a_random_call_is_right(random, random.choice([cpu, older]))
 
 
+@pytest.mark.torch_release
+@examples(3, [Phase.generate])
+@given(RANDOM)
+def test_random_calls_under_torch_compile(random):
+    # Compiled graphs have no second derivatives.
+    case, compiler = random_case(random), random.choice(["eager", "aot_eager", "aot_eager"])
+    case = replace(case, order=min(case.order, 1), has_tangents=False)
+    note(f"{case}\n{compiler}")
+    breaks_graph = {"graph", "sparse factor", "stack", "and", "or", "not"} & set(case.masks) or case.view == "sliced"
+    torch._dynamo.reset()
+    compiled = torch.compile(Trial.lazy, backend=compiler, fullgraph=torch.__version__ >= "2.8" and not breaks_graph)
+    with portalazy.use("cpu"):
+        for number in (0, 2):  # The second has other sizes, which makes them dynamic.
+            trial = Trial(case, number)
+            trial.lazy()  # This draws its arrays.
+            check(trial, compiled)
+
+
 @pytest.mark.skipif(LENGTH == 1, reason="a driver takes seconds over each: set PORTALAZY_TEST_LENGTH")
 @examples(2, [Phase.generate])
 @given(random=RANDOM)

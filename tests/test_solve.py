@@ -12,7 +12,7 @@ from portalazy._frontend.solver import System
 from portalazy.torch import KernelSolve, Vi, Vij, Vj
 from portalazy.torch.cluster import from_matrix
 
-pytestmark = pytest.mark.filterwarnings("error:solve did not converge")
+pytestmark = [pytest.mark.torch_release, pytest.mark.filterwarnings("error:solve did not converge")]
 
 
 def rand(*shape):
@@ -253,7 +253,7 @@ def test_the_gradient_uses_the_pairs_of_the_forward_pass(kind):
         "ranges": lambda K: K,
         "edges": lambda K: K * Vij(ones, indices=edges, shape=(6, 6)),
         "sparse tensor": lambda K: (
-            K * Vij(torch.sparse_coo_tensor(edges, ones, check_invariants=True, is_coalesced=True))
+            K * Vij(torch.sparse_coo_tensor(edges, ones, K.shape, check_invariants=True, is_coalesced=True))
         ),
         "scipy": lambda K: K * Vij(scipy.sparse.coo_array((ones.numpy(), edges.numpy()))),
         "product": lambda K: K.masked(masks.segments(labels)) @ K.masked(masks.segments(labels)),

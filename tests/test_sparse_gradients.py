@@ -6,7 +6,7 @@ import torch
 
 from portalazy.torch import Vi, Vij, Vj
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+pytestmark = [pytest.mark.torch_release, pytest.mark.filterwarnings("ignore:Sparse")]
 EDGES = torch.tensor([[0, 0, 1, 3], [1, 2, 3, 0]])
 
 

@@ -11,6 +11,8 @@ from portalazy import masks
 from portalazy._patterns import watching
 from portalazy.torch import Vi, Vij, Vj
 
+pytestmark = pytest.mark.torch_release
+
 
 def by_a_collective(array, new, folder):
     with pytest.MonkeyPatch.context() as patch:

@@ -13,6 +13,8 @@ from portalazy.conformance.networks import hardswish, softshrink
 from portalazy.conformance.operations import clamp
 from portalazy.torch import LazyTensor, Vi, Vj
 
+pytestmark = pytest.mark.torch_release
+
 INF, NAN = math.inf, math.nan
 
 

@@ -12,6 +12,8 @@ from portalazy._runtime.devices import HOST, Home, backend
 from portalazy.backends.cuda import CudaBackend
 from portalazy.torch._memory import home_of, queue_for
 
+pytestmark = pytest.mark.torch_release
+
 CPU = torch.device("cpu")
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import portalazy
 from portalazy.torch import Pm, Vi, Vij, Vj
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+pytestmark = [pytest.mark.torch_release, pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")]
 
 
 @pytest.fixture(autouse=True)
