@@ -139,10 +139,10 @@ def _place(library: Library, value: Any) -> tuple[Any, ...] | None:
     """Where a slot's values start, and all else that two views of the same values share."""
     if isinstance(value, SparseMatrix):
         return value.identity
-    array, steps = _source_and_steps(value)
-    if not isinstance(array, library.array_type):
+    source, steps = _source_and_steps(value)
+    if not isinstance(source, library.array_type):
         return None
-    array = reading.current_value(array) if is_tensor(array) else array
+    array: Any = reading.current_value(source) if is_tensor(source) else source
     strides = library.admit(array)[2].strides(array)
     used = [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
     choices = [[each.tolist() if hasattr(each, "tolist") else each for each in arguments] for _, arguments in steps]

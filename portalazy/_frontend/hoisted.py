@@ -61,7 +61,8 @@ def ready_for_gradients(
             counts[counter, is_column] = _counted(library, call._replace(program=counter), known, order, is_column)
         is_read = counts[counter, is_column].sum_to_size(*part.batch, part.rows, 1) > 0
         masked = library.fold(part._replace(program=_where_read(part.program, len(values))), (*values, is_read))[0]
-        found[slot] = masked if known[slot] is None else masked.where(is_read, known[slot].detach())
+        whole = known[slot]
+        found[slot] = masked if whole is None else masked.where(is_read, whole.detach())
     return call._replace(program=remaining), (*values, *found.values())
 
 

@@ -42,7 +42,7 @@ class Near(Transposable):
     def limit(self) -> Points:
         """The squared radius as (..., 1, 1), rounded as the kernel compares with it."""
         with np.errstate(over="ignore"):
-            return np.square(np.asarray(self.radius, float)).astype(self.x.dtype)[..., None, None]
+            return np.asarray(np.square(np.asarray(self.radius, float)), self.x.dtype)[..., None, None]
 
     def _transpose(self) -> Near:
         return Near(self.y, self.x, self.radius)
