@@ -100,3 +100,11 @@ def test_padding_stays_out_of_a_table_and_of_a_batch_entrys_parameters():
     clean = x.nan_to_num()
     dense = table[labels % 4] * clean * clean.sum(1, keepdim=True) * (codes.nan_to_num() @ W).sum(-1)
     assert_close(gradients(lazy.sum(dim=2), [table, W]), gradients(dense, [table, W]), rtol=1e-4, atol=1e-4)
+
+
+def test_an_embedding_takes_a_label_of_minus_one_only_under_a_mask():
+    embedding, labels = torch.nn.Embedding(3, 1), torch.tensor([[2], [-1]])
+    lazy = embedding(Vj(labels))
+    assert_close(lazy.masked(Vj(labels) >= 0).sum(dim=1), embedding.weight[2:])
+    with pytest.raises(IndexError, match="Index -1 is out of range for an axis of size 3"):
+        lazy.sum(dim=1)

@@ -9,26 +9,27 @@ from portalazy._compiler.promotion import cast
 from portalazy._compiler.vectors import concat, extract, iota, reduce
 
 
-def checked(index: Node, size: Node) -> Node:
-    """`index` as an int64 in [0, size), with negative ones wrapped.
+def checked(index: Node, size: Node, wraps: bool = True) -> Node:
+    """`index` as an int64 in [0, size), with negative ones counted from the end if it `wraps`.
 
     Any other value is reported by the kernel, and the call raises. Entry 0 stands in for it until then.
     """
     bound = cast(size, index.dtype)
-    valid = both(le(neg(bound), index), lt(index, bound))
+    valid = both(le(neg(bound) if wraps else 0, index), lt(index, bound))
     if index.dtype.is_float:
         valid = both(valid, eq(apply("floor", index), index))
     whole = cast(where(valid, index, 0), DType.INT64)
     return make("check", (where(lt(whole, 0), add(whole, size), whole), valid, index, size), DType.INT64, 1)
 
 
-def look_up(table: Node, *operands: Node, width: int) -> Node:
+def look_up(table: Node, *operands: Node, width: int, wraps: bool) -> Node:
     """The entries of `width` values at some indices, then the sizes of their axes. Vector indices go end to end."""
     indices, sizes = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     entries = []
     for k in range(max(index.width for index in indices)):
         scalars = (extract(index, k, 1) if index.width > 1 else index for index in indices)
-        entries.append(make("gather", (table, *map(checked, scalars, sizes), *sizes), table.dtype, width))
+        good = (checked(scalar, size, wraps) for scalar, size in zip(scalars, sizes, strict=True))
+        entries.append(make("gather", (table, *good, *sizes), table.dtype, width))
     return concat(*entries)
 
 

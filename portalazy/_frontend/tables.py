@@ -34,14 +34,15 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
     lazies = [index for index in indices if isinstance(index, Symbolic)]
     if not lazies:
         raise TypeError("lookup needs at least one lazy index. For plain indices, index the table itself.")
-    return lazies[0]._library.operate(_looked_up, lazies[0], table, indices, batch_dims)
+    return lazies[0]._library.operate(looked_up, lazies[0], table, indices, batch_dims)
 
 
-def _looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims: int) -> Any:
+def looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims: int, wraps: bool = True) -> Any:
+    """`lookup`, in the class of `lazy`. Unless it `wraps`, a negative lazy index is out of range."""
     if not isinstance(table, lazy._library.array_type):
         raise TypeError(f"These indices need a {lazy._library.name} array as the table, not {type(table).__name__}.")
     if lazy._library.admit(table)[1] in complex_values.STORAGE:
-        part = partial(_looked_up, lazy, indices=indices, batch_dims=batch_dims)
+        part = partial(looked_up, lazy, indices=indices, batch_dims=batch_dims, wraps=wraps)
         return lazy._of(complex_values.of_array(lazy._library, table, lambda each: part(each)._formula))
     array, storage, memory = admitted(lazy._library, table)
     if not 0 <= whole_number(batch_dims, "batch_dims") < array.ndim:
@@ -72,7 +73,7 @@ def _looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims:
         entries = reading.deferred(library.anchored(array, table), reading.reshaped, shape)
     source = Formula(graph.table_input(0, storage, width).handle, (entries,), Frame(batch, memory=memory))
     operands = [_index(lazy, index, size) for index, size in zip(indexed, sizes, strict=True)]
-    return lazy._of(_gathered(source, operands, sizes, width))
+    return lazy._of(_gathered(source, operands, sizes, width, wraps))
 
 
 def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
@@ -89,14 +90,16 @@ def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
     return _gathered(source, [operand], (node.width,), 1)
 
 
-def _gathered(table: Formula, indices: list[Formula], sizes: tuple[int, ...], width: int) -> Formula:
+def _gathered(
+    table: Formula, indices: list[Formula], sizes: tuple[int, ...], width: int, wraps: bool = True
+) -> Formula:
     common_width(*(index.node for index in indices))
-    return formula.apply(_builder(width), [table, *indices, *map(formula.of_number, sizes)])
+    return formula.apply(_builder(width, wraps), [table, *indices, *map(formula.of_number, sizes)])
 
 
 @cache
-def _builder(width: int) -> Any:
-    return partial(lookups.look_up, width=width)
+def _builder(width: int, wraps: bool) -> Any:
+    return partial(lookups.look_up, width=width, wraps=wraps)
 
 
 def _per_axis(indices: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:

@@ -25,7 +25,7 @@ def _error(index: Any, size: int) -> Exception:
         return ZeroDivisionError(
             "Integer division or modulo by zero. Leave those pairs out with .masked(divisor != 0), or divide floats."
         )
-    if -size <= index < size:
+    if -size <= index < size and not float(index).is_integer():
         return IndexError(
             f"Index {index!s} into an axis of size {size} is not a whole number. Use .floor() or .round()."
         )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from portalazy._compiler import activations, statistics
 from portalazy._frontend.arrays import of_weights
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
-from portalazy._frontend.tables import lookup
+from portalazy._frontend.tables import looked_up, lookup
 from portalazy.torch._functions.axes import along_vector
 from portalazy.torch._functions.conversions import detach
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements, in_place
@@ -78,12 +78,11 @@ def embedding(
         )
     if isinstance(weight, Lazy) or weight.ndim != 2:
         raise ValueError(f"The weight of embedding must be a tensor with two axes, not {weight!r}.")
-    rows = index(weight, input)
+    rows: Lazy = looked_up(input, weight, (input,), 0, wraps=False)
     if padding_idx is None:
         return rows
     padding = detach(as_lazy(weight[padding_idx], rows))
-    position = padding_idx % len(weight)
-    return combine("where", (input == position) | (input == position - len(weight)), padding, rows)
+    return combine("where", input == padding_idx % len(weight), padding, rows)
 
 
 def _affine(layer: str, result: Lazy, weight: Any, bias: Any) -> Lazy:
