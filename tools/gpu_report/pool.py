@@ -101,7 +101,7 @@ class Pool:
     def run(self, steps: Sequence[Step], width: int, until: float, patience: float = math.inf) -> None:
         """Run those that have not run, in order and `width` at a time. At `until`, the rest stay as not run.
 
-        Once only peers' steps are left, they get `patience` seconds more, and are then skipped: the other cores are idle.
+        Once cores are idle and only peers are running, those get `patience` seconds more, and are then skipped.
         """
         end = until
         waiting = [step for step in steps if step.status == Status.NOT_RUN]
@@ -115,7 +115,7 @@ class Pool:
                     self._start(step)
             if not self._busy:  # What is left waits for a step that is not among these.
                 break
-            if not waiting and all(worker.step.is_peers for worker in self._busy):
+            if (not waiting or len(self._busy) < width) and all(worker.step.is_peers for worker in self._busy):
                 end = min(end, time.monotonic() + patience)
             while not self._collect() and time.monotonic() < end:
                 time.sleep(_POLL_SECONDS)
