@@ -176,6 +176,15 @@ def test_tangents_that_are_flat_or_of_another_dtype():
     assert_close(linear, x.float() * y.sum(0))
 
 
+def test_forward_mode_passes_a_sparse_tensor_by():
+    x, stored = torch.randn(4, 2), torch.eye(4).flip(0)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.cos())
+        found = ((Vi(dual) | Vj(x)) * Vij(stored.to_sparse())).sum(dim=1)
+        expected = (dual @ x.T * stored).sum(1, keepdim=True)
+        torch.testing.assert_close(*(forward_ad.unpack_dual(each).tangent for each in (found, expected)))
+
+
 def test_gradcheck_with_every_option():
     inputs = [each.requires_grad_() for each in (points(4, 2), points(5, 2), points(1))]
     lazy = lazy_and_dense("sum")[0]

@@ -29,6 +29,8 @@ def is_tracked(values: Sequence[Any]) -> bool:
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided:
+        return False  # torch gives a sparse tensor no tangent, and raises when asked for one.
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 

@@ -15,7 +15,10 @@ CAN_RECORD = RELEASE >= (2, 8)
 
 _frames: Any = torch._C._dynamo.eval_frame
 # Whether Dynamo would trace the functions that are called from here. Until something imports it, it cannot.
-is_watching: Callable[[], Any] = getattr(_frames, "get_eval_frame_callback", lambda: "torch._dynamo" in sys.modules)
+# torch 2.7 has this getter too, but calling it there crashes the interpreter.
+is_watching: Callable[[], Any] = (
+    _frames.get_eval_frame_callback if CAN_RECORD else lambda: "torch._dynamo" in sys.modules
+)
 
 
 def never_compiled_alone(function: Function) -> Function:
