@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -81,5 +82,8 @@ def _unroll(loop: Loop, nests: Mapping[int, Nest]) -> int:
     # Where no pragma says, the body is a copy or a merge, and one line may repeat any arithmetic.
     own = own if header.unroll else [each for each in own if each.opcode.startswith(_GLOBAL_LOADS)]
     recurrences = Counter((each.line, each.opcode.partition(".")[0]) for each in own).values()
+    # Compilers give a few instructions to a neighbouring line, so not every count is a multiple.
+    if header.unroll and statistics.median_low(recurrences or [0]) >= header.unroll:
+        return header.unroll
     candidates = range(header.unroll or max(recurrences, default=1), 1, -1)
     return next((n for n in candidates if 2 * sum(count for count in recurrences if count % n == 0) > len(own)), 1)
