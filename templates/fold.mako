@@ -67,8 +67,21 @@ for (i64 tile_start = ${start}; tile_start < ${end}; tile_start += ${plan.tile})
 % endif
 ${lines(panels, 1)}\
 ${lines(blocks, 1)}\
-    #pragma unroll ${plan.column_unroll}
-    for (int t = ${f"tile_length / {plan.column_block} * {plan.column_block}" if blocks else 0}; t < tile_length; t++) {
+## Written out so that the compiler sees how each block is aligned, and reads local memory 16 bytes at a time.
+% if plan.column_unroll > 1:
+    #pragma unroll 1
+    for (int block = 0; block < tile_length / ${plan.column_unroll}; block++) {
+        #pragma unroll
+        for (int e = 0; e < ${plan.column_unroll}; e++) {
+            const int t = block * ${plan.column_unroll} + e;
+            const i64 j = tile_start + t;
+${lines(pair, 3)}\
+        }
+    }
+% endif
+<% size = plan.column_block or plan.column_unroll %>\
+    #pragma unroll 1
+    for (int t = ${f"tile_length / {size} * {size}" if size > 1 else 0}; t < tile_length; t++) {
         const i64 j = tile_start + t;
 ${lines(pair, 2)}\
     }

@@ -13,18 +13,18 @@ from tools.ports.benchmark_rows import _scripts
 
 # On sm_90. Lower a budget when its row gets cheaper.
 BUDGETS = {
-    "gauss": 10.1,
+    "gauss": 10,
     "gauss_grad": 42,
-    "laplace": 11.5,
-    "cauchy": 11.2,
-    "spline": 11.5,
+    "laplace": 11.1,
+    "cauchy": 10.85,
+    "spline": 11,
     "logsumexp": 11.5,
     "knn3": 12,
     "skinny": 15,
     "lookup": 24,
     "mlp": 1850,
     "mlp_grad": 13000,
-    "batched_ranges": 20,
+    "batched_ranges": 19.5,
     "graph_mask": 83,
     "knn128": 325,
     "attention64": 218,
