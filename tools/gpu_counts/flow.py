@@ -63,6 +63,8 @@ def outermost_loop(listing: Listing, nests: dict[int, Nest]) -> Loop:
             origin = _origin(ends, [each for member in own for each in code[member]], parent, nests)
             loops[start] = Loop(parent, origin)
             parent.inner.append(loops[start])
+            # No compiler makes a select of a branch that holds a loop.
+            guards = max(guards, tuple(each for each in nests[origin[-1].line] if not each.is_loop), key=len)
         if heads:
             is_optional = not all(start in _chain(dominators, tail) for tail in latches[heads[0]])
         else:
