@@ -12,7 +12,9 @@ from hard_conditions import device, opencl_gpu, training_step  # noqa: F401
 
 import portalazy
 from portalazy._compiler import graph
+from portalazy._frontend import arrays
 from portalazy._runtime import executable
+from portalazy.torch import Vj
 
 STEPS = int(os.environ.get("PORTALAZY_TEST_STEPS", "240"))
 
@@ -38,6 +40,8 @@ def test_training_leaks_nothing(device, monkeypatch):  # noqa: F811
     monkeypatch.setattr(cl, "Buffer", Counted)
     random = np.random.default_rng(0)
     with portalazy.use(device):
+        for points in range(arrays._remembered_role.cache_info().maxsize):  # New sizes would take long to fill it.
+            Vj(torch.empty(1000 + points, 1))
         train(20)
         counts, growths = holdings(), []
         gc.freeze()  # For quick collections.
