@@ -227,8 +227,12 @@ def test_slow_and_uneven_convergence_is_no_stall(matrix):
     np.testing.assert_allclose(found, np.linalg.solve(matrix.astype(float), b), rtol=1e-3)
 
 
-@pytest.mark.parametrize(("of_matrix", "of_b"), [(1e-30, 1e-33), (1e34, 1e30), (1e-30, 1), (1e30, 1), (1, 1e36)])
+@pytest.mark.parametrize(
+    ("of_matrix", "of_b"),
+    [(1e-38, 1e-38), (1e-34, 1e-34), (1e-37, 1), (1e38, 1), (2e38, 1e30), (1e37, 1e37), (1, 1e-38), (1, 3e37)],
+)
 def test_any_units(of_matrix, of_b):
+    """These reach both ends of the range in which a dense float32 solver is accurate."""
     x, b = torch.randn(30, 2), torch.randn(30, 1)
     found = (lazy_kernel(x) * of_matrix).solve(b * of_b, alpha=0.5 * of_matrix)
     expected = dense_solve(x.double(), b.double())

@@ -13,6 +13,7 @@ import numpy as np
 from portalazy._frontend.warning import warn
 
 _SLACK = 10  # How many times `eps` a true residual may always be.
+_HEADROOM = 2.0**40  # More than the number of terms in any sum.
 _STEPS_BETWEEN_CHECKS = 20  # Later there are more, so that checks cost a twentieth of the steps at most.
 # The residual may take this many steps to halve. Exact arithmetic needs one for each unknown.
 _PATIENCE_PER_UNKNOWN, _LEAST_PATIENCE, _PATIENCE_WITHOUT_SYMMETRY = 5, 1000, 50
@@ -96,10 +97,14 @@ class _Iteration:
             return self._users_times(vector * self._shrink) * self._shrink
         image = self._users_times(vector)
         gain = self._largest(image)
-        self._shrink = 2.0 ** -xp.round(xp.log2(xp.where(xp.isfinite(gain), gain, 1)) / 2)
+        headroom = xp.where(xp.isfinite(gain), xp.ones_like(gain), _HEADROOM)
+        if not xp.isfinite(gain).all():  # The entries may be finite, and only their sums too large.
+            image = self._users_times(vector / headroom)
+            gain = self._largest(image)
+        self._shrink = 2.0 ** -xp.round((xp.log2(xp.where(xp.isfinite(gain), gain, 1)) + xp.log2(headroom)) / 2)
         self._is_nan = self._is_nan | xp.isnan(gain)
         self.active = self.active & ~self._is_nan
-        return image * self._shrink * self._shrink
+        return image * self._shrink * (headroom * self._shrink)
 
     def run(self) -> None:
         while self.active.any() and self.steps != self._max_iter:
