@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import portalazy.numpy
 from portalazy import masks
+from portalazy._compiler import graph
 from portalazy.torch import Pm, Vi, Vj
 
 A, B = torch.arange(-18, 19)[:, None], torch.tensor([[3], [-2], [0], [5], [1]])
@@ -73,3 +74,28 @@ def test_a_divisor_inside_an_index_is_checked_under_a_mask():
 
 def test_floats_do_not_raise():
     assert (Vi(A) % Vj(B.float())).sum(dim=1).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda a: a % 3,
+        lambda a: a // -3,
+        lambda a: a.mod(3, 1),
+        lambda a: a % [2, 3],
+        lambda a: a // Pm(3),
+        lambda a: torch.fmod(a, np.int64(3)),
+        lambda a: torch.div(a, 3, rounding_mode="trunc"),
+    ],
+)
+def test_a_python_divisor_needs_no_check_in_the_kernel(divide):
+    assert "check" not in {node.op for node in graph.walk([divide(Vi(A))._formula.node])}
+
+
+def test_a_computed_divisor_of_python_numbers_is_checked():
+    with pytest.raises(ZeroDivisionError):
+        (Vi(A) % (Pm(3) - 3)).sum(dim=1)
+
+
+def test_the_check_is_not_printed():
+    assert "remainder(x0_i, y1_j)" in repr(Vi(A) % Vj(B))

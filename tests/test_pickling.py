@@ -49,6 +49,22 @@ def test_masks_and_complex_values_in_format_1_still_open():
     assert len(stored.ranges) == 6
 
 
+def division_sample():
+    """What `divisions_1.pickle` holds."""
+    a, b = Vi(np.arange(-5, 6)[:, None]), Vj(np.array([[3], [0], [-2]]))
+    quotients = LazyTensor.cat([a % b, a // b, np.fmod(a, b), a.mod(b, 1)])
+    return {"quotients": quotients, "b": b, "by_numbers": a % 3 + a // 2 + np.fmod(a, 4)}
+
+
+def test_divisions_in_format_1_raise_as_new_ones_do():
+    stored, new = pickle.loads((STORED / "divisions_1.pickle").read_bytes()), division_sample()
+    assert stored["by_numbers"]._formula.node is new["by_numbers"]._formula.node
+    np.testing.assert_array_equal(*(each["quotients"].masked(each["b"] != 0).sum(dim=1) for each in (stored, new)))
+    for entry in range(2):
+        with pytest.raises(ZeroDivisionError):
+            stored["quotients"][entry].sum(dim=1)
+
+
 def with_derivatives(formula, x_i, scale):
     return LazyTensor.cat([formula, formula[0].grad(x_i, 1), formula[0].grad(scale, 1)]).sum(dim=1)
 

@@ -1,15 +1,18 @@
-"""Whole quotients and remainders as users get them: an integer divisor of 0 makes the call raise."""
+"""The check that makes a call raise for an integer divisor of 0."""
 
-from portalazy._compiler import composites, elementary
+from collections.abc import Callable
+from functools import cache
+
+from portalazy._compiler import composites
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node, constant, make
-from portalazy._compiler.ops import add, apply, ne
+from portalazy._compiler.ops import add, ne
 from portalazy._compiler.promotion import common_dtype
 
 DIVISOR = -1  # In a check's report, it stands where a bad index has the size of its axis.
 
 
-def _checked(divisor: Node, *others: Node) -> Node:
+def checked_divisor(divisor: Node, *others: Node) -> Node:
     """The divisor, in a form that reports a 0 as a bad index is reported: only for the pairs that the masks keep."""
     if common_dtype([divisor, *others]).is_float:
         return divisor
@@ -18,21 +21,15 @@ def _checked(divisor: Node, *others: Node) -> Node:
     return add(divisor, make("check", (zero, valid, zero, constant(DIVISOR, DType.INT64)), DType.INT64, 1))
 
 
-def remainder(a: Node, b: Node) -> Node:
-    return apply("remainder", a, _checked(b, a))
+def is_checked_divisor(node: Node) -> bool:
+    return node.op == "add" and node.args[1].op == "check" and node.args[1].args[3] is constant(DIVISOR, DType.INT64)
 
 
-def mod(a: Node, b: Node, offset: Node) -> Node:
-    return composites.mod(a, _checked(b, a, offset), offset)
+@cache
+def checked(divide: Callable[..., Node]) -> Callable[..., Node]:
+    """`divide`, with a check of its second operand."""
 
+    def division(dividend: Node, divisor: Node, *others: Node) -> Node:
+        return divide(dividend, checked_divisor(divisor, dividend, *others), *others)
 
-def fmod(a: Node, b: Node) -> Node:
-    return elementary.fmod(a, _checked(b, a))
-
-
-def floor_divide(a: Node, b: Node) -> Node:
-    return elementary.floor_divide(a, _checked(b, a))
-
-
-def trunc_divide(a: Node, b: Node) -> Node:
-    return elementary.trunc_divide(a, _checked(b, a))
+    return division

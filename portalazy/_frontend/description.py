@@ -1,5 +1,6 @@
 """A formula in words, for `repr`."""
 
+from portalazy._compiler.divisions import is_checked_divisor
 from portalazy._compiler.graph import NUMBER, Node
 from portalazy._frontend.formula import Formula
 from portalazy._runtime.call import Number
@@ -50,7 +51,7 @@ def _text(formula: Formula, node: Node, depth: int, is_operand: bool) -> str:
         return f"{float(node.attr):g}"
     if not depth:
         return "..."
-    if node.op in (*_SILENT, "check"):
+    if node.op in (*_SILENT, "check") or is_checked_divisor(node):
         return _text(formula, _shown(node)[0], depth - 1, is_operand)
     is_operator = node.op in (*_SIGNS, "neg", "extract")
     parts = [_text(formula, arg, depth - 1, is_operator) for arg in _shown(node)]

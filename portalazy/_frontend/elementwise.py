@@ -4,10 +4,11 @@ from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
-from portalazy._compiler import complex_forms, composites, divisions, ops
+from portalazy._compiler import complex_forms, composites, divisions, elementary, ops
 from portalazy._compiler.graph import Node
 from portalazy._frontend.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
+from portalazy._runtime.call import Number
 
 _Lazy = TypeVar("_Lazy", bound=Symbolic)
 _Build = Callable[..., Node]
@@ -51,8 +52,7 @@ class Elementwise(Symbolic):
     __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
     __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
     __truediv__, __rtruediv__ = binary("div"), binary("div", reflected=True)
-    __rmod__, __rpow__ = binary(divisions.remainder, reflected=True), binary(composites.power, reflected=True)
-    __rfloordiv__ = binary(divisions.floor_divide, reflected=True)
+    __rpow__ = binary(composites.power, reflected=True)
     __lt__, __gt__ = binary("lt"), binary("lt", reflected=True)
     __le__, __ge__ = binary("le"), binary("le", reflected=True)
     __eq__ = binary("eq")  # type: ignore[assignment]
@@ -121,20 +121,32 @@ class Elementwise(Symbolic):
         """`x` moved by a multiple of `modulus` into [offset, offset + modulus), as in a periodic box."""
         if type(offset) is int and offset == 0:
             return self.__mod__(modulus)
-        self._check_modulus(modulus)
-        return self._combine(divisions.mod, self, modulus, offset)
+        return self._divide(composites.mod, self, modulus, offset)
 
     def __mod__(self, other: Any) -> Self:
-        self._check_modulus(other)
-        return self._combine(divisions.remainder, self, other)
+        return self._divide("remainder", self, other)
+
+    def __rmod__(self, other: Any) -> Self:
+        return self._divide("remainder", other, self)
 
     def __floordiv__(self, other: Any) -> Self:
-        self._check_modulus(other)
-        return self._combine(divisions.floor_divide, self, other)
+        return self._divide(elementary.floor_divide, self, other)
 
-    def _check_modulus(self, modulus: Any) -> None:
-        if type(plain_number(modulus)) is int and modulus == 0 and not self._formula.node.dtype.is_float:
-            raise ZeroDivisionError("Integer modulo by zero.")
+    def __rfloordiv__(self, other: Any) -> Self:
+        return self._divide(elementary.floor_divide, other, self)
+
+    def _divide(self, operation: str | _Build, dividend: Any, divisor: Any, *others: Any) -> Self:
+        """An integer divisor of 0 raises. Python numbers are checked here, since a kernel's check makes a call wait."""
+        result = self._combine(builder(operation), dividend, divisor, *others)
+        if result._formula.node.dtype.is_float:
+            return result
+        by = self._operand(divisor)
+        numbers = [plain_number(value.value) if isinstance(value, Number) else None for value in by.values]
+        if None in numbers or (isinstance(divisor, Symbolic) and by.node.op != "input"):
+            return self._combine(divisions.checked(builder(operation)), dividend, divisor, *others)
+        if 0 in numbers:
+            raise ZeroDivisionError("Integer division or modulo by zero.")
+        return result
 
     def round(self, other: int = 0) -> Self:
         """`x` rounded to `other` decimal places. Halves go to the even neighbour."""

@@ -9,14 +9,14 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from portalazy._compiler import graph
+from portalazy._compiler import divisions, graph
 from portalazy._compiler.dtypes import DType
 from portalazy._compiler.graph import Node
 from portalazy._frontend import reading
 from portalazy._frontend.formula import Formula, Frame
 from portalazy._runtime.call import Number
 
-VERSION = 1
+VERSION = 2  # In format 1, integer divisors have no check for 0.
 
 
 class _Header:
@@ -47,8 +47,15 @@ def restored(version: int, rows: Sequence[tuple[Any, ...]], values: tuple[Any, .
     nodes: list[Node] = []
     for op, places, label, width, attr, axes, firmness in rows:
         args = tuple(nodes[place] for place in places)
+        if version == 1 and op in ("remainder", "fmod") and not _is_nonzero_number(args[1], values):
+            args = args[0], divisions.checked_divisor(args[1])
         nodes.append(graph.make(op, args, DType[label.upper()], width, attr, axes=axes, firmness=firmness))
     return Formula(nodes[-1].handle, values, frame)
+
+
+def _is_nonzero_number(node: Node, values: Sequence[Any]) -> bool:
+    leaf = node.args[0] if node.op == "abs" else node  # `fmod` divides by the absolute value.
+    return leaf.op == "input" and isinstance(value := values[leaf.attr.slot], Number) and value.value != 0
 
 
 def lazy_tensor(kind: Any, formula: Formula) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._compiler import complex_forms, composites, divisions, elementary
+from portalazy._compiler import complex_forms, composites, elementary
 from portalazy._compiler.graph import Node
 from portalazy._frontend.elementwise import builder
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
@@ -44,9 +44,9 @@ _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     "fmax": elementary.fmax,
     "ceil": elementary.ceil,
     "trunc": elementary.trunc,
-    "remainder": divisions.remainder,
-    "fmod": divisions.fmod,
-    "floor_divide": divisions.floor_divide,
+    "remainder": "remainder",
+    "fmod": elementary.fmod,
+    "floor_divide": elementary.floor_divide,
     "reciprocal": elementary.reciprocal,
     "conjugate": complex_forms.conj,
     "hypot": elementary.hypot,
@@ -86,8 +86,8 @@ def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **option
     if name in ("power", "positive"):
         base = self._of(self._operand(first))
         return base.power(*others) if others else base
-    if name in ("remainder", "fmod", "floor_divide") and isinstance(first, Lazy):
-        first._check_modulus(*others)
+    if name in ("remainder", "fmod", "floor_divide"):
+        return self._divide(_OPERATIONS[name], *inputs)
     return self._combine(builder(_OPERATIONS[name]), *inputs)
 
 

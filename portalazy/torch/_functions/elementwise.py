@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from portalazy._compiler import composites, divisions, elementary
+from portalazy._compiler import composites, elementary
 from portalazy._compiler.graph import Node
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy._frontend.scalars import plain_number
@@ -119,8 +119,7 @@ def addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Lazy:
 
 
 def _divided(operation: _Operation, input: Any, other: Any) -> Lazy:
-    as_lazy(input, other)._check_modulus(other)
-    return combine(operation, input, other)
+    return first_lazy(input, other)._divide(operation, input, other)
 
 
 @implements("div", "divide")
@@ -129,22 +128,22 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Lazy:
         return combine("div", input, other)
     if rounding_mode not in ("floor", "trunc"):
         raise ValueError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}.")
-    return _divided(divisions.floor_divide if rounding_mode == "floor" else divisions.trunc_divide, input, other)
+    return _divided(elementary.floor_divide if rounding_mode == "floor" else elementary.trunc_divide, input, other)
 
 
 @implements("floor_divide")
 def floor_divide(input: Any, other: Any) -> Lazy:
-    return _divided(divisions.floor_divide, input, other)
+    return _divided(elementary.floor_divide, input, other)
 
 
 @implements("remainder")
 def remainder(input: Any, other: Any) -> Lazy:
-    return _divided(divisions.remainder, input, other)
+    return _divided("remainder", input, other)
 
 
 @implements("fmod")
 def fmod(input: Any, other: Any) -> Lazy:
-    return _divided(divisions.fmod, input, other)
+    return _divided(elementary.fmod, input, other)
 
 
 @implements("pow", torch.Tensor.__pow__)
