@@ -33,7 +33,7 @@ def test_options_that_change_nothing_are_taken(points):
         ({"dim": 1, "sum_scheme": "pairwise"}, ValueError, "sum_scheme must be one of"),
         ({"dim": 1, "device_id": "0"}, TypeError, "device_id must be an integer"),
         ({"dim": 1, "use_double_acc": True, "dtype_acc": "float32"}, ValueError, "give one"),
-        ({"dim": 1, "out": torch.ones(7)}, ValueError, r"shape \(7, 1\)"),
+        ({"dim": 1, "out": torch.ones(8)}, ValueError, r"shape \(7, 1\)"),
         ({"dim": 1, "out": torch.ones(7, 1).double()}, ValueError, "float32"),
         ({"dim": 1, "out": np.ones((7, 1))}, TypeError, "must be a Tensor"),
     ],

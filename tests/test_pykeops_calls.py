@@ -1,5 +1,7 @@
 """Loose spellings that PyKeOps accepts in its calls."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -88,16 +90,76 @@ def test_callfun_takes_other_arrays():
     assert_close(solve.callfun(w, y, y, alpha=1, eps=1e-12), torch.linalg.solve(y @ y.T + torch.eye(6), w))
 
 
+ORDERS = {  # Each takes three arrays (points, 1, 2) or (1, points, 2), which PyKeOps lists in the order a, b, c.
+    "bare array on the left": lambda a, b, c, lazy: (b - lazy(a)) * lazy(c),
+    "inside a deeper operand": lambda a, b, c, lazy: lazy(a) * (c / lazy(b)),
+    "comparisons": lambda a, b, c, lazy: c < (lazy(a) > lazy(b)) / 2,
+    "bare dot product": lambda a, b, c, lazy: (b | lazy(a)) + lazy(c),
+    "rearranging method": lambda a, b, c, lazy: lazy(a).weightedsqdist(lazy(b), lazy(c)),
+    "transpose": lambda a, b, c, lazy: ((b - lazy(a)).t().t() * c)[1],
+}
+
+
+@pytest.mark.parametrize("library", [portalazy.numpy, portalazy.torch], ids=["numpy", "torch"])
+@pytest.mark.parametrize("name", ORDERS)
+def test_callfun_takes_arrays_in_the_order_of_pykeops(name, library):
+    def arrays(*sizes):
+        return [rand(size, 2).numpy() if library is portalazy.numpy else rand(size, 2) for size in sizes]
+
+    def formula(a, b, c):
+        return ORDERS[name](a[None], b[:, None], c[None], library.LazyTensor)
+
+    new = arrays(5, 5, 5)  # With equal shapes, no other order would raise.
+    assert_close(formula(*arrays(3, 2, 3)).sum(1, call=False).callfun(*new), formula(*new).sum(1))
+
+
 def test_callfun_guesses_no_order():
-    x, y, s = rand(4, 2), rand(6, 2), rand(1)
-    routine = (0.5 * ((Vi(x) | Vj(y)) + Pm(s))).sum(1, call=False)
-    with pytest.raises(TypeError, match="cannot tell apart the 2 parameters"):
-        routine.callfun(x, y, s, s)
+    x, y, s, t = rand(4, 2), rand(6, 2), rand(1), rand(1)
+    lazy = 0.5 * ((Vi(x) | Vj(y)) + Pm(s))
+    assert_close(lazy.sum(1, call=False).callfun(x, y, t, s), (s * (x @ y.T + t)).sum(1, keepdim=True))
+    routine = pickle.loads(pickle.dumps(lazy)).sum(1, call=False)
+    with pytest.raises(TypeError, match="cannot tell which arrays"):
+        routine.callfun(x, y, t, s)
     assert_close(routine.callfun(*routine.variables), routine())
     edited = [2 * each if each.shape == (6, 2) else each for each in routine.variables]
     assert_close(routine.callfun(*edited), (x @ y.T + s / 2).sum(1, keepdim=True))
     with pytest.raises(TypeError, match="takes 4 arrays, not 2"):
         routine.callfun(x, y)
+    x_i = Vi(x)
+    with pytest.raises(TypeError, match="dropped out"):  # Without x, the sum would have one term.
+        (x_i | Vj(y)).grad(x_i, 1).sum(0, call=False).callfun(y)
+
+
+def test_a_routine_has_the_shape_and_dtype_of_its_formula():
+    x, y = rand(4, 2), rand(6, 2)
+    routines = (Vi(x) | Vj(y)).sum(1, call=False), (Vi(0, 2) * Vj(y)).sum(1), (Vi(0, 2) * Vj(1, 2)).sum(1)
+    expected = [((4, 6), "float64"), ((1, 6, 2), "float64"), ((1, 1, 2), None)]
+    assert [(routine.shape, routine.dtype) for routine in routines] == expected
+
+
+@pytest.mark.parametrize("kind", ROUTINES)
+def test_weights_in_a_row(kind):
+    routine, x, y, w = ROUTINES[kind](), rand(4, 2), rand(6, 2), rand(6, 1)
+    assert_close(routine(x, y, w.T), x @ y.T @ w)
+    with pytest.raises(ValueError, match="Argument 2 is declared"):
+        routine(x, y[:1], w.T)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (12,), (1, 3, 4)])
+def test_out_may_be_flat(shape):
+    routine, x, y, w = ROUTINES["strings"](), rand(3, 4, 2), rand(6, 2), rand(6, 1)
+    out = rand(*shape)
+    assert routine(x, y, w, out=out) is out
+    assert_close(out, (x @ y.T @ w).view(shape))
+    with pytest.raises(ValueError, match="out must be"):
+        routine(x, y, w, out=rand(4, 3))
+
+
+def test_a_parameter_for_each_batch_entry():
+    x, p = rand(3, 4, 2), rand(3, 2).requires_grad_()
+    found, expected = (LazyTensor(x[:, :, None]) * LazyTensor(p, axis=2)).sum(2), x * p[:, None]
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(each.sum(), p) for each in (found, expected)))
 
 
 def test_a_routine_takes_ranges_by_assignment():
@@ -118,6 +180,11 @@ def test_scipy_takes_torch_kernels_and_their_products():
     for matrix in lazy.T, lazy @ lazy.T:  # Elsewhere a NumPy array would lose the gradient in silence.
         with pytest.raises(TypeError, match="needs a torch array"):
             matrix @ b
+
+
+def test_a_bfloat16_product_reaches_numpy_as_numbers():
+    x = torch.tensor([[1.0], [-2.5]], dtype=torch.bfloat16)
+    np.testing.assert_array_equal((Vi(x) * Vj(x)).matvec(np.array([1, 2])), [-4, 10])
 
 
 @pytest.fixture

@@ -60,7 +60,10 @@ def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
 def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any], vector: Any) -> Any:
     """A torch kernel's `product` with a NumPy vector, as one too. That is how SciPy's solvers call an operator."""
     memory = frame.memory or library.default_memory()
-    return memory.on_host(product(memory.adopt(np.array(vector, order="C")))).copy()  # Solvers write in it.
+    result = product(memory.adopt(np.array(vector, order="C")))
+    if dtype_of(result) == "bfloat16":  # NumPy has no such type.
+        result = library.converted(result, "float32")
+    return memory.on_host(result).copy()  # Solvers write in it.
 
 
 def of_array(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
@@ -120,7 +123,7 @@ def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, .
         if axis == 2 and shape[-2] != 1:
             raise ValueError(
                 f"A parameter is a vector, of shape (D,) or (..., 1, D), not {shape}. Flatten a matrix with "
-                ".reshape(-1), and apply it with matvecmult or vecmatmult."
+                ".reshape(-1), and apply it with matvecmult or vecmatmult. For a batch of vectors, write x[:, None]."
             )
         return _AXES[axis], shape[:-2], shape[-2]
     if len(shape) == 2:

@@ -53,7 +53,7 @@ class GenericLazyTensor(Reducing):
         traced = super().trace_operator(var)._formula
         spent = placeholders_in(var._formula)
         values = tuple(Number(0.0) if any(value is held for held in spent) else value for value in traced.values)
-        return self._of(traced._replace(values=values))
+        return self._with(traced._replace(values=values))
 
     def _declare_batch(self, shape: Sequence[int] | None) -> None:
         if self._formula.frame.memory is not None:
@@ -65,7 +65,7 @@ class GenericLazyTensor(Reducing):
 
     def t(self) -> Self:
         """The transpose: i and j change places."""
-        return self._of(formula.transposed(self._formula))
+        return self._with(formula.transposed(self._formula))
 
     @property
     def T(self) -> Self:
@@ -91,7 +91,7 @@ class GenericLazyTensor(Reducing):
             return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
         if is_waiting(self._formula) or not options.get("call", True):
             checked(options, "K @ b")
-            later = partial(_multiply_later, self._of(self._formula), v)
+            later = partial(_multiply_later, self._with(self._formula), v)
             return routine(self._library, later, placeholders_in(self._formula), {"backend": self.backend, **options})
         if length != self._formula.frame.sizes[1]:
             raise ValueError(
@@ -118,7 +118,7 @@ class GenericLazyTensor(Reducing):
         if v.ndim > 1:
             return result if out is None else written(result, out)
         if getattr(out, "ndim", None) == result.ndim:  # PyKeOps fills a column.
-            return written(result, out).squeeze(-1)
+            return written(result, out).reshape(result.shape[:-1])
         return result.squeeze(-1) if out is None else written(result.squeeze(-1), out)
 
     def matvec(self, v: Any, **options: Any) -> Any:
@@ -147,7 +147,7 @@ class GenericLazyTensor(Reducing):
         """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""
         self._length_to_contract(v, "a @ K")
         if self.ndim == 1 and (waiting := placeholders_in(self._formula)):
-            return routine(self._library, partial(_multiply_from_left_later, self._of(self._formula), v), waiting, {})
+            return routine(self._library, partial(_multiply_from_left_later, self._with(self._formula), v), waiting, {})
         if self.ndim > 1 or v.shape[-1] != self._shape[-3]:
             raise ValueError(f"a @ K needs shapes (..., E, M) and (..., M, N), not {tuple(v.shape)} and {self.shape}.")
         out = options.pop("out", None)

@@ -74,7 +74,7 @@ class Masking(Symbolic):
         elif isinstance(mask, Symbolic):
             holds = self._operand(mask)
         else:
-            return self._of(self._within(self._formula, _pattern_of(mask)))
+            return self._with(self._within(self._formula, _pattern_of(mask)))
         node = holds.node
         if node.op == "input" and node.attr.is_sparse:
             matrix = holds.values[node.attr.slot]
@@ -85,7 +85,7 @@ class Masking(Symbolic):
             raise ValueError(f"A mask has one value for each pair, not {node.width}. Use .min(-1) or .max(-1) first.")
         else:
             term = Condition(holds._replace(frame=holds.frame._replace(mask=())))
-        return self._of(_narrowed(self._formula, holds.frame, term))
+        return self._with(_narrowed(self._formula, holds.frame, term))
 
     def _within(self, whole: Formula, pattern: Pattern) -> Formula:
         narrowed = _narrowed(whole, pattern._frame, pattern)

@@ -1,5 +1,6 @@
 """PyKeOps's keyword options for reductions: what each may be, and what it does here."""
 
+import math
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -99,6 +100,8 @@ def written(result: Any, out: Any) -> Any:
         return tuple(map(written, result, out))
     if not isinstance(out, type(result)):
         raise TypeError(f"out must be a {type(result).__name__}, like the result, and not a {type(out).__name__}.")
+    if _can_hold(tuple(out.shape), tuple(result.shape)):
+        result = result.reshape(out.shape)
     if _description(out) != _description(result):
         raise ValueError(f"out must be {_description(result)}, like the result, and not {_description(out)}.")
     if getattr(out, "grad_fn", None) is not None and not out._is_view():
@@ -106,6 +109,11 @@ def written(result: Any, out: Any) -> Any:
         out.detach_()
     out[...] = result
     return out
+
+
+def _can_hold(out: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    """PyKeOps fills the memory of any `out`. These shapes leave no doubt about the order of the entries."""
+    return [size for size in out if size != 1] in ([size for size in result if size != 1], [math.prod(result)])
 
 
 def _description(array: Any) -> str:

@@ -118,8 +118,18 @@ class Routine:
         first = self.run.args[0]
         return first if isinstance(first, list) else [first]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the formula, as in PyKeOps, and not that of the result. A placeholder counts as one point."""
+        return self._lazies[0].shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> str | None:
+        """That of the formula, or None if it holds no array and the arguments will decide."""
+        return None if self._lazies[0]._formula.frame.memory is None else self._lazies[0].dtype
+
     def _held(self) -> list[callfun.Variable]:
-        found = callfun.variables_of([lazy._formula for lazy in self._lazies])
+        found = callfun.variables_of(self._lazies)
         return [variable for variable in found if type(variable.value) is not Placeholder]
 
     @cached_property
@@ -127,7 +137,7 @@ class Routine:
         """The arrays in the formula, and its Python floats as arrays, as `callfun` takes them."""
         lazy, arrays = self._lazies[0], []
         memory = lazy._formula.frame.memory or self.library.default_memory()
-        for value, leaf in self._held():
+        for value, leaf, _ in self._held():
             if isinstance(value, Number):
                 arrays.append(memory.adopt(np.array([value.value], "float64" if leaf.dtype.size == 8 else "float32")))
             else:
@@ -148,10 +158,12 @@ class Routine:
             *given, others[0] = arguments[count:]
         else:
             given = list(arguments[count:])
-        given = callfun.in_order([lazy._formula for lazy in self._lazies], held, self.variables, given)
+        callfun.check_order(
+            [each for each, new, own in zip(held, given, self.variables, strict=False) if new is not own]
+        )
         new = {
             id(value): _shared(position, leaf.width, AXES.index(leaf.axes))
-            for position, (value, leaf) in enumerate(held, count)
+            for position, (value, leaf, _) in enumerate(held, count)
         }
         opened = [
             lazy._of(Formula(handle, tuple(new.get(id(value), value) for value in values), Frame(mask=frame.mask)))

@@ -124,7 +124,7 @@ class Reducing(Masking, VectorAxis):
     def _reduce_with(self, name: str, axis: int | None, weight: Any, count: int | None, given: dict[str, Any]) -> Any:
         weight, count = _handed_on(name, weight, count, given)
         options = checked(given, name)
-        operands = [self._of(self._operand(part)) for part in (self, weight) if part is not None]
+        operands = [self._with(self._formula), *([] if weight is None else [type(self)(weight)])]
         waiting = placeholders_in(*(operand._formula for operand in operands))
         over_j = reductions.is_over_j(name, [operand._formula for operand in operands], axis)
         if waiting or not options.call:

@@ -27,8 +27,11 @@ def laid_out(library: Library, wanted: Sequence[Placeholder], arguments: Argumen
     arrays = [_as_reals(library, variable, arguments[variable.position]) for variable in wanted]
     of_points = [(variable, array) for variable, array in zip(wanted, arrays, strict=True) if variable.category != 2]
     batch_axes = max((array.ndim - 2 for variable, array in of_points if _fits(variable, array)), default=0)
+    sizes = [(variable.category, array.shape[-2]) for variable, array in of_points if _fits(variable, array)]
     return [
-        (_parameter if variable.category == 2 else _points)(variable, array, batch_axes)
+        _parameter(variable, array, batch_axes)
+        if variable.category == 2
+        else _points(variable, array, batch_axes, sizes)
         for variable, array in zip(wanted, arrays, strict=True)
     ]
 
@@ -54,10 +57,15 @@ def _fits(variable: Placeholder, array: Any) -> bool:
     return bool(array.ndim >= 2 and array.shape[-1] == variable.width)
 
 
-def _points(variable: Placeholder, array: Any, batch_axes: int) -> Any:
-    """Points of length 1 may lack their last axis. If such an array has batch axes, it has those of the others."""
+def _points(variable: Placeholder, array: Any, batch_axes: int, sizes: Sequence[tuple[int, int]]) -> Any:
+    """Points of length 1 may lack their last axis. If such an array has batch axes, it has those of the others.
+
+    (1, N) could also be one point of the wrong length, so it needs another array with N points in `sizes`.
+    """
     if _fits(variable, array):
         return array
+    if variable.width == 1 and array.ndim == 2 and len(array) == 1 and (variable.category, array.shape[1]) in sizes:
+        return array.swapaxes(0, 1)
     if variable.width != 1 or array.ndim not in (1, batch_axes + 1):
         raise _misfit(variable, array)
     return array[..., None]

@@ -1,18 +1,26 @@
 """The core of a lazy tensor: what it holds, its shape, and how an operation makes the next one."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 from portalazy._compiler.complex_forms import is_complex
 from portalazy._compiler.graph import COLUMN, FLEXIBLE, ROW, Node
 from portalazy._compiler.halves import half_type
-from portalazy._frontend import formula, pickling, placeholders, reading, variables
+from portalazy._frontend import arrays, formula, pickling, placeholders, reading, variables
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 
 
+def sources_of(operand: Any, built: Formula) -> Sequence[Any]:
+    return getattr(operand, "_sources", built.values)
+
+
 class Symbolic:
+    # For `callfun`: a list of the operands' own `_sources`, in PyKeOps's order, or a tuple of values in no known order.
+    # As a slot, it stays out of pickles and of torch.compile's records.
+    __slots__ = ("__dict__", "__weakref__", "_sources")
+
     _library: ClassVar[Library]
     _formula: Formula
     _is_slice = False  # In torch it would be a view, through which an in-place edit reaches the whole.
@@ -24,15 +32,24 @@ class Symbolic:
             self._formula = self._operand(x)
         elif type(x) is tuple and axis is None and placeholders.Placeholder.fits(x):
             self._formula = placeholders.placeholder(*x)
+        elif axis == 2 and placement is None and isinstance(x, self._library.array_type) and x.ndim == 2 and len(x) > 1:
+            self._formula = arrays.of_weights(self._library, x, 1)  # One parameter for each batch entry.
         else:
             self._formula = variables.variable(self._library, x, axis, placement)
         if is_complex and not self.is_complex:
             self._formula = placeholders.as_complex(self._formula)
+        self._sources: Sequence[Any] = sources_of(x, self._formula)
 
     @classmethod
     def _of(cls, built: Formula) -> Self:
         lazy = cls.__new__(cls)
-        lazy._formula = built
+        lazy._formula, lazy._sources = built, built.values
+        return lazy
+
+    def _with(self, built: Formula) -> Self:
+        """As `_of`, for a formula with this one's variables."""
+        lazy = self._of(built)
+        lazy._sources = getattr(self, "_sources", built.values)
         return lazy
 
     def _operand(self, other: Any) -> Formula:
@@ -46,10 +63,13 @@ class Symbolic:
         return other._formula
 
     def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
-        return self._of(formula.apply(build, (self._formula,), *settings))
+        return self._with(formula.apply(build, (self._formula,), *settings))
 
     def _combine(self, build: Callable[..., Node], *operands: Any) -> Self:
-        return self._of(formula.apply(build, [*map(self._operand, operands)]))
+        parts = [*map(self._operand, operands)]
+        lazy = self._of(formula.apply(build, parts))
+        lazy._sources = [getattr(self, "_sources", ()), *map(sources_of, operands, parts)]
+        return lazy
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -122,7 +142,7 @@ class Symbolic:
         )
 
     def __copy__(self) -> Self:
-        return self._of(self._formula)
+        return self._with(self._formula)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         ((handle, values, frame),) = reading.current([self._formula])

@@ -33,7 +33,7 @@ def solve(matrix: "GenericLazyTensor", other: Any, var: Any, call: bool, options
     waiting = [held for held in placeholders_in(matrix._formula) if held is not unknown]
     waiting += placeholders_in(right._formula)
     later = routine(
-        matrix._library, partial(_solve_later, matrix._of(matrix._formula), right, unknown, is_flat), waiting, options
+        matrix._library, partial(_solve_later, matrix._with(matrix._formula), right, unknown, is_flat), waiting, options
     )
     return later() if call and not waiting else later
 

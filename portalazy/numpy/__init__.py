@@ -3,6 +3,7 @@
 from collections.abc import Sequence as _Sequence
 from typing import Any
 
+from portalazy._frontend import variables as _variables
 from portalazy._frontend.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
 from portalazy._frontend.placeholders import placeholder as _placeholder
 from portalazy._frontend.stored import listed_variable as _listed_variable
@@ -93,9 +94,9 @@ def Pm(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -
     >>> Pm([1.0, 2.0]).shape
     (1, 1, 2)
     """
-    return (
-        LazyTensor(x_or_ind, 2, placement=placement) if dim is None else LazyTensor._of(_placeholder(x_or_ind, dim, 2))
-    )
+    if dim is not None:
+        return LazyTensor._of(_placeholder(x_or_ind, dim, 2))
+    return LazyTensor._of(_variables.variable(LazyTensor._library, x_or_ind, 2, placement))
 
 
 def _variable(x_or_ind: Any, dim: int | None = None, cat: int | None = None) -> LazyTensor:

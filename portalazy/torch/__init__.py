@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
         error.add_note("portalazy.torch needs torch, in any build: pip install torch. portalazy.numpy does without.")
     raise
 
+from portalazy._frontend import variables as _variables
 from portalazy._frontend.placeholders import placeholder as _placeholder
 from portalazy._frontend.stored import listed_variable as _listed_variable
 from portalazy._frontend.stored import pair_variable as _pair_variable
@@ -110,9 +111,9 @@ def Pm(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -
     >>> Pm([1.0, 2.0]).shape
     (1, 1, 2)
     """
-    return (
-        LazyTensor(x_or_ind, 2, placement=placement) if dim is None else LazyTensor._of(_placeholder(x_or_ind, dim, 2))
-    )
+    if dim is not None:
+        return LazyTensor._of(_placeholder(x_or_ind, dim, 2))
+    return LazyTensor._of(_variables.variable(LazyTensor._library, x_or_ind, 2, placement))
 
 
 @_recorded

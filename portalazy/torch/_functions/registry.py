@@ -66,7 +66,7 @@ def overwrite(target: Lazy, result: Lazy) -> Lazy:
             f"An in-place edit cannot change the shape {target.shape} to {result.shape}. "
             "Use the form that is not in place."
         )
-    target._formula = result._formula
+    target._formula, target._sources = result._formula, result._sources
     return target
 
 
