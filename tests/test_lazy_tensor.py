@@ -130,8 +130,11 @@ def test_awkward_numpy_arrays():
 def test_reshaping_an_array_later_does_not_reach_the_kernel():
     points = x.clone()
     lazy = Vi(points)
-    points.data = torch.ones(1, 1, dtype=torch.int8)
+    points.t_()
     assert_close(lazy.sum(dim=1), x)
+    points.data = torch.ones(1, 1, dtype=torch.int8)
+    with pytest.raises(RuntimeError, match="Build the formula again"):
+        lazy.sum(dim=1)
 
 
 def test_expanded_batches_are_not_copied(spy):

@@ -12,6 +12,11 @@ from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 
 
+def _is_matrix(library: Library, x: Any) -> bool:
+    is_array = isinstance(x, library.array_type)
+    return is_array and x.ndim == 2 and x.shape[0] > 1
+
+
 def sources_of(operand: Any, built: Formula) -> Sequence[Any]:
     return getattr(operand, "_sources", built.values)
 
@@ -32,7 +37,7 @@ class Symbolic:
             self._formula = self._operand(x)
         elif type(x) is tuple and axis is None and placeholders.Placeholder.fits(x):
             self._formula = placeholders.placeholder(*x)
-        elif axis == 2 and placement is None and isinstance(x, self._library.array_type) and x.ndim == 2 and len(x) > 1:
+        elif axis == 2 and placement is None and _is_matrix(self._library, x):
             self._formula = arrays.of_weights(self._library, x, 1)  # One parameter for each batch entry.
         else:
             self._formula = variables.variable(self._library, x, axis, placement)
