@@ -46,6 +46,19 @@ INLINE ${T} ${name}_${T}(${T} x)
 <%def name="scaled_exp2_nonpositive()">${without_clamp("scaled_exp2", scale)}</%def>
 <%def name="scaled_exp2()">${with_clamp("scaled_exp2")}</%def>
 
+## y, or 0 where x y / scale rounds to 0. The test lifts the product clear of the subnormal numbers.
+<%def name="unless_vanishing()">
+<% lift = bias - 27 %>
+INLINE ${T} unless_vanishing_${T}(${T} x, ${T} y)
+{
+#ifdef FLUSHES_SUBNORMALS
+    return y;
+#else
+    return fabs_${T}(x * ${real(2.0**lift)} * y) < ${real(scale * 2.0**(lift - bias - fraction_bits))} ? ${real(0)} : y;
+#endif
+}
+</%def>
+
 <%def name="expm1()">
 INLINE ${T} expm1_${T}(${T} x)
 {

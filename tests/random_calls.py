@@ -96,9 +96,13 @@ def random_plan(random, is_opencl):
 
 
 class Trial:
-    """A case with sizes and values. `poison` is put in one entry of some inputs."""
+    """A case with sizes and values. `poison` is put in one entry of some inputs.
 
-    def __init__(self, case, number, poison=None):
+    With `has_units`, each input has a magnitude of its own, from anywhere in the range of float32.
+    """
+
+    def __init__(self, case, number, poison=None, has_units=False):
+        self.has_units = has_units
         self.case, self.random, self.poison = case, np.random.default_rng([case.seed, number]), poison
         width = max(_widest(case.formula), _widest(case.weight or 1))
         shaping = np.random.default_rng([case.seed, number // 2])  # Each size comes twice, since calls are remembered.
@@ -135,6 +139,8 @@ class Trial:
             values = self.random.integers(-2, 3, shape).astype(float)
         else:
             values = self.random.uniform(-scale, scale, (*shape, 2)) @ np.array([1, 1j if is_complex else 0])
+        if self.has_units and not is_integer:
+            values *= 2.0 ** (self.random.uniform(-1, 1) * self.random.choice([0, 30, 62, 124]))
         dtype = torch.int8 if is_integer else self.case.dtype.to_complex() if is_complex else self.case.dtype
         values = torch.tensor(values, dtype=dtype)
         may_poison = self.poison is not None and values.numel() and key[0] in ("i", "j") and not is_integer
@@ -347,6 +353,24 @@ def check(trial, run=Trial.lazy):
         _assert_close(f"{trial}: {name}", *sides)
     if case.has_tangents and order:
         _check_tangents(trial, wanted, *(each[1 : 1 + len(wanted)] for each in references))
+
+
+def check_in_units(trial):
+    """Each result that dense torch has right in float32 must be right, relative to its own size."""
+    case, (result, _) = trial.case, trial.lazy()
+    wanted = [array for array in trial.arrays.values() if array.requires_grad]
+    order, references = min(case.order, len(wanted), 1), []
+    for dtype in (torch.float64, torch.float32):
+        inputs, *parts = trial.dense(dtype)
+        references.append(_derivatives(_reduced(case, *parts), inputs, order))
+    for number, (found, exact, rough) in enumerate(zip(_derivatives(result, wanted, order), *references, strict=True)):
+        size = exact.norm()
+        if not (rough - exact).norm() <= 1e-6 * size:
+            if not number:
+                return  # Its gradients could be right only by chance.
+        elif 2.0**-110 < size < 2.0**120:
+            error = (found - exact).norm() / size
+            assert error < 1e-4, f"{trial}: in units, result {number} is off by {error:.3g}"
 
 
 def _check_tangents(trial, wanted, gradients, rough):

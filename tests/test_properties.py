@@ -14,7 +14,7 @@ import torch
 from hard_conditions import opencl_gpu  # noqa: F401 - a fixture
 from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
-from random_calls import Trial, check, random_case, random_plan
+from random_calls import SELECTIONS, Trial, check, check_in_units, random_case, random_plan
 
 import portalazy
 from portalazy import masks
@@ -44,6 +44,9 @@ def assert_a_random_call_is_right(random, device):
     with portalazy.use(device.variant(forced=plan)), cut if is_cut else contextlib.nullcontext():
         for number, poison in enumerate([None, None, None, math.nan]):
             check(Trial(case, number, poison))
+        if case.dtype == torch.float32 and case.reduction not in SELECTIONS:  # Only float32 has a wider reference.
+            for number in range(4, 10):
+                check_in_units(Trial(case, number, has_units=True))
 
 
 @examples(8, [Phase.generate])

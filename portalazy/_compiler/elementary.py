@@ -150,17 +150,8 @@ def lerp(start: Node, end: Node, weight: Node) -> Node:
     return add(where(near, start, end), mul(where(near, weight, sub(weight, 1)), sub(end, start)))
 
 
-def scale_for_squares(size: Node) -> Node:
-    """A power of two that brings numbers of this size to where their squares neither overflow nor underflow."""
-    high, low, shift = (2.0**500, 2.0**-450, 2.0**600) if size.dtype == DType.FLOAT64 else (2.0**50, 2.0**-38, 2.0**90)
-    return where(lt(high, size), 1 / shift, where(lt(size, low), shift, 1.0))
-
-
 def hypot(a: Node, b: Node) -> Node:
-    a, b = settled(a), settled(b)
-    scale = scale_for_squares(apply("maximum", apply("abs", a), apply("abs", b)))
-    length = div(apply("sqrt", add(square(mul(a, scale)), square(mul(b, scale)))), scale)
-    return where(either(isinf(a), isinf(b)), math.inf, length)
+    return apply("hypot", settled(a), settled(b))
 
 
 def exp2(x: Node) -> Node:

@@ -93,8 +93,31 @@ def _pow_derivative(g: Node, y: Node, x: Node, power: Node) -> tuple[Node, Node]
 
 
 def _atan2_derivative(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    scale = mul(g, apply("reciprocal_or_zero", add(square(a), square(b))))
-    return mul(scale, b), neg(mul(scale, a))
+    inverse = apply("reciprocal_or_zero", add(square(a), square(b)))
+    return mul(g, mul(inverse, b)), neg(mul(g, mul(inverse, a)))
+
+
+def scale_for_squares(size: Node) -> Node:
+    """A power of two that brings numbers of this size to where their squares neither overflow nor underflow."""
+    high, low, shift = (2.0**500, 2.0**-450, 2.0**600) if size.dtype == DType.FLOAT64 else (2.0**50, 2.0**-38, 2.0**90)
+    return where(lt(high, size), 1 / shift, where(lt(size, low), shift, 1.0))
+
+
+def _scale_for_hypot(a: Node, b: Node) -> Node:
+    return scale_for_squares(apply("maximum", apply("abs", a), apply("abs", b)))
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    scale = _scale_for_hypot(a, b)
+    length = div(apply("sqrt", add(square(mul(a, scale)), square(mul(b, scale)))), scale)
+    return where(either(eq(apply("abs", a), math.inf), eq(apply("abs", b), math.inf)), math.inf, length)
+
+
+def _hypot_derivative(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """The adjoint meets only a unit vector, since the scale would take it out of range."""
+    scale = _scale_for_hypot(a, b)
+    inverse = apply("reciprocal_or_zero", mul(y, scale))
+    return mul(g, mul(mul(a, scale), inverse)), mul(g, mul(mul(b, scale), inverse))
 
 
 def _arcsine_slope(x: Node) -> Node:
@@ -150,7 +173,8 @@ OPS: dict[str, Op] = {
     "remainder": Op(NUMERIC, _remainder, lambda g, y, x, m: (g, mul(g, apply("rint", div(sub(y, x), m)))), 30, _JUMP),
     "sqrt": Op(REAL, "sqrt_{T}({0})", lambda g, y, x: (mul(mul(g, apply("reciprocal_or_zero", y)), 0.5),), 16, _EDGE),
     "rsqrt": Op(REAL, "{0} == {zero} ? {zero} : rsqrt_{T}({0})",
-                lambda g, y, x: (mul(mul(g, mul(square(y), y)), -0.5),), 28, _EDGE),
+                lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),), 28, _EDGE),
+    "hypot": Op(REAL, _hypot, _hypot_derivative, 48),
     "pow": Op(REAL, "pow_{T}({0}, {1})", _pow_derivative, 60, (Care.RELATIVE, Care.EXACT)),
     "exp": Op(REAL, lambda x: apply("exp2", mul(x, math.log2(math.e))), lambda g, y, x: (mul(g, y),), 9),
     "expm1": Op(REAL, "expm1_{T}({0})", lambda g, y, x: (mul(g, exp(x)),), 20),
@@ -196,6 +220,9 @@ OPS: dict[str, Op] = {
     "scaled_exp": Op(REAL, lambda x: apply("scaled_exp2", mul(x, math.log2(math.e))), cost=9),
     "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8),
     "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7),
+    "scaled_exp_from": Op(REAL, f"{{0}} * {SCALE.hex()}f"),  # From the exponential itself, where that is needed too.
+    # The second factor of a scaled product, or 0 if the product is 0 without the scale.
+    "unless_vanishing": Op(REAL, "unless_vanishing_{T}({0}, {1})", cost=0),
     # An ulp or two off: see estimates.py. Those that are `flushed` may take a subnormal operand or result for zero.
     "div_estimate": Op(REAL, "div_estimate_{T}({0}, {1})", cost=10),
     "reciprocal_estimate": Op(REAL, "reciprocal_estimate_{T}({0})", cost=6),

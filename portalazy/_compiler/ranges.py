@@ -55,11 +55,15 @@ def array_class(array: NDArray[Any]) -> int:
 @cache
 def classed_inputs(original: Program) -> tuple[Node, ...]:
     """The inputs whose class can change the kernel."""
-    products = [node for node in original.nodes if node.op in ("mul", "div") and node.axes != UNIFORM]
+    return _classed_among(original.nodes)
+
+
+def _classed_among(nodes: list[Node]) -> tuple[Node, ...]:
+    products = [node for node in nodes if node.op in ("mul", "div") and node.axes != UNIFORM]
     factors = [arg for node in products for arg in node.args if arg.axes == UNIFORM]
-    operands = [node.args[-1] for node in original.nodes if node.op in ("div", *_NEED_THEIR_OPERANDS_CLASS)]
-    if any(node.op == "sqrt" for node in original.nodes):  # A number that is added to a root can hide its underflow.
-        terms = (arg for node in original.nodes if node.op in ("add", "sub") for arg in node.args)
+    operands = [node.args[-1] for node in nodes if node.op in ("div", *_NEED_THEIR_OPERANDS_CLASS)]
+    if any(node.op == "sqrt" for node in nodes):  # A number that is added to a root can hide its underflow.
+        terms = (arg for node in nodes if node.op in ("add", "sub") for arg in node.args)
         operands += [term for term in terms if term.axes == UNIFORM]
     numbers = [leaf for leaf in graph.inputs(factors + operands) if leaf.attr.storage == NUMBER]
     bounded = graph.walk(factors, lambda node: node.op == "input" or node.op in _EXPONENT_RULES)
@@ -82,6 +86,11 @@ class Ranges:
         self._signs: dict[Node, int] = {}
         self._exponents: dict[Node, float] = {}
         self._least: dict[Node, float] = {}
+
+    def of_part(self, root: Node) -> "Ranges":
+        """Only what any Program with this formula in it knows. A gradient has more factors, and so more classes."""
+        slots = {leaf.attr.slot for leaf in _classed_among(graph.walk([root]))}
+        return Ranges({slot: size for slot, size in self._classes.items() if slot in slots})
 
     def exponent(self, root: Node) -> float:
         """A bound on |log2 |value||, or infinity. Only factors that are the same for all pairs have one."""

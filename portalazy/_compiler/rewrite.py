@@ -39,13 +39,14 @@ _Rewritten = dict[Node, tuple[Care, Node]]
 
 
 def rewritten(original: Program, ranges: Ranges) -> Program:
-    rewriter, spelled = _Rewriter(ranges), _spelled_out(original.roots)
+    spelled = _spelled_out(original.roots)
     settled: _Rewritten = {}
-    for node in graph.walk(spelled):
-        if node.op == "rounded":
-            alone = rewriter.rewrite([node.args[0]], {})
+    for written in original.nodes:
+        if written.op == "rounded":
+            (node,) = _spelled_out([written])
+            alone = _Rewriter(ranges.of_part(written)).rewrite([node.args[0]], {})
             settled = alone | settled | {node: (Care.EXACT, graph.with_args(node, (alone[node.args[0]][1],)))}
-    done = rewriter.rewrite(spelled, settled)
+    done = _Rewriter(ranges).rewrite(spelled, settled)
     return underflow.without_guards(original.with_roots(done[root][1] for root in spelled), ranges)
 
 

@@ -3,10 +3,10 @@
 import math
 
 from portalazy._compiler.composites import extreme, sqnorm
-from portalazy._compiler.elementary import isfinite, isinf, scale_for_squares, settled, truth
+from portalazy._compiler.elementary import isfinite, isinf, settled, truth
 from portalazy._compiler.graph import Node
 from portalazy._compiler.halves import cast_like
-from portalazy._compiler.ops import add, apply, both, div, eq, exp, log, mul, ne, sub, where
+from portalazy._compiler.ops import add, apply, both, div, eq, exp, log, mul, ne, scale_for_squares, sub, where
 from portalazy._compiler.vectors import reduce
 
 

@@ -17,8 +17,9 @@ from portalazy._compiler.program import Fold, Program
 from portalazy._compiler.ranges import EXPONENTIALS, FORMATS, Ranges
 
 _KEEP_ERROR = frozenset({"neg", "abs", "relu", "minimum", "maximum", "where", "expand", "extract", "concat"})
-# A root of a subnormal number is normal: the mode changes results, and reads operands as they are.
-_CANNOT_UNDERFLOW = _KEEP_ERROR | {"input", "constant", "sqrt_estimate", "sqrt_flushed"}
+# A root of a subnormal number is normal: the mode changes results, and reads operands as they are. An exponential is
+# never subnormal in either mode.
+_CANNOT_UNDERFLOW = _KEEP_ERROR | EXPONENTIALS | {"input", "constant", "sqrt_estimate", "sqrt_flushed"}
 
 
 class Slack(NamedTuple):

@@ -75,6 +75,7 @@ class Call(NamedTuple):
     # that no longer fits is not the user's mistake.
     is_users: bool = True
     domain: Intervals | Edges | None = None  # The pairs that there are, if not all. Its batch axes end the call's.
+    unclassed: frozenset[int] = frozenset()  # Slots whose size its kernels must not rely on: see `ready_for_cutting`.
 
     @property
     def is_masked(self) -> bool:

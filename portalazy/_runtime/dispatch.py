@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from portalazy._runtime import devices, runner, sharing, streaming
 from portalazy._runtime.call import Call
-from portalazy._runtime.preparation import prepare
+from portalazy._runtime.preparation import prepare, ready_for_cutting
 from portalazy._runtime.team import Team
 from portalazy.backends.interface import Backend
 
@@ -16,6 +16,7 @@ def launch(call: Call, values: Sequence[Any]) -> tuple[list[Any], Backend]:
     backend = prepared.backend
     if prepared.copied + prepared.work < backend.limits.surely_fitting:
         return runner.run(call, values, prepared), backend
+    call = ready_for_cutting(call, values)
     if isinstance(backend, Team):
         return sharing.run(call, values, prepared, backend)
     return streaming.run(call, values, prepared)

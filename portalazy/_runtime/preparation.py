@@ -51,7 +51,7 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     may_scale = is_worth_scaling and not backend.limits.is_gpu and call.memory.home == devices.HOST
     known = Specialisation(
         batch_axes,
-        tuple([_class_of(leaf, values[leaf.attr.slot], call.memory) for leaf in ranges.classed_inputs(program)]),
+        tuple([_class_of(leaf, call, values) for leaf in ranges.classed_inputs(program)]),
         *domains.choose_walk(call, entries, backend.limits),
         tuple([_size_class(arrays[slot].nbytes) for slot in program.constant_slots]),
         shares_entries and call.memory.needs_fixed_order(backend),
@@ -60,11 +60,24 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     return Prepared(backend, known, batch_sizes, arrays, work, copied)
 
 
-def _class_of(leaf: Node, value: Any, memory: Memory) -> int:
+def ready_for_cutting(call: Call, values: Sequence[Any]) -> Call:
+    """The call, such that its pieces know no more about a parameter than the whole does.
+
+    A piece may hold only the moderate entries of a batch, or a copy on the host. Its kernel would then round otherwise,
+    and the gradient of `logsumexp`, which may be cut elsewhere, needs the same bits.
+    """
+    leaves = ranges.classed_inputs(call.program)
+    return call._replace(unclassed=frozenset(leaf.attr.slot for leaf in leaves if not _class_of(leaf, call, values)))
+
+
+def _class_of(leaf: Node, call: Call, values: Sequence[Any]) -> int:
+    value, memory = values[leaf.attr.slot], call.memory
     if leaf.attr.storage == NUMBER:
         return ranges.size_class(value.value)
     # To look at an array on a GPU would be to wait for it.
-    return ranges.array_class(memory.on_host(value)) if memory.home == devices.HOST else ranges.UNKNOWN
+    if memory.home != devices.HOST or leaf.attr.slot in call.unclassed:
+        return ranges.UNKNOWN
+    return ranges.array_class(memory.on_host(value))
 
 
 def _resident_bytes(call: Call, arrays: dict[int, Any]) -> int:

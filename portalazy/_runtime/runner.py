@@ -14,6 +14,7 @@ from portalazy._compiler.graph import NUMBER, Node
 from portalazy._compiler.lowering.tables import REPORT_WORDS
 from portalazy._compiler.ops import SCALE
 from portalazy._compiler.passes import passes
+from portalazy._compiler.scaling import Scaled
 from portalazy._runtime import index_errors, pacing, shortage, shortcuts
 from portalazy._runtime.call import Call
 from portalazy._runtime.executable import Executable, executable
@@ -55,17 +56,18 @@ def _plainly(call: Call, values: Sequence[Any]) -> list[Any]:
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
     results, scaled = _traverse(call, values, prepared), prepared.known.scaled
-    if not scaled or all(_scale_back(call.memory.inspect(results[number])) for number in scaled.results):
+    if not scaled or _scale_back(list(map(call.memory.inspect, results)), scaled):
         return results
     del results
     return _traverse(call, values, prepared._replace(known=prepared.known._replace(scaled=None)))
 
 
-def _scale_back(sums: NDArray[Any]) -> bool:
+def _scale_back(results: list[NDArray[Any]], scaled: Scaled) -> bool:
     """Divide by the scale in place, and tell whether all are finite. They are then too small to overflow together."""
     with np.errstate(all="ignore"):
-        sums *= 1 / SCALE
-        return math.isfinite(sums.sum())
+        for number in scaled.results:
+            results[number] *= 1 / SCALE
+        return all(math.isfinite(results[number].sum()) for number in (*scaled.results, *scaled.averages))
 
 
 def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:

@@ -11,7 +11,7 @@ from portalazy._compiler.filtering import filter_for
 from portalazy._runtime import nearest
 from portalazy._runtime.call import Call
 from portalazy._runtime.nearest import Run
-from portalazy._runtime.preparation import Prepared
+from portalazy._runtime.preparation import Prepared, ready_for_cutting
 
 # In operations. A smaller call would not repay the further launches, on a CPU and on a GPU.
 LEAST_WORK, _LEAST_GPU_WORK = 3e7, 3e9
@@ -82,6 +82,7 @@ def _share_entries(
     (size,), program, shared = prepared.batch_sizes, call.program, list(values)
     for slot, array in prepared.arrays.items():
         shared[slot] = array.reshape((size,) * (slot in batched) + tuple(array.shape[-2:]))
+    call = ready_for_cutting(call, values)
     count = next((count for count in range(most, most // 2, -1) if size % count == 0), most)
     pieces: list[list[Any]] = [[] for _ in program.results]
     for start, copies, length in ((0, count, size // count), (size - size % count, size % count, 1)):
@@ -90,12 +91,14 @@ def _share_entries(
         firsts = range(start, start + copies * length, length)
         views = [shared[slot][first : first + length] for first in firsts for slot in batched]
         together = entries.side_by_side(program, batched, len(values), copies)
-        results = iter(run(call._replace(program=together, batch=(length,)), (*shared, *views)))
+        unclassed = {slot for slot, source in enumerate(batched * copies, len(values)) if source in call.unclassed}
+        part = call._replace(program=together, batch=(length,), unclassed=call.unclassed | unclassed)
+        results = iter(run(part, (*shared, *views)))
         number = 0
         for fold in program.folds:
             for _ in range(copies):
                 for field in range(number, number + len(fold.results)):
                     pieces[field].append(next(results))
             number += len(fold.results)
-    joined = (call.memory.join([part.reshape(-1) for part in parts]) for parts in pieces)
+    joined = (call.memory.join([each.reshape(-1) for each in parts]) for parts in pieces)
     return [array.reshape((*call.batch, call.rows, -1)) for array in joined]

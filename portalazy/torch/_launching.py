@@ -22,6 +22,7 @@ from portalazy._runtime import dispatch, subdomains
 from portalazy._runtime.box import Box
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import HOST
+from portalazy._runtime.preparation import ready_for_cutting
 from portalazy.backends.interface import Backend
 
 # What a launch may always store. A GPU needs more work than a CPU to be busy.
@@ -118,7 +119,7 @@ def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -
     entries = math.prod(call.batch)
     if entries <= most:
         return _at_once(call, values, lowered)
-    size = max(call.batch)
+    call, size = ready_for_cutting(call, values), max(call.batch)
     axis, count = call.batch.index(size), min(size, -(-entries // most), _MOST_TERMS)
     whole = Box(tuple(map(range, (*call.batch, call.rows, call.columns))), len(call.batch))
     read, totals = set(call.program.array_slots), []

@@ -22,7 +22,7 @@ Function = tuple[str, DType, int]  # A name, a type and a lane count.
 
 _CONTENTS = {
     "math_basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
-    "math_exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive expm1 tanh erf",
+    "math_exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive unless_vanishing expm1 tanh erf",
     "math_logarithm": "log log1p pow split_exponent",
     "math_estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
     "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed",

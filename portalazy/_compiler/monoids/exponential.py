@@ -41,8 +41,8 @@ def _largest(fold: Fold) -> float:
     return float(np.finfo(fold.dtype.label).max)
 
 
-def _exp(site: FoldSite | MergeSite, argument: str) -> str:
-    return f"{site.function('exp2')}(({argument}) * {site.literal(math.log2(math.e))})"
+def _exp(site: FoldSite | MergeSite, argument: str, exp2: str = "exp2") -> str:
+    return f"{site.function(exp2)}(({argument}) * {site.literal(math.log2(math.e))})"
 
 
 def _add_product(site: FoldSite, total: str, term: str, weight: str) -> str:
@@ -77,6 +77,7 @@ class _Addend(NamedTuple):
 class _ShiftedSums(Monoid):
     cost = 12
     exponentiates = True
+    _exp2_of_a_term = "exp2"
 
     def _sums(self, fold: Fold) -> tuple[Field, ...]:
         return self.state(fold)[1:]
@@ -118,7 +119,7 @@ class _ShiftedSums(Monoid):
         # Written so that NaN passes: -inf minus the identity is NaN.
         site.emit(code.rarely(site.any(f"!({gap} <= {slack})", across_unroll=True), "\n".join(move), True), channel)
         term = code.fresh("term", varying=True)
-        site.emit(f"const {kind} {term} = {_exp(site, gap)};", channel)
+        site.emit(f"const {kind} {term} = {_exp(site, gap, self._exp2_of_a_term)};", channel)
         return term
 
     def takes_blocks(self, fold: Fold) -> bool:
@@ -266,6 +267,12 @@ class SoftmaxAverage(_ShiftedSums):
                 to_term.append(reduce(mul(scaled, spread)) if value.width == 1 else mul(scaled, spread))
                 seeds.append((weight, mul(scaled, term)))
         return [(value, mul(_added(to_term), term)), *seeds]
+
+
+class ScaledSoftmaxAverage(SoftmaxAverage):
+    """Its sums are `SCALE` times too large, which cancels in the average: see scaling.py."""
+
+    _exp2_of_a_term = "scaled_exp2"
 
 
 def _added(terms: list[Node]) -> Node:
