@@ -15,7 +15,7 @@ from torch import Tensor
 from portalazy._frontend.patterns import Pattern
 from portalazy._runtime import devices
 from portalazy.torch._dynamo import define_operator
-from portalazy.torch._operator import Ticket, as_tensor, ticket_for
+from portalazy.torch._operator import TRACED_ELSEWHERE, Ticket, as_tensor, ticket_for
 from portalazy.torch._rebinding import check_in_place
 from portalazy.torch._records import RECORDS, leaves_within, parts, replay
 
@@ -83,6 +83,8 @@ def _as_in_eager_mode() -> Iterator[None]:
 
 
 def _results(key: str, kinds: str, wholes: list[int], tensors: list[Tensor]) -> list[Tensor]:
+    if key not in RECORDS:
+        raise RuntimeError(TRACED_ELSEWHERE)
     sources: dict[str, Iterator[Any]] = dict.fromkeys("tf", iter(tensors)) | {"i": iter(wholes)}
     leaves = [next(sources[kind]).item() if kind == "f" else next(sources[kind]) for kind in kinds]
     return [part for part in parts(replay(RECORDS[key], leaves).result) if isinstance(part, Tensor)]

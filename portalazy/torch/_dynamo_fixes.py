@@ -36,7 +36,7 @@ keeps_operand_order = False
 def _type_of(variable: Any) -> type:
     """Without making Dynamo look at a value that it has not needed yet, which would add a guard."""
     try:
-        return variable.python_type() if variable.is_realized() else type(variable._cache.value)  # type: ignore[no-any-return]
+        return variable.python_type() if variable.is_realized() else type(variable._cache.value)
     except Exception:  # Dynamo does not know it, so it is none of ours.
         return object
 
@@ -68,7 +68,8 @@ def _is_instance(tracer: Any, lazy: Any, kinds: list[Any]) -> Any:
     if any(issubclass(_type_of(lazy), kind) for kind in kinds):
         return variables.ConstantVariable.create(True)
     if any(_is_complex_class(kind) and issubclass(_type_of(lazy), kind._kind) for kind in kinds):
-        return variables.UserFunctionVariable(_is_complex).call_function(tracer, [lazy], {})
+        function = variables.UserFunctionVariable(_is_complex)  # type: ignore[arg-type]
+        return function.call_function(tracer, [lazy], {})
     return variables.ConstantVariable.create(False)
 
 

@@ -13,7 +13,7 @@ def attribute_names(context: Any) -> tuple[str, ...]:
     variable = _variable(context)
     if variable.source is not None:
         names = source.AttrSource(variable.source, "__dict__")
-        guards.install_guard(names.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))  # type: ignore[attr-defined]
+        guards.install_guard(names.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))
     effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
     attributes = vars(variable.value) | effects.store_attr_mutations.get(variable, {})
     return tuple(name for name, value in attributes.items() if not isinstance(value, variables.DeletedVariable))

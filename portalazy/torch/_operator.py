@@ -22,6 +22,7 @@ from portalazy.torch._rebinding import check_in_place
 from portalazy.torch._sketching import inherited_views
 
 _ARRAY, _REAL, _WHOLE = "array", "real", "whole"
+TRACED_ELSEWHERE = "A graph with lazy tensors runs only in the process that traced it. Trace it again here."
 
 
 class Ticket(NamedTuple):
@@ -103,7 +104,7 @@ def _structure(program: Program) -> list[Any]:
 
 def _filled(name: str, arrays: list[Tensor], reals: list[Any], wholes: list[int]) -> tuple[Call, list[Any]]:
     if name not in _TEMPLATES:
-        raise RuntimeError("A graph with lazy tensors runs only in the process that traced it. Trace it again here.")
+        raise RuntimeError(TRACED_ELSEWHERE)
     call, slots = _TEMPLATES[name]
     rank = len(call.batch)
     sources = {_ARRAY: iter(arrays), _REAL: map(Number, reals), _WHOLE: map(Number, wholes[rank + 2 :])}
