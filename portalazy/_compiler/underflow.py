@@ -59,7 +59,8 @@ def may_flush(program: Program, ranges: Ranges) -> bool:
     for sink in program.sinks:
         value, *others = sink.values
         if isinstance(sink, Fold) and isinstance(sink.monoid, LogSumExp) and not others:
-            roots.setdefault(value.args[0], _OF_A_LOGIT)
+            # The Program that only merges states has a bare input in place of the `rounded` node.
+            roots.setdefault(value.args[0] if value.args else value, _OF_A_LOGIT)
         elif value in too_large:
             roots[value] = _NONE
         else:
