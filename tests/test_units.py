@@ -184,3 +184,14 @@ def test_functions_whose_parts_would_leave_the_range(function, sizes):
         found, expected = function(Vi(p) * Vj(q)).sum(dim=1), function(wide[:, None] * q).sum(1)
     assert_near(found, expected)
     assert_near(*torch.autograd.grad(found.sum(), p), *torch.autograd.grad(expected.sum(), wide))
+
+
+@pytest.mark.parametrize("length", [1e-16, 1, 1e16])
+def test_the_gradient_of_an_inverse_distance(length):
+    """The adjoint of the squared distance would be out of range at either end."""
+    x, y = (torch.rand(5, 3) * length).requires_grad_(), (torch.rand(7, 3) + 2) * length
+    wide = x.detach().double().requires_grad_()
+    with portalazy.use("cpu"):
+        found = (1 / (Vi(x) - Vj(y)).norm2()).sum(dim=1)
+    expected = (1 / (wide[:, None] - y).norm(dim=-1)).sum(1)
+    assert_near(*torch.autograd.grad(found.sum(), x), *torch.autograd.grad(expected.sum(), wide))

@@ -7,9 +7,10 @@ from functools import cache
 from typing import NamedTuple
 
 from portalazy._compiler import graph
+from portalazy._compiler.composites import vector_under_norm
 from portalazy._compiler.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.monoids.summation import Sum
-from portalazy._compiler.ops import OPS, add
+from portalazy._compiler.ops import OPS, add, apply, mul
 from portalazy._compiler.program import Fold, Program, Scatter, Sink, is_outer_product, program
 from portalazy._compiler.vectors import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, expand, reduce
 
@@ -39,6 +40,9 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
             accumulate(node, seed)
     for node in reversed(order):
         if node not in found or node.op in ("input", "gather"):
+            continue
+        if (vector := vector_under_norm(node)) is not None:
+            accumulate(vector, mul(found[node], mul(vector, apply("reciprocal_or_zero", node))))
             continue
         elementwise = node.op not in STRUCTURAL_DERIVATIVES
         rule = OPS[node.op].derivative if node.op in OPS else _OTHER_RULES[node.op]

@@ -287,7 +287,7 @@ def sqnorm(z: Complex) -> Node:
 
 
 def norm(z: Complex) -> Node:
-    return apply("sqrt", sqnorm(z))
+    return composites.norm(planar(z))
 
 
 def normalize(z: Complex) -> Complex:

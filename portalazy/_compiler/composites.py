@@ -3,11 +3,13 @@
 import math
 
 from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import Node, constant
+from portalazy._compiler.graph import Node, constant, make
 from portalazy._compiler.halves import cast_like
 from portalazy._compiler.ops import add, apply, div, either, eq, le, log, lt, mul, ne, square, sub, where
 from portalazy._compiler.promotion import common_dtype, promote
 from portalazy._compiler.vectors import Product, concat, contract, expand, extract, iota, position, reduce
+
+_NORM = "norm"
 
 
 def _numeric(x: Node) -> Node:
@@ -118,7 +120,17 @@ def sqnorm(x: Node) -> Node:
 
 
 def norm(x: Node) -> Node:
-    return apply("sqrt", sqnorm(x))
+    """A root like any other, with a mark that gives it a derivative of its own: see `vector_under_norm`."""
+    root = apply("sqrt", sqnorm(x))
+    return make("sqrt", root.args, root.dtype, 1, _NORM)
+
+
+def vector_under_norm(node: Node) -> Node | None:
+    """The x of `norm(x)`. Its adjoint is that of the norm times a unit vector, which stays in the range of floats."""
+    if (node.op, node.attr) != ("sqrt", _NORM):
+        return None
+    squares = node.args[0].args[0] if node.args[0].op == "reduce" else node.args[0]
+    return squares.args[0] if squares.op == "square" else None
 
 
 def normalize(x: Node) -> Node:

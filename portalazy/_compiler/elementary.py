@@ -218,7 +218,7 @@ def cosh(x: Node) -> Node:
 def asinh(x: Node) -> Node:
     x = settled(x)
     size = where(lt(x, 0), neg(x), x)  # Unlike abs, this has a slope at 0.
-    far = lt(1e9, size)
+    far = lt(1e9 if x.dtype == DType.FLOAT64 else 1e4, size)  # Beyond it, the 1 under the root is lost in rounding.
     near = where(far, 0, size)
     moderate = apply("log1p", add(near, div(square(near), add(1, apply("sqrt", add(1, square(near)))))))
     value = where(far, add(log(where(far, size, 1)), math.log(2)), moderate)

@@ -2,7 +2,7 @@
 
 import math
 
-from portalazy._compiler.composites import extreme, sqnorm
+from portalazy._compiler.composites import extreme, norm, sqnorm
 from portalazy._compiler.elementary import isfinite, isinf, settled, truth
 from portalazy._compiler.graph import Node
 from portalazy._compiler.halves import cast_like
@@ -46,7 +46,7 @@ def shared_extreme(x: Node, combine: str) -> Node:
 def fixed_norm(x: Node, order: float) -> Node:
     """The norms that need no general power: orders 0, 1, 2 and the infinities."""
     if order == 2:
-        return apply("sqrt", sqnorm(x))
+        return norm(x)
     if order == 1:
         return reduce(apply("abs", x))
     if order == 0:
