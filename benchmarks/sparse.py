@@ -1,6 +1,7 @@
 """The sparse rows of the table. As a script, it times sparse reductions against their number of pairs."""
 
 import argparse
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -120,7 +121,10 @@ def _random_graph(rows: int, degree: int, device: str) -> Tensor:
     stride = rows // degree
     columns = torch.arange(degree) * stride + torch.randint(stride, (rows, degree))
     starts, values = torch.arange(rows + 1) * degree, torch.randn(rows * degree)
-    return torch.sparse_csr_tensor(starts, columns.flatten(), values, (rows, rows), check_invariants=True).to(device)
+    with warnings.catch_warnings(action="ignore"):  # That CSR is in beta would land in the middle of a table.
+        return torch.sparse_csr_tensor(starts, columns.flatten(), values, (rows, rows), check_invariants=True).to(
+            device
+        )
 
 
 def _over_edges(x: Tensor, y: Tensor, graph: Tensor) -> list[Tensor]:

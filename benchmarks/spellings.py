@@ -192,7 +192,10 @@ def nearest(count: int, width: int, result: str = "indices") -> Spellings:
         return (distances.argKmin if result == "indices" else distances.Kmin)(count, dim=1)
 
     plain, eager = smallest(_squares), _by_products(smallest(_products))
-    return Spellings(plain, (eager,), (eager if width > _NARROW else _fused(plain, is_chunked=True),), keops)
+    compiled = eager if width > _NARROW else _fused(plain, is_chunked=True)
+    if count == 1 and result == "values":  # The compiler fuses a minimum, but not `topk`.
+        compiled = _fused(lambda data: _squares(data).amin(-1, keepdim=True))
+    return Spellings(plain, (eager,), (compiled,), keops)
 
 
 def _sdpa(data: Data) -> Tensor:
