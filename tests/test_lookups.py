@@ -124,7 +124,6 @@ def test_a_vector_that_is_no_table_checks_its_index():
         (lambda: lookup(A, I_i, batch_dims=2), ValueError, "no axis"),
         (lambda: lookup(A, Vi(ROWS.expand(70, 2)), Vj(COLUMNS.expand(40, 3))), ValueError, "2 and 3"),
         (lambda: Pm(torch.empty(2**24 + 1, dtype=torch.int8))[I_i * 1.0], ValueError, "count exactly"),
-        (lambda: portalazy.numpy.Vi(np.full((1, 1), 2**63, np.uint64)), ValueError, "uint64"),
     ],
 )
 def test_mistakes(mistake, kind, message):

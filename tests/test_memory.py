@@ -1,17 +1,20 @@
 """Memory grows with the points and not with the pairs, in masks and in gradients too."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from portalazy import masks
+from portalazy._frontend import products
 from portalazy._patterns import nearness, neighbours
 from portalazy._patterns.nearness import Near
-from portalazy.torch import Vi, Vj, _launching
+from portalazy.torch import Vi, Vij, Vj, _launching
 
 
 class LargestTensor(TorchDispatchMode):
@@ -116,6 +119,59 @@ def test_a_corner_of_a_product_does_not_store_a_whole_factor():
     found, peak = measured(lambda: (K @ K.t())[:2, :].dense())
     assert_close(found, x[:2] * x.T * y.square().sum())
     assert peak < 4 * 1000 * 512 / 2
+
+
+def of_product(name, x, y, is_lazy):
+    K = (Vi(x) * Vj(y)).sin() if is_lazy else (x * y.T).sin()
+    if name == "dense":
+        product = (K @ K.t())[:2, :]
+        return product.dense() if is_lazy else product
+    product = K @ K.t() @ K
+    return product.diagonal().flatten()
+
+
+@pytest.mark.parametrize("name", ["dense", "diagonal"])
+def test_gradients_keep_no_chunks_of_a_product(name, monkeypatch):
+    monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 8)
+    arrays = [torch.rand(count, 1, dtype=torch.float64, requires_grad=True) for count in (90, 100)]
+    stored = {}
+
+    def keep(tensor):
+        stored[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        found = derivatives(partial(of_product, name, is_lazy=True), arrays, 1)
+        assert sum(size for storage, size in stored.items() if not storage.expired()) < 8 * 90 * 100 / 4
+    expected = derivatives(partial(of_product, name, is_lazy=False), arrays, 1)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(each[0].square().sum(), arrays) for each in (found, expected)))
+
+
+def test_chunks_of_a_product_under_transforms_masks_and_edits(monkeypatch):
+    monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 3)
+    x, y = torch.rand(5, 1, dtype=torch.float64), torch.rand(6, 1, dtype=torch.float64)
+
+    def transformed(is_lazy):
+        def function(x):
+            return of_product("dense", x, y, is_lazy).square().sum()
+
+        batched = torch.autograd.functional.jacobian(lambda x: of_product("dense", x, y, is_lazy), x, vectorize=True)
+        return torch.func.hessian(function)(x), torch.func.vmap(torch.func.grad(function))(x[None]), batched
+
+    assert_close(transformed(True), transformed(False))
+
+    labels, sparse = torch.tensor([0, 1, 0, 1, 1, 0]), torch.rand(6, 6, dtype=torch.float64).triu()
+    y.requires_grad_()
+    K, stored = (Vi(y) * Vj(y)).masked(masks.segments(labels)), sparse.to_sparse()
+    found = (K @ K @ (Vij(stored).t() * K)).diagonal()
+    dense = y * y.T * (labels[:, None] == labels)
+    expected = (dense @ dense @ (sparse.T * dense)).diagonal()
+    labels.zero_(), stored.values().zero_()
+    assert_close(*(torch.autograd.grad(each.sum(), y, retain_graph=True) for each in (found, expected)))
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        found.sum().backward()
 
 
 def test_a_union_of_sparse_patterns_still_skips_pairs():

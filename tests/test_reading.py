@@ -199,3 +199,23 @@ def test_numpy_arrays_with_gaps_or_the_other_byte_order_are_read_again(dtype):
     x[:], W[:] = np.random.default_rng(0).normal(size=x.shape), np.random.default_rng(1).normal(size=W.shape)
     expected = (x @ W[:3, :3])[ORDER.numpy()] * W[labels, labels].sum()
     np.testing.assert_allclose(lazy.sum(dim=1), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["numpy", "swapped", "torch"])
+def test_each_reduction_checks_that_uint64_fits_int64(library):
+    memory = np.full((2, 2), 2**63, np.dtype(np.uint64).newbyteorder("S" if library == "swapped" else "="))
+    module, convert = (portalazy.torch, torch.from_numpy) if library == "torch" else (portalazy.numpy, np.asarray)
+    array, indices = convert(memory), convert(np.array([[0], [1]]))
+    i, j = module.Vi(indices), module.Vj(indices)
+    listed = module.Vij(array[:, 0], indices=np.array([[0, 1], [1, 0]]), shape=(2, 2))
+    columns = module.Vj(array[:, :1])
+    lazies = [columns + i, (columns + i)[:, [1, 0]], module.Vij(array), lookup(array, i, j), listed]
+    lazies.append((i + j).masked(columns > 0))
+    for value in (3, 2**63 + 3):
+        memory[...] = value
+        for lazy, expected in zip(lazies, (14, 14, 12, 12, 6, 4), strict=True):
+            if value == 3:
+                assert lazy.sum(dim=1).sum() == expected
+            else:
+                with pytest.raises(ValueError, match="uint64"):
+                    lazy.sum(dim=1)

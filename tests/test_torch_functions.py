@@ -77,7 +77,7 @@ ACTIVATIONS = {
     for module in (
         *(nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.RReLU().eval(), nn.Threshold(0.5, -2), nn.Hardtanh(-0.5, 3)),
         *(nn.ELU(0.7), nn.SELU(), nn.CELU(1.5), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Hardswish()),
-        *(nn.Softplus(), nn.Softplus(2, 1.5), nn.Softplus(-1), nn.LogSigmoid(), nn.Sigmoid(), nn.Tanh()),
+        *(nn.Softplus(), nn.Softplus(2, 1), nn.Softplus(-1), nn.LogSigmoid(), nn.Sigmoid(), nn.Tanh()),
         *(nn.Softsign(), nn.Hardshrink(1), nn.Softshrink(), nn.Tanhshrink(), nn.Identity(), nn.Dropout().eval()),
     )
 }

@@ -75,7 +75,11 @@ def softplus(x: Node, beta: Node, edge: Node) -> Node:
     x = settled(x)
     scaled = mul(x, beta)
     linear = lt(edge, scaled)
-    return where(linear, x, div(apply("log1p", exp(where(linear, 0, scaled))), beta))
+    # At the edge itself, torch has the curve's value and slope, and no curvature: that is the tangent.
+    gap = sub(scaled, edge)
+    touches = eq(gap, 0)
+    curved = apply("log1p", exp(where(linear, 0, where(touches, edge, scaled))))
+    return where(linear, x, div(add(curved, mul(where(touches, gap, 0), apply("sigmoid", edge))), beta))
 
 
 def log_sigmoid(x: Node) -> Node:

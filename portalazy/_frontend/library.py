@@ -54,6 +54,10 @@ class Library(ABC):
     def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
         return launch(call, values)[0]
 
+    def recomputed(self, functions: Sequence[Callable[..., Any]], formulas: Sequence[Any]) -> list[Any]:
+        """Each `function(*formulas)`. Gradients store nothing that it makes on the way, and run it again instead."""
+        return [function(*formulas) for function in functions]
+
     def converted(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)
 
@@ -72,10 +76,3 @@ class Library(ABC):
     def arange(self, count: int, like: Any) -> Any:
         """Only for tracked values, and while tracing. `like` is an array, or the memory to put the result in."""
         raise NotImplementedError
-
-
-def as_signed(bits: Any) -> Any:
-    """A uint64 array that has been viewed as int64, if that has changed no value."""
-    if (bits < 0).any():
-        raise ValueError("Integers are computed in int64, and this uint64 array holds a value of 2**63 or more.")
-    return bits

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from portalazy._frontend import formula, sharding, systems
 from portalazy._frontend.arrays import through_numpy
-from portalazy._frontend.formula import Frame
+from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
 
@@ -143,25 +143,39 @@ class LazyProduct:
 
     def dense(self) -> Any:
         """Every value, as an array (..., M, N). The factors are stored a few columns at a time."""
-        *rest, last = self._factors
         rows, columns = self.shape[-2:]
-        inner = max(1, *(factor._shape[-2] for factor in rest))
+        inner = max(1, *(factor._shape[-2] for factor in self._factors[:-1]))
         step = max(_COLUMNS_AT_ONCE, rows * columns // inner)
         if columns <= step:
-            return LazyProduct(*rest) @ last.dense()
-        parts = [LazyProduct(*rest) @ last[..., :, start : start + step].dense() for start in range(0, columns, step)]
-        return sys.modules[last._library.name].concatenate(parts, -1)
+            return self._at_once()
+        return self._by_columns(columns, step, lambda product, some: product[..., :, some]._at_once())
 
     def diagonal(self) -> Any:
         """The entries with i == j, as (..., min(M, N), 1)."""
         count = min(self.shape[-2:])
-        first, *rest = self[..., :count, :count]._factors
+        square = self[..., :count, :count]
+        first, *rest = square._factors
         if len(rest) == 1:
             terms = first * rest[0].t()
             return terms.sum(dim=terms.dim() - 2)
-        # A few columns at a time keep the memory linear.
-        parts = []
-        for start in range(0, max(1, count), _COLUMNS_AT_ONCE):
-            some = slice(start, min(start + _COLUMNS_AT_ONCE, count))
-            parts.append(self[..., some, some].dense().diagonal(0, -2, -1))
-        return sys.modules[first._library.name].concatenate(parts, -1)[..., None]
+
+        def part(product: LazyProduct, some: slice) -> Any:
+            return product[..., some, some]._at_once().diagonal(0, -2, -1)
+
+        return square._by_columns(count, _COLUMNS_AT_ONCE, part)[..., None]
+
+    def _at_once(self) -> Any:
+        *rest, last = self._factors
+        return LazyProduct(*rest) @ last.dense()
+
+    def _by_columns(self, count: int, step: int, part: Callable[[LazyProduct, slice], Any]) -> Any:
+        """The parts for a few columns at a time, joined. That keeps the memory linear, with gradients too."""
+        kind, library = type(self._factors[0]), self._factors[0]._library
+
+        def of_formulas(some: slice, *formulas: Formula) -> Any:
+            return part(LazyProduct(*map(kind._of, formulas)), some)
+
+        chunks = (slice(start, min(start + step, count)) for start in range(0, max(1, count), step))
+        functions = [functools.partial(of_formulas, some) for some in chunks]
+        parts = library.recomputed(functions, [factor._formula for factor in self._factors])
+        return sys.modules[library.name].concatenate(parts, -1)

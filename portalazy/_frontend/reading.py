@@ -5,6 +5,7 @@ Most slots hold a view, which shows each edit by itself. This file is for the ot
 - A value that needs a copy, such as a flattened weight with gaps, is `Deferred`, and each reduction makes the copy.
 - A view of a tensor has an `_anchor`, which notices when `tensor.data = other` leaves the view on the old memory.
 - A NumPy array of the other byte order is converted for each reduction.
+- An array of uint64 is checked by each reduction, which reads it as int64.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +16,12 @@ import numpy as np
 
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
+from portalazy._patterns.watching import is_tensor
 from portalazy._runtime.call import Number
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of an array, and its other arguments.
+BEYOND_INT64 = "Integers are computed in int64, and this uint64 array holds a value of 2**63 or more."
+_UINT64 = np.dtype(np.uint64)
 
 
 class Deferred(NamedTuple):
@@ -73,7 +77,12 @@ def _may_be_stale(values: Sequence[Any]) -> bool:
             for tensor, address, _, _ in anchor:
                 if tensor.data_ptr() != address:
                     return True
-        elif type(value) is not Number and not (type(value) is np.ndarray and value.dtype.isnative):
+            if not value.dtype.is_signed and value.dtype.itemsize == 8:
+                return True
+        elif type(value) is np.ndarray:
+            if not value.dtype.isnative or value.dtype == _UINT64:
+                return True
+        elif type(value) is not Number:
             return True
     return False
 
@@ -105,10 +114,27 @@ class _Reader:
                 array = function(array, *arguments)
             return array
         if type(value) is np.ndarray:
-            return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
-        if (anchor := getattr(value, "_anchor", None)) is not None:
-            return anchor.followed(value)
+            return _of_numpy(value)
+        if is_tensor(value):
+            return _of_torch(value)
         if hasattr(value, "with_array"):  # Pair values, dense or sparse.
             array = self.value(value.array)
             return value if array is value.array else value.with_array(array)
         return value
+
+
+def _of_numpy(array: Any) -> Any:
+    array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == _UINT64 and ((array := array.view(np.int64)) < 0).any():
+        raise ValueError(BEYOND_INT64)
+    return array
+
+
+def _of_torch(tensor: Any) -> Any:
+    if (anchor := getattr(tensor, "_anchor", None)) is not None:
+        tensor = anchor.followed(tensor)
+    if tensor.dtype.is_signed or tensor.dtype.itemsize < 8:
+        return tensor
+    from portalazy.torch._library import as_signed
+
+    return as_signed(tensor)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from portalazy._frontend.formula import Frame
+from portalazy._frontend.formula import Formula, Frame
 from portalazy._frontend.masking import Condition
 from portalazy._frontend.patterns import Pattern, Structure
 from portalazy._frontend.sparse import SparseMatrix
@@ -13,8 +13,8 @@ from portalazy._runtime.call import Memory
 
 
 class _FixedPattern(Pattern):
-    def __init__(self, structures: Sequence[Structure]) -> None:
-        self._fixed = structures
+    def __init__(self, structures: Sequence[Structure], frame: Frame) -> None:
+        self._fixed, self._frame = structures, frame
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return self._fixed
@@ -23,8 +23,9 @@ class _FixedPattern(Pattern):
 class _FixedMatrix(SparseMatrix):
     """Edges, and their values as (edges, D)."""
 
-    def __init__(self, structure: Edges, values: Any) -> None:
+    def __init__(self, structure: Edges, values: Any, frame: Frame) -> None:
         self._structure, self._values = structure, values
+        self._frame, self.width = frame, values.shape[-1]
 
     @property
     def identity(self) -> tuple[int, ...]:
@@ -35,16 +36,22 @@ class _FixedMatrix(SparseMatrix):
         return self._values if watching.is_tensor(self._values) else None
 
     def with_array(self, array: Any) -> SparseMatrix:
-        return _FixedMatrix(self._structure, array)
+        return _FixedMatrix(self._structure, array, self._frame)
 
     def entries(self, memory: Memory) -> tuple[Edges, Any]:
         return self._structure, self._values
 
 
+def of_formula(formula: Formula) -> Formula:
+    handle, values, frame = formula
+    mask = tuple(of_mask_term(term, frame) for term in frame.mask)
+    return Formula(handle, of_values(values, frame), frame._replace(mask=mask))
+
+
 def of_mask_term(term: Pattern | Condition, frame: Frame) -> Pattern | Condition:
     if isinstance(term, Condition):
         return Condition(term.holds._replace(values=of_values(term.holds.values, frame)))
-    return _FixedPattern(term._structures(*frame.sizes))
+    return _FixedPattern(term._structures(*frame.sizes), term._frame)
 
 
 def of_values(values: Sequence[Any], frame: Frame) -> tuple[Any, ...]:
@@ -56,4 +63,4 @@ def _of_matrix(matrix: SparseMatrix, frame: Frame) -> SparseMatrix:
     assert frame.memory is not None
     structure, values = matrix.entries(frame.memory)
     # Autograd would not see an edit of the array that the sparse matrix was made from.
-    return _FixedMatrix(structure, values.clone() if watching.is_tensor(values) else values)
+    return _FixedMatrix(structure, values.clone() if watching.is_tensor(values) else values, matrix._frame)

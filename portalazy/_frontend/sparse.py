@@ -9,6 +9,7 @@ import numpy as np
 
 from portalazy._frontend.formula import Frame
 from portalazy._frontend.patterns import Pattern, Structure
+from portalazy._frontend.reading import current_value
 from portalazy._patterns import watching
 from portalazy._patterns.edges import Edges, edges
 from portalazy._patterns.runs import Integers, owners_of
@@ -124,7 +125,8 @@ class SparseEntries(SparseMatrix):
         structure, numbers = self._edges()
         if self._indices.shape[1] != len(self._values):
             raise ValueError(f"There are now {self._indices.shape[1]} indices for {len(self._values)} values.")
-        return structure, self._as_table(_by_edge(self._values, structure, numbers, memory))
+        values = self._values if self.is_tensor else current_value(self._values)  # A tensor has been read as `array`.
+        return structure, self._as_table(_by_edge(values, structure, numbers, memory))
 
 
 def _by_edge(stored: Any, structure: Edges, numbers: Integers | None, memory: Memory) -> Any:

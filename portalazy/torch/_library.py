@@ -11,10 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from portalazy._compiler.dtypes import DType
 from portalazy._frontend.formula import accept_stand_in
-from portalazy._frontend.library import Library, as_signed
+from portalazy._frontend.library import Library
+from portalazy._frontend.reading import BEYOND_INT64
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _autograd, _launching, _rebinding, _streams
+from portalazy.torch import _autograd, _launching, _rebinding, _recomputing, _streams
 from portalazy.torch._constants import outside_transforms
 from portalazy.torch._memory import home_of, on_host, queue_for
 from portalazy.torch._recording import recorded
@@ -101,6 +102,16 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def as_signed(array: torch.Tensor) -> torch.Tensor:
+    """A uint64 tensor as int64, if that changes no value."""
+    bits = array.view(torch.int64)
+    if is_tracing() or _streams.is_capturing(array.device):
+        _streams.require(bits >= 0, BEYOND_INT64)
+    elif (bits < 0).any():
+        raise ValueError(BEYOND_INT64)
+    return bits
+
+
 class TorchLibrary(Library):
     name = "torch"
     array_type = torch.Tensor
@@ -108,9 +119,8 @@ class TorchLibrary(Library):
     def admit(self, array: torch.Tensor) -> tuple[Any, str, Memory]:
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError("This takes no sparse or nested tensor. A sparse matrix goes in Vij(A) or K.masked(A).")
-        if array.dtype is torch.uint64:
-            array = as_signed(array.view(torch.int64))
-        return array, _name_of(array.dtype), _memory_of(array)
+        # Each reduction converts uint64: see reading.py.
+        return array, "int64" if array.dtype is torch.uint64 else _name_of(array.dtype), _memory_of(array)
 
     def describe_sparse(self, matrix: Any) -> tuple[str, Memory | None]:
         if not isinstance(matrix, torch.Tensor):
@@ -142,6 +152,7 @@ class TorchLibrary(Library):
 
     anchored = staticmethod(_rebinding.anchored)
     gather = staticmethod(_launching.gather)
+    recomputed = staticmethod(_recomputing.recomputed)
     is_tracing = staticmethod(is_tracing)
     leave_out = staticmethod(leave_out)
 

@@ -1,19 +1,16 @@
 """The derivatives of a linear solve. They are solves too, so every order works."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from portalazy._frontend.formula import Formula
 from portalazy._frontend.masking import Condition
 from portalazy._frontend.solver import System, conjugate_gradient
-from portalazy._frontend.sparse import SparseMatrix
-from portalazy._frontend.stored import PairArray
 from portalazy.torch._autograd import has_memory
 from portalazy.torch._dynamo import untraced
+from portalazy.torch._recomputing import opened, refilled
 from portalazy.torch._sketching import is_tracing, leave_out
 
 
@@ -23,9 +20,9 @@ def solution(system: System, b: torch.Tensor) -> Any:
         return system.times(b)
     if torch._C._functorch.is_legacy_batchedtensor(b):
         return _through_older_vmap(system, b)
-    inputs = [system.alpha, *(_opened(value)[0] for value in system.formula.values)]
+    inputs = [system.alpha, *(opened(value)[0] for value in system.formula.values)]
     inputs[1 + system.slot] = None
-    tested = [_opened(value)[0] for value in _values_of_conditions(system)]
+    tested = [opened(value)[0] for value in _values_of_conditions(system)]
     inputs += [value.detach() if isinstance(value, torch.Tensor) else value for value in tested]
     return _Solve.apply(_Matrix(system), b, *inputs)  # type: ignore[no-untyped-call]
 
@@ -49,33 +46,16 @@ def _values_of_conditions(system: System) -> list[Any]:
     return [value for term in system.formula.frame.mask if isinstance(term, Condition) for value in term.holds.values]
 
 
-def _opened(value: Any) -> tuple[Any, Callable[[Any], Any] | None]:
-    """The tensor inside a source of pair values, which autograd must see, and what makes such a source again."""
-    if isinstance(value, PairArray):
-        return value.array, PairArray
-    if isinstance(value, SparseMatrix) and value.array is not None:
-        return value.array, value.with_array
-    return value, None
-
-
 def _filled(system: System, values: Sequence[Any]) -> System:
     """With other values: alpha, then those of the formula, then those of each condition in its mask."""
-    rest, formula = iter(values[1:]), system.formula
-    own = tuple(islice(rest, len(formula.values)))
-    mask = tuple(
-        Condition(term.holds._replace(values=tuple(islice(rest, len(term.holds.values)))))
-        if isinstance(term, Condition)
-        else term
-        for term in formula.frame.mask
-    )
-    return system._replace(alpha=values[0], formula=Formula(formula.handle, own, formula.frame._replace(mask=mask)))
+    return system._replace(alpha=values[0], formula=refilled(system.formula, iter(values[1:])))
 
 
 class _Matrix:
     """A System without its values, which autograd must see as inputs. torch.func would take a tuple apart."""
 
     def __init__(self, system: System) -> None:
-        self._sources = [_opened(value)[1] for value in (*system.formula.values, *_values_of_conditions(system))]
+        self._sources = [opened(value)[1] for value in (*system.formula.values, *_values_of_conditions(system))]
         self._system = _filled(system, [None] * (1 + len(self._sources)))
 
     def of(self, inputs: Sequence[Any]) -> System:
