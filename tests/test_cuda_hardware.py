@@ -148,6 +148,22 @@ def test_a_replay_fails_once_its_labels_have_changed():
     assert "device-side assert" in done.stderr
 
 
+def test_reduce_overhead_follows_its_inputs():
+    """The first calls warm up and record. Later ones replay CUDA graphs on both sides of the reduction."""
+
+    def loss(formula, x, y):
+        return formula(x.sin(), y).square().sum()
+
+    compiled = torch.compile(loss, mode="reduce-overhead")
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        x, y = (cloud.requires_grad_() for cloud in clouds())
+        found, expected = (
+            (value.detach(), *torch.autograd.grad(value, (x, y))) for value in (compiled(lazy, x, y), loss(dense, x, y))
+        )
+        torch.testing.assert_close(found, expected)
+
+
 def test_another_device_returns_results_to_the_gpu():
     pytest.importorskip("ziglang", reason="the cpu device needs ziglang, which is not installed")
     x, y = clouds()
