@@ -11,6 +11,7 @@ import pytest
 import torch
 from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
+from small_devices import SmallDevice
 
 import portalazy
 from portalazy import masks
@@ -102,6 +103,14 @@ def test_selections_in_blocks_keep_the_order_of_a_stable_sort(is_masked, count, 
         check_selection(is_masked, count, largest)
 
 
+def test_blocks_in_a_call_that_is_streamed():
+    """The pieces' states are merged on the host."""
+    device = SmallDevice(largest=1000, is_gpu=True, simd_bytes=0, max_group_size=1, registers=255)
+    with portalazy.use(device):
+        check_exponentials(is_masked=True)
+    assert 1 < max(shape[-2] for shapes in device.calls for shape in shapes if len(shape) > 1) < COLUMNS
+
+
 def test_blocks_on_opencl(pocl):
     with portalazy.use(as_a_gpu(pocl, Forced(splits=2))):
         check_exponentials(is_masked=True)
@@ -155,7 +164,7 @@ def check_merges(device):
     """131 parts, which the runs cannot share equally."""
     x, y, scale = torch.randn(2, 5, 1, 3), torch.randn(2, 1, 131 * 8 - 3, 3).round(), torch.ones(1, requires_grad=True)
     lazy, dense = ((LazyTensor(x) - LazyTensor(y)) ** 2).sum(-1), (x - y).double().square().sum(-1)
-    with portalazy.use(as_a_gpu(device, Forced(splits=131, tile=8))):
+    with portalazy.use(device.variant(forced=Forced(splits=131, tile=8))):
         averages = (-lazy).sumsoftmaxweight(LazyTensor(y), dim=2)
         indices = lazy.argKmin(4, dim=2)
         sums = (lazy * LazyTensor(scale)).sum(dim=2)
@@ -167,7 +176,12 @@ def check_merges(device):
 
 
 def test_merges_in_two_launches():
-    check_merges("cpu")
+    check_merges(as_a_gpu("cpu"))
+
+
+@simulated
+def test_merges_in_two_launches_on_cuda(driver):
+    check_merges(backend("cuda:0"))
 
 
 @pytest.mark.parametrize(("rows", "height"), [(40, 64), (100, 128), (600, 128), (1000, 512), (100_000, 512)])

@@ -80,7 +80,7 @@ def _functions_on_a_graph(float64: bool) -> Results:
 
 
 def _exponentials_in_blocks(float64: bool) -> Results:
-    """A GPU takes two blocks of columns, and then single ones."""
+    """A GPU takes a few blocks of columns, and then single ones."""
     x, y = _random(5, 1), 30 * _random(19, 1)
     return [((Vi(x) * Vj(y)).logsumexp(dim=1), (x.double() * y.T).logsumexp(1, keepdim=True))]
 
