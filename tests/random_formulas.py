@@ -80,7 +80,7 @@ def evaluate(tree, value_of, is_lazy, known=None):
             known[tree] = value_of(tree)
         else:
             name, *operands = tree
-            operation = ALIKE.get(name) or UNLIKE[name][not is_lazy]
+            operation = ALIKE.get(name) or UNLIKE[name][0 if is_lazy else 1]
             known[tree] = operation(*(evaluate(operand, value_of, is_lazy, known) for operand in operands))
     return known[tree]
 

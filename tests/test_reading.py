@@ -15,6 +15,8 @@ import portalazy.numpy
 from portalazy import lookup, masks
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
 
+pytestmark = pytest.mark.torch_release
+
 ROWS, COLUMNS = torch.arange(6) % 3, torch.arange(5) % 3
 ORDER = torch.tensor([4, 0, 4, 2, 5, 1])
 Y = torch.linspace(-1, 1, 15).reshape(5, 3)
@@ -157,6 +159,7 @@ def test_a_solve_and_a_product_read_their_arrays_again():
         assert_close(*(torch.autograd.grad(each.sum(), [x, W, b], retain_graph=True) for each in (found, expected)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="before torch 2.8, no formula enters a graph")
 @pytest.mark.parametrize(
     "reduce",
     [lambda K: K.dense(), lambda K: K.argmin(dim=1), lambda K: K.masked(masks.causal()).sum(dim=1)],

@@ -25,7 +25,7 @@ def by_a_collective(array, new, folder):
 
 
 def by_another_process(array, new, folder):
-    views = np.from_dlpack(array), new.numpy()
+    views = array.numpy(), new.numpy()
     process = multiprocessing.get_context("fork").Process(target=np.copyto, args=views)
     process.start()
     process.join()
