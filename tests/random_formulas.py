@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from portalazy.conformance.operations import clamp
+
 # Both sides of the widths at which vectors become panels and loops.
 WIDTHS = (1, 1, 2, 3, 3, 5, 7, 8, 9, 12, 16, 17, 24, 32, 33, 67)
 
@@ -29,8 +31,12 @@ def _joined(a, b):
     return torch.cat([a.expand(*shape, -1), b.expand(*shape, -1)], -1)
 
 
+def _clamped(x):
+    return clamp(x, -0.75, 1.25) if isinstance(x, torch.Tensor) else x.clamp(-0.75, 1.25)
+
+
 # On small whole numbers these make no rounding error.
-EXACT_UNARY = {"neg": operator.neg, "abs": abs, "relu": torch.relu, "clamp": lambda x: x.clamp(-0.75, 1.25)}
+EXACT_UNARY = {"neg": operator.neg, "abs": abs, "relu": torch.relu, "clamp": _clamped}
 EXACT_BINARY = {
     "add": operator.add,
     "sub": operator.sub,
