@@ -3,18 +3,12 @@
 from typing import Any, ClassVar
 
 from portalazy._frontend.lazy_tensor import GenericLazyTensor
+from portalazy._keops.complex_metaclass import ByValues
 
 __all__ = ["ComplexGenericLazyTensor", "GenericLazyTensor", "is_complex_lazytensor"]
 
 
-class _ByValues(type):
-    _kind: type[GenericLazyTensor]
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls._kind) and instance.is_complex
-
-
-class ComplexGenericLazyTensor(metaclass=_ByValues):
+class ComplexGenericLazyTensor(metaclass=ByValues):
     _kind: ClassVar[type[GenericLazyTensor]] = GenericLazyTensor
 
     def __new__(cls, x: Any, axis: int | None = None) -> Any:

@@ -18,7 +18,7 @@ import torch
 from portalazy._frontend.patterns import Pattern
 from portalazy._frontend.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._keops.complex_classes import ComplexGenericLazyTensor
+from portalazy._keops.complex_metaclass import ByValues
 
 _LAZY = Symbolic, LazyProduct
 _OURS = *_LAZY, Pattern
@@ -67,14 +67,10 @@ def _is_instance(tracer: Any, lazy: Any, kinds: list[Any]) -> Any:
 
     if any(issubclass(_type_of(lazy), kind) for kind in kinds):
         return variables.ConstantVariable.create(True)
-    if any(_is_complex_class(kind) and issubclass(_type_of(lazy), kind._kind) for kind in kinds):
+    if any(isinstance(kind, ByValues) and issubclass(_type_of(lazy), kind._kind) for kind in kinds):
         function = variables.UserFunctionVariable(_is_complex)  # type: ignore[arg-type]
         return function.call_function(tracer, [lazy], {})
     return variables.ConstantVariable.create(False)
-
-
-def _is_complex_class(kind: Any) -> bool:
-    return isinstance(kind, type(ComplexGenericLazyTensor))
 
 
 def _is_complex(lazy: Symbolic) -> bool:

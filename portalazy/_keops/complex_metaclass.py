@@ -1,0 +1,10 @@
+"""Lets `isinstance` tell a complex lazy tensor by its values, in eager code and under torch.compile."""
+
+from typing import Any
+
+
+class ByValues(type):
+    _kind: type[Any]  # The class of lazy tensors.
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls._kind) and instance.is_complex
