@@ -90,7 +90,7 @@ def _fix_operators(builtin: Any) -> None:
             return arguments[0].call_method(tracer, _UNARY[self.fn], [], {})
         if len(arguments) == 2 and self.fn is isinstance and issubclass(_type_of(arguments[0]), Symbolic):
             kinds = _classes(arguments[1].as_python_constant()) if arguments[1].is_python_constant() else []
-            if any(map(_is_complex_class, kinds)):
+            if any(isinstance(kind, ByValues) for kind in kinds):
                 return _is_instance(tracer, arguments[0], kinds)
         return original(self, tracer, arguments, options)
 
