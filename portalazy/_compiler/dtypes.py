@@ -51,3 +51,5 @@ STORAGE: dict[str, tuple[str, DType]] = {
 HALVES = ("float16", "bfloat16")
 # Each float type holds every whole number up to 2 to this power.
 SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+
+BEYOND_INT64 = "Integers are computed in int64, and this uint64 array holds a value of 2**63 or more."

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portalazy._compiler.dtypes import BEYOND_INT64
 from portalazy._frontend.formula import Formula
 from portalazy._frontend.library import Library
 from portalazy._patterns.watching import is_tensor
 from portalazy._runtime.call import Number
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of an array, and its other arguments.
-BEYOND_INT64 = "Integers are computed in int64, and this uint64 array holds a value of 2**63 or more."
 _UINT64 = np.dtype(np.uint64)
 
 
@@ -135,6 +135,6 @@ def _of_torch(tensor: Any) -> Any:
         tensor = anchor.followed(tensor)
     if tensor.dtype.is_signed or tensor.dtype.itemsize < 8:
         return tensor
-    from portalazy.torch._library import as_signed
+    from portalazy.torch._unsigned import as_signed
 
     return as_signed(tensor)

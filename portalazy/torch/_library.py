@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from portalazy._compiler.dtypes import DType
 from portalazy._frontend.formula import accept_stand_in
 from portalazy._frontend.library import Library
-from portalazy._frontend.reading import BEYOND_INT64
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
 from portalazy.torch import _autograd, _launching, _rebinding, _recomputing, _streams
@@ -100,16 +99,6 @@ def _memory_of(tensor: torch.Tensor) -> Memory:
 @cache
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def as_signed(array: torch.Tensor) -> torch.Tensor:
-    """A uint64 tensor as int64, if that changes no value."""
-    bits = array.view(torch.int64)
-    if is_tracing() or _streams.is_capturing(array.device):
-        _streams.require(bits >= 0, BEYOND_INT64)
-    elif (bits < 0).any():
-        raise ValueError(BEYOND_INT64)
-    return bits
 
 
 class TorchLibrary(Library):

@@ -1,0 +1,17 @@
+"""uint64 tensors, which kernels read as int64."""
+
+import torch
+
+from portalazy._compiler.dtypes import BEYOND_INT64
+from portalazy.torch import _streams
+from portalazy.torch._sketching import is_tracing
+
+
+def as_signed(array: torch.Tensor) -> torch.Tensor:
+    """The tensor as int64, if that changes no value."""
+    bits = array.view(torch.int64)
+    if is_tracing() or _streams.is_capturing(array.device):
+        _streams.require(bits >= 0, BEYOND_INT64)
+    elif (bits < 0).any():
+        raise ValueError(BEYOND_INT64)
+    return bits
