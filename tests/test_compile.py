@@ -275,8 +275,9 @@ def test_no_tracer_takes_a_reduction_for_a_constant():
     assert_close(torch.func.linearize(function, x)[1](x.cos()), function(x.cos()))
     with pytest.raises(NotImplementedError, match="can be traced only"):
         torch.func.linearize(lambda x: dots(x, y).masked(masks.causal()).sum(dim=1), x)
-    with pytest.raises(NotImplementedError, match=r"jit\.trace"):
-        torch.jit.trace(function, x)
+    if hasattr(torch.jit, "trace"):  # Gone in 2.16.
+        with pytest.raises(NotImplementedError, match=r"jit\.trace"):
+            torch.jit.trace(function, x)
 
 
 def test_dynamo_is_fixed_when_it_is_imported_and_no_sooner():

@@ -63,11 +63,11 @@ def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]
 
 
 def _scale_back(results: list[NDArray[Any]], scaled: Scaled) -> bool:
-    """Divide by the scale in place, and tell whether all are finite. They are then too small to overflow together."""
-    with np.errstate(all="ignore"):
+    """Divide by the scale in place, and tell whether all are finite."""
+    with np.errstate(under="ignore"):
         for number in scaled.results:
             results[number] *= 1 / SCALE
-        return all(math.isfinite(results[number].sum()) for number in (*scaled.results, *scaled.averages))
+    return all(np.isfinite(results[number]).all() for number in (*scaled.results, *scaled.averages))
 
 
 def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
