@@ -108,7 +108,12 @@ def test_geomloss_on_numpy_arrays(ran, monkeypatch):
     ("name", "options"), [("RBFKernel", {}), ("MaternKernel", {"nu": 2.5}), ("PeriodicKernel", {})]
 )
 def test_gpytorch_kernels(name, options, ran):
-    gpytorch = client("gpytorch")
+    try:
+        gpytorch = client("gpytorch")
+    except AttributeError as error:
+        if error.obj is not torch.jit:
+            raise
+        pytest.skip(f"this GPyTorch cannot be imported with torch {torch.__version__}: {error}")
     x, y = (cloud.detach() for cloud in clouds(2))
     columns = torch.randn(2, 170, 11, dtype=torch.float64)
     results = []
