@@ -67,13 +67,14 @@ for (i64 tile_start = ${start}; tile_start < ${end}; tile_start += ${plan.tile})
 % endif
 ${lines(panels, 1)}\
 ${lines(blocks, 1)}\
-## Written out so that the compiler sees how each block is aligned, and reads local memory 16 bytes at a time.
+## Written out, a block takes fewer instructions than under a pragma alone. Counting blocks in place of columns saves a few
+## loads on NVRTC 13.5, and costs more on 13.0.
 % if plan.column_unroll > 1:
     #pragma unroll 1
-    for (int block = 0; block < tile_length / ${plan.column_unroll}; block++) {
+    for (int block = 0; block < tile_length / ${plan.column_unroll} * ${plan.column_unroll}; block += ${plan.column_unroll}) {
         #pragma unroll
         for (int e = 0; e < ${plan.column_unroll}; e++) {
-            const int t = block * ${plan.column_unroll} + e;
+            const int t = block + e;
             const i64 j = tile_start + t;
 ${lines(pair, 3)}\
         }
