@@ -6,7 +6,9 @@
 
 ## The body of a function of x, given its name in PTX, among clang's built-ins for AMD, and in OpenCL after `native_`.
 <%def name="instruction(ptx, amd, intel, standard)">\
-<% nvidia = f'    float y;\n    asm("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));\n    return y;' %>\
+## To clang, `asm` is no keyword in OpenCL C.
+<% keyword = "asm" if dialect == "cuda" else "__asm__" %>\
+<% nvidia = f'    float y;\n    {keyword}("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));\n    return y;' %>\
 % if wide or lanes > 1:
     return ${standard};
 % elif dialect == "cuda":

@@ -264,6 +264,17 @@ def test_cuda_text_compiles(dtype, missing):
     assert nvrtc.compile_source(library_source("cuda", False, dtype, 1).text, 90).startswith(b"\x7fELF")
 
 
+def test_opencl_text_for_nvidia_compiles_to_its_instructions():
+    names = ("exp2", "sqrt_estimate", "rsqrt_estimate", "reciprocal_estimate", "log_of_rounded")
+    library = definitions([(name, DType.FLOAT32, 1) for name in names], "opencl", False)
+    calls = "".join(f"p[{k}] = {name}_float(p[{k}]);" for k, name in enumerate(names))
+    prelude = render("opencl", "prelude", lanes=1, float64=False)
+    text = f"{prelude}#define fabs __builtin_fabsf\n{library}__kernel void k(__global float* p) {{ {calls} }}"
+    flags = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "--target=nvptx64-nvidia-nvcl", "-O2", "-S", "-", "-o", "-")
+    ptx = zig._zig("clang", *flags, text=text)
+    assert set(re.findall(r"(\w+)\.approx\.ftz", ptx)) == {"ex2", "sqrt", "rsqrt", "rcp", "lg2"}
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_cpu_text_links_against_nothing_on_arm(dtype, lanes, tmp_path):
