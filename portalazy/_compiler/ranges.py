@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy._compiler import graph
-from portalazy._compiler.dtypes import DType
+from portalazy._compiler.dtypes import SIGNIFICANT_BITS, DType
 from portalazy._compiler.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.program import Program
 
@@ -28,7 +28,7 @@ _KEEP_SIGN = frozenset(
     | {"sqrt", "sqrt_estimate", "reciprocal_estimate", "reciprocal_flushed"}
 )
 EXPONENTIALS = frozenset({"exp2", "exp2_nonpositive", "scaled_exp2", "scaled_exp2_nonpositive"})
-_NEED_THEIR_OPERANDS_CLASS = ("exp", "scaled_exp", "sigmoid", "sqrt", "rsqrt", "log")
+_NEED_THEIR_OPERANDS_CLASS = ("exp", "sigmoid", "sqrt", "rsqrt", "log")
 
 
 class Format(NamedTuple):
@@ -38,7 +38,10 @@ class Format(NamedTuple):
     largest: int  # Numbers from 2^-largest to 2^largest are normal, and so are their reciprocals.
 
 
-FORMATS = {DType.FLOAT32: Format(24, 126), DType.FLOAT64: Format(53, 1022)}
+FORMATS = {
+    DType.FLOAT32: Format(SIGNIFICANT_BITS["float32"], 126),
+    DType.FLOAT64: Format(SIGNIFICANT_BITS["float64"], 1022),
+}
 
 
 def size_class(number: float) -> int:

@@ -175,7 +175,7 @@ def _tiled(
     if base.refusal and not pinned:
         return None
     base = replace(base, placements={leaf: _placed(leaf, place) for leaf, place in base.placements.items()})
-    base = replace(base, registers=0, column_block=0)  # `resident` says what stays in them.
+    base = replace(base, registers=0, column_block=0, may_retry=False)  # `resident` says what stays in them.
     return TiledPlan(
         **{field.name: getattr(base, field.name) for field in fields(Plan)},
         dtype=dtype,

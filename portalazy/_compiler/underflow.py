@@ -35,8 +35,7 @@ _OF_A_LOGIT = Slack(-60, -60)  # Far below the rounding of the sum that it goes 
 
 def without_guards(original: Program, ranges: Ranges) -> Program:
     """The Program, with the bare instruction for each root whose subnormal operands cannot matter."""
-    roots = [node for node in original.nodes if node.op == "sqrt_estimate"]
-    if not roots:
+    if not any(node.op == "sqrt_estimate" for node in original.nodes):
         return original
     slack = _slacks(dict.fromkeys(original.roots, _NONE), ranges)
     new: dict[Node, Node] = {}

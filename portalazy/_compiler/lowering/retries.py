@@ -13,7 +13,6 @@ from portalazy._compiler.lowering.code import Code, Reader
 from portalazy._compiler.monoids.summation import Sum
 from portalazy._compiler.planner import Plan
 from portalazy._compiler.program import Program
-from portalazy._compiler.tile_plans import TiledPlan
 
 # Each guarded operation's C without the guard. A quarter of any number has a normal reciprocal.
 UNGUARDED = {
@@ -29,7 +28,7 @@ _PASS_ON = frozenset({"add", "sub", "mul", "fma", "neg", "square", "abs", "where
 def retried(program: Program, plan: Plan) -> frozenset[Node]:
     """The nodes to compute without their guards at first."""
     has_only_sums = all(isinstance(fold.monoid, Sum) and fold.keeps != COLUMN for fold in program.folds)
-    if not (plan.may_retry and has_only_sums) or isinstance(plan, TiledPlan):
+    if not (plan.may_retry and has_only_sums):
         return frozenset()
     hidden = set(program.conditions)  # An infinity in these might not reach a sum.
     for node in reversed(program.nodes):
