@@ -23,7 +23,7 @@ from portalazy.conformance import report, tile_probes, tiles
 from portalazy.conformance.checks import error
 from portalazy.torch import Vi, Vj
 from tools.gpu_counts.tiles import GPUS, sources
-from tools.ports.recording import _Recorder
+from tools.ports.recording import Recorder
 
 CPU = torch.device("cpu")
 X, Y = torch.zeros(200, 32), torch.zeros(300, 32)
@@ -31,7 +31,7 @@ DOT, DISTANCE = Vi(X) | Vj(Y), Vi(X).sqdist(Vj(Y))
 
 
 def planned(formula, reduction, mode, forced=None, limits=None, **options):
-    device = _Recorder("cuda", replace(cuda.H100, tiles=mode, **limits or {}), forced or Forced())
+    device = Recorder("cuda", replace(cuda.H100, tiles=mode, **limits or {}), forced or Forced())
     with portalazy.use(device):
         return formula.explain(reduction, **options).plan
 
@@ -64,7 +64,7 @@ def test_only_the_device_settles_the_bits_of_a_logsumexp():
 
 
 def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut():
-    device = _Recorder("cuda", replace(cuda.H100, tiles="tensor"), Forced())
+    device = Recorder("cuda", replace(cuda.H100, tiles="tensor"), Forced())
     for home, is_centred in ((Home("host", 0), False), (Home("cuda", 1), False), (Home("cuda", 0), True)):
         with portalazy.use(twins.for_call(device, mock.Mock(home=home, allows_tf32=lambda: False))):
             assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [

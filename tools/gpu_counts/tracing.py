@@ -16,7 +16,7 @@ from portalazy._runtime.preparation import Prepared
 from portalazy.backends.interface import Queue
 from portalazy.torch._library import _DeviceMemory
 from tools.ports.gpus import Gpu
-from tools.ports.recording import _IdleQueue, _Recorder
+from tools.ports.recording import IdleQueue, Recorder
 
 
 class Launched(NamedTuple):
@@ -41,7 +41,7 @@ class Trace:
     waits: int = 0
 
 
-class _TracingQueue(_IdleQueue):
+class _TracingQueue(IdleQueue):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
@@ -49,7 +49,7 @@ class _TracingQueue(_IdleQueue):
         self._trace.traversals[-1].launches.append(Launched(kernel, groups, arguments))
 
 
-class _Tracer(_Recorder):
+class _Tracer(Recorder):
     def __init__(self, gpu: Gpu) -> None:
         # The arrays are on the device, so that no call is cut into pieces.
         super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34, is_whole=True), Forced())

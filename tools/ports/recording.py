@@ -15,7 +15,7 @@ from portalazy.backends.interface import Backend, Queue
 _FREE = Forced()
 
 
-class _IdleQueue(Queue):
+class IdleQueue(Queue):
     """Runs nothing. Its results are zeros, which are valid indices for the gradient of a minimum."""
 
     def read(self, array: Any) -> Any:
@@ -34,7 +34,7 @@ class _IdleQueue(Queue):
         return buffer
 
 
-class _Recorder(Backend):
+class Recorder(Backend):
     description = "a device that is not there"
 
     def __init__(self, dialect: str, limits: Limits, forced: Forced) -> None:
@@ -49,11 +49,11 @@ class _Recorder(Backend):
         return {entry.name: entry for entry in source.entries}
 
     def queue(self) -> Queue:
-        return _IdleQueue()
+        return IdleQueue()
 
 
 def kernels_of(work: Callable[[], object], dialect: str, limits: Limits, forced: Forced = _FREE) -> list[Generated]:
-    recorder = _Recorder(dialect, limits, forced)
+    recorder = Recorder(dialect, limits, forced)
     with portalazy.use(recorder):
         work()
     return list(recorder.generated.values())
