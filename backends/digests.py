@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy.backends import threads
+from portalazy.backends.cpu import threads
 
 _CHUNK_BYTES = 2**20
 _CHUNKS_PER_THREAD = 8

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from portalazy._compiler.target import Forced, Limits, Source
+from portalazy._compiler.planning.target import Limits, PlanOverrides, Source
 
 # Each backend has its own types for these, and the runtime only passes them back.
 Buffer = Any
@@ -61,7 +61,7 @@ class Backend(ABC):
     dialect: str  # Its file in templates/, without the suffix.
     limits: Limits
     has_watchdog = True  # Whether the system may stop a long kernel, as it does on a GPU that drives a display.
-    forced: Forced = Forced()
+    overrides: PlanOverrides = PlanOverrides()
     before_launch: Callable[..., None] | None = None  # A variant that tunes sees each traversal here.
 
     @abstractmethod
@@ -72,9 +72,9 @@ class Backend(ABC):
     def queue(self) -> Queue:
         """A queue that takes and returns NumPy arrays."""
 
-    def variant(self, limits: Limits | None = None, forced: Forced | None = None) -> Self:
+    def variant(self, limits: Limits | None = None, overrides: PlanOverrides | None = None) -> Self:
         """The same device, planned for with other limits or with some choices forced."""
         other = copy.copy(self)
         other.limits = limits or self.limits
-        other.forced = forced or self.forced
+        other.overrides = overrides or self.overrides
         return other

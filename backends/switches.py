@@ -2,7 +2,7 @@
 
 import os
 
-from portalazy._compiler.target import TILES
+from portalazy._compiler.planning.target import TILES
 
 
 def tiles() -> str:

@@ -16,7 +16,7 @@ import table
 import torch
 from contenders import PEERS, is_installed
 
-from portalazy._runtime.devices import backend
+from portalazy._runtime.devices.discovery import backend
 
 
 def processor() -> str:

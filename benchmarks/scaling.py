@@ -14,8 +14,8 @@ from unittest import mock
 import numpy as np
 
 import portalazy
-from portalazy._runtime.devices import backend
-from portalazy.backends import residents
+from portalazy._runtime.devices.discovery import backend
+from portalazy.backends import device_copies
 from portalazy.backends.interface import Backend
 from portalazy.numpy import Vi, Vij, Vj
 
@@ -99,14 +99,14 @@ def solver(name: str, size: int, rounds: int) -> None:
 
 def _bytes_copied(device: Backend, run: Callable[[], Any]) -> int:
     """A queue asks for a resident copy of each array that it would copy, and makes its own if it gets none."""
-    sizes, kept = [], residents.kept
+    sizes, kept = [], device_copies.kept
 
     def counted(array: Any, device: Backend, upload: Callable[[Any], Any]) -> Any:
         found = kept(array, device, lambda array: sizes.append(array.nbytes) or upload(array))
         sizes.append(0 if found else array.nbytes)
         return found
 
-    with mock.patch.object(residents, "kept", counted), portalazy.use(device):
+    with mock.patch.object(device_copies, "kept", counted), portalazy.use(device):
         run()
     return sum(sizes)
 

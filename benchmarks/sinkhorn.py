@@ -17,8 +17,9 @@ from races import TOLERANCE, Race, default_devices, hold
 from torch import Tensor
 
 import portalazy
-from portalazy._compiler.target import Forced, Limits
-from portalazy._runtime.devices import backend, selected
+from portalazy._compiler.planning.target import Limits, PlanOverrides
+from portalazy._runtime.devices.discovery import backend
+from portalazy._runtime.devices.explicit import selected
 from portalazy.backends.interface import Backend
 
 _BLUR = 0.05
@@ -75,8 +76,8 @@ def _in_worker(function: Callable[..., list[Any]], *arguments: Any) -> list[Tens
 
 
 @cache
-def _variant(name: str, limits: Limits, forced: Forced) -> Backend:
-    return backend(name).variant(limits, forced)
+def _variant(name: str, limits: Limits, overrides: PlanOverrides) -> Backend:
+    return backend(name).variant(limits, overrides)
 
 
 def _on_portalazy(job: Job, *device: Any) -> list[Any]:
@@ -87,7 +88,7 @@ def _on_portalazy(job: Job, *device: Any) -> list[Any]:
 def _ours(job: Job) -> list[Tensor]:
     """On the device that this process has chosen."""
     device = selected()
-    return _in_worker(_on_portalazy, job, device.name, device.limits, device.forced)
+    return _in_worker(_on_portalazy, job, device.name, device.limits, device.overrides)
 
 
 class _Softmin(torch.autograd.Function):

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from portalazy._compiler.target import Forced
+from portalazy._compiler.planning.target import PlanOverrides
 from portalazy.backends.interface import Backend
 from portalazy.conformance.subjects import LONG, ROUNDING, SUBJECTS, Subject
 
@@ -17,12 +17,12 @@ BATCHES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
 }
 
 # The planner lowers a forced value to what the device allows, so every plan runs everywhere.
-PLANS: Mapping[str, Forced] = {
-    "planned": Forced(),
-    "scalar": Forced(lanes=1, unroll=1, group_size=8, pack=2, tile=5, stage=False),
-    "staged": Forced(lanes=4, unroll=2, group_size=4, tile=12, stage=True),
-    "looped": Forced(lanes=8, unroll=1, group_size=2, tile=16, unroll_width=1, panel=3),
-    "workspace": Forced(lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, panel=0),
+PLANS: Mapping[str, PlanOverrides] = {
+    "planned": PlanOverrides(),
+    "scalar": PlanOverrides(lanes=1, unroll=1, group_size=8, groups_per_block=2, tile=5, stage=False),
+    "staged": PlanOverrides(lanes=4, unroll=2, group_size=4, tile=12, stage=True),
+    "looped": PlanOverrides(lanes=8, unroll=1, group_size=2, tile=16, unroll_width=1, panel=3),
+    "workspace": PlanOverrides(lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, panel=0),
 }
 
 AXES = ("i", "j")

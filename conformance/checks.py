@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from portalazy._runtime.devices import use
+from portalazy._runtime.devices.explicit import use
 from portalazy.backends.interface import Backend
 from portalazy.conformance.cases import PLANS, Case
 from portalazy.conformance.observations import Observation, inputs_of, lazy_formula, observe
@@ -80,7 +80,7 @@ def _tile_edges(case: Case, backend: Backend) -> tuple[int, int]:
     random = np.random.default_rng(0)
     arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
     formula, dim, extras = lazy_formula(case, arrays, "Vi")
-    with use(backend.variant(forced=PLANS[case.plan])):
+    with use(backend.variant(overrides=PLANS[case.plan])):
         plan = case.subject.reduction.explain(formula, dim, *extras).plan
     return plan.lanes * plan.unroll * plan.group_size, plan.tile
 
@@ -91,7 +91,7 @@ def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, b
     doing = "planning"
     # Kernels are loaded once for each Backend object, so trials share these.
     variant = cache(
-        lambda splits, strips: backend.variant(forced=replace(PLANS[case.plan], splits=splits, strips=strips))
+        lambda splits, strips: backend.variant(overrides=replace(PLANS[case.plan], splits=splits, strips=strips))
     )
     try:
         for number, trial in enumerate(trials(case, *_tile_edges(case, backend))):

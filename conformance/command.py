@@ -5,8 +5,9 @@ import importlib.util
 import itertools
 import sys
 
-from portalazy._runtime.devices import backend, devices, selected
-from portalazy._runtime.team import Team
+from portalazy._runtime.devices.device_set import DeviceSet
+from portalazy._runtime.devices.discovery import backend, devices
+from portalazy._runtime.devices.explicit import selected
 from portalazy.backends.interface import Backend
 
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         named = None if arguments.device else selected()
         backends = [named] if named else [backend(name) for name in dict.fromkeys(arguments.device or devices())]
-        backends = list(named.members) if isinstance(named, Team) else backends
+        backends = list(named.members) if isinstance(named, DeviceSet) else backends
     except ValueError as error:
         return _refuse(str(error))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import portalazy
-from portalazy._compiler.placement import MEMORIES
+from portalazy._compiler.planning.placement import MEMORIES
 from portalazy.conformance.operations import column, matvec, parameter, row, side_by_side
 from portalazy.conformance.records import Formula, Input
 from portalazy.torch import Vi, Vj

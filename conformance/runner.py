@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from portalazy.backends import threads
+from portalazy.backends.cpu import threads
 from portalazy.backends.interface import Backend
 from portalazy.conformance.cases import Case
 from portalazy.conformance.checks import check

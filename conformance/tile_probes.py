@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from portalazy import masks
-from portalazy._runtime.devices import use
+from portalazy._runtime.devices.explicit import use
 from portalazy.backends.interface import Backend
 from portalazy.conformance.checks import TOLERANCE, error
 from portalazy.conformance.outcomes import Failure, Outcome
@@ -150,7 +150,7 @@ def check(probe: Callable[[Draw], Iterator[Seen]], backend: Backend, device: tor
     outcome = Outcome(backend.name, family(backend), name)
     try:
         # With shortcuts, so that a search for neighbours is filtered at any size.
-        with use(backend.variant(forced=replace(backend.forced, shortcuts=probe in (exact_selections, tf32)))):
+        with use(backend.variant(overrides=replace(backend.overrides, shortcuts=probe in (exact_selections, tf32)))):
             observations = list(probe(lambda *shape: torch.randn(shape, generator=random).to(device)))
     except Exception as exception:  # One probe that a driver cannot build must not hide the others.
         outcome.failures.append(Failure(name, "runs", "", f"{type(exception).__name__}: {exception}"))

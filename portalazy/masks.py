@@ -12,10 +12,10 @@ A pattern holds its arrays and not copies, so it follows their edits. It serves 
 from collections.abc import Iterable as _Iterable
 from typing import Any as _Any
 
-from portalazy._frontend import ready_patterns as _ready
-from portalazy._frontend.patterns import Pattern
-from portalazy._frontend.patterns import Stack as _Stack
-from portalazy._frontend.patterns import as_pattern as _as_pattern
+from portalazy._frontend.inputs import builtin_patterns as _ready
+from portalazy._frontend.inputs.patterns import Pattern
+from portalazy._frontend.inputs.patterns import Stack as _Stack
+from portalazy._frontend.inputs.patterns import as_pattern as _as_pattern
 
 __all__ = ["Pattern", "band", "blocks", "causal", "radius", "segments", "stack"]
 

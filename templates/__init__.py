@@ -16,7 +16,7 @@ from portalazy import _cache
 @cache
 def _load(name: str) -> Any:
     """Through the disk cache, since parsing the templates takes longer than compiling a kernel does."""
-    text = Path(__file__).with_name(f"{name}.mako").read_text(encoding="utf-8")
+    text = (Path(__file__).parent / f"{name}.mako").read_text(encoding="utf-8")
 
     def parse() -> bytes:
         return marshal.dumps(compile(Template(text, uri=name, strict_undefined=True).code, f"<{name}.mako>", "exec"))

@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 import torch
+from hard_conditions import pocl  # noqa: F401 - a fixture
 from spies import SpyBackend
 
 import portalazy

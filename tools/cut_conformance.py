@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from portalazy._runtime import devices, fitting, streaming
 from portalazy._runtime.call import Call
-from portalazy._runtime.fitting import Fit, Room
-from portalazy._runtime.pieces import Cutter
-from portalazy._runtime.preparation import Prepared
-from portalazy._runtime.team import team_of
+from portalazy._runtime.devices import discovery
+from portalazy._runtime.devices.device_set import device_set_of
+from portalazy._runtime.launch.specialise import Prepared
+from portalazy._runtime.partition import memory_fit, out_of_core
+from portalazy._runtime.partition.chunks import Chunker
+from portalazy._runtime.partition.memory_fit import Fit, Room
 from portalazy.backends.interface import Backend
 from portalazy.conformance import cases, checks, report
 
@@ -25,12 +26,12 @@ COUNTS: Counter[str] = Counter()
 
 def _too_small(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[Fit | None, Room]:
     """Stands for `streaming.planned`, with half of the room that each call needs."""
-    arrays = streaming.on_host(call, values, prepared)
-    whole = Cutter(call, arrays, large=None)
-    sizes = fitting.footprint(whole, whole.whole)
+    arrays = out_of_core.on_host(call, values, prepared)
+    whole = Chunker(call, arrays, large=None)
+    sizes = memory_fit.footprint(whole, whole.whole)
     room = Room(max(sizes) // 3 + 8, sum(sizes) // 2 + 8)
     try:
-        fit = fitting.fitted(call, arrays, room, prepared.backend)
+        fit = memory_fit.fitted(call, arrays, room, prepared.backend)
     except MemoryError:
         fit = None
     fit = fit if fit and len(fit.cut.pieces) <= _MOST_PIECES else None
@@ -39,12 +40,12 @@ def _too_small(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[F
 
 
 def _device(mode: str) -> Backend:
-    device = devices.backend("cpu")
+    device = discovery.backend("cpu")
     if mode != "shared":
         device = device.variant(replace(device.limits, max_allocation=2**60))
         vars(device.limits)["surely_fitting"] = 0
-        vars(streaming)["planned"] = _too_small
-    return device if mode == "streamed" else team_of([device.variant() for _ in range(3)], {0: 1, 1: 3, 2: 2})
+        vars(out_of_core)["planned"] = _too_small
+    return device if mode == "streamed" else device_set_of([device.variant() for _ in range(3)], {0: 1, 1: 3, 2: 2})
 
 
 def main() -> int:

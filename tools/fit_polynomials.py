@@ -1,4 +1,4 @@
-"""Fits the polynomials of the kernels' math library, and rewrites templates/math_constants.mako.
+"""Fits the polynomials of the kernels' math library, and rewrites templates/math/constants.mako.
 
 Run it as `python tools/fit_polynomials.py`. It needs mpmath, and prints each fit's error before rounding.
 """
@@ -97,7 +97,7 @@ def series(fit: Fit) -> str:
 
 
 def two_over_pi() -> str:
-    """Enough bytes for the largest exponent of each type; math_trigonometry.mako says how they are read."""
+    """Enough bytes for the largest exponent of each type; math/trigonometry.mako says how they are read."""
     with mp.workprec(1400):
         digits = int(mp.ldexp(2 / mp.pi, 8 * 147)).to_bytes(151, "big")
     single, extra = (wrapped(" ".join(f"{byte}," for byte in part)) for part in (digits[:30], digits[30:]))
@@ -111,7 +111,7 @@ def main() -> None:
     mp.mp.dps = 60
     header = "## Written by tools/fit_polynomials.py. Coefficients for float32, then float64, highest power first.\n"
     text = "\n".join([header, *map(series, FITS), two_over_pi()])
-    (Path(__file__).parents[1] / "templates" / "math_constants.mako").write_text(text)
+    (Path(__file__).parents[1] / "templates" / "math/constants.mako").write_text(text)
 
 
 if __name__ == "__main__":

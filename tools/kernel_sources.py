@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from portalazy._compiler.target import Forced, Limits
+from portalazy._compiler.planning.target import Limits, PlanOverrides
 from portalazy.conformance import cases, tiles
 from portalazy.conformance.observations import observe
 from portalazy.conformance.trials import Trial, order_of
@@ -48,16 +48,16 @@ def _run(case: cases.Case) -> None:
     list(observe(case, trial, torch.device("cpu"), 0))
 
 
-def _works(dialect: str, limits: Limits) -> Iterator[tuple[str, Callable[[], object], Forced]]:
+def _works(dialect: str, limits: Limits) -> Iterator[tuple[str, Callable[[], object], PlanOverrides]]:
     """A device with register tiles or tensor cores gets only the cases that have long sums."""
     has_tiles = limits.tiles != "off"
-    for case in tiles.cases(Recorder(dialect, limits, Forced())) if has_tiles else cases.pairwise(True):
+    for case in tiles.cases(Recorder(dialect, limits, PlanOverrides())) if has_tiles else cases.pairwise(True):
         yield f"case {case}", partial(_run, case), cases.PLANS[case.plan]
     if not has_tiles:
         for scene in covering.SCENES if limits.is_gpu else covering.CPU_SCENES:
-            yield f"scene {scene.name}", partial(scene.compute, True), scene.forced
+            yield f"scene {scene.name}", partial(scene.compute, True), scene.overrides
         for name, work in benchmark_rows.rows(sweeps=False):
-            yield f"row {name}", work, Forced()
+            yield f"row {name}", work, PlanOverrides()
 
 
 def main() -> None:
@@ -73,10 +73,10 @@ def main() -> None:
         (folder := options.folder / target).mkdir(parents=True, exist_ok=True)
         dialect, limits = TARGETS[target]
         works = [work for work in _works(dialect, limits) if re.search(options.only, work[0])][:: options.every]
-        for name, work, forced in works:
+        for name, work, overrides in works:
             torch.manual_seed(0)
             stem = re.sub(r"\W+", "_", name).strip("_")
-            for number, kernel in enumerate(kernels_of(work, dialect, limits, forced)):
+            for number, kernel in enumerate(kernels_of(work, dialect, limits, overrides)):
                 (folder / f"{stem}.{number}.c").write_text(kernel.lowered.source.text)
                 if dialect != "cpu" and number < 2:
                     (folder / f"{stem}.{number}.resumable.c").write_text(kernel.lowered.with_pauses().source.text)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._runtime.devices import backend, use
+from portalazy._runtime.devices.discovery import backend
+from portalazy._runtime.devices.explicit import use
 
 _BANDWIDTH = 0.5
 _SAMPLE_ROWS = 32

@@ -2,8 +2,8 @@
 
 import argparse
 
-from portalazy._runtime.devices import backend, devices, selected
-from portalazy._runtime.discovery import DRIVERS
+from portalazy._runtime.devices.discovery import DRIVERS, backend, devices
+from portalazy._runtime.devices.explicit import selected
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

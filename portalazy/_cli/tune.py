@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from portalazy._cli.run import execute
-from portalazy._runtime import devices
-from portalazy._runtime.team import Team
-from portalazy._runtime.tuning import Finding, tuning
+from portalazy._runtime.devices import discovery, explicit
+from portalazy._runtime.devices.device_set import DeviceSet
+from portalazy._runtime.strategies.autotune import Finding, tuning
 from portalazy.numpy import Vi, Vj
 
 
@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    everything = map(devices.backend, devices.devices())
-    device = devices.backend(arguments.device) if arguments.device else devices.selected()
-    device = device or next((each for each in everything if each.limits.is_gpu), devices.backend("cpu"))
-    if isinstance(device, Team):
+    everything = map(discovery.backend, discovery.devices())
+    device = discovery.backend(arguments.device) if arguments.device else explicit.selected()
+    device = device or next((each for each in everything if each.limits.is_gpu), discovery.backend("cpu"))
+    if isinstance(device, DeviceSet):
         raise ValueError(f"PORTALAZY_DEVICE names {device.name}. Tune one device at a time, with --device.")
     findings: list[Finding] = []
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     print(f"device   {device.name} ({device.description})")
     # Not a `with`, which the program's threads would not see.
-    start, status = partial(devices.use, tuning(device, report)), 0
+    start, status = partial(explicit.use, tuning(device, report)), 0
     if arguments.script:
         status = execute([arguments.script, *arguments.arguments], False, start)
     else:
@@ -47,7 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _line(finding: Finding) -> str:
-    call, choices = finding.call, {name: value for name, value in asdict(finding.forced).items() if value is not None}
+    call, choices = (
+        finding.call,
+        {name: value for name, value in asdict(finding.overrides).items() if value is not None},
+    )
     kinds = ", ".join(dict.fromkeys(type(fold.monoid).__name__ for fold in call.program.folds)) or "Scatter"
     outcome = f"{finding.gain:.2f}x with {', '.join(f'{name}={value}' for name, value in choices.items())}"
     return f"kernel   {kinds} of {call.rows} x {call.columns}: {outcome if choices else 'the plan stands'}"

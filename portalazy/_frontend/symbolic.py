@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
-from portalazy._compiler.complex_forms import is_complex
-from portalazy._compiler.graph import COLUMN, FLEXIBLE, ROW, Node
-from portalazy._compiler.halves import half_type
-from portalazy._frontend import arrays, formula, pickling, placeholders, reading, variables
-from portalazy._frontend.formula import Formula
-from portalazy._frontend.library import Library
+from portalazy import _serialization
+from portalazy._compiler.functions.complex_dispatch import is_complex
+from portalazy._compiler.ir.graph import COLUMN, FLEXIBLE, ROW, Node
+from portalazy._compiler.ir.half_types import half_type
+from portalazy._frontend.inputs import arrays, formula, placeholders, reading, variables
+from portalazy._frontend.inputs.formula import Formula
+from portalazy._frontend.inputs.library import Library
 
 
 def _is_matrix(library: Library, x: Any) -> bool:
@@ -90,7 +91,7 @@ class Symbolic:
     def dtype(self) -> str:
         """One of "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64" and "bool"."""
         node = self._formula.node
-        undecided = node.dtype.is_float and node.firmness == FLEXIBLE
+        undecided = node.dtype.is_float and node.promotion_rank == FLEXIBLE
         dtype = self._library.default_float() if undecided else node.dtype
         return f"complex{16 * dtype.size}" if is_complex(node) else half_type([node]) or dtype.label
 
@@ -155,4 +156,4 @@ class Symbolic:
         return self._of(Formula(handle, values, frame._replace(mask=mask)))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return pickling.lazy_tensor, (type(self), self._formula), {**vars(self)}
+        return _serialization.lazy_tensor, (type(self), self._formula), {**vars(self)}

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from portalazy._frontend.lazy_tensor import GenericLazyTensor
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy._keops.complex_metaclass import ByValues
 
 __all__ = ["ComplexGenericLazyTensor", "GenericLazyTensor", "is_complex_lazytensor"]

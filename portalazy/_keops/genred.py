@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from portalazy._compiler.graph import COLUMN, ROW
-from portalazy._frontend import sharding, solver
-from portalazy._frontend.lazy_tensor import GenericLazyTensor
-from portalazy._frontend.options import checked
-from portalazy._frontend.placeholders import check_count
-from portalazy._frontend.reducing import REDUCTION_NAMES
-from portalazy._frontend.reductions import REDUCTIONS
-from portalazy._frontend.scalars import whole_number
-from portalazy._frontend.substitution import laid_out
+from portalazy._compiler.ir.graph import COLUMN, ROW
+from portalazy._frontend.evaluation.reductions import REDUCTIONS
+from portalazy._frontend.inputs import collective_checks
+from portalazy._frontend.inputs.options import checked
+from portalazy._frontend.inputs.placeholders import check_count
+from portalazy._frontend.inputs.scalars import whole_number
+from portalazy._frontend.inputs.substitution import laid_out
+from portalazy._frontend.linalg import operators
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
+from portalazy._frontend.tensor.reducing import REDUCTION_NAMES
 from portalazy._keops.strings import Expression, alias, expression
 
 
@@ -106,7 +107,7 @@ class GenericGenred(_StringRoutine):
             options = {**options, "backend": backend, "device_id": device_id, "ranges": ranges, "out": out}
         if group is None:
             return self._reduced(args, options)
-        with sharding.together(options := {**options, "group": group}):
+        with collective_checks.together(options := {**options, "group": group}):
             return self._reduced(args, options)
 
     def _reduced(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -156,7 +157,7 @@ class GenericKernelSolve(_StringRoutine):
         def product(vector: Any) -> tuple[GenericLazyTensor, int]:
             unknown = operands[self._unknown] = self._kind(vector, self._variables[self._unknown].category)
             (lazy,) = self._built(operands)
-            return lazy, solver.slot_of(unknown, lazy)
+            return lazy, operators.slot_of(unknown, lazy)
 
         options = {**self._options, "backend": backend, "device_id": device_id, "ranges": ranges}
         kept = (COLUMN, ROW)[self.axis]
@@ -164,7 +165,7 @@ class GenericKernelSolve(_StringRoutine):
         is_flat = given.ndim < b.ndim and b.shape[-1] == 1
         if is_flat and getattr(alpha, "shape", None) == b.shape[-2:-1]:
             alpha = alpha[:, None]
-        solution = solver.solve(product, b, kept, (), alpha, eps, max_iter, **options)
+        solution = operators.solve(product, b, kept, (), alpha, eps, max_iter, **options)
         return solution[..., 0] if is_flat else solution
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from portalazy._compiler.bounds import MOST_CHARACTERS
+from portalazy._compiler.ir.size_limits import MOST_CHARACTERS
 
 # Python's precedence, which is what PyKeOps's strings have: `x|y + 1` is `x|(y + 1)`.
 _GRAMMAR = r"""

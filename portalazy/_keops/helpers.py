@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from portalazy._frontend import conjugate_gradients
+from portalazy._frontend.linalg import cg
 
 
 def axis2cat(axis: int) -> int:
@@ -28,7 +28,7 @@ def _name_of(binding: str) -> str:
 def ConjugateGradientSolver(binding: str, linop: Callable[[Any], Any], b: Any, eps: float = 1e-6) -> Any:
     """The `a` with `linop(a) == b`, for any symmetric positive definite function."""
     xp = importlib.import_module(_name_of(binding))
-    return conjugate_gradients.solve(xp, linop, b, tuple(range(b.ndim)), eps, None)
+    return cg.solve(xp, linop, b, tuple(range(b.ndim)), eps, None)
 
 
 def WarmUpGpu(lang: str) -> None:

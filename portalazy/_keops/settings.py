@@ -8,7 +8,7 @@ from typing import Any
 
 from portalazy import _cache
 from portalazy._keops.helpers import pyKeOps_Message
-from portalazy._runtime.discovery import DRIVERS, devices
+from portalazy._runtime.devices.discovery import DRIVERS, devices
 
 __version__ = "2.3"  # That of the interface, which programs check.
 verbose = os.environ.get("PYKEOPS_VERBOSE") != "0"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from portalazy._compiler import graph
-from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import Node
-from portalazy._compiler.halves import cast_like
-from portalazy._compiler.promotion import cast, common_dtype, promote
-from portalazy._frontend.placeholders import AXES, Placeholder
-from portalazy._frontend.substitution import exact_on_integers
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.half_types import cast_like
+from portalazy._compiler.ir.promotion import cast, common_dtype, promote
+from portalazy._frontend.inputs.placeholders import AXES, Placeholder
+from portalazy._frontend.inputs.substitution import exact_on_integers
 from portalazy._keops.grammar import Term, mistake, parse_alias, parse_formula
 from portalazy._keops.vocabulary import OPERATIONS, number
 

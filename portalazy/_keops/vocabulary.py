@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from portalazy._compiler import calculus, complexes, composites, recurrences, splines, tensors, vectors
-from portalazy._compiler.dtypes import DType
-from portalazy._compiler.graph import Node, constant
-from portalazy._compiler.ops import add, apply, both, div, eq, le, lt, mul, ne, neg, square, sub
+from portalazy._compiler.autodiff import operators
+from portalazy._compiler.functions import complex_math, composites, soft_dtw, splines, tensor_products
+from portalazy._compiler.ir import vector_ops
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import Node, constant
+from portalazy._compiler.ir.ops import add, apply, both, div, eq, le, lt, mul, ne, neg, square, sub
 
 
 class Operation(NamedTuple):
@@ -24,11 +26,11 @@ def number(value: float) -> Node:
 def _filled(x: Node, width: int) -> Node:
     if x.width not in (1, width) or width < 1:
         raise ValueError(f"A vector of length {x.width} cannot be repeated to a length of {width}.")
-    return vectors.expand(x, width)
+    return vector_ops.expand(x, width)
 
 
 def _scalar_product(a: Node, b: Node) -> Node:
-    return vectors.reduce(mul(a, b))
+    return vector_ops.reduce(mul(a, b))
 
 
 def _on_pairs(operands: str, build: Callable[..., Any]) -> Operation:
@@ -36,21 +38,21 @@ def _on_pairs(operands: str, build: Callable[..., Any]) -> Operation:
 
     def on_pairs(*given: Any) -> Node:
         pairs = zip(given, operands, strict=True)
-        result = build(*(complexes.from_interleaved(value) if kind == "z" else value for value, kind in pairs))
-        return result if isinstance(result, Node) else complexes.interleaved(result)
+        result = build(*(complex_math.from_interleaved(value) if kind == "z" else value for value, kind in pairs))
+        return result if isinstance(result, Node) else complex_math.interleaved(result)
 
     return Operation(operands.replace("z", "f"), on_pairs)
 
 
-def _scaled(first: Node, second: Node) -> complexes.Complex:
+def _scaled(first: Node, second: Node) -> complex_math.Complex:
     scale, z = (first, second) if first.width == 1 else (second, first)
-    return complexes.mul(complexes.from_interleaved(z), _filled(scale, 1))
+    return complex_math.mul(complex_math.from_interleaved(z), _filled(scale, 1))
 
 
-def _repeated(z: complexes.Complex, width: int) -> complexes.Complex:
+def _repeated(z: complex_math.Complex, width: int) -> complex_math.Complex:
     if width % 2:
         raise ValueError(f"Complex values are pairs of real ones, so the length cannot be {width}.")
-    return complexes.of_parts(*(_filled(part, width // 2) for part in z))
+    return complex_math.of_parts(*(_filled(part, width // 2) for part in z))
 
 
 def _power(x: Node, exponent: Node) -> Node:
@@ -70,7 +72,7 @@ _UNARY: dict[str, Callable[..., Node]] = {
     "SqNorm2": composites.sqnorm,
     "Norm2": composites.norm,
     "Normalize": composites.normalize,
-    "Sum": vectors.reduce,
+    "Sum": vector_ops.reduce,
     "Min": partial(composites.extreme, combine="minimum"),
     "Max": partial(composites.extreme, combine="maximum"),
     "ArgMin": partial(composites.extreme_position, combine="minimum"),
@@ -96,7 +98,7 @@ _BINARY: dict[str, Callable[..., Node]] = {
     "SqNormIso": lambda scale, x: mul(scale, composites.sqnorm(x)),
     "SqNormDiag": lambda diagonal, x: _scalar_product(diagonal, square(x)),
     "SymSqNorm": lambda matrix, x: _scalar_product(matrix, composites.tensorprod(x, x)),
-    "Concat": vectors.concat,
+    "Concat": vector_ops.concat,
     "MatVecMult": composites.matvecmult,
     "VecMatMult": composites.vecmatmult,
     "TensorProd": composites.tensorprod,
@@ -122,34 +124,34 @@ OPERATIONS = {
     "ExtractT": Operation("fii", composites.padded),
     "SumT": Operation("fi", _filled),
     "OneHot": Operation("fi", composites.one_hot),
-    "TensorDot": Operation("ffllllL", tensors.tensordot),
-    "Kron": Operation("ffll", tensors.kron),
+    "TensorDot": Operation("ffllllL", tensor_products.tensordot),
+    "Kron": Operation("ffll", tensor_products.kron),
     "BSpline": Operation("ffi", splines.bspline),
-    "SoftDTW_SqDist": Operation("fff", recurrences.soft_dtw),
-    "Grad": Operation("fvf", calculus.grad),
-    "Diff": Operation("fvf", calculus.diff),
-    "GradMatrix": Operation("fv", calculus.jacobian),
-    "Divergence": Operation("fv", calculus.divergence),
-    "Laplacian": Operation("fv", calculus.laplacian),
+    "SoftDTW_SqDist": Operation("fff", soft_dtw.soft_dtw),
+    "Grad": Operation("fvf", operators.grad),
+    "Diff": Operation("fvf", operators.diff),
+    "GradMatrix": Operation("fv", operators.jacobian),
+    "Divergence": Operation("fv", operators.divergence),
+    "Laplacian": Operation("fv", operators.laplacian),
     # Of a formula that is linear in the variable: its matrix's trace, transpose, and sum of entries.
-    "TraceOperator": Operation("fv", calculus.trace),
-    "AdjointOperator": Operation("fvf", calculus.grad),
-    "SumLinOperator": Operation("fv", lambda f, x: vectors.reduce(calculus.grad(f, x, number(1)))),
-    "Real2Complex": _on_pairs("f", complexes.as_complex),
-    "Imag2Complex": _on_pairs("f", complexes.times_i),
-    "ComplexExp1j": _on_pairs("f", complexes.exp1j),
+    "TraceOperator": Operation("fv", operators.trace),
+    "AdjointOperator": Operation("fvf", operators.grad),
+    "SumLinOperator": Operation("fv", lambda f, x: vector_ops.reduce(operators.grad(f, x, number(1)))),
+    "Real2Complex": _on_pairs("f", complex_math.as_complex),
+    "Imag2Complex": _on_pairs("f", complex_math.times_i),
+    "ComplexExp1j": _on_pairs("f", complex_math.exp1j),
     "ComplexReal": _on_pairs("z", lambda z: z.real),
     "ComplexImag": _on_pairs("z", lambda z: z.imag),
-    "Conj": _on_pairs("z", complexes.conj),
-    "ComplexSquareAbs": _on_pairs("z", complexes.square_abs),
-    "ComplexAbs": _on_pairs("z", complexes.absolute),
-    "ComplexAngle": _on_pairs("z", complexes.angle),
-    "ComplexExp": _on_pairs("z", complexes.exp),
-    "ComplexSum": _on_pairs("z", complexes.total),
+    "Conj": _on_pairs("z", complex_math.conj),
+    "ComplexSquareAbs": _on_pairs("z", complex_math.square_abs),
+    "ComplexAbs": _on_pairs("z", complex_math.absolute),
+    "ComplexAngle": _on_pairs("z", complex_math.angle),
+    "ComplexExp": _on_pairs("z", complex_math.exp),
+    "ComplexSum": _on_pairs("z", complex_math.total),
     "ComplexSumT": _on_pairs("zi", _repeated),
-    "ComplexAdd": _on_pairs("zz", complexes.add),
-    "ComplexSubtract": _on_pairs("zz", complexes.sub),
-    "ComplexMult": _on_pairs("zz", complexes.mul),
-    "ComplexDivide": _on_pairs("zz", complexes.div),
+    "ComplexAdd": _on_pairs("zz", complex_math.add),
+    "ComplexSubtract": _on_pairs("zz", complex_math.sub),
+    "ComplexMult": _on_pairs("zz", complex_math.mul),
+    "ComplexDivide": _on_pairs("zz", complex_math.div),
     "ComplexRealScal": _on_pairs("ff", _scaled),
 }

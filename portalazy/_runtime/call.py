@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from portalazy._compiler.program import Program
-from portalazy._patterns.edges import Edges
-from portalazy._patterns.intervals import Intervals
-from portalazy._runtime.devices import Home
+from portalazy._compiler.ir.program import Program
+from portalazy._runtime.devices.location import Location
+from portalazy._sparsity.block_ranges import BlockRanges
+from portalazy._sparsity.csr import Edges
 from portalazy.backends.interface import Backend, Queue
 
 
@@ -25,7 +25,7 @@ class Memory(Protocol):
     """Where a call's arrays live, and the little that the runtime does with arrays of their kind."""
 
     @property
-    def home(self) -> Home: ...
+    def location(self) -> Location: ...
 
     def __hash__(self) -> int: ...
 
@@ -70,11 +70,11 @@ class Call(NamedTuple):
     rows: int
     columns: int
     memory: Memory
-    named: Backend | None  # The device that the user had named, which the gradient's calls keep.
+    device: Backend | None  # The device that the user had named, which the gradient's calls keep.
     # False for a Program that we derive from one that has run: its indices are known to be good, and a placement
     # that no longer fits is not the user's mistake.
-    is_users: bool = True
-    domain: Intervals | Edges | None = None  # The pairs that there are, if not all. Its batch axes end the call's.
+    checks_input: bool = True
+    domain: BlockRanges | Edges | None = None  # The pairs that there are, if not all. Its batch axes end the call's.
     unclassed: frozenset[int] = frozenset()  # Slots whose size its kernels must not rely on: see `ready_for_cutting`.
 
     @property
@@ -83,4 +83,4 @@ class Call(NamedTuple):
 
     def is_asynchronous_on(self, backend: Backend) -> bool:
         """Whether the arrays live on that GPU, so that the call can return before its kernels have run."""
-        return self.memory.home.name == backend.name
+        return self.memory.location.name == backend.name

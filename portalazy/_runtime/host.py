@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._runtime.devices import HOST
+from portalazy._runtime.devices.location import HOST
 from portalazy.backends.interface import Backend, Queue
 
 
 class HostMemory:
-    home = HOST
+    location = HOST
 
     def queue(self, backend: Backend) -> Queue:
         return backend.queue()

@@ -3,11 +3,11 @@
 from collections.abc import Sequence as _Sequence
 from typing import Any
 
-from portalazy._frontend import variables as _variables
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
-from portalazy._frontend.placeholders import placeholder as _placeholder
-from portalazy._frontend.stored import listed_variable as _listed_variable
-from portalazy._frontend.stored import pair_variable as _pair_variable
+from portalazy._frontend.inputs import variables as _variables
+from portalazy._frontend.inputs.pair_arrays import listed_variable as _listed_variable
+from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variable
+from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy.numpy._library import NumpyLibrary as _Library

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._frontend.library import Library
+from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Memory
 from portalazy._runtime.host import HostMemory
 
@@ -33,7 +33,11 @@ class NumpyLibrary(Library):
                 raise TypeError("A masked array's mask would be ignored. Pass array.filled(value) instead.")
             array = np.asarray(array)
         name = _name_of(array.dtype)
-        return array, "int64" if name == "uint64" else name, _MEMORY  # Each reduction converts it: see reading.py.
+        return (
+            array,
+            "int64" if name == "uint64" else name,
+            _MEMORY,
+        )  # Each reduction converts it: see inputs/reading.py.
 
     def default_memory(self) -> Memory:
         return _MEMORY

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._compiler import complex_forms, composites, elementary
-from portalazy._compiler.graph import Node
-from portalazy._frontend.elementwise import builder
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._compiler.functions import complex_dispatch, composites, elementary
+from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.tensor.elementwise import builder
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 
 _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     **{name: name for name in ("add", "square", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
@@ -48,7 +48,7 @@ _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     "fmod": elementary.fmod,
     "floor_divide": elementary.floor_divide,
     "reciprocal": elementary.reciprocal,
-    "conjugate": complex_forms.conj,
+    "conjugate": complex_dispatch.conj,
     "hypot": elementary.hypot,
     "exp2": elementary.exp2,
     "log2": elementary.log2,

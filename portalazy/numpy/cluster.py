@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._frontend.clusters import Clusters, swap_axes
+from portalazy._frontend.inputs.clusters import Clusters, swap_axes
 
 __all__ = [
     "cluster_centroids",

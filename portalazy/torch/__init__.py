@@ -9,19 +9,19 @@ except ModuleNotFoundError as error:
         error.add_note("portalazy.torch needs torch, in any build: pip install torch. portalazy.numpy does without.")
     raise
 
-from portalazy._frontend import variables as _variables
-from portalazy._frontend.placeholders import placeholder as _placeholder
-from portalazy._frontend.stored import listed_variable as _listed_variable
-from portalazy._frontend.stored import pair_variable as _pair_variable
+from portalazy._frontend.inputs import variables as _variables
+from portalazy._frontend.inputs.pair_arrays import listed_variable as _listed_variable
+from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variable
+from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
-from portalazy.torch._dynamo import untraced as _untraced
+from portalazy.torch._autograd.solve import solution as _solution
+from portalazy.torch._compile.guards import untraced as _untraced
+from portalazy.torch._compile.tracing import recorded as _recorded
+from portalazy.torch._compile.tracing import with_recorded_methods as _with_recorded_methods
 from portalazy.torch._functions.protocol import TensorLike as _TensorLike
 from portalazy.torch._library import TorchLibrary as _Library
-from portalazy.torch._recording import recorded as _recorded
-from portalazy.torch._recording import with_recorded_methods as _with_recorded_methods
-from portalazy.torch._solve import solution as _solution
 
 __all__ = [
     "ComplexLazyTensor",

@@ -9,16 +9,18 @@ from weakref import WeakValueDictionary
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from portalazy._compiler.dtypes import DType
-from portalazy._frontend.formula import accept_stand_in
-from portalazy._frontend.library import Library
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._frontend.inputs.formula import accept_stand_in
+from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _autograd, _launching, _rebinding, _recomputing, _streams
-from portalazy.torch._constants import outside_transforms
-from portalazy.torch._memory import home_of, on_host, queue_for
-from portalazy.torch._recording import recorded
-from portalazy.torch._sketching import is_tracing, leave_out
+from portalazy.torch import _rebinding, _streams
+from portalazy.torch._autograd import fold as _autograd
+from portalazy.torch._autograd import launching, recomputing
+from portalazy.torch._compile.fake_mode import is_tracing, leave_out
+from portalazy.torch._compile.tracing import recorded
+from portalazy.torch._internals import outside_transforms
+from portalazy.torch._memory import location_of, on_host, queue_for
 
 accept_stand_in(torch.SymInt, int)
 accept_stand_in(torch.SymFloat, float)
@@ -26,7 +28,7 @@ accept_stand_in(torch.SymFloat, float)
 
 class _DeviceMemory:
     def __init__(self, example: torch.Tensor) -> None:
-        self.home = home_of(example)
+        self.location = location_of(example)
         self.device = example.device
 
     def __str__(self) -> str:
@@ -108,7 +110,7 @@ class TorchLibrary(Library):
     def admit(self, array: torch.Tensor) -> tuple[Any, str, Memory]:
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError("This takes no sparse or nested tensor. A sparse matrix goes in Vij(A) or K.masked(A).")
-        # Each reduction converts uint64: see reading.py.
+        # Each reduction converts uint64: see inputs/reading.py.
         return array, "int64" if array.dtype is torch.uint64 else _name_of(array.dtype), _memory_of(array)
 
     def describe_sparse(self, matrix: Any) -> tuple[str, Memory | None]:
@@ -140,8 +142,8 @@ class TorchLibrary(Library):
         return function(*arguments)
 
     anchored = staticmethod(_rebinding.anchored)
-    gather = staticmethod(_launching.gather)
-    recomputed = staticmethod(_recomputing.recomputed)
+    gather = staticmethod(launching.gather)
+    recomputed = staticmethod(recomputing.recomputed)
     is_tracing = staticmethod(is_tracing)
     leave_out = staticmethod(leave_out)
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from portalazy._runtime.devices import HOST, Home
+from portalazy._runtime.devices.location import HOST, Location
 from portalazy.backends.cuda import CudaBackend
 from portalazy.backends.interface import Backend, Buffer, Kernel, Queue
 
 _CPU = torch.device("cpu")
 
 
-def home_of(tensor: torch.Tensor) -> Home:
+def location_of(tensor: torch.Tensor) -> Location:
     if tensor.is_cpu:
         return HOST
     device = tensor.device
@@ -23,7 +23,7 @@ def home_of(tensor: torch.Tensor) -> Home:
             f"portalazy cannot compute on tensors on the device '{device}'. "
             "It takes tensors on cpu, cuda, xpu and mps: move them with .to(device)."
         )
-    return Home("rocm" if device.type == "cuda" and torch.version.hip else device.type, device.index or 0)
+    return Location("rocm" if device.type == "cuda" and torch.version.hip else device.type, device.index or 0)
 
 
 def queue_for(backend: Backend, device: torch.device) -> Queue:

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from portalazy._patterns.edges import Edges
-from portalazy._patterns.runs import Integers
 from portalazy._runtime.call import Memory
-from portalazy._runtime.domains import adopted
+from portalazy._runtime.launch.domain_tables import adopted
+from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.ragged import Integers
 
 _GUARDED = "portalazy.guarded"
 

@@ -11,8 +11,8 @@ from functools import cache
 
 import torch
 
-from portalazy.backends.cuda_driver import beside_a_capture
-from portalazy.torch._sketching import is_tracing
+from portalazy.backends.cuda.driver import beside_a_capture
+from portalazy.torch._compile.fake_mode import is_tracing
 
 # What captured graphs read, by id. Nothing tells when a graph is gone, so these stay until the process ends.
 _CAPTURED: dict[int, torch.Tensor] = {}

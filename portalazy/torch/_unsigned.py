@@ -2,9 +2,9 @@
 
 import torch
 
-from portalazy._compiler.dtypes import BEYOND_INT64
+from portalazy._compiler.ir.dtypes import BEYOND_INT64
 from portalazy.torch import _streams
-from portalazy.torch._sketching import is_tracing
+from portalazy.torch._compile.fake_mode import is_tracing
 
 
 def as_signed(array: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portalazy._frontend.clusters import Clusters, swap_axes
-from portalazy.torch._dynamo import untraced as _untraced
+from portalazy._frontend.inputs.clusters import Clusters, swap_axes
+from portalazy.torch._compile.guards import untraced as _untraced
 
 __all__ = [
     "cluster_centroids",

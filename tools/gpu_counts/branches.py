@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._compiler.graph import COLUMN, ROW
-from portalazy._compiler.monoids import exponential
-from portalazy._compiler.monoids.selection import Select
-from portalazy._compiler.monoids.summation import Sum
-from portalazy._compiler.program import Fold, program
-from portalazy._runtime import devices, runner
+from portalazy._compiler.codegen.sinks import logsumexp
+from portalazy._compiler.codegen.sinks.sum import Sum
+from portalazy._compiler.codegen.sinks.top_k import TopK
+from portalazy._compiler.ir.graph import COLUMN, ROW
+from portalazy._compiler.ir.program import Fold, program
 from portalazy._runtime.call import Call
+from portalazy._runtime.devices import discovery
+from portalazy._runtime.launch import runner
 
 _SAMPLED_ROWS = 512
 
@@ -39,7 +40,7 @@ class RareBranch:
         assert self._fold is not None
         whole = self._matrix[:, : self._columns // columns * columns]
         blocks, monoid = whole.reshape(len(whole), -1, columns), self._fold.monoid
-        if isinstance(monoid, Select):
+        if isinstance(monoid, TopK):
             return _insertions(-blocks if monoid.largest else blocks, monoid.count)
         return _moves_of_the_shift(blocks)
 
@@ -56,7 +57,7 @@ class RareBranch:
             if leaf.axes in (ROW, COLUMN):
                 values[leaf.attr.slot] = array[:rows] if leaf.axes == ROW else array[: self._columns, None]
         dense = program(Fold(Sum(), self._fold.values[:1]))
-        sample = Call(dense, (self._columns,), rows, 1, call.memory, devices.backend("cpu"))
+        sample = Call(dense, (self._columns,), rows, 1, call.memory, discovery.backend("cpu"))
         return np.asarray(runner.run(sample, values)[0], np.float64)[..., 0].T
 
 
@@ -72,7 +73,7 @@ def _insertions(blocks: NDArray[np.float64], count: int) -> NDArray[np.bool_]:
 def _moves_of_the_shift(blocks: NDArray[np.float64]) -> NDArray[np.bool_]:
     """The shift moves to a block's maximum if the block's terms add up to more than the monoid allows."""
     shift, taken = np.full(len(blocks), -np.inf), np.zeros(blocks.shape[:2], bool)
-    slack = exponential.SLACK if blocks.shape[2] == 1 else np.log(exponential.LARGEST_BLOCK_SUM)
+    slack = logsumexp.SLACK if blocks.shape[2] == 1 else np.log(logsumexp.LARGEST_BLOCK_SUM)
     for test, (total, top) in enumerate(zip(np.logaddexp.reduce(blocks, axis=2).T, blocks.max(axis=2).T, strict=True)):
         rows = taken[:, test] = total - shift > slack
         shift[rows] = np.maximum(shift, top)[rows]

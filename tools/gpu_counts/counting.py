@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from portalazy._compiler.planner import Plan
+from portalazy._compiler.planning.planner import Plan
 from tools.gpu_counts import flow, source, weights
 from tools.gpu_counts.branches import RareBranch
 from tools.gpu_counts.listings import listings
@@ -102,6 +102,6 @@ def _merge_sizes(traversal: Traversal, values: dict[str, int]) -> tuple[dict[str
 
 def _resident_groups(usage: Usage, plan: Plan) -> int:
     """Registers are given out eight at a time, from four equal files."""
-    warps = math.ceil(plan.group_size * plan.pack / 32)
+    warps = math.ceil(plan.group_size * plan.groups_per_block / 32)
     by_registers = _REGISTERS // 4 // (math.ceil(usage.registers / 8) * 8 * 32) * 4 // warps
     return min(_MOST_GROUPS, _MOST_WARPS // warps, by_registers, _SHARED_BYTES // (usage.local + _RESERVED_BYTES))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from portalazy._compiler.target import Limits
-from portalazy._compiler.tile_plans import TiledPlan
+from portalazy._compiler.planning.gpu_tiles import TiledPlan
+from portalazy._compiler.planning.target import Limits
 from portalazy.torch import Vi, Vj
 from tools.gpu_counts.listings import listings
 from tools.ports import gpus

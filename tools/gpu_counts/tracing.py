@@ -8,11 +8,11 @@ from unittest import mock
 import numpy as np
 
 import portalazy
-from portalazy._compiler.target import Entry, Forced
+from portalazy._compiler.planning.target import Entry, PlanOverrides
 from portalazy._runtime.call import Call
-from portalazy._runtime.executable import Generated, executable
-from portalazy._runtime.itinerary import Itinerary, itinerary
-from portalazy._runtime.preparation import Prepared
+from portalazy._runtime.launch.kernel_cache import Generated, executable
+from portalazy._runtime.launch.launch_plan import LaunchPlan, itinerary
+from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Queue
 from portalazy.torch._library import _DeviceMemory
 from tools.ports.gpus import Gpu
@@ -31,7 +31,7 @@ class Traversal(NamedTuple):
     call: Call
     values: Sequence[Any]
     generated: Generated
-    itinerary: Itinerary
+    itinerary: LaunchPlan
     launches: list[Launched]
 
 
@@ -52,7 +52,7 @@ class _TracingQueue(IdleQueue):
 class _Tracer(Recorder):
     def __init__(self, gpu: Gpu) -> None:
         # The arrays are on the device, so that no call is cut into pieces.
-        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34, is_whole=True), Forced())
+        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34, is_whole=True), PlanOverrides())
         self.trace = Trace()
 
     def before_launch(self, call: Call, values: Sequence[Any], prepared: Prepared) -> None:

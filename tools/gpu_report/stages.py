@@ -55,7 +55,7 @@ def conformance(device: Device) -> Iterator[Step]:
 
 
 def hardware(devices: Sequence[Device], packages: dict[str, str]) -> Iterator[Step]:
-    path = ROOT / "tests" / "test_cuda_hardware.py"
+    path = ROOT / "tests" / "backends/test_cuda_hardware.py"
     on_gpu = any(device["name"].startswith("cuda") and device["tensors"] != "cpu" for device in devices)
     for node in ast.parse(path.read_text(encoding="utf-8")).body:
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test_") and node.name != _REPEATS_CONFORMANCE:

@@ -58,12 +58,12 @@ def _benchmarks(options: argparse.Namespace) -> Faults:
 def _compile(options: argparse.Namespace) -> Faults:
     for gpu in _gpus(options):
         float64, count = gpu.limits.float64, 0
-        works = [(scene.name, partial(scene.compute, float64), scene.forced) for scene in covering.SCENES]
+        works = [(scene.name, partial(scene.compute, float64), scene.overrides) for scene in covering.SCENES]
         for case in _cases(float64, options):
             work = partial(lambda case: list(observe(case, _trial(case), torch.device("cpu"), 0)), case)
             works.append((str(case), work, cases.PLANS[case.plan]))
-        for position, (name, work, forced) in enumerate(works):
-            for kernel in kernels_of(work, gpu.dialect, gpu.limits, forced):
+        for position, (name, work, overrides) in enumerate(works):
+            for kernel in kernels_of(work, gpu.dialect, gpu.limits, overrides):
                 for lowered in (kernel.lowered, *[kernel.lowered.with_pauses()] * (position < len(covering.SCENES))):
                     count += 1
                     try:
@@ -104,7 +104,7 @@ def _inside_oclgrind(options: argparse.Namespace) -> Faults:
     for number, case in list(enumerate(chosen))[options.first : options.end]:
         print(f"case {number}: {case}", flush=True)
         outcome, trial = Outcome(device.name, case.subject.family, str(case)), _trial(case)
-        with portalazy.use(device.variant(forced=replace(cases.PLANS[case.plan], splits=2, strips=2))):
+        with portalazy.use(device.variant(overrides=replace(cases.PLANS[case.plan], splits=2, strips=2))):
             _judge(case, trial, torch.device("cpu"), 0, outcome)
         yield from failure_lines(outcome)
     print("Oclgrind: ran to the end")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import portalazy
 from portalazy import masks
-from portalazy._compiler.target import Forced
+from portalazy._compiler.planning.target import PlanOverrides
 from portalazy.backends.interface import Backend
 from portalazy.conformance.checks import TOLERANCE, error
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
@@ -19,7 +19,7 @@ Results = list[tuple[Tensor, Tensor]]  # Ours, and what they should be.
 class Scene(NamedTuple):
     name: str
     compute: Callable[[bool], Results]  # Given whether the device has float64.
-    forced: Forced = Forced()
+    overrides: PlanOverrides = PlanOverrides()
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -87,8 +87,8 @@ def _exponentials_in_blocks(float64: bool) -> Results:
 
 _SHARED_SCENES = (
     Scene("network and table", _network_and_table),
-    Scene("neighbours in blocks", _neighbours_in_blocks, Forced(tiles="plain")),
-    Scene("functions on a graph", _functions_on_a_graph, Forced(group_size=8, pack=2)),
+    Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(tiles="plain")),
+    Scene("functions on a graph", _functions_on_a_graph, PlanOverrides(group_size=8, groups_per_block=2)),
 )
 SCENES = (*_SHARED_SCENES, Scene("exponentials in blocks", _exponentials_in_blocks))
 
@@ -108,7 +108,7 @@ CPU_SCENES = (*_SHARED_SCENES, Scene("large frame", _large_frame))
 
 def mistakes(scene: Scene, device: Backend) -> list[str]:
     """Run the scene on a device, and judge it as the conformance suite would."""
-    with portalazy.use(device.variant(forced=scene.forced)):
+    with portalazy.use(device.variant(overrides=scene.overrides)):
         results = scene.compute(device.limits.float64)
     found = []
     for number, (ours, dense) in enumerate(results):

@@ -18,8 +18,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from portalazy.backends import cpu, zig
-from portalazy.backends.systems import System
+from portalazy.backends import cpu
+from portalazy.backends.cpu import zig
+from portalazy.backends.cpu.shared_library import System
 from tools.ports.images import image
 
 # Each with the oldest processor that is common there.

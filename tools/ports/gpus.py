@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import ziglang
 
-from portalazy._compiler.target import Limits
-from portalazy.backends import nvrtc
-from portalazy.backends.cuda import H100
+from portalazy._compiler.planning.target import Limits
+from portalazy.backends.cuda import H100, nvrtc
 from tools.ports.images import elf_sections
 
 # The least that OpenCL lets a GPU offer, with a common group size.

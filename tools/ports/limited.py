@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 import portalazy
-from portalazy.backends.opencl_driver import OpenClBackend
+from portalazy.backends.opencl.driver import OpenClBackend
 from portalazy.torch import LazyTensor
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 import portalazy
-from portalazy._compiler.target import Entry, Forced, Limits, Source
+from portalazy._compiler.planning.target import Entry, Limits, PlanOverrides, Source
 from portalazy._runtime.call import Call
-from portalazy._runtime.executable import Generated, executable
-from portalazy._runtime.preparation import Prepared
+from portalazy._runtime.launch.kernel_cache import Generated, executable
+from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Backend, Queue
 
-_FREE = Forced()
+_FREE = PlanOverrides()
 
 
 class IdleQueue(Queue):
@@ -37,8 +37,8 @@ class IdleQueue(Queue):
 class Recorder(Backend):
     description = "a device that is not there"
 
-    def __init__(self, dialect: str, limits: Limits, forced: Forced) -> None:
-        self.name, self.dialect, self.limits, self.forced = f"{dialect}:0", dialect, limits, forced
+    def __init__(self, dialect: str, limits: Limits, overrides: PlanOverrides) -> None:
+        self.name, self.dialect, self.limits, self.overrides = f"{dialect}:0", dialect, limits, overrides
         self.generated: dict[Source, Generated] = {}
 
     def before_launch(self, call: Call, values: Sequence[Any], prepared: Prepared) -> None:
@@ -52,8 +52,10 @@ class Recorder(Backend):
         return IdleQueue()
 
 
-def kernels_of(work: Callable[[], object], dialect: str, limits: Limits, forced: Forced = _FREE) -> list[Generated]:
-    recorder = Recorder(dialect, limits, forced)
+def kernels_of(
+    work: Callable[[], object], dialect: str, limits: Limits, overrides: PlanOverrides = _FREE
+) -> list[Generated]:
+    recorder = Recorder(dialect, limits, overrides)
     with portalazy.use(recorder):
         work()
     return list(recorder.generated.values())

@@ -7,10 +7,10 @@ The other patterns list local pairs, and say nothing of this rank's rows with an
 from collections.abc import Sequence
 from typing import Any
 
-from portalazy._frontend import patterns
-from portalazy._frontend.masking import _Assigned
-from portalazy._frontend.patterns import Pattern
-from portalazy._frontend.ready_patterns import Band, Radius, Segments
+from portalazy._frontend.inputs import patterns
+from portalazy._frontend.inputs.builtin_patterns import Band, Radius, Segments
+from portalazy._frontend.inputs.patterns import Pattern
+from portalazy._frontend.tensor.masking import _Assigned
 
 # A pattern's class, and then its settings or its parts. It holds no array, so that the ranks can compare it.
 Outline = tuple[Any, ...]

@@ -12,35 +12,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from portalazy._compiler.complex_forms import is_complex
-from portalazy._compiler.graph import COLUMN
-from portalazy._compiler.monoids.selection import Select
-from portalazy._compiler.pair_values import ALWAYS
-from portalazy._compiler.program import Fold, program
-from portalazy._frontend import complex_values, hoisted, pointwise, reductions, reordering
-from portalazy._frontend.formula import Formula, of_number
-from portalazy._frontend.hoisted import Evaluate
-from portalazy._frontend.library import Library
-from portalazy._frontend.masking import Condition
-from portalazy._patterns.neighbours import Reordered
-from portalazy._runtime import devices, merging
+from portalazy._compiler.codegen.sinks.top_k import TopK
+from portalazy._compiler.functions.complex_dispatch import is_complex
+from portalazy._compiler.functions.pair_values import ALWAYS
+from portalazy._compiler.ir.graph import COLUMN
+from portalazy._compiler.ir.program import Fold, program
+from portalazy._frontend.evaluation import at_pairs, hoisted, reductions, reordering
+from portalazy._frontend.evaluation.hoisted import Evaluate
+from portalazy._frontend.inputs import complex_arrays
+from portalazy._frontend.inputs.formula import Formula, of_number
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.tensor.masking import Condition
 from portalazy._runtime.call import Call, Number
-from portalazy.torch._autograd import _Device, _Job, gradients_of
-from portalazy.torch._distributed.agreement import Agreement, agreed
+from portalazy._runtime.devices import explicit
+from portalazy._runtime.partition import merge_states
+from portalazy._sparsity.kd_tree import Reordered
+from portalazy.torch._autograd.fold import _Device, _Job, gradients_of
+from portalazy.torch._compile.guards import untraced
+from portalazy.torch._distributed.collectives import Ranks
+from portalazy.torch._distributed.handshake import Agreement, agreed
+from portalazy.torch._distributed.local_call import Proposal, proposed
 from portalazy.torch._distributed.patterns import placed
-from portalazy.torch._distributed.proposal import Proposal, proposed
-from portalazy.torch._distributed.ranks import Ranks
 from portalazy.torch._distributed.ring import Ring
-from portalazy.torch._distributed.trips import Terms, Trip
-from portalazy.torch._dynamo import untraced
+from portalazy.torch._distributed.ring_autograd import RingPass, Terms
 
 
 def reduce(
     library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None, group: Any
 ) -> Any:
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
-        parts = reduce(library, name, complex_values.real_operands(name, operands), axis, count, group)
-        return complex_values.from_planar(library, parts)
+        parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count, group)
+        return complex_arrays.from_planar(library, parts)
     ranks, own = Ranks(group), proposed(library, name, operands, axis, count)
     joint = agreed(ranks, own)
     inputs, travel = _inputs(own, joint)
@@ -49,7 +51,7 @@ def reduce(
     with torch.set_grad_enabled(joint.is_tracked and torch.is_grad_enabled()):
         results = trip.tracked(inputs) if joint.is_tracked else trip.run(inputs)
 
-    if isinstance(trip.fold.monoid, Select):
+    if isinstance(trip.fold.monoid, TopK):
         return reductions.selected(library, name, operands[0], count, trip.fold, trip.half_type, *results)
     result, frame = results[0], operands[0].frame
     if name == "mean" and frame.mask:
@@ -69,7 +71,7 @@ def _inputs(own: Proposal, joint: Agreement) -> tuple[list[Any], list[bool]]:
     return [*(joint.values[slot] for slot in read), *own.pattern_arrays, *unread], travel + [False] * len(unread)
 
 
-class _Reduction(Trip):
+class _Reduction(RingPass):
     """It keeps no array: autograd does, and frees them after the backward pass."""
 
     fold: Fold
@@ -87,7 +89,7 @@ class _Reduction(Trip):
         count: int | None,
     ) -> None:
         super().__init__(ring, travel, joint.untracked)
-        self._library, self._name, self._count, self._named = library, name, count, devices.selected()
+        self._library, self._name, self._count, self._named = library, name, count, explicit.selected()
         self._operands, self._conditions = joint.roots[:operands], joint.roots[operands:]
         self._numbers = [value if isinstance(value, Number) else None for value in joint.values]
         self._frame, self._outlines = own.frame, own.outlines
@@ -106,7 +108,7 @@ class _Reduction(Trip):
         call, values, _, order = reductions.request(library, self._name, operands, over_j, self._count, among)
         self.half_type = call.program.half_type
         # Layers of one column are computed here, and not by its owner, so that their weights' gradients stay local.
-        return *hoisted.ready_for_gradients(library, call._replace(named=self._named), values, order), order
+        return *hoisted.ready_for_gradients(library, call._replace(device=self._named), values, order), order
 
     def _in_order(self, order: Reordered | None, evaluate: Evaluate) -> Evaluate:
         return evaluate if order is None else partial(reordering.fold, self._library, order, evaluate=evaluate)
@@ -120,11 +122,13 @@ class _Reduction(Trip):
             call, values, order = self._block(owner, self.with_columns(inputs, arrays))
             device = self._devices[owner] = _Device()
             launch = self._in_order(order, lambda call, values: _Job(call, device).launch(values))
-            found = launch(call._replace(program=merging.unfinished(call.program)), values)
+            found = launch(call._replace(program=merge_states.unfinished(call.program)), values)
             if not state:
                 self._learn_outputs(call.program.folds[0])
-            found = merging.renumbered(self.fold, found, self.ring.first_columns[owner])
-            state[:] = self._merged(merging.unfinished(program(self.fold)).folds[0], [state, found]) if state else found
+            found = merge_states.renumbered(self.fold, found, self.ring.first_columns[owner])
+            state[:] = (
+                self._merged(merge_states.unfinished(program(self.fold)).folds[0], [state, found]) if state else found
+            )
             return ()
 
         shard = self.columns_of(inputs)
@@ -132,7 +136,7 @@ class _Reduction(Trip):
         return state if self.fold.results == self.fold.state else self._merged(self.fold, [state])
 
     def _learn_outputs(self, fold: Fold) -> None:
-        fields, is_selection = list(enumerate(fold.results)), isinstance(fold.monoid, Select)
+        fields, is_selection = list(enumerate(fold.results)), isinstance(fold.monoid, TopK)
         # Whether or not a call sorts its columns, it names them as their owner does.
         self.fold = replace(fold, values=fold.values[:1]) if is_selection else fold
         self.outputs_travel = [False] * len(fields)
@@ -145,13 +149,13 @@ class _Reduction(Trip):
         frame = self._frame
         backend: Any = self._devices[self.ring.ranks.rank].backend
         assert frame.memory is not None
-        return merging.merged(fold, states, (*frame.batch, frame.sizes[0]), frame.memory, backend)
+        return merge_states.merged(fold, states, (*frame.batch, frame.sizes[0]), frame.memory, backend)
 
     def share(self, owner: int, inputs: Sequence[Tensor], needed: Sequence[Tensor]) -> Terms:
         if not self.ring.columns[owner]:
             return [None] * len(self.outputs_travel)
         call, values, order = self._block(owner, inputs)
-        if isinstance(self.fold.monoid, Select):
+        if isinstance(self.fold.monoid, TopK):
             return self._at_winners(call, values, order, needed[0] - self.ring.first_columns[owner]), None
         if order is not None:
             needed = [self._library.gather(result, call.memory.adopt(order.row_order)) for result in needed]
@@ -171,7 +175,7 @@ class _Reduction(Trip):
             call = call._replace(program=program(*call.program.sinks, conditions=(ALWAYS,)))
         zero = winners.new_zeros((), dtype=getattr(torch, self.fold.dtype.label))
         evaluate = self._in_order(order, self._library.fold)
-        return pointwise.at_winners(self._library, evaluate, call, values, zero, winners)
+        return at_pairs.at_winners(self._library, evaluate, call, values, zero, winners)
 
 
 class _AlreadyReduced(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from portalazy.torch._distributed.ranks import Ranks
+from portalazy.torch._distributed.collectives import Ranks
 
 # From a rank and its columns, what this rank's rows add to each of the sums for those columns. None is zero.
 Visit = Callable[[int, Sequence[Tensor]], Sequence[Tensor | None]]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portalazy._compiler import composites, statistics, vectors
-from portalazy._compiler.graph import Node
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
-from portalazy._frontend.scalars import whole_number
+from portalazy._compiler.functions import composites, statistics
+from portalazy._compiler.ir import vector_ops
+from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.inputs.scalars import whole_number
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements
 
 
@@ -55,7 +56,7 @@ def _reduction(name: str, build: Callable[..., Node], *settings: str) -> Handler
     return handler
 
 
-total = implements("sum")(_reduction("sum", vectors.reduce))
+total = implements("sum")(_reduction("sum", vector_ops.reduce))
 mean = implements("mean")(_reduction("mean", statistics.mean))
 implements("logsumexp", torch.special.logsumexp)(_reduction("logsumexp", statistics.logsumexp))
 implements("argmin")(_reduction("argmin", composites.extreme_position, "minimum"))
@@ -154,7 +155,9 @@ def cosine_similarity(x1: Any, x2: Any, dim: Any = 1, eps: float = 1e-8) -> Lazy
 
 @implements(torch.linalg.vecdot)
 def vecdot(x: Any, y: Any, *, dim: Any = -1) -> Lazy:
-    return along_vector(combine("mul", as_lazy(x, y).conj(), y), dim, "vecdot", "(x * y).sum(dim)")._map(vectors.reduce)
+    return along_vector(combine("mul", as_lazy(x, y).conj(), y), dim, "vecdot", "(x * y).sum(dim)")._map(
+        vector_ops.reduce
+    )
 
 
 @implements("softmax", F.softmax, torch.special.softmax)
@@ -175,14 +178,14 @@ def log_softmax(input: Lazy, dim: Any = None) -> Lazy:
 @implements("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Any], dim: int = 0) -> Lazy:
     # No formula is two scalar ones side by side along j, so here dim=-1 has one meaning.
-    joined = combine(vectors.concat, *tensors)
+    joined = combine(vector_ops.concat, *tensors)
     joined._require_vector_axis(dim, "cat")
     return joined
 
 
 @implements("stack")
 def stack(tensors: Sequence[Any], dim: int = 0) -> Lazy:
-    joined = combine(vectors.concat, *tensors)
+    joined = combine(vector_ops.concat, *tensors)
     joined._require_vector_axis(dim, "stack")
     if joined.ndim != len(tensors):
         raise ValueError("stack makes a vector of scalar formulas. To join vectors, use torch.cat(..., dim=-1).")

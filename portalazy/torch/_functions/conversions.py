@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from portalazy._compiler import complex_forms, elementary
-from portalazy._compiler.dtypes import HALVES, DType
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
-from portalazy._frontend.reading import Deferred
-from portalazy._frontend.sparse import SparseMatrix
-from portalazy._frontend.stored import PairArray
+from portalazy._compiler.functions import complex_dispatch, elementary
+from portalazy._compiler.ir.dtypes import HALVES, DType
+from portalazy._frontend.inputs.pair_arrays import PairArray
+from portalazy._frontend.inputs.reading import Deferred
+from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch import _rebinding
 from portalazy.torch._functions.registry import METHODS, implements
 
@@ -34,7 +34,7 @@ def device_of(lazy: Lazy) -> torch.device:
 def _converted(input: Lazy, dtype: torch.dtype | str) -> Lazy:
     name = str(dtype).removeprefix("torch.")
     if name in ("complex64", "complex128"):
-        return input._map(complex_forms.converted, _DTYPES[name])
+        return input._map(complex_dispatch.converted, _DTYPES[name])
     if name not in _DTYPES:
         raise ValueError(f"A lazy tensor cannot be converted to {dtype}. Use one of: {', '.join(_DTYPES)}.")
     result = input._map(elementary.halved, name) if name in HALVES else input._map(elementary.converted, _DTYPES[name])

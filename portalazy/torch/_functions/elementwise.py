@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from portalazy._compiler import composites, elementary
-from portalazy._compiler.graph import Node
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
-from portalazy._frontend.scalars import plain_number
+from portalazy._compiler.functions import composites, elementary
+from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.inputs.scalars import plain_number
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch._functions.registry import HANDLERS, METHODS, as_lazy, combine, first_lazy, implements
 
 _Operation = str | Callable[..., Node]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portalazy._compiler import activations, statistics
-from portalazy._frontend.arrays import of_weights
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
-from portalazy._frontend.tables import looked_up, lookup
+from portalazy._compiler.functions import activations, statistics
+from portalazy._frontend.inputs.arrays import of_weights
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._frontend.tensor.lookup import looked_up, lookup
 from portalazy.torch._functions.axes import along_vector
 from portalazy.torch._functions.conversions import detach
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements, in_place

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from portalazy._frontend.lazy_tensor import GenericLazyTensor
-from portalazy.torch._dynamo import CAN_RECORD, never_compiled_alone, untraced
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
+from portalazy.torch._compile.guards import CAN_RECORD, never_compiled_alone, untraced
+from portalazy.torch._compile.tracing import record_torch_function, recorded, restore
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported
 from portalazy.torch._functions.registry import METHODS
-from portalazy.torch._recording import record_torch_function, recorded, restore
 
 _dispatch = untraced(dispatch)
 _NO_AXIS = (bool, tuple, list, torch.Tensor, GenericLazyTensor)

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from portalazy._compiler.graph import Node
-from portalazy._frontend.elementwise import builder
-from portalazy._frontend.lazy_tensor import GenericLazyTensor as Lazy
+from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.tensor.elementwise import builder
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 
 Handler = Callable[..., Any]
 _Handler = TypeVar("_Handler", bound=Handler)

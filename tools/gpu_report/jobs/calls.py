@@ -10,7 +10,7 @@ from torch import Tensor
 
 import portalazy
 import portalazy.numpy
-from portalazy._runtime.discovery import backend
+from portalazy._runtime.devices.discovery import backend
 from portalazy.conformance import checks, runner
 from portalazy.torch import Vi, Vij, Vj
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from portalazy._runtime.discovery import backend
+from portalazy._runtime.devices.discovery import backend
 from portalazy.conformance import cases, checks, report, runner, tile_probes, tiles
 from portalazy.conformance.outcomes import Outcome
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from portalazy._runtime.discovery import backend
+from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.interface import Backend
 from portalazy.conformance import tiles
 from tools.gpu_report.pool import ROOT
@@ -49,11 +49,11 @@ def contest(named_rows: Sequence[str] | None, named_peers: Sequence[str] | None,
 
 
 def _planned(name: str, plan: dict[str, Any]) -> Backend:
-    """`plan` has a kind of tiles, or fields of `Forced`."""
+    """`plan` has a kind of tiles, or fields of `PlanOverrides`."""
     device = backend(name)
     if "tiles" in plan:
         return next(variant for variant in tiles.variants(device) if variant.limits.tiles == plan["tiles"])
-    return device.variant(forced=replace(device.forced, **plan)) if plan else device
+    return device.variant(overrides=replace(device.overrides, **plan)) if plan else device
 
 
 @contextlib.contextmanager

@@ -1,0 +1,131 @@
+"""The cpu device: kernels built by `zig` and called through ctypes, with no driver and no system compiler."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portalazy import _progress
+from portalazy._compiler.planning.target import Limits, Source
+from portalazy.backends.cpu import threads, zig
+from portalazy.backends.interface import Backend, Queue
+
+# Waking a thread costs about as long as this many operations take.
+_WORK_PER_THREAD = 4e6
+# Threads take groups in runs of about this many operations, to keep off the shared counter.
+_WORK_PER_STEP = 2e5
+# Above this many operations for each thread, the caller only watches the others, so that Ctrl-C can reach it.
+_WATCHED_WORK = 1e9
+_ERRATIC_MARGIN = 10  # Watching costs 0.1 ms, so only kernels that may be far slower than estimated start sooner.
+_PULSE_WORDS = 16  # Each worker's pulse has cache lines to itself.
+_SLOT_FORMATS = {"P": "Q", "q": "q", "f": "f4x", "d": "d"}
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    function: Callable[[Any], None]
+    # The next group, the group count, the step, the next worker, the pulses or 0; then 8 bytes for each argument.
+    block: struct.Struct
+    block_type: Any
+    margin: int
+
+
+def _address(writable: NDArray[Any]) -> int:
+    """Through the buffer protocol, which takes a third of the time of `ctypes.data` but refuses an empty array."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable.data)) if writable.size else writable.ctypes.data
+
+
+def _run_watched(kernel: _Kernel, block: Any, count: int) -> None:
+    """After each tile of columns, a worker adds them to its pulse's first word, and stops if the second is set."""
+    pulses = np.zeros((count, _PULSE_WORDS), np.int64)
+    block[4] = _address(pulses)
+
+    def stop() -> None:
+        pulses[:, 1] = 1
+
+    threads.run_watched(partial(kernel.function, block), count, lambda: _progress.report(pulses[:, 0].sum()), stop)
+
+
+class _Queue(Queue):
+    """A buffer is the address of an array that the queue keeps alive."""
+
+    takes_addresses = True
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._arrays: dict[int, NDArray[Any]] = {}
+        self._inputs: list[NDArray[Any]] = []
+
+    def read(self, array: NDArray[Any]) -> int:
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            array = array.copy()
+        self._inputs.append(array)
+        return array.ctypes.data
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
+        array = np.empty(shape, dtype)
+        address = _address(array)
+        self._arrays[address] = array
+        return address
+
+    def scratch(self, size: int) -> int:
+        return -(-self.allocate((size + 127,), "uint8") // 128) * 128
+
+    def launch(self, kernel: _Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
+        step = max(1, min(groups, int(groups * _WORK_PER_STEP / (work + 1))))
+        block = kernel.block_type()
+        kernel.block.pack_into(block, 0, 0, groups, step, 0, 0, *arguments)
+        count = min(self._cores, groups, int(work / _WORK_PER_THREAD))
+        if not count:
+            kernel.function(block)
+        elif work * kernel.margin > _WATCHED_WORK * count:
+            _run_watched(kernel, block, count)
+        else:
+            threads.run_together(partial(kernel.function, block), count)
+
+    def fetch(self, buffer: int) -> NDArray[Any]:
+        return self._arrays[buffer]
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    dialect = "cpu"
+
+    def __init__(self, processor: str = "native") -> None:
+        """`processor` is a name that clang knows; tests give an older one to reach the narrower vectors."""
+        self._toolchain = zig.toolchain(processor)
+        self._cores = threads.allowed_cores()
+        simd_bytes = self._toolchain.simd_bytes
+        self.description = f"{self._toolchain.processor}, {self._cores} threads, {8 * simd_bytes}-bit vectors"
+        self.limits = Limits(
+            is_gpu=False,
+            compute_units=self._cores,
+            simd_bytes=simd_bytes,
+            max_group_size=1,
+            local_bytes=0,
+            argument_bytes=8 * 512,
+            max_allocation=sys.maxsize,
+            float64=True,
+            workers=self._cores,
+            free_additions=self._toolchain.processor.startswith("znver"),
+        )
+
+    def compile(self, source: Source) -> Mapping[str, _Kernel]:
+        library = self._toolchain.load(source.text, [f"run_{entry.name}" for entry in source.entries])
+        kernels, margin = {}, _ERRATIC_MARGIN if source.is_erratic else 1
+        for entry in source.entries:
+            function = library[f"run_{entry.name}"]
+            function.restype = None
+            block = struct.Struct("=qqqqQ" + "".join(_SLOT_FORMATS[letter] for letter in entry.parameters))
+            kernels[entry.name] = _Kernel(function, block, ctypes.c_int64 * (block.size // 8), margin)
+        return kernels
+
+    def queue(self) -> Queue:
+        return _Queue(self._cores)

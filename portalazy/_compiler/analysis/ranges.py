@@ -1,0 +1,174 @@
+"""What is known at compile time about the sign and the size of a node's values.
+
+A kernel is compiled for the `size_class` of each number and parameter that matters, and serves all values of that
+class. Sizes are binary exponents.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.dtypes import SIGNIFICANT_BITS, DType
+from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
+from portalazy._compiler.ir.program import Program
+
+# The classes: no promise; or a moderate size, with this sign. An array's class leaves out the sign, so that a learned
+# parameter can cross zero without a new kernel.
+UNKNOWN, POSITIVE, NEGATIVE, MODERATE = 0, 1, -1, 2
+_MODERATE = 30
+_SMALLEST, _LARGEST = 2.0**-_MODERATE, 2.0**_MODERATE
+
+_KEEP_SIGN = frozenset(
+    {"cast", "expand", "extract", "concat", "reduce", "add", "minimum", "maximum", "exact"}
+    | {"sqrt", "sqrt_estimate", "reciprocal_estimate", "reciprocal_flushed"}
+)
+EXPONENTIALS = frozenset({"exp2", "exp2_nonpositive", "scaled_exp2", "scaled_exp2_nonpositive"})
+_NEED_THEIR_OPERANDS_CLASS = ("exp", "sigmoid", "sqrt", "rsqrt", "log")
+
+
+class Format(NamedTuple):
+    """Of a type of float."""
+
+    digits: int
+    largest: int  # Numbers from 2^-largest to 2^largest are normal, and so are their reciprocals.
+
+
+FORMATS = {
+    DType.FLOAT32: Format(SIGNIFICANT_BITS["float32"], 126),
+    DType.FLOAT64: Format(SIGNIFICANT_BITS["float64"], 1022),
+}
+
+
+def size_class(number: float) -> int:
+    return POSITIVE if _SMALLEST <= number <= _LARGEST else NEGATIVE if _SMALLEST <= -number <= _LARGEST else UNKNOWN
+
+
+def array_class(array: NDArray[Any]) -> int:
+    if array.size == 1:
+        return MODERATE if size_class(array.item()) else UNKNOWN
+    sizes = np.abs(array)
+    return MODERATE if array.size and sizes.min() >= _SMALLEST and sizes.max() <= _LARGEST else UNKNOWN
+
+
+@cache
+def classed_inputs(original: Program) -> tuple[Node, ...]:
+    """The inputs whose class can change the kernel."""
+    return _classed_among(original.nodes)
+
+
+def _classed_among(nodes: list[Node]) -> tuple[Node, ...]:
+    products = [node for node in nodes if node.op in ("mul", "div") and node.axes != UNIFORM]
+    factors = [arg for node in products for arg in node.args if arg.axes == UNIFORM]
+    operands = [node.args[-1] for node in nodes if node.op in ("div", *_NEED_THEIR_OPERANDS_CLASS)]
+    if any(node.op == "sqrt" for node in nodes):  # A number that is added to a root can hide its underflow.
+        terms = (arg for node in nodes if node.op in ("add", "sub") for arg in node.args)
+        operands += [term for term in terms if term.axes == UNIFORM]
+    numbers = [leaf for leaf in graph.inputs(factors + operands) if leaf.attr.storage == NUMBER]
+    bounded = graph.walk(factors, lambda node: node.op == "input" or node.op in _EXPONENT_RULES)
+    arrays = [node for node in bounded if node.op == "input" and node.attr.storage in ("float32", "float64")]
+    return tuple({leaf.attr.slot: leaf for leaf in numbers + arrays}.values())
+
+
+_EXPONENT_RULES: dict[str, Any] = {
+    **dict.fromkeys(("mul", "div", "neg", "cast"), sum),
+    **dict.fromkeys(("extract", "expand", "concat", "abs", "sqrt", "rsqrt"), max),
+    "square": lambda below: 2 * below[0],
+}
+
+
+class Ranges:
+    """Facts about nodes, given the class of each slot."""
+
+    def __init__(self, classes: Mapping[int, int]) -> None:
+        self._classes = classes
+        self._signs: dict[Node, int] = {}
+        self._exponents: dict[Node, float] = {}
+        self._least: dict[Node, float] = {}
+
+    def of_part(self, root: Node) -> "Ranges":
+        """Only what any Program with this formula in it knows. A gradient has more factors, and so more classes."""
+        slots = {leaf.attr.slot for leaf in _classed_among(graph.walk([root]))}
+        return Ranges({slot: size for slot, size in self._classes.items() if slot in slots})
+
+    def exponent(self, root: Node) -> float:
+        """A bound on |log2 |value||, or infinity. Only factors that are the same for all pairs have one."""
+        if root.axes != UNIFORM:
+            return math.inf
+        for node in graph.walk([root], lambda node: node not in self._exponents):
+            if node.op == "constant":
+                bound = abs(math.log2(abs(float(node.attr)))) if 0 < abs(float(node.attr)) < math.inf else math.inf
+            elif node.op == "input":
+                bound = _MODERATE if self._classes.get(node.attr.slot) else math.inf
+            elif node.op in _EXPONENT_RULES and (node.dtype.is_float or node.op == "neg"):
+                bound = _EXPONENT_RULES[node.op]([self._exponents[arg] for arg in node.args])
+            else:
+                bound = math.inf
+            self._exponents[node] = math.inf if node.dtype.is_float and bound > FORMATS[node.dtype].largest else bound
+        return self._exponents[root]
+
+    def promise(self, factor: Node, exponent: float) -> None:
+        """Record the `exponent` of a factor that was built to have it, unless it is 0, infinite or NaN."""
+        self._exponents[factor] = exponent
+
+    def least(self, root: Node) -> float:
+        """A lower bound on log2 |value|, for all values but NaN."""
+        for node in graph.walk([root], lambda node: node not in self._least):
+            self._least[node] = self._least_from(node, [self._least[arg] for arg in node.args])
+        return self._least[root]
+
+    def _least_from(self, node: Node, least: list[float]) -> float:
+        if node.op == "constant":
+            return math.log2(abs(float(node.attr))) if 0 < abs(float(node.attr)) < math.inf else -math.inf
+        if node.op == "input":
+            is_classed = node.axes == UNIFORM and self._classes.get(node.attr.slot)
+            return -math.inf if not is_classed else -_MODERATE if node.dtype.is_float else 0
+        if not node.dtype.is_float:
+            return -math.inf
+        if node.op in ("add", "sub") and self.sign(node):
+            bound = max(least)
+        elif node.op == "fma" and self.sign(node):
+            bound = least[2]
+        elif node.op in ("mul", "square"):
+            bound = least[0] + least[-1]
+        elif node.op in ("sqrt", "sqrt_estimate"):
+            bound = least[0] / 2
+        elif node.op in ("cast", "neg", "abs", "expand", "extract", "concat"):
+            bound = min(least)
+        else:
+            return -math.inf
+        # Beyond the type's range a product may have been rounded to zero, or is no larger than infinity.
+        largest = FORMATS[node.dtype].largest
+        return min(bound, largest) if bound >= -largest else -math.inf
+
+    def sign(self, root: Node) -> int:
+        """1 if the sign bit is clear in every value but NaN, -1 if it is set, and 0 if unknown."""
+        for node in graph.walk([root], lambda node: node not in self._signs):
+            self._signs[node] = self._sign_from(node, [self._signs[arg] for arg in node.args])
+        return self._signs[root]
+
+    def _sign_from(self, node: Node, signs: list[int]) -> int:
+        if node.op == "input":
+            return self._classes.get(node.attr.slot, 0) if node.attr.storage == NUMBER else 0
+        if node.op == "constant":
+            return (float(node.attr) > 0) - (float(node.attr) < 0)
+        if not node.dtype.is_float:
+            return 0  # Integers wrap round, and their zero has no sign to flip.
+        if node.op in ("square", "abs") or node.op in EXPONENTIALS:
+            return 1
+        if node.op in ("mul", "div", "div_estimate"):
+            return signs[0] * signs[1]
+        if node.op == "neg":
+            return -signs[0]
+        if node.op == "sub":
+            signs = [signs[0], -signs[1]]
+        elif node.op == "fma":
+            signs = [signs[0] * signs[1], signs[2]]
+        elif node.op not in _KEEP_SIGN:
+            return 0
+        # The kernel's sums start from +0, so a sum of negative zeros is positive.
+        return signs[0] if len(set(signs)) == 1 and (signs[0] > 0 or node.op != "reduce") else 0

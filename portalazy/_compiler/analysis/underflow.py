@@ -1,0 +1,110 @@
+"""Finds the values that are so small, when they underflow, that taking them for zero changes no result.
+
+`exp(-sqrt(D))` is 1 for any subnormal D, so its root needs no guard. But `sqrt(D) * 1e20` needs one. The analysis goes
+from the results back to the inputs, and its sizes are binary exponents.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from portalazy._compiler.analysis.ranges import EXPONENTIALS, FORMATS, Ranges
+from portalazy._compiler.codegen.sinks.logsumexp import LogSumExp
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.ops import apply
+from portalazy._compiler.ir.program import Fold, Program
+
+_KEEP_ERROR = frozenset({"neg", "abs", "relu", "minimum", "maximum", "where", "expand", "extract", "concat"})
+# A root of a subnormal number is normal: the mode changes results, and reads operands as they are. An exponential is
+# never subnormal in either mode.
+_CANNOT_UNDERFLOW = _KEEP_ERROR | EXPONENTIALS | {"input", "constant", "sqrt_estimate", "sqrt_flushed"}
+
+
+class Slack(NamedTuple):
+    """How wrong a value may be."""
+
+    error: float  # It may be off by this much, whatever its size.
+    vanishing: float  # It may be taken for zero if it is below this size.
+
+
+_NONE, _ANY = Slack(-math.inf, -math.inf), Slack(math.inf, math.inf)
+_OF_A_LOGIT = Slack(-60, -60)  # Far below the rounding of the sum that it goes into.
+
+
+def without_guards(original: Program, ranges: Ranges) -> Program:
+    """The Program, with the bare instruction for each root whose subnormal operands cannot matter."""
+    if not any(node.op == "sqrt_estimate" for node in original.nodes):
+        return original
+    slack = _slacks(dict.fromkeys(original.roots, _NONE), ranges)
+    new: dict[Node, Node] = {}
+    for node in original.nodes:
+        new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+        if node.op == "sqrt_estimate":
+            largest = FORMATS[node.dtype].largest
+            if slack[node].vanishing >= -largest / 2 or ranges.least(node.args[0]) >= -largest:
+                new[node] = apply("sqrt_flushed", *new[node].args)
+    return original.with_roots(new[root] for root in original.roots)
+
+
+def may_flush(program: Program, ranges: Ranges) -> bool:
+    """Whether a kernel with exponentials can run in flush-to-zero mode, which saves each of them an instruction."""
+    too_large: set[Node] = set()  # See scaling.py. What is subnormal even so is 0 as the user wrote it.
+    for node in program.nodes:
+        if node.op.startswith("scaled_exp") or not too_large.isdisjoint(node.args):
+            too_large.add(node)
+    roots = dict.fromkeys(program.conditions, _NONE)
+    for sink in program.sinks:
+        value, *others = sink.values
+        if isinstance(sink, Fold) and isinstance(sink.monoid, LogSumExp) and not others:
+            # The Program that only merges states has a bare input in place of the `rounded` node.
+            roots.setdefault(value.args[0] if value.args else value, _OF_A_LOGIT)
+        elif value in too_large:
+            roots[value] = _NONE
+        else:
+            return False
+    slack = _slacks(roots, ranges)
+    return all(
+        node.op in _CANNOT_UNDERFLOW
+        or node in too_large
+        or not node.dtype.is_float
+        or ranges.exponent(node) < math.inf
+        or max(slack[node].vanishing, ranges.least(node)) >= -FORMATS[node.dtype].largest
+        for node in graph.walk(roots)
+    )
+
+
+def _slacks(roots: Mapping[Node, Slack], ranges: Ranges) -> dict[Node, Slack]:
+    slack: dict[Node, Slack] = defaultdict(lambda: _ANY, roots)
+    for node in reversed(graph.walk(roots)):
+        for position, arg in enumerate(node.args):
+            error, vanishing = _of_operand(node, position, slack[node], ranges) if node.dtype.is_float else _NONE
+            slack[arg] = Slack(min(slack[arg].error, error), min(slack[arg].vanishing, max(error, vanishing)))
+    return slack
+
+
+def _of_operand(node: Node, position: int, slack: Slack, ranges: Ranges) -> Slack:
+    unseen = -FORMATS[node.dtype].digits - 2  # Beside 1.
+    if node.op in EXPONENTIALS:
+        return Slack(unseen, unseen)
+    if node.op in _KEEP_ERROR:
+        return slack if node.op not in ("minimum", "maximum") else Slack(slack.error, slack.error)
+    if node.op in ("sqrt_estimate", "sqrt_flushed"):
+        return Slack(2 * slack.error, 2 * slack.vanishing)
+    if node.op == "square":
+        return Slack(-math.inf, slack.vanishing / 2)
+    if node.op == "mul":
+        factor = ranges.exponent(node.args[1 - position])
+        return Slack(slack.error - factor, slack.vanishing - factor) if factor < math.inf else _NONE
+    if node.op in ("add", "sub"):
+        error = max(slack.error, ranges.least(node.args[1 - position]) + unseen)
+    elif node.op == "fma" and position == 2:
+        error = slack.error
+    elif node.op == "fma" and (factor := ranges.exponent(node.args[1 - position])) < math.inf:
+        error = max(slack.error, ranges.least(node.args[2]) + unseen) - factor
+    elif node.op == "reduce":
+        error = slack.error - math.log2(node.args[0].width)
+    else:
+        return _NONE
+    return Slack(error, error)

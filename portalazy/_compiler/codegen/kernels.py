@@ -1,0 +1,279 @@
+"""Puts a Program's kernels together: one `fold`, a `merge` for each kind of state, and `clear` if it is needed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from portalazy._compiler.codegen import column_blocks, mathlib, predicates, resumable, retries
+from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.expressions import Expressions
+from portalazy._compiler.codegen.gather import FAILED
+from portalazy._compiler.codegen.inputs import (
+    Inputs,
+    Parameter,
+    batch_entry,
+    input_name,
+    pointer_parameter,
+    size_parameter,
+)
+from portalazy._compiler.codegen.matmul import interface
+from portalazy._compiler.codegen.passes import outlining, register_promotion
+from portalazy._compiler.codegen.sinks import weight_gradient
+from portalazy._compiler.codegen.sinks.column_sum import ColumnSumWriter
+from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
+from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
+from portalazy._compiler.codegen.sinks.writer import Output, OutputGroup, Writer, output_groups
+from portalazy._compiler.codegen.table_cache import TableCache
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
+from portalazy._compiler.ir.program import Fold, Program
+from portalazy._compiler.planning.gpu_tiles import TiledPlan
+from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.target import Entry, Source
+from portalazy.templates import render
+
+DOMAIN = -1  # In place of a slot.
+_GRID = ("first_group", "end_group", "rows", "columns", "strips", "splits", "span", "places")
+_WORKSPACE = (Parameter("GLOBAL uchar* workspace", "P"), size_parameter("workspace_bytes"))
+# See `TileLists` and `by_step` among the patterns.
+_WALK_TABLES = {
+    "dense": {},
+    "tiles": {"lists": DType.INT64, "stretches": DType.INT64, "all_words": DType.INT32},
+    "edges": {"first_steps": DType.INT64, "all_targets": DType.INT32, "all_numbers": DType.INT32},
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The source, and how to call it.
+
+    `fold` takes, in order: the sizes in `_GRID`; the size of each batch axis; the walk's tables; `leaves`; the
+    entries in one batch entry of each of `batched_tables`; each bundle's state; each scatter's sum and, unless it is
+    `exclusive`, its carry; the reports, if there are `checks`; the length of each shelf; and, if it needs one, the
+    workspace and each group's bytes of it. The `fold` of `with_pauses()` then takes `pauses.PARAMETERS`.
+    A merge takes its item count, rows, channels, parts and runs, then one bundle's state and results, and then, for
+    rows along edges, the list of each one's pieces.
+    `clear` takes a count of 32-bit words, and their buffer.
+    """
+
+    source: Source
+    leaves: tuple[Node, ...]
+    batched_tables: tuple[Node, ...]
+    output_groups: tuple[tuple[OutputGroup, str], ...]  # Each with the name of its merge.
+    exclusive: tuple[bool, ...]  # For each scatter.
+    checks: tuple[DType, ...]
+    table_caches: tuple[TableCache, ...]
+    items_per_group: int  # Of a merge, or of `clear`.
+    workspace_bytes: int  # Per group, ahead of the shelves.
+    with_pauses: Callable[[], "Lowered"]
+    parking_bytes: int  # Per group, if it pauses.
+
+
+def lower(
+    program: Program,
+    plan: Plan,
+    batch_axes: Mapping[int, tuple[bool, ...]],
+    dialect: str,
+    is_gpu: bool,
+    can_pause: bool = False,
+    allocation: register_promotion.Allocation | None = None,
+) -> Lowered:
+    """`batch_axes` has those of each array's slot, and those of the domain under `DOMAIN`."""
+    code = interface.code_for(plan, allocation)
+    inputs = Inputs(program, code, batch_axes)
+    expressions = Expressions(program, code, inputs)
+    tables, bundled = expressions.tables, output_groups(program)
+    exclusive = tuple(scatter.is_exclusive(batch_axes[scatter.table.attr.slot]) for scatter in program.scatters)
+    entry, text, parking_bytes = _fold_kernel(
+        program, bundled, exclusive, code, inputs, expressions, batch_axes[DOMAIN], dialect, can_pause
+    )
+    if plan.registers and allocation is None:
+        allocation = register_promotion.allocate(
+            text, {array.name: size for array, *_, size in code.private_arrays}, plan
+        )
+        if any(allocation):
+            return lower(program, plan, batch_axes, dialect, is_gpu, can_pause, allocation)
+    kernels = [(entry, text)]
+
+    # Neighbouring work-items of a GPU take neighbouring entries; a CPU's takes a run of them.
+    run_length = 1 if is_gpu else 256
+    merges: dict[object, str] = {}
+    for fold in program.folds:
+        if _merge_kind(fold, code) not in merges:
+            name = merges[_merge_kind(fold, code)] = f"merge{len(merges)}"
+            kernels.append(_merge_kernel(name, fold, code, run_length, dialect))
+    if program.scatters or tables.checks:
+        parameters = [size_parameter("items"), pointer_parameter(DType.INT32, "words")]
+        entry, signature = _signature("clear", parameters, plan, dialect)
+        kernels.append(
+            (entry, render("sinks/scatter_add", "clear", signature=signature, plan=plan, run_length=run_length))
+        )
+
+    entries = tuple(entry for entry, _ in kernels)
+    stored = sorted({field.dtype for fold in program.folds if fold.keeps == ROW for field in fold.state})
+    totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
+    scattered = sorted({scatter.values[0].dtype for scatter in program.scatters})
+    # A driver's vector functions are slower than ours, and PoCL's sine is wrong beside a huge lane.
+    software = dialect == "cpu" or (dialect == "opencl" and (plan.lanes > 1 or not is_gpu))
+    sections = (
+        "#define FLUSHES_SUBNORMALS" if plan.flushes_subnormals else "",
+        render(
+            f"dialects/{dialect}",
+            "prelude",
+            lanes=plan.lanes,
+            float64=program.uses_float64 or bool(tables.table_caches),
+        ),
+        render("kernels/fold", "packed", plan=plan) if plan.groups_per_block > 1 else "",
+        outlining.with_calls(mathlib.definitions(sorted(code.functions), dialect, software), text),
+        render("math/halves", halves=inputs.halves, dialect=dialect) if inputs.halves else "",
+        render(
+            "helpers/row_io", lanes=plan.lanes, loaders=sorted(inputs.row_loaders), stored_types=stored, totals=totals
+        ),
+        render("sinks/weight_gradient", "shuffles", lanes=plan.lanes) if tables.shuffles else "",
+        render("helpers/binary_search", lanes=plan.lanes) if tables.searches else "",
+        render("helpers/index_errors", reporters=sorted(tables.reporters), failed=FAILED),
+        *(render(f"dialects/{dialect}", "atomics", dtype=dtype) for dtype in scattered),
+        *(render("sinks/scatter_add", "helpers", dtype=dtype, plan=plan) for dtype in scattered),
+        expressions.panels.definitions,
+        *(text for _, text in kernels),
+        render(f"dialects/{dialect}", "epilogue", entries=entries),
+    )
+    # A selection may meet its columns worst first, and a remainder takes a step for every few bits of a huge quotient.
+    is_erratic = any(fold.monoid.names_columns for fold in program.folds) or any(
+        node.op in ("fmod", "sin", "cos") for node in program.nodes
+    )
+    return Lowered(
+        Source("\n\n".join(filter(None, (section.strip() for section in sections))) + "\n", entries, is_erratic),
+        tuple(inputs.leaves),
+        tuple(inputs.batched_tables),
+        tuple((bundle, merges[_merge_kind(bundle.fold, code)]) for bundle in bundled),
+        exclusive,
+        tuple(tables.checks),
+        tuple(tables.table_caches),
+        plan.group_size * plan.groups_per_block * run_length,
+        code.workspace_bytes * plan.group_size,
+        partial(lower, program, plan, batch_axes, dialect, is_gpu, can_pause=True, allocation=allocation),
+        parking_bytes,
+    )
+
+
+def _fold_kernel(
+    program: Program,
+    bundled: list[OutputGroup],
+    exclusive: tuple[bool, ...],
+    code: KernelBuilder,
+    inputs: Inputs,
+    expressions: Expressions,
+    domain_axes: tuple[bool, ...],
+    dialect: str,
+    can_pause: bool,
+) -> tuple[Entry, str, int]:
+    plan, tables, batch_rank = code.plan, expressions.tables, len(domain_axes)
+    parameters = [size_parameter(name) for name in (*_GRID, *(f"batch_size{axis}" for axis in range(batch_rank)))]
+    parameters += [pointer_parameter(dtype, name, "const ") for name, dtype in _WALK_TABLES[plan.walk].items()]
+    parameters += inputs.parameters()
+    offsets = [(input_name(leaf), inputs.batch_offset(leaf)) for leaf in inputs.leaves]
+    if entry_of_domain := batch_entry(domain_axes):
+        offsets.append(
+            ("lists", f"{entry_of_domain} * ((rows + {plan.rows_per_group - 1}) / {plan.rows_per_group} * 2)")
+        )
+    predicates.narrow(program, code, expressions)
+    writers: list[Writer] = []
+    sites = [FoldContext(fold, code, expressions) for fold in program.folds]
+    for number, bundle in enumerate(bundled):
+        parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
+        for position, member in enumerate(bundle.members):
+            output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels, bundle.fold.keeps_batch)
+            make = ColumnSumWriter if bundle.fold.keeps == COLUMN else weight_gradient.writer_for
+            writers.append(make(sites[member], output))
+    for number, scatter in enumerate(program.scatters):
+        for name in (f"table{number}_sum", f"table{number}_carry")[: 2 - exclusive[number]]:
+            parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
+            offsets.append((name, inputs.batch_offset(scatter.table)))
+        writers += [
+            ScatterWriter(*addition, f"table{number}", exclusive[number], code, expressions)
+            for addition in scatter.additions
+        ]
+
+    declarations = [writer.declarations() for writer in writers]
+    openings = [writer.opening() for writer in writers]
+    identities = [code.unrolled(writer.identity()) for writer in writers]
+    in_blocks = [column_blocks.loop(context) for context in sites if plan.column_block]
+    for writer in writers:
+        writer.lift()
+    closings = [code.unrolled(writer.close_tile()) for writer in writers]
+    beginnings = expressions.panels.before
+    if expressions.retried:
+        sums = [(partial(context.at, "sum_tile"), context.fold.dtype, context.fold.channels) for context in sites]
+        before, after = retries.around_the_loop(code, sums)
+        beginnings, closings = [*beginnings, before], [after, *closings]
+    stores = [*expressions.panels.ending, *(writer.store() for writer in writers)]
+    identities += expressions.panels.identities
+
+    if plan.group_size > 1:
+        for dtype in sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM}):
+            code.local_arrays[f"shared_{dtype.label}"] = (dtype.c_name(), plan.group_size)
+    if tables.checks:
+        parameters.append(Parameter("GLOBAL i64* reports", "P"))
+    parameters += [size_parameter(shelf.length) for shelf in tables.table_caches]
+    parking = resumable.parking(code, identities) if can_pause else None
+
+    def written() -> tuple[Entry, str]:
+        has_workspace = bool(code.workspace_bytes or tables.table_caches)
+        last = [*(_WORKSPACE if has_workspace else ()), *(resumable.PARAMETERS if parking else ())]
+        entry, signature = _signature("fold", parameters + last, plan, dialect)
+        return entry, render(
+            "kernels/fold",
+            signature=signature,
+            plan=plan,
+            batch_rank=batch_rank,
+            batch_offsets=[(name, offset) for name, offset in offsets if offset],
+            parameter_copies=inputs.local_copies(UNIFORM),
+            tile_copies=inputs.local_copies(COLUMN),
+            local_arrays=code.local_arrays,
+            has_workspace=has_workspace,
+            array_bytes=code.workspace_bytes * plan.group_size,
+            shelves=tables.table_caches,
+            uniform=[*code.declarations, *code.scopes[UNIFORM].lines, *declarations],
+            openings=openings,
+            row=code.scopes[ROW].lines,
+            identities=identities,
+            parking=parking,
+            blocks=in_blocks,
+            pair=code.scopes[COLUMN].lines,
+            panels=beginnings,
+            closings=[*expressions.panels.after, *closings],
+            stores=stores,
+        )
+
+    entry, text = written()
+    if outlining.is_long(text):
+        outline = outlining.Outline(text, parameters, code)
+        entry, text = written()
+        text = outline.cut(text)
+    return entry, outlining.without_constants(text), parking.size if parking else 0
+
+
+def _merge_kind(fold: Fold, code: KernelBuilder) -> object:
+    return fold.monoid, fold.state, fold.finishes, MergeContext(fold, code).is_segmented
+
+
+def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, dialect: str) -> tuple[Entry, str]:
+    parameters = [size_parameter(size) for size in ("items", "rows", "channels", "parts", "runs")]
+    parameters += [pointer_parameter(field.dtype, f"{field.name}_parts", "const ") for field in fold.state]
+    parameters += [pointer_parameter(field.dtype, f"{field.name}_result") for field in fold.results]
+    context = MergeContext(fold, code)
+    parameters += [pointer_parameter(DType.INT64, "by_row", "const ")] * context.is_segmented
+    steps = {"combine": fold.monoid.combine(context), "finish": fold.monoid.finish(context) if fold.finishes else ""}
+    entry, signature = _signature(name, parameters, code.plan, dialect)
+    names = {"group_size": code.plan.group_size, "run_length": run_length, "is_in_pieces": context.is_segmented}
+    return entry, render("kernels/merge", signature=signature, **steps, **names)
+
+
+def _signature(name: str, parameters: list[Parameter], plan: Plan, dialect: str) -> tuple[Entry, str]:
+    entry = Entry(name, "".join(parameter.letter for parameter in parameters), plan.group_size * plan.groups_per_block)
+    declarations, is_crowded = (
+        [parameter.declaration for parameter in parameters],
+        name != "fold" or plan.outer_tile > 0 or isinstance(plan, TiledPlan),
+    )
+    return entry, render(f"dialects/{dialect}", "kernel", entry=entry, parameters=declarations, is_crowded=is_crowded)

@@ -1,0 +1,155 @@
+"""The kernels' math library: the C text of the functions that a source calls, and of nothing else.
+
+Each function is a `<%def>` in templates/math_*.mako, written once for every type and lane count. It depends on
+whatever `<function>_<type>` names its text mentions.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from portalazy._compiler.codegen.avx512 import Avx512
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.ops import SCALE
+from portalazy.templates import render
+
+Function = tuple[str, DType, int]  # A name, a type and a lane count.
+
+_CONTENTS = {
+    "math/basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
+    "math/exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive unless_vanishing expm1 tanh erf",
+    "math/logarithm": "log log1p pow split_exponent",
+    "math/estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
+    "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed",
+    "math/remainder": "fmod fmod_slow fmod_lane",
+    "math/trigonometry": "sin cos turned_sin reduce_huge reduce_lane asin acos asin_folded atan atan2",
+    "math/constants": "exp2_series expm1_series log_series log1p_series sin_series cos_series "
+    "asin_series atan_series erf_series erfc_series two_over_pi",
+}
+_TEMPLATE_OF = {name: template for template, names in _CONTENTS.items() for name in names.split()}
+_GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math/estimates"].split()}
+_MENTION = re.compile(rf"\b({'|'.join(_TEMPLATE_OF)})_(int|float|double)(\d*)\b")
+_DTYPE_OF = {"int": DType.BOOL, "float": DType.FLOAT32, "double": DType.FLOAT64}
+
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+
+
+def definitions(needed: Iterable[Function], dialect: str, software: bool) -> str:
+    """C text, to follow the dialect's prelude, that defines `<function>_<type>` for everything `needed`.
+
+    `software` selects our own vectorised code, for CPUs; without it the functions are a GPU's instructions, and the
+    language's built-ins.
+    """
+    software = dialect == "cpu" or (software and dialect == "opencl")
+    texts: dict[Function, str] = {}
+
+    def define(function: Function) -> None:
+        if function not in texts:
+            text, dependencies = _definition(function, dialect, software)
+            for dependency in dependencies:
+                define(dependency)
+            texts[function] = text
+
+    for function in sorted(needed):
+        define(function)
+    return "\n".join(texts.values())
+
+
+@cache
+def _definition(function: Function, dialect: str, software: bool) -> tuple[str, tuple[Function, ...]]:
+    """One function's text, and the functions that it mentions."""
+    name, dtype, lanes = function
+    if name not in _TEMPLATE_OF or (dtype is not DType.BOOL if name == "any" else not dtype.is_float):
+        raise ValueError(f"The math library has no {name} for {dtype.label}")
+    names = _Spelling(dtype, lanes).names() | {"dialect": dialect, "software": software}
+    if software or name == "any":
+        text = render(_TEMPLATE_OF[name], name, **names)
+    elif name in _GPU_ESTIMATES:
+        text = render("math/gpu_estimates", name, **names)
+    else:
+        text = render("math/builtin", function=name, **names)
+    mentioned = [(callee, _DTYPE_OF[element], int(count or 1)) for callee, element, count in _MENTION.findall(text)]
+    return text.strip() + "\n", tuple(other for other in mentioned if other != function)
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    """How C writes the types and constants of one float type at one lane count."""
+
+    dtype: DType
+    lanes: int
+
+    @property
+    def wide(self) -> bool:
+        return self.dtype is DType.FLOAT64
+
+    def names(self) -> dict[str, object]:
+        """All that the templates see."""
+        integer = DType.INT64 if self.wide else DType.INT32
+        fraction_bits = 52 if self.wide else 23
+        return {
+            "T": self.dtype.c_name(self.lanes),
+            "S": self.dtype.c_name(),  # One lane of T.
+            "I": integer.c_name(self.lanes),  # The integers, and the masks, as wide as T.
+            "as_I": "as_" + integer.c_name(self.lanes).replace("i64", "long"),
+            "lanes": self.lanes,
+            "size": self.dtype.size,
+            "wide": self.wide,
+            "fraction_bits": fraction_bits,
+            # sin and cos reduce an angle quickly while it is under 2 ** turn_bits quarter turns.
+            "turn_bits": 26 if self.wide else 13,
+            "bias": 1023 if self.wide else 127,
+            # Adding this rounds a small number to a whole one, which then stands in the low bits of the sum.
+            "rounder": 1.5 * 2**fraction_bits,
+            "half_pi": _HALF_PI,
+            "ln2": _LN2,
+            "scale": SCALE,
+            "real": self.real,
+            "bits": self.bits,
+            "pieces": self.pieces,
+            "any_lane": self.any_lane,
+            "series": self.series,
+            "avx512": Avx512(self.dtype, self.lanes),
+        }
+
+    def real(self, value: float | Fraction) -> str:
+        return repr(float(value)) if self.wide else str(np.float32(float(value))) + "f"
+
+    def bits(self, value: float) -> str:
+        """The integer constant with the bits of a positive `value`."""
+        return f"{np.float64(value).view(np.int64):#x}L" if self.wide else f"{np.float32(value).view(np.int32):#x}"
+
+    def pieces(self, value: Fraction, count: int, digits: int) -> list[str]:
+        """Constants that add up to `value`. All but the last have `digits` bits, to make short products exact."""
+        found = []
+        for _ in range(count - 1):
+            unit = Fraction(2) ** (math.frexp(value)[1] - digits)
+            found.append(round(value / unit) * unit)
+            value -= found[-1]
+        return [self.real(piece) for piece in (*found, value)]
+
+    def any_lane(self, mask: str) -> str:
+        if self.lanes == 1:
+            return mask
+        narrow = f"convert_int{self.lanes}({mask})" if self.wide else mask
+        return f"any_int{self.lanes}({narrow})"
+
+    def series(
+        self, name: str, meaning: str, float32: Sequence[float], float64: Sequence[float] = (), is_scaled: bool = False
+    ) -> str:
+        """A function that evaluates a polynomial, given from the highest power down.
+
+        If it `is_scaled` it also takes a constant factor, which the compiler folds into the coefficients.
+        """
+        first, *rest = (self.real(each) + " * scale" * is_scaled for each in (float64 if self.wide else float32))
+        c_type = self.dtype.c_name(self.lanes)
+        parameters = f"{c_type} x" + f", {self.dtype.c_name()} scale" * is_scaled
+        steps = "".join(f"    p = fma_{c_type}(p, x, {coefficient});\n" for coefficient in rest)
+        head = f"/* {meaning} */\nINLINE {c_type} {name}_series_{c_type}({parameters})\n"
+        return f"{head}{{\n    {c_type} p = {first};\n{steps}    return p;\n}}\n"

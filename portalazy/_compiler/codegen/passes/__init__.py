@@ -1,0 +1,1 @@
+"""Passes over a kernel's statements, which run before it is printed."""

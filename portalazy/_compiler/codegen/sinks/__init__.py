@@ -1,0 +1,1 @@
+"""The code that accumulates and stores each kind of result."""

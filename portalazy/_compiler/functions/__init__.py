@@ -1,0 +1,1 @@
+"""Functions that are spelled with the primitive operations."""

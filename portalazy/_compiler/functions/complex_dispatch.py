@@ -1,0 +1,188 @@
+"""What each operation of a lazy tensor means for complex operands.
+
+A complex formula's root is a "complex" node over its two real parts. No other node has one as an argument, and no
+Program holds one: an operation takes it apart and makes a new one, and a reduction lays the parts side by side.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from portalazy._compiler.autodiff import operators
+from portalazy._compiler.functions import complex_math, composites, elementary, gather, statistics, tensor_products
+from portalazy._compiler.functions.complex_math import Complex, as_complex, bilinear, linear
+from portalazy._compiler.ir import ops, vector_ops
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import Node, make
+from portalazy._compiler.ir.half_types import half_type, labelled
+from portalazy._compiler.ir.promotion import cast
+
+Build = Callable[..., Node]
+Form = Callable[..., Complex | Node]
+
+
+def is_complex(node: Node) -> bool:
+    return _uncast(node).op == "complex"
+
+
+def _uncast(node: Node) -> Node:
+    """Whatever widens a formula, such as torch's default dtype of float64, casts its root."""
+    while node.op == "cast":
+        node = node.args[0]
+    return node
+
+
+def parts(node: Node) -> Complex:
+    if not is_complex(node):
+        return complex_math.of_parts(node)
+    return Complex(*(cast(part, node.dtype, node.promotion_rank) for part in _uncast(node).args))
+
+
+def joined(z: Complex) -> Node:
+    """There are no complex half types."""
+    args = tuple(labelled(part, "float32", part.promotion_rank) if half_type([part]) else part for part in z)
+    return make("complex", args, z.real.dtype, z.real.width)
+
+
+def built(build: Build, nodes: Sequence[Node], settings: Sequence[Hashable]) -> Node:
+    """`build(*nodes, *settings)`, whether or not the nodes are complex."""
+    if build in _TAKE_ANY or not any(map(is_complex, nodes)):
+        return build(*nodes, *settings)
+    key: Any = build
+    if isinstance(build, partial) and build.func is configured:
+        key, settings = build.args
+    elif isinstance(build, partial) and build.func is ops.apply:
+        (key,) = build.args
+    if key not in _FORMS:
+        name = key if isinstance(key, str) else getattr(key, "__name__", "This operation")
+        raise TypeError(f"{name} does not take complex values. Apply it to z.real, z.imag or z.abs().")
+    result = _FORMS[key](*(parts(node) if is_complex(node) else node for node in nodes), *settings)
+    return joined(result) if isinstance(result, Complex) else result
+
+
+def configured(build: Build, settings: tuple[Hashable, ...], *nodes: Node) -> Node:
+    return build(*nodes, *settings)
+
+
+_TAKE_ANY: set[Build] = set()
+
+
+def takes_complex(build: Build) -> Build:
+    """Marks a function of nodes that is right for a "complex" node as it stands."""
+    _TAKE_ANY.add(build)
+    return build
+
+
+@takes_complex
+def real(z: Node) -> Node:
+    return parts(z).real if is_complex(z) else z
+
+
+@takes_complex
+def imag(z: Node) -> Node:
+    return parts(z).imag
+
+
+@takes_complex
+def conj(z: Node) -> Node:
+    return joined(complex_math.conj(parts(z))) if is_complex(z) else z
+
+
+@takes_complex
+def angle(z: Node) -> Node:
+    return complex_math.angle(parts(z))
+
+
+@takes_complex
+def from_real(z: Node) -> Node:
+    return joined(parts(z))
+
+
+@takes_complex
+def times_i(z: Node) -> Node:
+    return joined(complex_math.times_i(parts(z)))
+
+
+@takes_complex
+def exp1j(z: Node) -> Node:
+    return joined(complex_math.exp(complex_math.times_i(parts(z))))
+
+
+@takes_complex
+def converted(z: Node, dtype: DType) -> Node:
+    return joined(linear(elementary.converted)(parts(z), dtype))
+
+
+@takes_complex
+def planar(z: Node) -> Node:
+    return complex_math.planar(parts(z))
+
+
+@takes_complex
+def view_as_real(z: Node) -> Node:
+    if not is_complex(z):
+        raise TypeError("view_as_real needs complex values.")
+    return complex_math.interleaved(parts(z))
+
+
+def view_as_complex(x: Node) -> Node:
+    return joined(complex_math.from_interleaved(x))
+
+
+def from_parts(real: Node, imag: Node) -> Node:
+    return joined(complex_math.of_parts(real, imag))
+
+
+def _either_part(test: Build, combine: Build) -> Form:
+    return lambda z: combine(*map(test, z))
+
+
+def _full_like(model: Complex | Node, value: Complex | Node) -> Complex:
+    if not isinstance(model, Complex):
+        raise TypeError("A real lazy tensor cannot be filled with a complex value. Call .real2complex() first.")
+    return complex_math.of_parts(*(elementary.full_like(model.real, part) for part in as_complex(value)))
+
+
+def _norm_of_order(z: Complex, order: float) -> Node:
+    return complex_math.norm(z) if order == 2 else statistics.fixed_norm(complex_math.absolute(z), order)
+
+
+_LINEAR = (
+    *(composites.section, composites.padded, composites.repeated, gather.pick, statistics.mean, vector_ops.reduce),
+    *(operators.grad, operators.diff, operators.jacobian, operators.divergence, operators.trace, operators.laplacian),
+)
+_BILINEAR = (
+    composites.matvecmult,
+    composites.vecmatmult,
+    composites.tensorprod,
+    tensor_products.tensordot,
+    tensor_products.kron,
+)
+_FORMS: dict[str | Build, Form] = {
+    **{name: getattr(complex_math, name) for name in ("add", "sub", "mul", "div", "neg", "square", "sqrt", "rsqrt")},
+    **{name: getattr(complex_math, name) for name in ("exp", "expm1", "log", "sin", "cos", "tanh", "sign")},
+    **{getattr(elementary, name): getattr(complex_math, name) for name in ("reciprocal", "tan", "sinh", "cosh")},
+    **{getattr(composites, name): getattr(complex_math, name) for name in ("power", "fixed_power", "dot")},
+    **{getattr(composites, name): getattr(complex_math, name) for name in ("sqnorm", "norm", "normalize", "sqdist")},
+    **{build: linear(build) for build in _LINEAR},
+    **{build: bilinear(build) for build in _BILINEAR},
+    "abs": complex_math.absolute,
+    "eq": complex_math.equal,
+    "ne": complex_math.not_equal,
+    "where": complex_math.choose,
+    composites.ifelse: partial(complex_math.choose, by=composites.ifelse),
+    composites.dot_or_either: complex_math.dot,
+    composites.outer_difference: complex_math.partwise(composites.outer_difference),
+    vector_ops.concat: complex_math.concat,
+    elementary.sign_or_nan: complex_math.sign,
+    elementary.exp2: lambda z: complex_math.exp(complex_math.mul(z, math.log(2))),
+    elementary.log2: lambda z: complex_math.mul(complex_math.log(z), 1 / math.log(2)),
+    elementary.log10: lambda z: complex_math.mul(complex_math.log(z), 1 / math.log(10)),
+    elementary.isnan: _either_part(elementary.isnan, ops.either),
+    elementary.isinf: _either_part(elementary.isinf, ops.either),
+    elementary.isfinite: _either_part(elementary.isfinite, ops.both),
+    elementary.full_like: _full_like,
+    statistics.fixed_norm: _norm_of_order,
+    statistics.power_norm: lambda z, order: statistics.power_norm(complex_math.absolute(z), order),
+}

@@ -1,0 +1,88 @@
+"""Inputs with a value for each pair, and what follows from a sparse one's being zero.
+
+While a formula is built, such an input is a leaf that varies over both axes. A reduction puts reads in its place.
+"""
+
+import functools
+from functools import cache
+
+from portalazy._compiler.analysis.zero_support import zeroed_by
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.domains import EDGE, entry
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import FLEXIBLE, PAIR, Node, constant, make
+from portalazy._compiler.ir.ops import add, apply, both, either, eq, le, lt, where
+from portalazy._compiler.ir.vector_ops import extract
+
+ALWAYS = constant(1, DType.BOOL)
+
+
+@cache
+def pair_leaves(root: Node) -> tuple[Node, ...]:
+    return tuple(node for node in graph.walk([root], lambda node: node.axes == PAIR) if node.op == "input")
+
+
+def substituted(root: Node, *parts: Node) -> Node:
+    """`parts` are, for each of the root's `pair_leaves`, its value and then whether that is stored."""
+    leaves = pair_leaves(root)
+    new = dict(zip(leaves, parts[::2], strict=True))
+    stored = {leaf: part for leaf, part in zip(leaves, parts[1::2], strict=True) if part is not ALWAYS}
+    for node in graph.walk([root], lambda node: node.axes == PAIR):
+        if node in new:
+            continue
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        operands, one_is_enough = zeroed_by(node)
+        known = list(dict.fromkeys(stored[operand] for operand in operands if operand in stored))
+        if known and (one_is_enough or all(operand in stored for operand in operands)):
+            stored[node] = functools.reduce(both if one_is_enough else either, known)
+        if node in stored and node.op in ("mul", "div", "contract") and node.dtype.is_float:
+            # What is not stored annihilates the product, even against NaN, and does so in its gradients too.
+            gated = [
+                arg if stored.get(old) is stored[node] else _gated(arg, stored[node])
+                for old, arg in zip(node.args, args, strict=True)
+            ]
+            new[node] = where(stored[node], graph.with_args(node, tuple(gated)), 0)
+        else:
+            new[node] = graph.with_args(node, args)
+    return new[root]
+
+
+def _gated(root: Node, condition: Node) -> Node:
+    """The same value, whose adjoint reaches the inputs only where the condition holds."""
+    new: dict[Node, Node] = {}
+
+    def gate(node: Node) -> Node:
+        is_differentiable = node.dtype.is_float and node.promotion_rank > FLEXIBLE
+        return new.get(node) or (apply("gate", condition, node) if is_differentiable else node)
+
+    for node in graph.walk([root], lambda node: node.axes == PAIR and node.dtype.is_float and node.op != "gather"):
+        new[node] = graph.with_args(node, tuple(map(gate, node.args)))
+    return gate(root)
+
+
+def at_pair(table: Node, row: Node, column: Node, rows: Node, columns: Node) -> Node:
+    return make("gather", (table, row, column, rows, columns), table.dtype, table.width, True)
+
+
+def at_edge(values: Node) -> Node:
+    return entry(values, EDGE, values.width, distinct=True)
+
+
+def _rank(span: Node, column: Node, bounds: Node) -> Node:
+    """The position in a row's sorted `span` of the `bounds` that follows all that are not above `column`."""
+    return make("rank", (bounds, extract(span, 0, 1), extract(span, 1, 1), column), DType.INT64, 1)
+
+
+def is_listed(span: Node, column: Node, bounds: Node | None = None) -> Node:
+    """Whether a pattern keeps the pair; see `BlockRanges.listing`."""
+    if bounds is None:
+        return both(le(extract(span, 0, 1), column), lt(column, extract(span, 1, 1)))
+    return eq(apply("bitand", _rank(span, column, bounds), 1), 1)
+
+
+def if_listed(values: Node, span: Node, column: Node, bounds: Node) -> Node:
+    """A sparse matrix's value at the pair, found by search."""
+    is_stored = is_listed(span, column, bounds)
+    position = where(is_stored, apply("halve", add(_rank(span, column, bounds), -1)), 0)
+    value = entry(values, position, values.width, distinct=True)
+    return both(is_stored, value) if values.dtype == DType.BOOL else where(is_stored, value, 0)

@@ -1,0 +1,177 @@
+"""The expression graph: interned, immutable nodes, walked without recursion."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from portalazy._compiler.ir.dtypes import STORAGE, DType
+from portalazy._compiler.ir.size_limits import check_depth, check_width
+
+# The axes that a value varies over, as bits.
+UNIFORM, ROW, COLUMN, PAIR = 0, 1, 2, 3
+
+# How firmly a float holds its precision in promotion, as in torch: an array outranks a 0-d array, which
+# outranks a value made of Python numbers and integers alone.
+FLEXIBLE, ZERO_DIM, FIRM = 0, 1, 2
+
+NUMBER = "number"  # The storage of a Python number, which is passed by value.
+
+
+class Leaf(NamedTuple):
+    """Where an input comes from. Graphs name slots and never arrays, so no cache holds a user's memory."""
+
+    slot: int
+    storage: str
+    placement: str | None = None  # The memory that the user asked for.
+    is_table: bool = False  # It has any number of entries of the node's width, and only gathers read it.
+    # For a value that is stored for each pair:
+    is_sparse: bool = False
+    is_flipped: bool = False  # Its first axis is j.
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """A vector of `width` values for each pair. Equal nodes are the same object."""
+
+    op: str
+    args: tuple["Node", ...]
+    attr: Any
+    dtype: DType
+    width: int
+    axes: int
+    promotion_rank: int
+    depth: int
+    handle: int
+
+    def __repr__(self) -> str:
+        return f"<{self.op} #{self.handle}: {self.dtype.label}[{self.width}]>"
+
+
+_INTERNED: dict[Hashable, Node] = {}
+_HANDLES = itertools.count()
+NODES: dict[int, Node] = {}
+
+
+def make(
+    op: str,
+    args: tuple[Node, ...],
+    dtype: DType,
+    width: int,
+    attr: Hashable = None,
+    *,
+    axes: int = UNIFORM,
+    promotion_rank: int = FLEXIBLE,
+) -> Node:
+    """The one node with these parts. It also varies over its arguments' axes, and is as firm as they are."""
+    for arg in args:
+        axes |= arg.axes
+        promotion_rank = max(promotion_rank, arg.promotion_rank)
+    if not dtype.is_float:
+        promotion_rank = FLEXIBLE
+    elif promotion_rank == ZERO_DIM and axes != UNIFORM:
+        promotion_rank = FIRM
+    key = (op, args, attr, dtype, width, axes, promotion_rank)
+    found = _INTERNED.get(key)
+    if found is None:
+        depth = 1 + max((arg.depth for arg in args), default=0)
+        check_depth(depth)
+        # A parameter may be longer than any vector, to be a flat table or to be sliced.
+        if (op, axes) != ("input", UNIFORM):
+            check_width(width if op == "extract" else max([width, *(arg.width for arg in args)]))
+        node = Node(*key, depth, next(_HANDLES))
+        NODES[node.handle] = node
+        found = _INTERNED.setdefault(key, node)  # Atomic, so racing threads agree without a lock.
+    return found
+
+
+def array_input(
+    slot: int, storage: str, width: int, axes: int, promotion_rank: int = FIRM, placement: str | None = None
+) -> Node:
+    return make(
+        "input",
+        (),
+        STORAGE[storage][1],
+        width,
+        Leaf(slot, storage, placement),
+        axes=axes,
+        promotion_rank=promotion_rank,
+    )
+
+
+def table_input(slot: int, storage: str, width: int) -> Node:
+    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, is_table=True), promotion_rank=FIRM)
+
+
+def pair_input(storage: str, width: int, is_sparse: bool) -> Node:
+    leaf = Leaf(0, storage, is_sparse=is_sparse)
+    return make("input", (), STORAGE[storage][1], width, leaf, axes=PAIR, promotion_rank=FIRM)
+
+
+def number_input(slot: int, dtype: DType) -> Node:
+    return make("input", (), dtype, 1, Leaf(slot, NUMBER))
+
+
+def constant(value: float, dtype: DType) -> Node:
+    # Kept as text, because 0.0 == -0.0 and nan != nan would both defeat interning.
+    return make("constant", (), dtype, 1, repr(float(value) if dtype.is_float else int(value)))
+
+
+def with_args(node: Node, args: tuple[Node, ...]) -> Node:
+    return (
+        node
+        if args == node.args
+        else make(node.op, args, node.dtype, node.width, node.attr, promotion_rank=node.promotion_rank)
+    )
+
+
+def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node under the roots, once, arguments first. Nodes that `enter` refuses are left out."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen and (enter is None or enter(node)):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return order
+
+
+def inputs(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in walk(roots) if node.op == "input"]
+
+
+def replace_inputs(roots: Iterable[Node], replace: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """The same formulas over other inputs, of the same types and widths."""
+    roots = tuple(roots)
+    new: dict[Node, Node] = {}
+    for node in walk(roots):
+        new[node] = replace(node) if node.op == "input" else with_args(node, tuple(new[arg] for arg in node.args))
+    return tuple(new[root] for root in roots)
+
+
+def moved(leaf: Node, slot: int, axes: int) -> Node:
+    """An input read from another slot, or along another axis."""
+    return make(
+        "input",
+        (),
+        leaf.dtype,
+        leaf.width,
+        leaf.attr._replace(slot=slot),
+        axes=axes,
+        promotion_rank=leaf.promotion_rank,
+    )
+
+
+def transposed(roots: Iterable[Node]) -> tuple[Node, ...]:
+    def turned(leaf: Node) -> Node:
+        if leaf.axes != PAIR:
+            return moved(leaf, leaf.attr.slot, {UNIFORM: UNIFORM, ROW: COLUMN, COLUMN: ROW}[leaf.axes])
+        flipped = leaf.attr._replace(is_flipped=not leaf.attr.is_flipped)
+        return make("input", (), leaf.dtype, leaf.width, flipped, axes=PAIR, promotion_rank=leaf.promotion_rank)
+
+    return replace_inputs(roots, turned)

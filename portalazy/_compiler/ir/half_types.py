@@ -1,0 +1,45 @@
+"""float16 and bfloat16, which are storage types: a graph computes them in float32, and remembers where they came from.
+
+A value's type, as users see it, follows from its leaves by torch's promotion. A cast that names a type overrides them.
+"""
+
+from collections.abc import Iterable
+
+from portalazy._compiler.ir.dtypes import HALVES, DType
+from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, make, walk
+from portalazy._compiler.ir.promotion import cast
+
+_FOUND: dict[Node, str | None] = {}
+
+
+def half_type(nodes: Iterable[Node]) -> str | None:
+    """The half type that these values combine in, if it is one."""
+    nodes = tuple(nodes)
+    for node in walk(nodes, lambda node: node not in _FOUND):
+        if node.dtype != DType.FLOAT32:
+            name = None
+        elif node.op == "input":
+            name = node.attr.storage
+        else:
+            name = node.attr if node.op == "cast" and node.attr else _combined(node.args)
+        _FOUND[node] = name if name in HALVES else None
+    return _combined(nodes)
+
+
+def _combined(nodes: tuple[Node, ...]) -> str | None:
+    """Only the firmest floats have a say, and two different half types make float32."""
+    firmest = max((node.promotion_rank for node in nodes), default=FLEXIBLE)
+    names = {_FOUND[node] for node in nodes if node.promotion_rank == firmest}
+    return names.pop() if len(names) == 1 else None
+
+
+def labelled(node: Node, name: str, promotion_rank: int = FIRM) -> Node:
+    """The same values, as ones of a half type or of float32."""
+    node = cast(node, DType.FLOAT32, promotion_rank)
+    return node if (half_type([node]) or "float32") == name else make("cast", (node,), node.dtype, node.width, name)
+
+
+def cast_like(node: Node, dtype: DType, model: Node) -> Node:
+    """`node` in `dtype`, which then promotes as `model` does."""
+    name = half_type([model]) if dtype == DType.FLOAT32 and node.promotion_rank < model.promotion_rank else None
+    return labelled(node, name, model.promotion_rank) if name else cast(node, dtype, model.promotion_rank)

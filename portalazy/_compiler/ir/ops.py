@@ -1,0 +1,238 @@
+"""The elementwise operations: one row each, with its types, its C and its derivative."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import partial
+
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import Node, make
+from portalazy._compiler.ir.promotion import Operand, common_dtype, promote
+
+
+class Kind(Enum):
+    """The types that an operation takes and gives."""
+
+    NUMERIC = "numbers of any type; conditions count as 0 and 1"
+    REAL = "floats; other types are converted"
+    COMPARISON = "numbers, giving a condition"
+    LOGIC = "conditions"
+    CHOICE = "a condition, then values of any type"
+
+
+class Care(IntEnum):
+    """How far rewrites may change the rounding of an operand."""
+
+    LOOSE = 0  # A small error stays small.
+    RELATIVE = 1  # The operation has an edge at zero: the sign, and being zero, must survive.
+    EXACT = 2  # It has jumps or edges elsewhere.
+
+
+# Given the result's adjoint, the result and the operands: each operand's adjoint, or None where that is zero.
+Derivative = Callable[..., tuple[Node | None, ...]]
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: Kind
+    # A C expression of the operands {0}, {1}, ..., where `name_{T}(` calls the math library and {zero} and {one} are
+    # of the operands' type. Or else a function that spells the operation with others, after differentiation.
+    code: str | Callable[..., Node]
+    derivative: Derivative | None = None
+    cost: int = 1  # Roughly, instructions.
+    care: tuple[Care, ...] = ()  # By operand; LOOSE where left out.
+    integer_code: str | None = None
+
+
+def apply(name: str, *operands: Operand) -> Node:
+    """The operation on operands promoted to one type. Width 1 broadcasts."""
+    kind = OPS[name].kind
+    conditions = {Kind.LOGIC: len(operands), Kind.CHOICE: 1}.get(kind, 0)
+    least = {Kind.REAL: DType.FLOAT32, Kind.LOGIC: DType.BOOL, Kind.CHOICE: DType.BOOL}.get(kind, DType.INT64)
+    dtype = common_dtype(operands[conditions:], least)
+    args = (*map(_condition, operands[:conditions]), *(promote(value, dtype) for value in operands[conditions:]))
+    return make(name, args, DType.BOOL if kind is Kind.COMPARISON else dtype, common_width(*args))
+
+
+def common_width(*nodes: Node) -> int:
+    widths = {node.width for node in nodes} - {1}
+    if len(widths) > 1:
+        listed = " and ".join(str(node.width) for node in nodes)
+        raise ValueError(f"Cannot combine vectors of lengths {listed}: the last axes must be equal, or 1.")
+    return widths.pop() if widths else 1
+
+
+def _condition(operand: Operand) -> Node:
+    if isinstance(operand, Node) and operand.dtype == DType.BOOL:
+        return operand
+    found = operand.dtype.label if isinstance(operand, Node) else "a number"
+    raise TypeError(f"Expected a condition, but got {found}. Make one with a comparison, such as `x != 0`.")
+
+
+add, sub, mul, div, neg, square = (partial(apply, name) for name in ("add", "sub", "mul", "div", "neg", "square"))
+lt, le, eq, ne, both, either = (partial(apply, name) for name in ("lt", "le", "eq", "ne", "and", "or"))
+where, exp, log = (partial(apply, name) for name in ("where", "exp", "log"))
+
+
+def _shared_at_ties(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    share = where(eq(a, b), mul(g, 0.5), g)
+    return where(both(eq(y, b), ne(a, b)), 0, share), where(both(eq(y, a), ne(a, b)), 0, share)
+
+
+def _clamp_derivative(g: Node, y: Node, x: Node, low: Node, high: Node) -> tuple[Node, Node, Node]:
+    inside, below = both(le(low, x), le(x, high)), both(lt(x, low), lt(low, high))
+    return where(inside, g, 0), where(below, g, 0), where(either(lt(high, x), lt(high, low)), g, 0)
+
+
+def _pow_derivative(g: Node, y: Node, x: Node, power: Node) -> tuple[Node, Node]:
+    # The guards sit inside as well as outside, or the next derivative would meet 0 * inf.
+    lower = apply("pow", x, where(both(eq(power, 0), eq(x, 0)), 1, sub(power, 1)))
+    vanishes = both(eq(x, 0), le(0, power))
+    return mul(g, where(both(eq(power, 0), ne(x, x)), 0, mul(power, lower))), mul(g, mul(y, log(where(vanishes, 1, x))))
+
+
+def _atan2_derivative(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    inverse = apply("reciprocal_or_zero", add(square(a), square(b)))
+    return mul(g, mul(inverse, b)), neg(mul(g, mul(inverse, a)))
+
+
+def scale_for_squares(size: Node) -> Node:
+    """A power of two that brings numbers of this size to where their squares neither overflow nor underflow."""
+    high, low, shift = (2.0**500, 2.0**-450, 2.0**600) if size.dtype == DType.FLOAT64 else (2.0**50, 2.0**-38, 2.0**90)
+    return where(lt(high, size), 1 / shift, where(lt(size, low), shift, 1.0))
+
+
+def _scale_for_hypot(a: Node, b: Node) -> Node:
+    return scale_for_squares(apply("maximum", apply("abs", a), apply("abs", b)))
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    scale = _scale_for_hypot(a, b)
+    length = div(apply("sqrt", add(square(mul(a, scale)), square(mul(b, scale)))), scale)
+    return where(either(eq(apply("abs", a), math.inf), eq(apply("abs", b), math.inf)), math.inf, length)
+
+
+def _hypot_derivative(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """The adjoint meets only a unit vector, since the scale would take it out of range."""
+    scale = _scale_for_hypot(a, b)
+    inverse = apply("reciprocal_or_zero", mul(y, scale))
+    return mul(g, mul(mul(a, scale), inverse)), mul(g, mul(mul(b, scale), inverse))
+
+
+def _arcsine_slope(x: Node) -> Node:
+    return div(1, apply("sqrt", mul(sub(1, x), add(1, x))))
+
+
+def _remainder(x: Node, modulus: Node) -> Node:
+    rest = apply("fmod", x, modulus)
+    return where(both(ne(rest, 0), ne(lt(rest, 0), lt(modulus, 0))), add(rest, modulus), rest)
+
+
+def _leading_bits(x: Node, count: int) -> Node:
+    """Veltkamp's split of a float32, which rounds to nearest and to even."""
+    spread = mul(x, 2.0 ** (24 - count) + 1)
+    return sub(spread, sub(spread, x))
+
+
+def _to_float16(x: Node) -> Node:
+    size, subnormal = apply("abs", x), mul(apply("rint", mul(x, 2.0**24)), 2.0**-24)
+    finite = where(lt(size, 2.0**-14), subnormal, _leading_bits(x, 11))
+    return apply("exact", where(le(65520, size), mul(x, math.inf), finite))
+
+
+def _to_bfloat16(x: Node) -> Node:
+    size = apply("abs", x)
+    scale = where(lt(2.0**100, size), 2.0**32, 1.0)  # The split would overflow before the result does.
+    subnormal = mul(mul(apply("rint", mul(mul(x, 2.0**126), 2.0**7)), 2.0**-7), 2.0**-126)
+    finite = where(lt(size, 2.0**-126), subnormal, mul(_leading_bits(div(x, scale), 8), scale))
+    return apply("exact", where(eq(size, math.inf), x, finite))
+
+
+SCALE = 2.0**56  # Of `scaled_exp`.
+NUMERIC, REAL, COMPARISON, LOGIC, CHOICE = Kind
+_EDGE, _JUMP = (Care.RELATIVE,), (Care.EXACT, Care.EXACT)
+
+# fmt: off
+OPS: dict[str, Op] = {
+    "add": Op(NUMERIC, "{0} + {1}", lambda g, y, a, b: (g, g)),
+    "sub": Op(NUMERIC, "{0} - {1}", lambda g, y, a, b: (g, neg(g))),
+    "mul": Op(NUMERIC, "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a))),
+    "div": Op(REAL, "{0} / {1}", lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))), 12, (Care.LOOSE, *_EDGE)),
+    "neg": Op(NUMERIC, "-{0}", lambda g, y, x: (neg(g),)),
+    "square": Op(NUMERIC, "{0} * {0}", lambda g, y, x: (mul(mul(g, 2), x),)),
+    "abs": Op(NUMERIC, "fabs_{T}({0})", lambda g, y, x: (mul(g, apply("sign", x)),),
+              integer_code="{0} < {zero} ? -{0} : {0}"),
+    "sign": Op(NUMERIC, "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {zero}", None, 4, _EDGE),
+    "relu": Op(NUMERIC, "{0} < {zero} ? {zero} : {0}", lambda g, y, x: (where(le(y, 0), 0, g),)),
+    "minimum": Op(NUMERIC, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3),
+    "maximum": Op(NUMERIC, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3),
+    "clamp": Op(NUMERIC, lambda x, low, high: apply("minimum", high, apply("maximum", low, x)), _clamp_derivative, 6),
+    "floor": Op(NUMERIC, "floor_{T}({0})", None, 2, _JUMP, integer_code="{0}"),
+    "rint": Op(NUMERIC, "rint_{T}({0})", None, 2, _JUMP, integer_code="{0}"),
+    "remainder": Op(NUMERIC, _remainder, lambda g, y, x, m: (g, mul(g, apply("rint", div(sub(y, x), m)))), 30, _JUMP),
+    "sqrt": Op(REAL, "sqrt_{T}({0})", lambda g, y, x: (mul(mul(g, apply("reciprocal_or_zero", y)), 0.5),), 16, _EDGE),
+    "rsqrt": Op(REAL, "{0} == {zero} ? {zero} : rsqrt_{T}({0})",
+                lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),), 28, _EDGE),
+    "hypot": Op(REAL, _hypot, _hypot_derivative, 48),
+    "pow": Op(REAL, "pow_{T}({0}, {1})", _pow_derivative, 60, (Care.RELATIVE, Care.EXACT)),
+    "exp": Op(REAL, lambda x: apply("exp2", mul(x, math.log2(math.e))), lambda g, y, x: (mul(g, y),), 9),
+    "expm1": Op(REAL, "expm1_{T}({0})", lambda g, y, x: (mul(g, exp(x)),), 20),
+    "log": Op(REAL, "log_{T}({0})", lambda g, y, x: (div(g, x),), 24, _EDGE),
+    "log1p": Op(REAL, "log1p_{T}({0})", lambda g, y, x: (div(g, add(1, x)),), 40, _JUMP),
+    "sin": Op(REAL, "sin_{T}({0})", lambda g, y, x: (mul(g, apply("cos", x)),), 20),
+    "cos": Op(REAL, "cos_{T}({0})", lambda g, y, x: (neg(mul(g, apply("sin", x))),), 20),
+    "asin": Op(REAL, "asin_{T}({0})", lambda g, y, x: (mul(g, _arcsine_slope(x)),), 40, _JUMP),
+    "acos": Op(REAL, "acos_{T}({0})", lambda g, y, x: (neg(mul(g, _arcsine_slope(x))),), 40, _JUMP),
+    "atan": Op(REAL, "atan_{T}({0})", lambda g, y, x: (div(g, add(1, square(x))),), 30),
+    "atan2": Op(REAL, "atan2_{T}({0}, {1})", _atan2_derivative, 40, (*_EDGE, *_EDGE)),
+    "tanh": Op(REAL, "tanh_{T}({0})", lambda g, y, x: (mul(g, sub(1, square(y))),), 30),
+    "sigmoid": Op(REAL, lambda x: div(1, add(1, exp(neg(x)))), lambda g, y, x: (mul(g, mul(y, sub(1, y))),), 22),
+    "erf": Op(REAL, "erf_{T}({0})", lambda g, y, x: (mul(mul(g, exp(neg(square(x)))), 2 / math.sqrt(math.pi)),), 30),
+    "lt": Op(COMPARISON, "{0} < {1}", care=_JUMP),
+    "le": Op(COMPARISON, "{0} <= {1}", care=_JUMP),
+    "eq": Op(COMPARISON, "{0} == {1}", care=_JUMP),
+    "ne": Op(COMPARISON, "{0} != {1}", care=_JUMP),
+    "and": Op(LOGIC, "{0} & {1}"),
+    "or": Op(LOGIC, "{0} | {1}"),
+    "not": Op(LOGIC, "!{0}"),
+    "where": Op(CHOICE, "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
+
+    # The compiler's own operations.
+    "exact": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, _JUMP),
+    "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Its operand has the same bits in any kernel.
+    "estimate": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Nothing relies on its last bits.
+    "frozen": Op(NUMERIC, "{0}", None, 0),  # For a shift or a scale that cancels, and so needs no derivative.
+    "reciprocal_or_zero": Op(REAL, "{0} == {zero} ? {zero} : {one} / {0}",
+                             lambda g, y, x: (neg(mul(mul(g, y), y)),), 14, _EDGE),
+    "to_float16": Op(REAL, _to_float16, lambda g, y, x: (g,), 12),
+    "to_bfloat16": Op(REAL, _to_bfloat16, lambda g, y, x: (g,), 22),
+    "bitand": Op(NUMERIC, "{0} & {1}"),
+    "halve": Op(NUMERIC, "{0} >> 1"),
+    "gate": Op(CHOICE, "{1}", lambda g, y, c, x: (None, where(c, g, 0)), 0),  # x, with no gradient unless c holds.
+    # These appear only after differentiation. An integer modulus of 0 or -1 would trap, so it gives 0.
+    "fmod": Op(NUMERIC, "fmod_{T}({0}, {1})", None, 24, _JUMP,
+               integer_code="{0} % (({1} == {zero}) | ({1} == -{one}) ? {one} : {1})"),
+    "fma": Op(NUMERIC, "fma_{T}({0}, {1}, {2})", integer_code="{0} * {1} + {2}"),
+    "exp2": Op(REAL, "exp2_{T}({0})", cost=8),
+    "exp2_nonpositive": Op(REAL, "exp2_nonpositive_{T}({0})", cost=7),
+    # `SCALE` times the value: see scaling.py.
+    "scaled_exp": Op(REAL, lambda x: apply("scaled_exp2", mul(x, math.log2(math.e))), cost=9),
+    "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8),
+    "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7),
+    "scaled_exp_from": Op(REAL, f"{{0}} * {SCALE.hex()}f"),  # From the exponential itself, where that is needed too.
+    # The second factor of a scaled product, or 0 if the product is 0 without the scale.
+    "unless_vanishing": Op(REAL, "unless_vanishing_{T}({0}, {1})", cost=0),
+    # An ulp or two off: see transforms/estimates.py. `flushed` ones may take a subnormal operand or result for zero.
+    "div_estimate": Op(REAL, "div_estimate_{T}({0}, {1})", cost=10),
+    "reciprocal_estimate": Op(REAL, "reciprocal_estimate_{T}({0})", cost=6),
+    "reciprocal_flushed": Op(REAL, "reciprocal_flushed_{T}({0})", cost=6),
+    "sqrt_estimate": Op(REAL, "sqrt_estimate_{T}({0})", cost=8),
+    "sqrt_flushed": Op(REAL, "sqrt_flushed_{T}({0})", cost=8),
+    "rsqrt_estimate": Op(REAL, "rsqrt_estimate_{T}({0})", cost=8),
+    "rsqrt_flushed": Op(REAL, "rsqrt_flushed_{T}({0})", cost=8),
+    "log_estimate": Op(REAL, "log_estimate_{T}({0})", cost=16),
+    "log_of_rounded": Op(REAL, "log_of_rounded_{T}({0})", cost=16),  # Near 1 its error may be absolute, as in the next.
+    "log_flushed": Op(REAL, "log_flushed_{T}({0})", cost=16),
+}
+# fmt: on

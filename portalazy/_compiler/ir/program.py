@@ -1,0 +1,220 @@
+"""A Program is what one kernel computes: sinks that formulas over all pairs flow into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from portalazy._compiler.ir import graph, half_types, size_limits
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Field, Monoid
+from portalazy._compiler.ir.ops import OPS
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A monoid over the columns. Each entry of the first value is a channel, reduced apart from the others."""
+
+    monoid: Monoid
+    values: tuple[Node, ...]
+    keeps: int = ROW  # Only a sum can keep the COLUMN, or be UNIFORM as a parameter's gradient is.
+    keeps_batch: bool = True  # A UNIFORM sum may run over the batch too; its result's batch axes then have size 1.
+    finishes: bool = True  # If not, its results are its state, to be merged with that of other pairs.
+    # Batch axes, counted from the last, that a gradient's sum also runs over. No kernel does that: see
+    # torch/_autograd/launching.py.
+    summed_axes: tuple[int, ...] = ()
+
+    @property
+    def channels(self) -> int:
+        return self.values[0].width
+
+    @property
+    def dtype(self) -> DType:
+        return self.values[0].dtype
+
+    @property
+    def sums_outer_products(self) -> bool:
+        return self.keeps == UNIFORM and is_outer_product(self.values[0])
+
+    @property
+    def counts_columns(self) -> bool:
+        """Whether its results name columns, and no value says what a column is called."""
+        return self.monoid.names_columns and len(self.values) == 1
+
+    @cached_property
+    def state(self) -> tuple[Field, ...]:
+        return self.monoid.state(self)
+
+    @cached_property
+    def results(self) -> tuple[Field, ...]:
+        return self.monoid.results(self) if self.finishes else self.state
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Adds values, for every pair, to the entries that gathers of one table read. The result has the table's shape."""
+
+    values: tuple[Node, ...]  # A gather, which is not evaluated, and its value; then the next gather, and so on.
+
+    @property
+    def additions(self) -> list[tuple[Node, Node]]:
+        return list(zip(self.values[::2], self.values[1::2], strict=True))
+
+    @property
+    def table(self) -> Node:
+        return self.values[0].args[0]
+
+    def is_exclusive(self, batch_axes: tuple[bool, ...]) -> bool:
+        """Whether each entry gets one pair's value at most, in a table that has these of the call's batch axes."""
+        return len(self.values) == 2 and bool(self.values[0].attr) and all(batch_axes)
+
+
+Sink = Fold | Scatter
+
+
+def is_outer_product(node: Node) -> bool:
+    """One that is large enough to be worth summing as a matrix product."""
+    return node.op == "contract" and node.attr.inner == 1 and node.width >= 64
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Make one with `program`, so that equal Programs are one object and quick to look up.
+
+    Its inputs are slots. An array in a slot has the shape (..., points, width), with one point if it is uniform;
+    a result has the shape (..., rows, slots * channels). The folds' results come first, and then the scatters'.
+    """
+
+    sinks: tuple[Sink, ...]
+    conditions: tuple[Node, ...]  # A pair reaches the sinks only if all of these hold.
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        return [sink for sink in self.sinks if isinstance(sink, Fold)]
+
+    @cached_property
+    def scatters(self) -> list[Scatter]:
+        return [sink for sink in self.sinks if isinstance(sink, Scatter)]
+
+    @property
+    def values(self) -> list[Node]:
+        return [value for sink in self.sinks for value in sink.values]
+
+    def with_values(self, values: Iterable[Node]) -> Program:
+        """The same sinks over other formulas, one for each of `self.values`."""
+        rest = iter(values)
+        sinks = (replace(sink, values=tuple(next(rest) for _ in sink.values)) for sink in self.sinks)
+        return program(*sinks, conditions=self.conditions)
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.conditions, *self.values]
+
+    def with_roots(self, roots: Iterable[Node]) -> Program:
+        """As `with_values`, for `self.roots`."""
+        roots, count = tuple(roots), len(self.conditions)
+        return program(*self.sinks, conditions=roots[:count]).with_values(roots[count:])
+
+    def with_replaced(self, replacements: Mapping[Node, Node]) -> Program:
+        """The same sinks and conditions, with some nodes in the places of others."""
+        if not replacements:
+            return self
+        new = dict(replacements)
+        for node in self.nodes:
+            if node not in new:
+                new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+        return self.with_roots(new[root] for root in self.roots)
+
+    @cached_property
+    def results(self) -> list[Field]:
+        tables = [Field("table", scatter.table.dtype) for scatter in self.scatters]
+        return [field for fold in self.folds for field in fold.results] + tables
+
+    @cached_property
+    def tables(self) -> set[Node]:
+        return {node.args[0] for node in self.nodes if node.op == "gather"}
+
+    @cached_property
+    def constant_slots(self) -> tuple[int, ...]:
+        """Those that the user wants in constant memory."""
+        return tuple(leaf.attr.slot for leaf in self.inputs if leaf.attr.placement == "constant")
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        nodes = graph.walk(self.roots)
+        size_limits.check_width(max((root.width for root in self.roots), default=1))
+        size_limits.check_operations(sum(min(node.width, size_limits.MOST_COUNTED_ENTRIES) for node in nodes))
+        return nodes
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "input"]
+
+    @cached_property
+    def array_slots(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(leaf.attr.slot for leaf in self.inputs if leaf.attr.storage != NUMBER))
+
+    @cached_property
+    def half_type(self) -> str | None:
+        """The type that users get the results of a reduction in, if it is narrower than the kernel's."""
+        return half_types.half_type(self.values)
+
+    @cached_property
+    def uses_float64(self) -> bool:
+        return any(node.dtype == DType.FLOAT64 for node in self.nodes)
+
+    @cached_property
+    def has_totals(self) -> bool:
+        return any(fold.keeps == UNIFORM for fold in self.folds)
+
+    @cached_property
+    def column_bytes(self) -> int:
+        """The size of one column's results."""
+        return sum(fold.channels * fold.dtype.size for fold in self.folds if fold.keeps == COLUMN)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The size of one row's results."""
+        folds = [fold for fold in self.folds if fold.keeps == ROW]
+        return sum(field.slots * fold.channels * field.dtype.size for fold in folds for field in fold.results)
+
+    @cached_property
+    def total_bytes(self) -> int:
+        """The size of the sums over all pairs."""
+        return sum(fold.channels * fold.dtype.size for fold in self.folds if fold.keeps == UNIFORM)
+
+    @cached_property
+    def row_cost(self) -> int:
+        """Roughly, the instructions spent on each row. Moving one value in or out costs a few dozen."""
+        formula = sum(32 * node.width if node.op == "input" else cost(node) for node in self.nodes if node.axes == ROW)
+        return formula + 8 * self.row_bytes
+
+    @cached_property
+    def pair_cost(self) -> int:
+        """Roughly, the instructions spent on each pair."""
+        formula = sum(cost(node) for node in self.nodes if node.axes & COLUMN) + sum(
+            20 * len(scatter.values) for scatter in self.scatters
+        )
+        return formula + sum(fold.monoid.cost * max(value.width for value in fold.values) for fold in self.folds)
+
+
+def program(*sinks: Sink, conditions: tuple[Node, ...] = ()) -> Program:
+    key = sinks, conditions
+    return _INTERNED.get(key) or _INTERNED.setdefault(key, Program(*key))  # A `cache` gives racing threads one each.
+
+
+_INTERNED: dict[tuple[tuple[Sink, ...], tuple[Node, ...]], Program] = {}
+
+
+def cost(node: Node) -> int:
+    if node.op == "contract":
+        return int(node.width * node.attr.inner)
+    if node.op == "recurrence":
+        return int(node.attr.cost)
+    if node.op in ("gather", "rank"):
+        return 16 * node.width
+    if node.op == "reduce":
+        return node.args[0].width
+    return OPS[node.op].cost * node.width if node.op in OPS else 0

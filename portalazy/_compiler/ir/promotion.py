@@ -1,0 +1,61 @@
+"""torch's rules for mixing types."""
+
+from collections.abc import Iterable
+
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, constant, make, walk, with_args
+
+Operand = Node | float
+
+
+def common_dtype(operands: Iterable[Operand], at_least: DType = DType.BOOL) -> DType:
+    """The type that the operands combine in. Among floats, only the firmest have a say."""
+    promotion_rank, dtype = FLEXIBLE, at_least
+    for operand in operands:
+        if isinstance(operand, Node):
+            promotion_rank, dtype = max((promotion_rank, dtype), (operand.promotion_rank, operand.dtype))
+        else:
+            literal = DType.FLOAT32 if isinstance(operand, float) else DType.INT64
+            promotion_rank, dtype = max((promotion_rank, dtype), (FLEXIBLE, literal))
+    return dtype
+
+
+def promote(operand: Operand, dtype: DType) -> Node:
+    if not isinstance(operand, Node):
+        return constant(operand, dtype)
+    if operand.dtype != dtype and _is_flexible(operand) and dtype.is_float:
+        return _recomputed(operand, dtype)
+    return cast(operand, dtype)
+
+
+def cast(node: Node, dtype: DType, promotion_rank: int = FLEXIBLE) -> Node:
+    if node.dtype == dtype and (node.promotion_rank >= promotion_rank or not dtype.is_float):
+        return node
+    return make("cast", (node,), dtype, node.width, promotion_rank=promotion_rank)
+
+
+def defaulting_to_float64(root: Node, operands: Iterable[Node]) -> Node:
+    """An operation's result where floats that come from integers are float64, as under torch's default dtype."""
+    given = set(operands)
+    new: dict[Node, Node] = {}
+    for node in walk([root], lambda node: node not in given):
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        floats = [arg for arg in args if arg.dtype.is_float]
+        if not node.dtype.is_float and all(map(_is_flexible, floats)):
+            args = tuple(promote(arg, DType.FLOAT64) if arg in floats else arg for arg in args)
+        new[node] = with_args(node, args)
+    root = new.get(root, root)
+    return cast(promote(root, DType.FLOAT64), DType.FLOAT64, FIRM) if _is_flexible(root) else root
+
+
+def _is_flexible(node: Node) -> bool:
+    return node.dtype.is_float and node.promotion_rank == FLEXIBLE
+
+
+def _recomputed(root: Node, dtype: DType) -> Node:
+    """Redo the arithmetic in `dtype`, so that `0.1 * condition` beside float64 is not a rounded float32."""
+    new: dict[Node, Node] = {}
+    for node in walk([root], _is_flexible):
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        new[node] = make(node.op, args, dtype, node.width, node.attr, axes=node.axes)
+    return new[root]

@@ -1,0 +1,120 @@
+"""How one call's pairs are shared among a kernel's groups and launches. Nothing here changes the kernel."""
+
+import math
+from typing import NamedTuple
+
+from portalazy._compiler.ir.program import Program
+from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.target import Limits, PlanOverrides
+
+# Selections count columns in 32 bits from the start of their split.
+_LONGEST_SPLIT = 2**30
+# Cutting the columns finer than this many operations per group costs more than it gains. A GPU's groups of under 128
+# work-items need less, in proportion.
+_LEAST_GROUP_WORK = 1e6
+_LEAST_STATE_WORK = 128  # Likewise for each row, whose state must be stored and merged for every split.
+_WORKSPACE_BYTES = 2**28
+_PARTIAL_SUM_BYTES = 2**28
+_CACHED_BYTES = 2**20
+_LARGEST_SHELF = 2**24
+_LONGEST_TOTAL = 256  # Tiles of rows in one partial sum of a parameter's gradient, which bounds its rounding error.
+_BUSY_ITEMS = 512  # Work-items that hide the latencies of a GPU's compute unit.
+_LONGEST_MERGE = 128  # Steps of one work-item, which take about as long as another launch.
+_LARGEST_LAUNCH = 2**23  # Times the group size, this stays within a 32-bit grid.
+
+
+class Grid(NamedTuple):
+    """A group takes one batch entry, one split of the columns, and every `strips`-th tile of rows."""
+
+    strips: int
+    splits: int
+    span: int  # Columns per split.
+    groups: int
+    places: int  # For the partial sums of a sum over the whole batch, and so the most groups in one launch.
+
+
+class Extent(NamedTuple):
+    """A call's size as its kernel walks it."""
+
+    batch: int
+    rows: int
+    columns: int
+    mean: float  # The columns that a tile of rows visits,
+    longest: int  # and the most that one does.
+
+
+def schedule(program: Program, plan: Plan, limits: Limits, overrides: PlanOverrides, extent: Extent) -> Grid:
+    batch, rows, columns, mean, longest = extent
+    if batch == 0:
+        return Grid(1, 1, plan.tile, 0, 0)
+    # Enough groups that the last ones to finish leave little of the device idle.
+    enough = limits.compute_units * (16 if limits.is_gpu else 8) if limits.compute_units > 1 else 1
+    enough *= plan.groups_per_block
+    affordable = min(_PARTIAL_SUM_BYTES, limits.largest_scratch)
+    strips = row_tiles = max(1, -(-rows // plan.rows_per_group))
+    if program.column_bytes:
+        # Each strip has partial sums for every column, and each split for every row: this makes the fewest of both.
+        # But each split would fill a table's shelves again.
+        balanced = enough if program.tables else math.isqrt(enough * rows // max(1, batch * columns))
+        most = min(balanced, -(-enough // batch), affordable // max(1, 2 * batch * columns * program.column_bytes))
+        strips = min(strips, overrides.strips or max(1, most))
+    if program.tables and plan.shelves and not limits.workers:
+        # A group that takes many tiles of rows finds its shelf in cache.
+        strips = min(strips, overrides.strips or -(-4 * limits.compute_units // batch))
+        enough //= 2
+    places = _LARGEST_LAUNCH
+    if program.has_totals:
+        # Each group writes a partial sum of every parameter, so there are few. But each is a plain sum of its tiles.
+        most = max(1, min(max(4 * enough, batch * row_tiles // _LONGEST_TOTAL), affordable // program.total_bytes))
+        strips, enough = min(strips, overrides.strips or -(-most // batch)), min(enough, most)
+        places = overrides.strips or max(most, _CACHED_BYTES // program.total_bytes)
+
+    # The longest tile of rows is cut until it is no more than a group's share. A graph's rows are cut already.
+    splits = 1 if plan.walk == "edges" else overrides.splits or int(enough * longest / max(1, mean) / (batch * strips))
+    if splits > 1 and not overrides.splits:
+        group_work = longest * program.pair_cost * plan.rows_per_group * plan.groups_per_block * (row_tiles // strips)
+        least_work = _LEAST_GROUP_WORK * (min(1, plan.group_size * plan.groups_per_block / 128) if limits.is_gpu else 1)
+        worthwhile = int(min(group_work / least_work, mean * program.pair_cost / _LEAST_STATE_WORK))
+        shortest = max((fold.monoid.shortest_split for fold in program.folds), default=plan.tile)
+        splits = min(splits, worthwhile, columns // shortest, affordable // max(1, batch * rows * program.row_bytes))
+        if limits.is_gpu and plan.walk == "dense" and any(fold.monoid.warm_up(longest) for fold in program.folds):
+            splits = _quickest_splits(program, plan, limits, batch * strips, longest, splits)
+    tiles = max(1, -(-columns // (max(1, splits) * plan.tile)))
+    span = min(tiles, _LONGEST_SPLIT // plan.tile) * plan.tile
+    splits = max(1, -(-columns // span))
+    groups = batch * strips * splits
+    return Grid(strips, splits, span, groups, min(groups, places))
+
+
+def _quickest_splits(program: Program, plan: Plan, limits: Limits, strips: int, columns: int, most: int) -> int:
+    """Where each split starts slowly, fewer may finish sooner, as long as they keep every compute unit busy."""
+    least = -(-_BUSY_ITEMS * limits.compute_units // (strips * plan.group_size))
+
+    def time(splits: int) -> float:
+        span, turns = columns / splits, math.ceil(strips * splits / plan.groups_per_block / limits.compute_units)
+        warm_up = sum(fold.channels * fold.monoid.warm_up(span) for fold in program.folds)
+        return turns * (span * program.pair_cost + warm_up)
+
+    return min(range(least, most + 1, max(1, (most - least) // 16)), key=time, default=most)
+
+
+def merge_runs(limits: Limits, items: int, parts: int, slots: int) -> int:
+    """The runs of parts that a first merge joins side by side, or 1 if one work-item should take them all in turn."""
+    is_long = parts >= 16 and parts * slots >= _LONGEST_MERGE
+    return math.isqrt(parts) if limits.is_gpu and is_long and items < _BUSY_ITEMS * limits.compute_units else 1
+
+
+def repays_a_table_cache(entries: int, entry_bytes: int, visits: int) -> bool:
+    """Whether to copy `entries` of a table for a tile of rows that will make `visits` to them."""
+    return entries <= visits and entries * entry_bytes <= _LARGEST_SHELF
+
+
+def launches(limits: Limits, grid: Grid, workspace_per_group: int) -> tuple[int, int]:
+    """The groups in one launch, and the workspaces that they need. Launches reuse these, which keeps them bounded."""
+    step = max(1, grid.places)
+    if not workspace_per_group:
+        return step, 0
+    if not limits.workers:
+        room = min(_WORKSPACE_BYTES, limits.largest_scratch) // workspace_per_group
+        step = max(1, min(step, room, (16 if limits.is_gpu else 4) * limits.compute_units))
+    return step, min(grid.groups, limits.workers or step)

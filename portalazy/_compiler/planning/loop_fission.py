@@ -1,0 +1,41 @@
+"""The values of a pair that a loop of their own computes for a tile of columns, ahead of the column loop.
+
+A distance and then an exponential make a chain of some fifty cycles, and a processor looks too short a way ahead to
+fill them with other columns' work. Two short chains keep it busy.
+"""
+
+from portalazy._compiler.analysis.ranges import EXPONENTIALS
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import COLUMN, PAIR, Node
+from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.program import Program, cost
+
+_LOGARITHMS = frozenset({"log", "log1p", "log_estimate", "log_of_rounded", "log_flushed"})
+_POLYNOMIALS = EXPONENTIALS | _LOGARITHMS | {"expm1", "sin", "cos", "tanh", "erf", "pow"}
+_STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
+_LEAST_COST = 5
+_MOST_VALUES = 2  # Each takes a quarter or more of the first cache.
+
+
+def ahead(program: Program, unroll_width: int) -> tuple[Node, ...]:
+    """The operands of the first polynomials, and whatever else of theirs would be costly to compute again."""
+    operands = [node.args[0] for node in program.nodes if node.op in _POLYNOMIALS]
+    operands += [fold.values[0] for fold in program.folds if fold.monoid.exponentiates]
+    plain: set[Node] = set()
+    for node in program.nodes:
+        is_simple = node.op in _STRUCTURAL or (node.op in OPS and not (node.op in _POLYNOMIALS and node.axes & COLUMN))
+        if is_simple and node.width <= unroll_width and plain.issuperset(node.args):
+            plain.add(node)
+    roots = [node for node in dict.fromkeys(operands) if node in plain and (node.axes, node.width) == (PAIR, 1)]
+    early = graph.walk(roots, lambda node: node.axes == PAIR)
+    if sum(map(cost, early)) < _LEAST_COST:
+        return ()
+
+    inside, held = set(early), dict.fromkeys(roots)
+    later = graph.walk(program.roots, lambda node: node not in inside)
+    for node in (*program.roots, *(arg for user in later for arg in user.args)):
+        if node in inside and (cost(node) > node.width or any(arg.axes == PAIR for arg in node.args)):
+            held[node] = None
+    # Failing that, one instruction on another of the values is done again.
+    fewer = [node for node in held if cost(node) > 1 or any(arg.axes == PAIR and arg not in held for arg in node.args)]
+    return next((tuple(each) for each in (held, fewer) if sum(node.width for node in each) <= _MOST_VALUES), ())

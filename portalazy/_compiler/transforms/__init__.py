@@ -1,0 +1,1 @@
+"""Transformations from a Program to other Programs."""

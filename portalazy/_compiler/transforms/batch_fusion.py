@@ -1,0 +1,44 @@
+"""Several batch entries in one traversal, so that they share work: `K` in `K @ b`, for a batch of `b`."""
+
+from dataclasses import replace
+from functools import cache
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import ROW, Node
+from portalazy._compiler.ir.program import Fold, Program, program
+
+_MOST_ENTRIES = 8
+_MOST_COST = 0.6  # For each entry, of what it costs alone.
+_MOST_INPUTS, _MOST_NODES = 64, 1000
+
+
+@cache
+def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: int) -> Program:
+    """Each fold `count` times. Copy k reads the arrays of `batched` from the slots at `slot + k * len(batched)`."""
+
+    def copies(fold: Fold) -> list[Fold]:
+        def leaf_of(leaf: Node, copy: int) -> Node:
+            if leaf.attr.slot not in batched:
+                return leaf
+            return graph.moved(leaf, slot + copy * len(batched) + batched.index(leaf.attr.slot), leaf.axes)
+
+        values = (graph.replace_inputs(fold.values, lambda leaf, k=k: leaf_of(leaf, k)) for k in range(count))  # type: ignore[misc]
+        return [replace(fold, values=each) for each in values]
+
+    return program(*(copy for fold in original.folds for copy in copies(fold)), conditions=original.conditions)
+
+
+@cache
+def most_together(original: Program, batched: tuple[int, ...], slot: int) -> int:
+    """How many entries are worth one traversal; 1 if they share too little."""
+    if original.scatters or any(fold.keeps != ROW for fold in original.folds):
+        return 1
+    if any(leaf.attr.slot in batched for leaf in graph.inputs(original.conditions)):
+        return 1
+    if any(leaf.attr.placement for leaf in original.inputs if leaf.attr.slot in batched):
+        return 1
+    two = side_by_side(original, batched, slot, 2)
+    own_cost, own_nodes = two.pair_cost - original.pair_cost, len(two.nodes) - len(original.nodes)
+    count = min(_MOST_ENTRIES // len(original.folds), _MOST_INPUTS // len(batched), _MOST_NODES // max(1, own_nodes))
+    is_worthwhile = count > 1 and original.pair_cost + (count - 1) * own_cost <= _MOST_COST * count * original.pair_cost
+    return count if is_worthwhile else 1

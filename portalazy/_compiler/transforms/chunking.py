@@ -1,0 +1,156 @@
+"""A Program for one piece of a call, which reads only that piece's part of each input.
+
+Rows and columns need no rewrite, as a piece takes a slice of them. A table that is cut becomes a smaller one for each
+read, and the read's indices follow:
+
+- An index that depends on one point is worked out beforehand. The piece gets the lines of the table that its points
+  name, and each point's position among those.
+- An index that depends on the pair may name any line. The piece gets a window of lines, and leaves out the pairs that
+  fall outside it. Those belong to other pieces, just as other columns do.
+- A sparse matrix's values go with the edges, or with the lists that are searched, of the piece's own rows.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import Literal, NamedTuple
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.domains import EDGE
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, PAIR, ROW, Node
+from portalazy._compiler.ir.ops import both, le, lt, sub, where
+from portalazy._compiler.ir.program import Program, Scatter, Sink, program
+from portalazy._compiler.ir.vector_ops import extract
+
+# Of an input: its slice. Of a gather or a search: its part of the table. Of an index: each point's position in that
+# part, the count of lines, and a window's first. Of a search: each point's list, as its first and its end.
+_Kind = Literal["slice", "part", "position", "count", "first", "span"]
+
+
+class Need(NamedTuple):
+    """What a piece puts in a slot, about a node of the whole Program."""
+
+    kind: _Kind
+    node: Node
+
+
+class Cutting(NamedTuple):
+    program: Program
+    needs: dict[int, Need]  # For each slot but those of the call's own numbers.
+    windows: tuple[Node, ...]  # The indices that have one.
+    scatters: tuple[tuple[int, Need], ...]  # For each, the whole Program's that it adds to, and its table.
+
+
+def indices_of(gather: Node) -> list[tuple[Node, Node]]:
+    """Each with the size of its axis."""
+    count = len(gather.args) // 2
+    return list(zip(gather.args[1 : 1 + count], gather.args[1 + count :], strict=True))
+
+
+def search_of(read: Node) -> Node | None:
+    """The search that a read is, or that finds the value which it takes from a sparse matrix."""
+    if read.op == "rank":
+        return read
+    is_sparse = read.attr and len(read.args) == 3
+    return next((node for node in graph.walk(read.args[1:2]) if node.op == "rank"), None) if is_sparse else None
+
+
+def reads(whole: Program) -> list[Node]:
+    return [node for node in whole.nodes if node.op in ("gather", "rank") and node.args[0].attr.is_table]
+
+
+@cache
+def stored_by(whole: Program) -> int | None:
+    """ROW or COLUMN, if there are stored pair values: a cut along that axis leaves them in one run of memory."""
+    leading = (read.args[1].axes for read in reads(whole) if read.attr)
+    return next((axes for axes in leading if axes in (ROW, COLUMN)), None)
+
+
+@cache
+def cutting(whole: Program, slot_count: int, large: frozenset[Node] | None, has_windows: bool) -> Cutting:
+    """Values that are stored for each pair are cut, and other tables if they are `large`. With None, nothing is."""
+    if large is None:
+        return _Rewrite(whole, slot_count, set(), False).result()
+    searches = {search_of(read) for read in reads(whole) if read.args[0] in large}
+    cut = {
+        read
+        for read in reads(whole)
+        if (search in searches if (search := search_of(read)) else read.attr or read.args[0] in large)
+    }
+    return _Rewrite(whole, slot_count, cut, has_windows).result()
+
+
+class _Rewrite:
+    def __init__(self, whole: Program, slot_count: int, cut: set[Node], has_windows: bool) -> None:
+        self._whole, self._slot_count, self._cut, self._has_windows = whole, slot_count, cut, has_windows
+        self._slots: dict[Need, int] = {}
+        self._in_window: dict[Node, Node] = {}
+        self._new: dict[Node, Node] = {}
+
+    def _slot(self, kind: _Kind, node: Node) -> int:
+        return self._slots.setdefault(Need(kind, node), self._slot_count + len(self._slots))
+
+    def result(self) -> Cutting:
+        whole, new = self._whole, self._new
+        # One array may serve as both rows and columns. All others keep their slots, and so perhaps their kernel.
+        shared = {leaf.attr.slot for leaf in whole.inputs if leaf.axes == ROW}
+        for node in whole.nodes:
+            if node.op == "input" and node.axes == COLUMN and node.attr.slot in shared:
+                new[node] = graph.moved(node, self._slot("slice", node), COLUMN)
+            elif node in self._cut:
+                new[node] = graph.with_args(node, self._operands(node))
+            else:
+                new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+
+        sinks: list[Sink] = [replace(fold, values=tuple(new[value] for value in fold.values)) for fold in whole.folds]
+        scatters = []
+        for number, scatter in enumerate(whole.scatters):
+            for target, value in scatter.additions:
+                if target in self._cut:
+                    sinks.append(Scatter((new[target], new[value])))
+                    scatters.append((number, Need("part", target)))
+            if rest := [new[node] for pair in scatter.additions if pair[0] not in self._cut for node in pair]:
+                sinks.append(Scatter(tuple(rest)))
+                scatters.append((number, Need("slice", scatter.table)))
+
+        built = program(*sinks, conditions=self._conditions())
+        added = {slot: need for need, slot in self._slots.items()}
+        needs = {
+            leaf.attr.slot: added.get(leaf.attr.slot) or Need("slice", leaf)
+            for leaf in built.inputs
+            if leaf.attr.slot in added or leaf.attr.storage != NUMBER
+        }
+        return Cutting(built, needs, tuple(self._in_window), tuple(scatters))
+
+    def _conditions(self) -> tuple[Node, ...]:
+        """A window's test comes after the conditions that guard its index, and ahead of whatever reads through it."""
+
+        def tests(*roots: Node) -> list[Node]:
+            return [self._in_window[node] for node in graph.walk(roots) if node in self._in_window]
+
+        found = [each for old in self._whole.conditions for each in (*tests(old), self._new[old])]
+        return tuple(dict.fromkeys(found + tests(*self._whole.values)))
+
+    def _operands(self, read: Node) -> tuple[Node, ...]:
+        table = read.args[0]
+        part = graph.moved(table, self._slot("part", read), table.axes)
+        if read.op == "rank":
+            span = graph.array_input(self._slot("span", read), "int64", 2, read.args[1].axes)
+            return part, extract(span, 0, 1), extract(span, 1, 1), self._new[read.args[3]]
+        if read.args[1] is EDGE or search_of(read):
+            return part, *(self._new[arg] for arg in read.args[1:])
+        indices, sizes = zip(*(self._axis(*axis) for axis in indices_of(read)), strict=True)
+        return part, *indices, *sizes
+
+    def _axis(self, index: Node, size: Node) -> tuple[Node, Node]:
+        computed = self._new[index]
+        if index.axes == PAIR and not self._has_windows:
+            return computed, size
+        count = graph.number_input(self._slot("count", index), DType.INT64)
+        if index.axes == PAIR:
+            position = sub(computed, graph.number_input(self._slot("first", index), DType.INT64))
+            self._in_window[index] = both(le(0, position), lt(position, count))
+            return where(self._in_window[index], position, 0), count
+        position = graph.array_input(self._slot("position", index), "int64", 1, index.axes)
+        # The test always holds. It keeps the check in the kernel, which alone knows the pairs that a mask leaves.
+        return where(le(0, computed), position, 0) if index.op == "check" else position, count

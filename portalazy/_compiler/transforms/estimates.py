@@ -1,0 +1,73 @@
+"""Chooses the quickest form of a root, a quotient or a logarithm that is right over the whole range of its operands.
+
+Each is off by an ulp or two, so the rewrites ask only where `Care` allows that. See templates/math_*estimates.mako.
+"""
+
+from portalazy._compiler.analysis.ranges import EXPONENTIALS, FORMATS, Ranges
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import UNIFORM, Node
+from portalazy._compiler.ir.ops import apply, eq, mul, where
+
+# These round their result for all but a few operands, and the next keep the rounding error of an operand.
+_ROUND = EXPONENTIALS | {"reduce", "contract", "square", "sqrt_estimate", "rsqrt_estimate", "div_estimate"}
+_PASS_ON = frozenset({"add", "sub", "mul", "fma", "neg", "abs", "minimum", "maximum", "where"})
+
+
+def estimated(node: Node, ranges: Ranges) -> Node:
+    """`node`, or the same value by estimates."""
+    if node.op == "div":
+        return _quotient(node.args[0], node.args[1], ranges)
+    if node.op not in ("sqrt", "rsqrt", "log", "reciprocal_or_zero"):
+        return node
+    (x,) = node.args
+    if node.op == "reciprocal_or_zero":
+        if x.op == "sqrt_estimate":
+            return _inverse_root(x.args[0], ranges)
+        return where(eq(x, 0), 0, apply("reciprocal_estimate", x))
+    if node.op == "rsqrt":
+        return _inverse_root(x, ranges)
+    if node.op == "sqrt":
+        return apply("sqrt_estimate", x)
+    if not _has_rounding_error(x):
+        return apply("log_estimate", x)
+    return apply("log_flushed" if _is_normal(x, ranges) else "log_of_rounded", x)
+
+
+def _is_normal(x: Node, ranges: Ranges, margin: int = 0) -> bool:
+    return ranges.least(x) >= margin - FORMATS[x.dtype].largest
+
+
+def _inverse_root(x: Node, ranges: Ranges) -> Node:
+    return apply("rsqrt_flushed" if _is_normal(x, ranges) else "rsqrt_estimate", x)
+
+
+def _has_rounding_error(x: Node) -> bool:
+    """Then its logarithm near 1 has an absolute error anyway, and a GPU's instruction adds one of the same size."""
+    parts = graph.walk([x], lambda node: node.axes == x.axes and node.dtype.is_float and node.op in _PASS_ON)
+    return any(
+        each.op in _ROUND and each.axes == x.axes and each.attr not in ("minimum", "maximum")
+        for each in (x, *(arg for part in parts for arg in part.args))
+    )
+
+
+def _quotient(x: Node, y: Node, ranges: Ranges) -> Node:
+    """x times the reciprocal of y, where that cannot leave the range before the quotient does."""
+    is_moderate = ranges.exponent(x) <= FORMATS[x.dtype].largest - 2
+    if _is_normal(y, ranges, margin=2):
+        # A quarter of any number has a normal reciprocal, and both quarters usually cost nothing.
+        inverse = apply("reciprocal_flushed", _quarter(y, ranges))
+        return mul(inverse, mul(x, 0.25)) if is_moderate else mul(x, mul(inverse, 0.25))
+    if is_moderate and ranges.least(x) >= 0:
+        inverse = apply("reciprocal_estimate", y)
+        return inverse if x is graph.constant(1, x.dtype) else mul(inverse, x)
+    return apply("div_estimate", x, y)
+
+
+def _quarter(y: Node, ranges: Ranges) -> Node:
+    if y.op == "add":
+        term, offset = sorted(y.args, key=lambda arg: arg.axes == UNIFORM)
+        if offset.axes == UNIFORM:
+            return apply("fma", term, 0.25, mul(offset, 0.25))
+    if y.op == "fma" and y.args[2].axes == UNIFORM and ranges.exponent(y.args[1]) <= FORMATS[y.dtype].largest - 2:
+        return apply("fma", y.args[0], mul(y.args[1], 0.25), mul(y.args[2], 0.25))
+    return mul(y, 0.25)

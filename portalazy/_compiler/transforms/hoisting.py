@@ -1,0 +1,99 @@
+"""Takes out of a Program what is better done once per point than once per pair.
+
+Each part becomes an input, which the front end computes first. Its gradient is then summed over the pairs before it
+goes back through the part, so the backward pass gains as much as the forward one.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import COLUMN, FIRM, PAIR, ROW, UNIFORM, Node
+from portalazy._compiler.ir.ops import le
+from portalazy._compiler.ir.program import Program, cost, program
+
+# A product is worth a launch and an array if it has this many terms, and several for each value that it stores.
+_LEAST_COST = 64
+_LEAST_COST_PER_VALUE = 2
+_LONGEST_WHOLE_PARAMETER = 16
+
+
+class Hoisted(NamedTuple):
+    """Slots go on from the original's: first the `sections`, then the `parts`, which may read the sections."""
+
+    program: Program
+    sections: tuple[Node, ...]  # Slices of long parameters, which are views of their arrays.
+    parts: tuple[Node, ...]
+
+
+@cache
+def hoist(original: Program, slot_count: int, is_masked: bool) -> Hoisted:
+    """If `is_masked`, the parts may hold bad indices that no pair uses. The Program still reports the others."""
+    # Read as a slice, one layer of flat weights would have a gradient as long as all of them, for every pair.
+    sections = [node for node in original.nodes if node.op == "extract" and _is_long_parameter(node.args[0])]
+    views = {
+        node: graph.array_input(slot, leaf.attr.storage, node.width, UNIFORM, leaf.promotion_rank, leaf.attr.placement)
+        for slot, node in enumerate(sections, slot_count)
+        for leaf in node.args
+    }
+    sectioned = original.with_replaced(views)
+    parts = _costly_parts(sectioned)
+    stored = {
+        node: graph.array_input(slot, node.dtype.label, node.width, node.axes, node.promotion_rank)
+        for slot, node in enumerate(parts, slot_count + len(sections))
+    }
+    remaining = sectioned.with_replaced(stored)
+    return Hoisted(_guarded(remaining, sectioned, parts) if is_masked else remaining, tuple(sections), tuple(parts))
+
+
+def _guarded(remaining: Program, whole: Program, parts: list[Node]) -> Program:
+    """The checks that left with the parts come back as conditions that always hold, ahead of what needed them."""
+    gone = {node for node in graph.walk(parts) if node.op == "check"}
+
+    def guards(roots: Iterable[Node]) -> list[Node]:
+        return [le(0, node) for node in graph.walk(roots) if node in gone]
+
+    before = zip(whole.conditions, remaining.conditions, strict=True)
+    conditions = [each for old, new in before for each in (*guards([old]), new)] + guards(whole.values)
+    return program(*remaining.sinks, conditions=tuple(dict.fromkeys(conditions)))
+
+
+def _is_long_parameter(node: Node) -> bool:
+    return node.op == "input" and node.axes == UNIFORM and node.width > _LONGEST_WHOLE_PARAMETER
+
+
+def _costly_parts(whole: Program) -> list[Node]:
+    """The largest subformulas of one point that hold a lookup or a sizeable product, or that compute weights.
+
+    What a sparse factor gates is taken too, however cheap: only then can its gradient leave out points with no entry.
+    """
+    gated = {node.args[1] for node in whole.nodes if node.op == "gate" and node.args[1].axes in (ROW, COLUMN)}
+    heaviest: dict[Node, int] = {}
+    for node in whole.nodes:
+        own = cost(node) if node.op == "contract" else 0
+        if node.op == "gather" or (node.axes == UNIFORM and node.op not in ("input", "expand", "iota")):
+            own = _LEAST_COST * node.width if node.op == "gather" or _holds_long_parameter(node, heaviest) else own
+        elif node in gated and node.op != "input":
+            own = _LEAST_COST * node.width
+        heaviest[node] = max([own, *(heaviest[arg] for arg in node.args)])
+
+    parts: list[Node] = []
+
+    def enter(node: Node) -> bool:
+        is_costly = heaviest[node] >= max(_LEAST_COST, _LEAST_COST_PER_VALUE * node.width)
+        if node.axes != PAIR and is_costly and node.dtype != DType.BOOL and node.op not in ("exact", "check"):
+            if node not in parts:
+                parts.append(node)
+            return False
+        return heaviest[node] > 0
+
+    graph.walk(whole.roots, enter)
+    return parts
+
+
+def _holds_long_parameter(node: Node, heaviest: dict[Node, int]) -> bool:
+    return node.promotion_rank == FIRM and any(
+        arg.width >= _LEAST_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
+    )

@@ -1,0 +1,95 @@
+"""Keeps a CPU's sums of exponentials clear of subnormal numbers, by computing a large multiple of them.
+
+An x86 takes a hundred cycles over a product that is subnormal, and a narrow kernel makes many, by multiplying 1e-37
+with ordinary numbers. Flushing those to zero would also lose values that a later factor brings back. So the exponential
+comes out `SCALE` times too large, at no cost, and the runner scales the sum back. A power of two changes no rounding.
+If a scaled sum overflows, it is not finite, and the call runs again as it was written.
+
+No scale is enough for a product of two exponentials, so that is set to 0 wherever it is 0 as the user wrote it.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler.codegen.sinks.logsumexp import ScaledSoftmaxAverage, SoftmaxAverage
+from portalazy._compiler.codegen.sinks.sum import Sum
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import PAIR, Node
+from portalazy._compiler.ir.ops import SCALE, apply, mul
+from portalazy._compiler.ir.program import Fold, Program, program
+
+_SOURCES = ("exp", "sigmoid")
+_LINEAR = frozenset({"add", "sub", "neg", "expand", "extract", "concat", "permute"})  # In all operands together.
+
+
+class Scaled(NamedTuple):
+    program: Program
+    results: tuple[int, ...]  # The positions of those that are too large.
+    averages: tuple[int, ...]  # And of those in which the scale cancels, unless a sum has overflowed.
+
+
+@cache
+def scaled(original: Program) -> Scaled | None:
+    """None if no sum is linear in an exponential, or if too much would be computed both with the scale and without."""
+    if all(fold.monoid == SoftmaxAverage() for fold in original.folds) and not original.scatters:
+        return _scaled_softmax(original)
+    carriers: dict[Node, tuple[int, ...]] = {}  # For each node that can be scaled, the operands that are then scaled.
+    for node in original.nodes:
+        if node.axes == PAIR and node.dtype.is_float and (operands := _carriers(node, carriers)) is not None:
+            carriers[node] = operands
+    chosen = [fold for fold in original.folds if isinstance(fold.monoid, Sum) and fold.values[0] in carriers]
+    if not chosen:
+        return None
+
+    def rebuilt(shared: set[Node]) -> Program:
+        new: dict[Node, Node] = {}
+        for node, operands in carriers.items():
+            if node.width == 1 and node.op in ("mul", "square") and all(arg in carriers for arg in node.args):
+                large = new[node.args[0]]
+                new[node] = mul(large, apply("unless_vanishing", large, node.args[-1]))
+            elif operands:
+                args = tuple(
+                    (new.get(arg) or mul(arg, SCALE)) if k in operands else arg for k, arg in enumerate(node.args)
+                )
+                new[node] = graph.with_args(node, args)
+            elif node.op == "exp":
+                new[node] = apply("scaled_exp_from", node) if node in shared else apply("scaled_exp", *node.args)
+            else:
+                new[node] = mul(node, SCALE)
+        sinks = (replace(sink, values=(new[sink.values[0]],)) if sink in chosen else sink for sink in original.sinks)
+        return program(*sinks, conditions=original.conditions)
+
+    result = rebuilt(shared=set(rebuilt(set()).nodes))
+    if result.pair_cost > 1.1 * original.pair_cost:
+        return None
+    owners: list[Fold] = [fold for fold in original.folds for _ in fold.results]
+    return Scaled(result, tuple(number for number, fold in enumerate(owners) if fold in chosen), ())
+
+
+def _scaled_softmax(original: Program) -> Scaled:
+    folds = (replace(fold, monoid=ScaledSoftmaxAverage()) for fold in original.folds)
+    fields = list(enumerate((field.name, fold.finishes) for fold in original.folds for field in fold.results))
+    averages = tuple(number for number, field in fields if field == ("average", True))
+    sums = tuple(number for number, (name, _) in fields if name != "shift" and number not in averages)
+    return Scaled(program(*folds, conditions=original.conditions), sums, averages)
+
+
+def _carriers(node: Node, known: dict[Node, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The positions of the operands whose scaling scales the node. None if there are no such."""
+    if node.op in _SOURCES:
+        return ()
+    if node.op == "square":
+        return (0,) if node.width == 1 and node.args[0] in known else None
+    if node.op in ("mul", "contract", "div"):
+        return next(((k,) for k in range(1 if node.op == "div" else 2) if node.args[k] in known), None)
+    if node.op in ("add", "sub") and any(arg in known and arg.op not in _SOURCES for arg in node.args):
+        return (0, 1)  # The other term is multiplied by the scale. That is not worth it for `1 + exp(x)`.
+    if node.op in _LINEAR or node.op == "where" or (node.op, node.attr) == ("reduce", "add"):
+        terms = [k for k in range(node.op == "where", len(node.args)) if not _is_zero(node.args[k])]
+        return tuple(terms) if terms and all(node.args[k] in known for k in terms) else None
+    return None
+
+
+def _is_zero(node: Node) -> bool:
+    return (node.args[0] if node.op == "expand" else node) is graph.constant(0, node.dtype)

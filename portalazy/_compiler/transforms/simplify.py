@@ -1,0 +1,164 @@
+"""Rewrites that hold for any formula: merged scale factors, fused products, estimates, exponentials without a clamp.
+
+A rewrite changes rounding, so it applies only where that cannot show (see `Care`). It never makes a value overflow or
+underflow that would not have as the user wrote it (see `Ranges`).
+
+What lies under a `rounded` node is rewritten by itself, whatever else is in the Program: a gradient kernel subtracts
+the forward kernel's maximum from a value that it computes again, and the two must agree to the bit.
+"""
+
+import math
+
+from portalazy._compiler.analysis import underflow
+from portalazy._compiler.analysis.ranges import FORMATS, Ranges
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import PAIR, UNIFORM, Node
+from portalazy._compiler.ir.ops import OPS, Care, apply, div, lt, mul, neg, where
+from portalazy._compiler.ir.program import Program
+from portalazy._compiler.transforms.estimates import estimated
+
+_ROOM_FOR_FACTORS = 34  # A binary exponent: that of one Python number, and of a few constants.
+_KEEP_RELATIVE_ERROR = frozenset(
+    {
+        "mul",
+        "div",
+        "neg",
+        "square",
+        "abs",
+        "sqrt",
+        "rsqrt",
+        "exp2",
+        "scaled_exp2",
+        "cast",
+        "expand",
+        "extract",
+        "concat",
+    }
+)
+
+_Rewritten = dict[Node, tuple[Care, Node]]
+
+
+def rewritten(original: Program, ranges: Ranges) -> Program:
+    spelled = _spelled_out(original.roots)
+    settled: _Rewritten = {}
+    for written in original.nodes:
+        if written.op == "rounded":
+            (node,) = _spelled_out([written])
+            alone = _Rewriter(ranges.of_part(written)).rewrite([node.args[0]], {})
+            settled = alone | settled | {node: (Care.EXACT, graph.with_args(node, (alone[node.args[0]][1],)))}
+    done = _Rewriter(ranges).rewrite(spelled, settled)
+    return underflow.without_guards(original.with_roots(done[root][1] for root in spelled), ranges)
+
+
+def _spelled_out(roots: list[Node]) -> list[Node]:
+    """The same formulas, in operations that have C."""
+    done: dict[Node, Node] = {}
+
+    def spell(root: Node) -> Node:
+        for node in graph.walk([root], lambda node: node not in done):
+            args = tuple(done[arg] for arg in node.args)
+            done.update(zip(args, args, strict=True))
+            spelling = OPS[node.op].code if node.op in OPS else ""
+            done[node] = graph.with_args(node, args) if isinstance(spelling, str) else spell(spelling(*args))
+        return done[root]
+
+    return list(map(spell, roots))
+
+
+class _Rewriter:
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+
+    def rewrite(self, roots: list[Node], settled: _Rewritten) -> _Rewritten:
+        """Each node once, with the most care that any of its users needs. `settled` ones serve where they have it."""
+        done: _Rewritten = {}
+        needed, operand_cares = dict.fromkeys(roots, Care.LOOSE), {}
+        for node in reversed(graph.walk(roots)):
+            if node not in needed:
+                continue
+            if node in settled and settled[node][0] >= needed[node]:
+                done[node] = settled[node]
+                continue
+            operand_cares[node] = self._operand_cares(node, needed[node])
+            for arg, care in zip(node.args, operand_cares[node], strict=True):
+                needed[arg] = max(care, needed.get(arg, care))
+        for node, cares in reversed(operand_cares.items()):
+            done[node] = (
+                needed[node],
+                self._improve(graph.with_args(node, tuple(done[arg][1] for arg in node.args)), cares),
+            )
+        return done
+
+    def _operand_cares(self, node: Node, care: Care) -> list[Care]:
+        jumps = node.op == "check" or (node.op == "cast" and not node.dtype.is_float)
+        if jumps or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
+            care = Care.EXACT
+        own = OPS[node.op].care if node.op in OPS else ()
+        return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
+
+    def _keeps_relative_error(self, node: Node) -> bool:
+        """False wherever terms may cancel, since `1 - x * (1 / x)` can come out below zero."""
+        return node.op in _KEEP_RELATIVE_ERROR or self._ranges.sign(node) != 0
+
+    def _improve(self, node: Node, cares: list[Care]) -> Node:
+        if node.op == "exact":
+            return node.args[0]
+        if node.op == "gate":
+            return node.args[1]
+        if node.op in ("exp2", "scaled_exp2") and self._ranges.sign(node.args[0]) < 0:
+            return apply(f"{node.op}_nonpositive", *node.args)
+        if Care.EXACT in cares or not node.dtype.is_float or node.axes == UNIFORM:
+            return node
+        if node.op == "neg":
+            return self._product(node.args[0], graph.constant(-1, node.dtype))
+        if node.op == "mul" and UNIFORM in (arg.axes for arg in node.args):
+            return self._product(*sorted(node.args, key=lambda arg: arg.axes == UNIFORM))
+        if node.op == "div" and node.args[1].axes == UNIFORM:
+            return self._quotient(*node.args)
+        if node.op in ("add", "sub"):
+            return _fuse_product(node)
+        return estimated(node, self._ranges) if node.axes == PAIR else node
+
+    def _product(self, x: Node, factor: Node) -> Node:
+        """`-x * a * b` becomes `x * (-1 * a * b)`, whose factor is computed once, if that is sure to be in range."""
+        core, earlier = _factors(x)
+        if earlier is not None:
+            exponents = [self._ranges.exponent(each) for each in (earlier, factor)]
+            if 0 in exponents or sum(exponents) <= FORMATS[x.dtype].largest:  # A sign always merges.
+                return mul(core, mul(earlier, factor))
+        return mul(x, factor)
+
+    def _quotient(self, x: Node, divisor: Node) -> Node:
+        """A product with the reciprocal. That of an extreme divisor is out of range, so both are scaled first."""
+        if self._ranges.exponent(divisor) < math.inf:
+            return self._product(x, div(1, divisor))
+        digits, largest = FORMATS[x.dtype]
+        edge, step, size = largest - _ROOM_FOR_FACTORS, 2.0 ** (digits + _ROOM_FOR_FACTORS), apply("abs", divisor)
+        up, down, one = (graph.constant(value, x.dtype) for value in (step, 1 / step, 1))
+        scale = where(lt(size, 2.0**-edge), up, where(lt(2.0**edge, size), down, one))
+        inverse = div(1, mul(divisor, scale))
+        self._ranges.promise(inverse, edge)
+        # The scale and the rest then move x the same way, so x is in range after each if it is after both.
+        core, earlier = _factors(x)
+        if earlier is not None and self._ranges.exponent(earlier) <= _ROOM_FOR_FACTORS:
+            return mul(mul(core, scale), mul(earlier, inverse))
+        return mul(mul(x, scale), inverse)
+
+
+def _factors(x: Node) -> tuple[Node, Node | None]:
+    """A rewritten product as what varies, and the factor that is the same for all pairs."""
+    return (x.args[0], x.args[1]) if x.op == "mul" and x.args[1].axes == UNIFORM else (x, None)
+
+
+def _fuse_product(node: Node) -> Node:
+    """`a * b + c` in one instruction, unless the product is hoisted or broadcast."""
+    left, right = node.args
+    fusible = [arg.op in ("mul", "square") and (arg.axes, arg.width) == (node.axes, node.width) for arg in node.args]
+    # a * b - b * a stays exactly zero.
+    if not any(fusible) or (all(fusible) and node.op == "sub"):
+        return node
+    if fusible[1]:
+        a, b = right.args[0], right.args[-1]
+        return apply("fma", a, neg(b) if node.op == "sub" else b, left)
+    return apply("fma", left.args[0], left.args[-1], neg(right) if node.op == "sub" else right)

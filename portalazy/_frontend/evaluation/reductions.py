@@ -1,0 +1,215 @@
+"""The reductions by name: each one's Program, and the shapes that users get back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.codegen.sinks.logsumexp import LogSumExp, SoftmaxAverage
+from portalazy._compiler.codegen.sinks.sum import Sum
+from portalazy._compiler.codegen.sinks.top_k import TopK
+from portalazy._compiler.functions.complex_dispatch import is_complex
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.ops import apply, common_width
+from portalazy._compiler.ir.program import Fold, Program, program
+from portalazy._compiler.ir.promotion import common_dtype, promote
+from portalazy._compiler.ir.vector_ops import expand
+from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning, reordering
+from portalazy._frontend.inputs import complex_arrays, reading
+from portalazy._frontend.inputs.formula import Formula, Frame, Layout, nodes_of, of_number, share_slots
+from portalazy._frontend.inputs.library import Library
+from portalazy._runtime.call import Call
+from portalazy._runtime.devices import explicit
+from portalazy._runtime.strategies.explain import Explanation, explain
+from portalazy._sparsity.kd_tree import Reordered
+
+
+def _sum(count: int, value: Node) -> Fold:
+    return Fold(Sum(), (value,))
+
+
+def _log_sum_exp(count: int, value: Node, *weights: Node) -> Fold:
+    return Fold(LogSumExp(), (apply("rounded", expand(value, common_width(value, *weights))), *weights))
+
+
+def _softmax_average(count: int, value: Node, weight: Node) -> Fold:
+    return Fold(SoftmaxAverage(), (apply("rounded", value), expand(weight, common_width(value, weight))))
+
+
+def _selection(largest: bool = False, nan_wins: bool = True) -> Callable[[int, Node], Fold]:
+    # Exact, so that a tie in the user's formula is a tie here.
+    return lambda count, value: Fold(TopK(count, largest, nan_wins), (apply("exact", value),))
+
+
+class Reduction(NamedTuple):
+    fold: Callable[..., Fold]  # From K and the formula, then its weight if it has one.
+    returns: tuple[int, ...] = (0,)  # Which of the fold's results users get.
+    least_dtype: DType = DType.INT64
+    weights: tuple[int, ...] = (0,)  # How many it may have.
+    takes_count: bool = False
+    factors: tuple[int, ...] = ()  # The operands whose zeros add nothing, so that a sparse one spares those pairs.
+
+
+_MIN, _MAX, _KMIN = _selection(), _selection(largest=True), _selection(nan_wins=False)
+REDUCTIONS = {
+    "sum": Reduction(_sum, factors=(0,)),
+    "mean": Reduction(_sum, least_dtype=DType.FLOAT32, factors=(0,)),
+    "logsumexp": Reduction(_log_sum_exp, least_dtype=DType.FLOAT32, weights=(0, 1), factors=(1,)),
+    "sumsoftmaxweight": Reduction(_softmax_average, least_dtype=DType.FLOAT32, weights=(1,)),
+    "min": Reduction(_MIN),
+    "argmin": Reduction(_MIN, (1,)),
+    "min_argmin": Reduction(_MIN, (0, 1)),
+    "max": Reduction(_MAX),
+    "argmax": Reduction(_MAX, (1,)),
+    "max_argmax": Reduction(_MAX, (0, 1)),
+    "Kmax": Reduction(_MAX, takes_count=True),
+    "argKmax": Reduction(_MAX, (1,), takes_count=True),
+    "Kmax_argKmax": Reduction(_MAX, (0, 1), takes_count=True),
+    "Kmin": Reduction(_KMIN, takes_count=True),
+    "argKmin": Reduction(_KMIN, (1,), takes_count=True),
+    "Kmin_argKmin": Reduction(_KMIN, (0, 1), takes_count=True),
+}
+
+
+class Request(NamedTuple):
+    call: Call
+    values: tuple[Any, ...]
+    transposed: bool
+    order: Reordered | None = None  # The call's domain needs the points in this order.
+
+
+def is_over_j(name: str, operands: Sequence[Formula], axis: int | None) -> bool:
+    """`axis` counts in the formula's own shape, as in PyKeOps. Beyond that, it counts the weight's batch axes too."""
+    first = len(operands[0].frame.batch)
+    for start in (first, len(operands[-1].frame.batch)):
+        if start >= first and axis in (start, start + 1):
+            return axis != start
+    raise ValueError(
+        f"{name} of a lazy tensor of shape {operands[0].shape} needs "
+        f"dim={first} (over i) or dim={first + 1} (over j), not {axis!r}."
+    )
+
+
+def request(
+    library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None, among: int = 0
+) -> Request:
+    """Check a reduction of `operands[0]`, weighted by the others, and say what to run.
+
+    `among` is the number of points that are reduced over, if the operands have only some of them.
+    """
+    reduction = REDUCTIONS.get(name)
+    if reduction is None:
+        raise ValueError(f"Unknown reduction {name!r}. The reductions are: {', '.join(REDUCTIONS)}.")
+    if len(operands) - 1 not in reduction.weights:
+        raise TypeError(f"{name} {'takes no' if len(operands) > 1 else 'needs a'} weight.")
+    if (count is not None) != reduction.takes_count:
+        raise TypeError(f"{name} {'needs' if count is None else 'takes no'} K.")
+    operands = reading.current(operands)
+    layouts, values, frame = share_slots(operands)
+    transposed = not is_over_j(name, operands, axis)
+    rows, columns = reversed(frame.sizes) if transposed else frame.sizes
+    if count is not None and not 1 <= count <= (among or columns):
+        raise ValueError(f"K must be between 1 and the {among or columns} points that are reduced over, not {count}.")
+    memory = frame.memory or library.default_memory()
+    settings = name, len(operands), transposed, count or 1, library.default_float()
+    if mask_planning.is_plain(operands, frame):
+        call = Call(_program(layouts, False, *settings), frame.batch, rows, columns, memory, explicit.selected())
+        return Request(call, values, transposed)
+
+    factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
+    operands, conditions, lead = mask_planning.bind(library, operands, frame, factors)
+    lead = lead.transposed if lead and transposed else lead
+    order, domain = (lead, lead.pattern) if isinstance(lead, Reordered) else (None, lead)
+    layouts, values = mask_planning.shared([*operands, *conditions])
+    built = _program(layouts, order is not None, *settings, len(values))
+    values += (mask_planning.counting(memory, columns),) if order else ()
+    call = Call(built, frame.batch, rows, columns, memory, explicit.selected(), domain=domain)
+    return Request(call, values, transposed, order)
+
+
+@cache
+def _program(
+    layouts: tuple[Layout, ...],
+    is_sorted: bool,
+    name: str,
+    operands: int,
+    transposed: bool,
+    count: int,
+    default_float: DType,
+    slot: int = 0,
+) -> Program:
+    """`layouts` has the operands and then the conditions. If `is_sorted`, `slot` has the user's column numbers."""
+    reduction, nodes = REDUCTIONS[name], nodes_of(layouts)
+    nodes = list(graph.transposed(nodes)) if transposed else nodes
+    dtype = common_dtype(nodes[:operands], reduction.least_dtype)
+    if dtype.is_float:
+        dtype = common_dtype(nodes[:operands], default_float)
+    fold = reduction.fold(count, *(promote(node, dtype) for node in nodes[:operands]))
+    if is_sorted and fold.counts_columns:
+        fold = replace(fold, values=(*fold.values, graph.array_input(slot, "int64", 1, COLUMN)))
+    return program(fold, conditions=tuple(nodes[operands:]))
+
+
+def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None = None) -> Any:
+    if is_complex(operands[0].node) or is_complex(operands[-1].node):
+        parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count)
+        return complex_arrays.from_planar(library, parts)
+    call, values, _, order = request(library, name, operands, axis, count)
+    half = call.program.half_type
+    returns = REDUCTIONS[name].returns
+    if 0 in returns:
+        call, values = hoisted.ready_for_gradients(library, call, values, order)
+    else:
+        call, values = hoisted.after_hoisting(call, values, library.fold)
+    (fold,) = call.program.folds
+    evaluate = library.fold if order is None else partial(reordering.fold, library, order)
+    if not isinstance(fold.monoid, TopK):
+        result = evaluate(call, values)[0]
+        if name == "mean":
+            frame = operands[0].frame
+            result = result / (_kept_pairs(library, frame, axis, fold.dtype) if frame.mask else call.columns)
+        return library.converted(result, half) if half else result
+
+    best, columns = evaluate(call, values)
+    if 0 in returns and fold.dtype.is_float and library.is_tracked(values):
+        best = at_pairs.at_winners(library, evaluate, call, values, best, columns)
+    return selected(library, name, operands[0], count, fold, half, best, columns)
+
+
+def selected(
+    library: Library, name: str, of: Formula, count: int | None, fold: Fold, half: str | None, best: Any, columns: Any
+) -> Any:
+    """A selection's results as users get them."""
+    if half:
+        best = library.converted(best, half)
+    if of.node.dtype == DType.BOOL:
+        best = best > 0
+    results = [(best, columns)[number] for number in REDUCTIONS[name].returns]
+    if count is not None and fold.channels > 1:
+        results = [result.reshape((*result.shape[:-1], count, fold.channels)) for result in results]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _kept_pairs(library: Library, frame: Frame, axis: int | None, dtype: DType) -> Any:
+    """For each row, and at least 1."""
+    counts = reduce(library, "sum", [of_number(1)._replace(frame=frame)], axis)
+    return library.converted(counts.clip(1), dtype.label)
+
+
+def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:
+    if is_complex(operands[0].node) or is_complex(operands[-1].node):
+        operands = complex_arrays.real_operands(name, operands)
+    call, values, transposed, _ = request(library, name, operands, axis, count)
+    parts = []
+
+    def stand_in(part: Call, given: Sequence[Any]) -> Any:
+        (fold,) = part.program.folds
+        parts.append(part)
+        return [part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))]
+
+    call, values = hoisted.after_hoisting(call, values, stand_in)
+    return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)

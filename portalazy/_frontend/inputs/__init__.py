@@ -1,0 +1,1 @@
+"""Checks the user's arrays, numbers and patterns, and makes formulas of them."""

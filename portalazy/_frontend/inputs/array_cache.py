@@ -1,0 +1,153 @@
+"""Remembers what was prepared from some arrays, for as long as they live and hold the same values.
+
+Each use compares the values themselves. torch's version counter proves nothing: it misses collectives, fused
+optimisers, compiled code, other processes, `.data` and `.numpy()`.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portalazy.backends.digests import digest
+
+_T = TypeVar("_T")
+_MOST_PER_ARRAY = 8
+_LEAST_HASHED_BYTES = 2**21  # For a graph, comparing with a copy would read as much memory as the kernel does.
+_MOST_BYTES_COMPARED_BY_TORCH = 2**16  # Above this, its threads start, and would go on spinning beside our kernel.
+_HOW_TO_CAPTURE = "For a mask that changes between replays, use a lazy condition, such as Vi(labels) == Vj(labels)."
+
+
+class _Entry(NamedTuple):
+    copies: list[Any]  # Of each distinct array; for a large one on the host, its digest.
+    prepared: Any
+
+
+_ENTRIES: dict[int, dict[Hashable, _Entry]] = {}
+_is_comparing = ContextVar("portalazy.is_comparing", default=True)
+
+
+def is_tensor(array: Any) -> bool:
+    """By its looks, so that NumPy's users need no torch."""
+    return hasattr(type(array), "untyped_storage")
+
+
+def _on_host(array: Any) -> NDArray[Any]:
+    if not is_tensor(array):
+        return np.asarray(array)
+    array = array.cpu()
+    return (array.float() if "bfloat16" in str(array.dtype) else array).numpy()  # type: ignore[no-any-return]
+
+
+def copy_on_host(tensor: Any) -> NDArray[Any]:
+    from portalazy.torch._internals import outside_transforms
+
+    _refuse_capture([tensor])
+    with outside_transforms([tensor]) as (plain,):
+        return _on_host(plain.detach().clone())
+
+
+def _owner(array: Any) -> Any:
+    if is_tensor(array):
+        return array.untyped_storage()
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
+def _place(array: Any) -> Hashable:
+    if is_tensor(array):
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def _as_numpy(array: Any) -> NDArray[Any] | None:
+    """A view, if the array is on the host and NumPy has its dtype."""
+    if not is_tensor(array):
+        return array  # type: ignore[no-any-return]
+    return np.from_dlpack(array.detach().resolve_neg()) if array.is_cpu and "bfloat" not in str(array.dtype) else None
+
+
+def _digest(array: Any) -> bytes | None:
+    """Only for a large array on the host."""
+    view = _as_numpy(array) if array.nbytes >= _LEAST_HASHED_BYTES else None
+    return None if view is None else digest(np.ascontiguousarray(view))  # A copy may have another layout.
+
+
+def _matches(array: Any, copy: Any) -> Any:
+    return (array == copy) | ((array != array) & (copy != copy))
+
+
+def _is_being_captured(array: Any) -> bool:
+    if not is_tensor(array):
+        return False
+    from portalazy.torch import _streams
+
+    return _streams.is_capturing(array.device)
+
+
+def _refuse_capture(arrays: Sequence[Any]) -> None:
+    if any(map(_is_being_captured, arrays)):
+        raise RuntimeError(
+            "A pattern is prepared on the host, which cannot read CUDA tensors while a graph is captured. Make the "
+            f"pattern's arrays, slice its lazy tensor and reduce it once before the capture. {_HOW_TO_CAPTURE}"
+        )
+
+
+def _is_same(array: Any, copy: Any) -> bool:
+    """On a GPU this waits, except during a capture: the graph then compares them at each replay."""
+    if _is_being_captured(array):
+        from portalazy.torch import _streams
+
+        _streams.keep([copy], array.device)
+        message = f"portalazy: the arrays of a pattern have changed since its graph was captured. {_HOW_TO_CAPTURE}"
+        _streams.require(_matches(array, copy), message)
+        return True
+    if isinstance(copy, bytes):
+        return _digest(array) == copy
+    if is_tensor(array) and array.nbytes > _MOST_BYTES_COMPARED_BY_TORCH and (view := _as_numpy(array)) is not None:
+        array, copy = view, copy.numpy()
+    is_equal = array.equal(copy) if is_tensor(array) else np.array_equal(array, copy)
+    return is_equal or bool(_matches(array, copy).all())
+
+
+@contextmanager
+def without_comparing() -> Iterator[None]:
+    """Inside, `prepared` may give what was prepared before an edit. It is for checks whose results are dropped."""
+    token = _is_comparing.set(False)
+    try:
+        yield
+    finally:
+        _is_comparing.reset(token)
+
+
+def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
+    """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays."""
+    if any(map(is_tensor, arrays)):
+        from portalazy.torch._internals import outside_transforms
+
+        with outside_transforms(arrays) as plain:
+            return _prepared(plain, settings, prepare)
+    return _prepared(arrays, settings, prepare)
+
+
+def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
+    owner = _owner(arrays[0])
+    entries = _ENTRIES.get(id(owner))
+    if entries is None:
+        entries = _ENTRIES[id(owner)] = {}
+        weakref.finalize(owner, _ENTRIES.pop, id(owner), None).atexit = False
+    places = list(map(_place, arrays))
+    key, distinct = (settings, *places), dict(zip(places, arrays, strict=True))
+    entry = entries.pop(key, None)
+    if entry is None or (_is_comparing.get() and not all(map(_is_same, distinct.values(), entry.copies))):
+        _refuse_capture(arrays)
+        copies = {place: each.detach().clone() if is_tensor(each) else each.copy() for place, each in distinct.items()}
+        on_host = {place: _on_host(copy) for place, copy in copies.items()}
+        entry = _Entry([_digest(copy) or copy for copy in copies.values()], prepare(*map(on_host.get, places)))
+    for oldest in list(entries)[: 1 - _MOST_PER_ARRAY]:
+        entries.pop(oldest, None)
+    entries[key] = entry
+    return entry.prepared  # type: ignore[no-any-return]

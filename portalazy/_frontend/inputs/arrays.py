@@ -1,0 +1,142 @@
+"""Every array is checked here, before any kernel can see it. One of rows, columns or a parameter becomes a formula."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.dtypes import STORAGE
+from portalazy._compiler.ir.graph import COLUMN, FIRM, ROW, UNIFORM, ZERO_DIM
+from portalazy._frontend.inputs import array_cache, complex_arrays, reading
+from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
+from portalazy._frontend.inputs.library import Library
+from portalazy._runtime.call import Memory
+
+_AXES = (ROW, COLUMN, UNIFORM)
+
+
+def as_array(data: Any, name: str) -> Any:
+    """An array of either library as it is, and nested lists as one of NumPy's."""
+    if isinstance(data, np.ndarray) or (array_cache.is_tensor(data) and not is_sparse(data)):
+        return data
+    if not isinstance(data, list | tuple):
+        raise TypeError(f"{name} must be a dense array or a list, not {type(data).__name__}.")
+    array = np.array(data)
+    return array if array.size else array.astype(np.int64)
+
+
+def dtype_of(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.") if array_cache.is_tensor(array) else str(array.dtype.name)
+
+
+def integers(data: Any, name: str) -> Any:
+    array = as_array(data, name)
+    if "int" not in dtype_of(array) and 0 not in array.shape:
+        raise ValueError(f"{name} must hold integers, not {dtype_of(array)}.")
+    return array
+
+
+def is_sparse(data: Any) -> bool:
+    if array_cache.is_tensor(data):
+        return "sparse" in str(data.layout)
+    return hasattr(data, "tocsr")
+
+
+def check_storage(storage: str) -> None:
+    if storage not in STORAGE:
+        raise TypeError(f"Arrays of {storage} are not supported. Convert to one of: {', '.join(STORAGE)}.")
+
+
+def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
+    array, storage, memory = library.admit(data)
+    check_storage(storage)
+    return array, storage, memory
+
+
+def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any], vector: Any) -> Any:
+    """A torch kernel's `product` with a NumPy vector, as one too. That is how SciPy's solvers call an operator."""
+    memory = frame.memory or library.default_memory()
+    result = product(memory.adopt(np.array(vector, order="C")))
+    if dtype_of(result) == "bfloat16":  # NumPy has no such type.
+        result = library.converted(result, "float32")
+    return memory.on_host(result).copy()  # Solvers write in it.
+
+
+def of_array(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
+    array, storage, memory = library.admit(data)
+    if storage in complex_arrays.STORAGE:
+        return complex_arrays.of_array(library, array, lambda part: of_array(library, part, axis, placement))
+    check_storage(storage)
+    try:
+        handle, frame, spare = _remembered_role(array.shape, storage, memory, axis, placement)
+    except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
+        handle, frame, spare = _role(array.shape, storage, memory, axis, placement)
+    # A view of our own: it shares the user's memory and edit checks, but nothing can change its shape under us.
+    view = array.squeeze(spare) if spare < 0 else array[(None,) * spare or ...]
+    if spare == -2 and frame.rows is None and array_cache.is_tensor(view):
+        view._may_be_a_shard = True  # Its shape (..., 1, 1, D) is also that of one point, which matters with `group=`.
+    return new_tuple(Formula, (handle, (library.anchored(view, data),), frame))
+
+
+def of_weights(library: Library, data: Any, axes: int, is_transposed: bool = False) -> Formula:
+    """A parameter whose vector is the last `axes` axes of an array, flattened. The others are batch axes."""
+    array, storage, memory = library.admit(data)
+    if storage in complex_arrays.STORAGE:
+        return complex_arrays.of_array(library, array, lambda part: of_weights(library, part, axes, is_transposed))
+    check_storage(storage)
+    array = array.swapaxes(-1, -2) if is_transposed else array[...]
+    shape = (*array.shape[:-axes], 1, math.prod(array.shape[-axes:]))
+    handle, frame, _ = _role(shape, storage, memory, 2, None)
+    if reading.can_merge(array.shape[-axes:], memory.strides(array)[-axes:]):
+        return Formula(handle, (library.anchored(array.reshape(shape), data),), frame)
+    return Formula(handle, (reading.deferred(library.anchored(array, data), reading.reshaped, shape),), frame)
+
+
+def _role(
+    shape: tuple[int, ...], storage: str, memory: Memory, axis: int | None, placement: str | None
+) -> tuple[int, Frame, int]:
+    """An array's node and frame, and the axis that its view drops, or else the number of axes that it adds."""
+    shape = tuple(shape)
+    if shape and shape[-1] == 0:
+        raise ValueError(f"The last axis is the vector axis, and cannot be empty: the shape is {shape}.")
+    axes, batch, points = _layout(shape, axis)
+    leaf = graph.array_input(0, storage, int(shape[-1]) if shape else 1, axes, FIRM if shape else ZERO_DIM, placement)
+    frame = Frame(batch, points if axes == ROW else None, points if axes == COLUMN else None, memory)
+    spare = (-3 if axes == COLUMN else -2) if len(shape) >= 3 and axis is None else max(0, 2 - len(shape))
+    return leaf.handle, frame, spare
+
+
+_remembered_role = lru_cache(256)(_role)
+
+
+def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...], int]:
+    """The axis that an array varies over, its batch shape, and its number of points."""
+    if len(shape) < 2:
+        if axis in (0, 1):
+            raise ValueError(f"Rows and columns need the shape (points, D), not {shape}: write x[:, None].")
+        return UNIFORM, (), 1
+    if axis is not None:
+        if axis == 2 and shape[-2] != 1:
+            raise ValueError(
+                f"A parameter is a vector, of shape (D,) or (..., 1, D), not {shape}. Flatten a matrix with "
+                ".reshape(-1), and apply it with matvecmult or vecmatmult. For a batch of vectors, write x[:, None]."
+            )
+        return _AXES[axis], shape[:-2], shape[-2]
+    if len(shape) == 2:
+        raise ValueError(
+            f"An array of shape {shape} could be rows or columns. Write x[:, None, :] or Vi(x) for rows, "
+            "and x[None, :, :] or Vj(x) for columns. For a matrix of weights, write Pm(x.reshape(-1)), and for a "
+            "value at each pair, Vij(x)."
+        )
+    rows, columns = shape[-3:-1]
+    if rows != 1 and columns != 1:
+        raise ValueError(
+            f"Expected the shape (..., M, 1, D) for rows or (..., 1, N, D) for columns, not {shape}. "
+            "For batches of points, write x[..., :, None, :] and y[..., None, :, :], or Vi(x) and Vj(y). "
+            "For a value at each pair, write Vij(A) in place of LazyTensor(A.expand(B, M, N)): one (M, N) matrix "
+            "serves the whole batch, and may be sparse. Vij also takes (B, M, N), and (M, N, D) with vector=True."
+        )
+    return (ROW if rows != 1 else COLUMN if columns != 1 else UNIFORM), shape[:-3], rows * columns

@@ -1,0 +1,123 @@
+"""PyKeOps's keyword options for reductions: what each may be, and what it does here."""
+
+import math
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from portalazy._compiler.functions import complex_dispatch
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import FIRM, Node
+from portalazy._compiler.ir.promotion import cast, promote
+from portalazy._frontend.inputs.formula import Frame
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.scalars import whole_number
+from portalazy._runtime.devices import explicit
+from portalazy._runtime.devices.discovery import DRIVERS
+from portalazy._runtime.devices.location import HOST
+
+_GPU_BACKENDS = ("GPU", *(f"GPU_{grid}{memory}" for grid in ("1D", "2D") for memory in ("", "_device", "_host")))
+_CHOICES = {
+    "backend": ("auto", "CPU", *_GPU_BACKENDS),
+    "dtype_acc": ("auto", "float16", "bfloat16", "float32", "float64"),
+    "sum_scheme": ("auto", "direct_sum", "block_sum", "kahan_scheme"),
+}
+
+
+class Options(NamedTuple):
+    ranges: Any = None
+    out: Any = None
+    backend: str = "auto"
+    device_id: int = -1
+    dtype_acc: str = "auto"
+    use_double_acc: bool = False
+    call: bool = True
+    is_complex: bool | None = None
+    group: Any = None  # Not PyKeOps's; a group of torch.distributed.
+    # The rest change nothing: sums are always blocked and compensated, and the planner lays out long vectors.
+    sum_scheme: str = "auto"
+    enable_chunks: bool = True
+    rec_multVar_highdim: Any = None
+    use_fast_math: bool = True
+    optional_flags: Any = None
+
+    @property
+    def sums_in_float64(self) -> bool:
+        return self.use_double_acc or self.dtype_acc == "float64"
+
+
+def checked(given: Mapping[str, Any], caller: str) -> Options:
+    """None stands for any option's default."""
+    for name, value in given.items():
+        if name not in Options._fields:
+            raise TypeError(f"{caller} has no option {name!r}. The options are: {', '.join(Options._fields)}.")
+        if name in _CHOICES and value is not None and value not in _CHOICES[name]:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, not {value!r}.")
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    whole_number(options.device_id, "device_id")
+    if options.use_double_acc and options.dtype_acc not in ("auto", "float64"):
+        raise ValueError(f"use_double_acc=True means dtype_acc='float64', and not {options.dtype_acc!r}: give one.")
+    return options
+
+
+def check_for_vector_axis(given: Mapping[str, Any], caller: str) -> None:
+    options = checked(given, caller)
+    if options.out is not None or options.ranges is not None or options.group is not None:
+        raise TypeError(
+            f"{caller} over the vector axis gives a lazy tensor, and takes no out or ranges, and no group. Pass dim."
+        )
+
+
+def device_for(options: Options, frame: Frame) -> AbstractContextManager[None]:
+    """The device that the options ask for. One that the user has named wins: libraries hard-code these options."""
+    if options.backend == "CPU":
+        return nullcontext() if explicit.selected() else explicit.use("cpu")
+    if options.device_id < 0 or explicit.selected():
+        return nullcontext()
+    location = frame.memory.location if frame.memory else HOST
+    if location.kind == "cuda" and location.index != options.device_id:
+        raise ValueError(
+            f"device_id is {options.device_id}, but the tensors are on cuda:{location.index}. Leave it out."
+        )
+    if location == HOST and DRIVERS["cuda"].discover():
+        return explicit.use(f"cuda:{options.device_id}")
+    return nullcontext()
+
+
+@complex_dispatch.takes_complex
+def widened(node: Node) -> Node:
+    return cast(promote(node, DType.FLOAT64), DType.FLOAT64, FIRM)
+
+
+def module_of(library: Library) -> Any:
+    """numpy or torch, for the few functions that they spell alike."""
+    return sys.modules[library.name]
+
+
+def written(result: Any, out: Any) -> Any:
+    """`out`, holding the result and its derivatives. A reduction that gives a pair takes a pair."""
+    if isinstance(result, tuple):
+        if not isinstance(out, tuple | list) or len(out) != len(result):
+            raise TypeError("This reduction gives values and indices, so out must be a pair of arrays.")
+        return tuple(map(written, result, out))
+    if not isinstance(out, type(result)):
+        raise TypeError(f"out must be a {type(result).__name__}, like the result, and not a {type(out).__name__}.")
+    if _can_hold(tuple(out.shape), tuple(result.shape)):
+        result = result.reshape(out.shape)
+    if _description(out) != _description(result):
+        raise ValueError(f"out must be {_description(result)}, like the result, and not {_description(out)}.")
+    if getattr(out, "grad_fn", None) is not None and not out._is_view():
+        # A buffer that a loop fills again would otherwise keep every earlier step's graph.
+        out.detach_()
+    out[...] = result
+    return out
+
+
+def _can_hold(out: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    """PyKeOps fills the memory of any `out`. These shapes leave no doubt about the order of the entries."""
+    return [size for size in out if size != 1] in ([size for size in result if size != 1], [math.prod(result)])
+
+
+def _description(array: Any) -> str:
+    return f"{array.dtype} of shape {tuple(array.shape)} on {getattr(array, 'device', 'cpu')}"

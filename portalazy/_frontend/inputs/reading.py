@@ -1,0 +1,140 @@
+"""Every array is read at the reduction, and never when a formula is built.
+
+Most slots hold a view, which shows each edit by itself. This file is for the others:
+
+- A value that needs a copy, such as a flattened weight with gaps, is `Deferred`, and each reduction makes the copy.
+- A view of a tensor has an `_anchor`, which notices when `tensor.data = other` leaves the view on the old memory.
+- A NumPy array of the other byte order is converted for each reduction.
+- An array of uint64 is checked by each reduction, which reads it as int64.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.ir.dtypes import BEYOND_INT64
+from portalazy._frontend.inputs.array_cache import is_tensor
+from portalazy._frontend.inputs.formula import Formula
+from portalazy._frontend.inputs.library import Library
+from portalazy._runtime.call import Number
+
+Step = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of an array, and its other arguments.
+_UINT64 = np.dtype(np.uint64)
+
+
+class Deferred(NamedTuple):
+    """Stands in a slot for what the steps make of `source`."""
+
+    source: Any
+    steps: tuple[Step, ...]
+
+
+def deferred(value: Any, function: Callable[..., Any], *arguments: Any) -> Deferred:
+    """`function(value, *arguments)`, for a slot's value and a function that may copy it."""
+    source, steps = value if type(value) is Deferred else (value, ())
+    return Deferred(source, (*steps, (function, arguments)))
+
+
+def viewed(library: Library, value: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(value, *arguments)`, for a slot's value and a function that gives a view."""
+    if type(value) is Deferred:
+        return deferred(value, function, *arguments)
+    return library.anchored(function(value, *arguments), value)
+
+
+def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
+    return array.reshape(shape)
+
+
+def can_merge(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether neighbouring axes become one without a copy."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
+
+
+def current(formulas: Sequence[Formula]) -> Sequence[Formula]:
+    """The formulas and their conditions, over plain arrays that hold what the users' arrays hold now.
+
+    Slots keep their order, and those that shared a value still do.
+    """
+    for _, values, frame in formulas:
+        if frame.mask or _may_be_stale(values):
+            return list(map(_Reader().formula, formulas))
+    return formulas
+
+
+def current_value(value: Any) -> Any:
+    return _Reader().value(value)
+
+
+def _may_be_stale(values: Sequence[Any]) -> bool:
+    """Every call asks this, so it makes no Python call of its own."""
+    for value in values:
+        anchor = getattr(value, "_anchor", None)
+        if anchor is not None:
+            for tensor, address, _, _ in anchor:
+                if tensor.data_ptr() != address:
+                    return True
+            if not value.dtype.is_signed and value.dtype.itemsize == 8:
+                return True
+        elif type(value) is np.ndarray:
+            if not value.dtype.isnative or value.dtype == _UINT64:
+                return True
+        elif type(value) is not Number:
+            return True
+    return False
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._done: dict[int, Any] = {}
+
+    def formula(self, whole: Formula) -> Formula:
+        handle, values, frame = whole
+        if any(hasattr(term, "holds") for term in frame.mask):
+            frame = frame._replace(mask=tuple(map(self._term, frame.mask)))
+        return Formula(handle, tuple(map(self.value, values)), frame)
+
+    def _term(self, term: Any) -> Any:
+        if hasattr(term, "holds") and id(term) not in self._done:
+            self._done[id(term)] = type(term)(self.formula(term.holds))
+        return self._done[id(term)] if hasattr(term, "holds") else term
+
+    def value(self, value: Any) -> Any:
+        if id(value) not in self._done:
+            self._done[id(value)] = self._read(value)
+        return self._done[id(value)]
+
+    def _read(self, value: Any) -> Any:
+        if type(value) is Deferred:
+            array = self.value(value.source)
+            for function, arguments in value.steps:
+                array = function(array, *arguments)
+            return array
+        if type(value) is np.ndarray:
+            return _of_numpy(value)
+        if is_tensor(value):
+            return _of_torch(value)
+        if hasattr(value, "with_array"):  # Pair values, dense or sparse.
+            array = self.value(value.array)
+            return value if array is value.array else value.with_array(array)
+        return value
+
+
+def _of_numpy(array: Any) -> Any:
+    array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == _UINT64 and ((array := array.view(np.int64)) < 0).any():
+        raise ValueError(BEYOND_INT64)
+    return array
+
+
+def _of_torch(tensor: Any) -> Any:
+    if (anchor := getattr(tensor, "_anchor", None)) is not None:
+        tensor = anchor.followed(tensor)
+    if tensor.dtype.is_signed or tensor.dtype.itemsize < 8:
+        return tensor
+    from portalazy.torch._unsigned import as_signed
+
+    return as_signed(tensor)

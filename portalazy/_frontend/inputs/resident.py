@@ -1,0 +1,37 @@
+"""Arrays that stay on the device between calls."""
+
+from typing import Any
+
+import numpy as np
+
+from portalazy._frontend.inputs.array_cache import is_tensor
+from portalazy.backends import device_copies
+
+
+def resident(array: Any) -> Any:
+    """A snapshot of a NumPy array or a torch tensor, which stays on each device that reads it.
+
+    It is an ordinary array of the same type, and its views stay on the device too. Later edits of `array` do not reach
+    it, and gradients flow back to `array`. The device's memory is freed once it and its views are gone. A call
+    hashes the snapshot in place of copying it, so an edit of the snapshot itself is seen. NumPy's is read-only.
+
+    >>> import numpy as np
+    >>> from portalazy.numpy import Vi, Vj
+    >>> x = resident(np.array([[1.0], [2.0]]))
+    >>> [(Vi(x) * Vj(x) * step).sum(dim=1).ravel().tolist() for step in (1, 2)]  # One copy to the device.
+    [[3.0, 6.0], [6.0, 12.0]]
+    """
+    if is_tensor(array) and str(array.layout) == "torch.strided":
+        from portalazy.torch._resident import snapshot
+
+        return snapshot(array)
+    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"resident takes a dense NumPy array or torch tensor, and this {type(array).__name__} is none. Call it on "
+            "an array before that goes into a lazy tensor; for a sparse matrix, on the values of its edges."
+        )
+    owner = np.array(array, array.dtype.newbyteorder("="))
+    owner.flags.writeable = False
+    if owner.size:
+        device_copies.register(owner, owner.ctypes.data, owner.nbytes)
+    return owner.view()  # Unlike its owner, a view cannot be made writeable again.

@@ -1,0 +1,66 @@
+"""Patterns and sparse matrices as they are at one moment. Those of users read their arrays at each reduction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from portalazy._frontend.inputs import array_cache
+from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
+from portalazy._frontend.tensor.masking import Condition
+from portalazy._runtime.call import Memory
+from portalazy._sparsity.csr import Edges
+
+
+class _FixedPattern(Pattern):
+    def __init__(self, structures: Sequence[Structure], frame: Frame) -> None:
+        self._fixed, self._frame = structures, frame
+
+    def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
+        return self._fixed
+
+
+class _FixedMatrix(SparseMatrix):
+    """Edges, and their values as (edges, D)."""
+
+    def __init__(self, structure: Edges, values: Any, frame: Frame) -> None:
+        self._structure, self._values = structure, values
+        self._frame, self.width = frame, values.shape[-1]
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return id(self._structure), id(self._values)
+
+    @property
+    def array(self) -> Any:
+        return self._values if array_cache.is_tensor(self._values) else None
+
+    def with_array(self, array: Any) -> SparseMatrix:
+        return _FixedMatrix(self._structure, array, self._frame)
+
+    def entries(self, memory: Memory) -> tuple[Edges, Any]:
+        return self._structure, self._values
+
+
+def of_formula(formula: Formula) -> Formula:
+    handle, values, frame = formula
+    mask = tuple(of_mask_term(term, frame) for term in frame.mask)
+    return Formula(handle, of_values(values, frame), frame._replace(mask=mask))
+
+
+def of_mask_term(term: Pattern | Condition, frame: Frame) -> Pattern | Condition:
+    if isinstance(term, Condition):
+        return Condition(term.holds._replace(values=of_values(term.holds.values, frame)))
+    return _FixedPattern(term._structures(*frame.sizes), term._frame)
+
+
+def of_values(values: Sequence[Any], frame: Frame) -> tuple[Any, ...]:
+    """Arrays stay as they are: autograd raises if one that it has saved is edited."""
+    return tuple(_of_matrix(value, frame) if isinstance(value, SparseMatrix) else value for value in values)
+
+
+def _of_matrix(matrix: SparseMatrix, frame: Frame) -> SparseMatrix:
+    assert frame.memory is not None
+    structure, values = matrix.entries(frame.memory)
+    # Autograd would not see an edit of the array that the sparse matrix was made from.
+    return _FixedMatrix(structure, values.clone() if array_cache.is_tensor(values) else values, matrix._frame)

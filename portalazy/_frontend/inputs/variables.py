@@ -1,0 +1,55 @@
+"""Turns what users pass into a formula: an array, a sparse matrix, a number or a list."""
+
+from typing import Any
+
+from portalazy._compiler.ir import vector_ops
+from portalazy._compiler.planning.placement import MEMORIES
+from portalazy._frontend.inputs import complex_arrays
+from portalazy._frontend.inputs.arrays import is_sparse, of_array
+from portalazy._frontend.inputs.formula import STAND_INS, Formula, apply, of_number
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.pair_arrays import pair_variable
+from portalazy._frontend.inputs.scalars import plain_number
+
+
+def variable(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
+    """`axis` is 0 for rows, 1 for columns, 2 for a parameter, and None to read the role from the shape."""
+    if axis not in (None, 0, 1, 2):
+        raise ValueError(f"axis must be 0 (rows, i), 1 (columns, j) or 2 (a parameter), not {axis!r}.")
+    if placement is not None and placement not in MEMORIES:
+        raise ValueError(f"placement must be one of {', '.join(MEMORIES)}, not {placement!r}.")
+    if axis is not None and isinstance(data, library.array_type):  # The usual case, ahead of slower questions.
+        return of_array(library, data, axis, placement)
+    if _has_pairs(data, axis):
+        if axis is not None or placement is not None:
+            raise TypeError("A value for each pair, sparse or dense, takes no axis or placement: write Vij(A).")
+        return pair_variable(library, data, vector=True)
+    if isinstance(data, library.array_type):
+        return of_array(library, data, axis, placement)
+    items = data if isinstance(data, list | tuple) else [data]
+    numbers = [item if type(item) in STAND_INS else plain_number(item) for item in items]
+    if not numbers or any(number is None for number in numbers):
+        if type(data).__module__.startswith("portalazy."):
+            raise TypeError(
+                f"{data!r} is no operand of a formula. A pattern goes in K.masked(pattern), and a product of lazy "
+                "matrices is applied with @."
+            )
+        if complex_arrays.has_complex_number(data):
+            return complex_arrays.of_numbers(data, lambda part: variable(library, part, axis, placement))
+        raise TypeError(
+            f"portalazy.{library.name} takes {library.name} arrays, numbers and flat lists of numbers, "
+            f"not {type(data).__module__}.{type(data).__name__}. One formula cannot mix NumPy and torch: "
+            "convert with torch.from_numpy(array) or tensor.numpy()."
+        )
+    if placement is not None:
+        raise ValueError("Numbers and lists are passed by value. To choose a placement, pass an array.")
+    if axis in (0, 1):
+        raise ValueError("Numbers and lists are parameters. For rows or columns, pass an array of shape (points, D).")
+    parts = [of_number(number) for number in numbers if number is not None]
+    return parts[0] if len(parts) == 1 else apply(vector_ops.concat, parts)
+
+
+def _has_pairs(data: Any, axis: int | None) -> bool:
+    if is_sparse(data):
+        return True
+    return axis is None and getattr(data, "ndim", 0) >= 4 and 1 not in data.shape[-3:-1]

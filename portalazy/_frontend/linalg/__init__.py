@@ -1,0 +1,1 @@
+"""Products of lazy matrices, and linear systems."""

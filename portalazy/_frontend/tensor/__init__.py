@@ -1,0 +1,1 @@
+"""The lazy tensor's methods, grouped by topic."""

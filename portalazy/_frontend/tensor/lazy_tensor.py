@@ -1,0 +1,213 @@
+"""The lazy tensor as a matrix: products, linear systems, submatrices and inspection."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from portalazy._frontend.evaluation import at_pairs, reductions
+from portalazy._frontend.inputs import collective_checks, formula, variables
+from portalazy._frontend.inputs.arrays import of_weights, through_numpy
+from portalazy._frontend.inputs.builtin_patterns import Band
+from portalazy._frontend.inputs.options import check_for_vector_axis, checked, written
+from portalazy._frontend.inputs.placeholders import is_waiting, placeholders_in, routine
+from portalazy._frontend.linalg import operators, systems
+from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.symbolic import Symbolic
+from portalazy._frontend.tensor import slicing
+from portalazy._frontend.tensor.description import described
+from portalazy._frontend.tensor.elementwise import builder
+from portalazy._frontend.tensor.reducing import Reducing, bound
+from portalazy._runtime.call import Number
+from portalazy._runtime.devices.location import HOST
+
+_TIMES = builder("mul")
+
+
+def _multiply_later(matrix: "GenericLazyTensor", v: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    return bound([matrix], arguments)[0].__matmul__(v, **options)
+
+
+def _multiply_from_left_later(
+    matrix: "GenericLazyTensor", v: Any, arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    return bound([matrix], arguments)[0].__rmatmul__(v, **options)
+
+
+class GenericLazyTensor(Reducing):
+    def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
+        """The `a` with `K @ a + alpha * a == other`, for a symmetric positive definite K, by conjugate gradients.
+
+        `other` is an array (N,) or (..., N, E), or a lazy tensor of rows; of columns, it solves with `K.T`. With `var`,
+        a placeholder in which this formula is linear, the formula's sum takes the place of `K @ a`.
+
+        Beside a reduction's options there are `alpha=1e-10`, `eps=1e-6` and `max_iter`. Each batch entry and column
+        stops once its root-mean-square residual is below `eps`, and below `eps` times that of `other`. One that stalls
+        raises a RuntimeError; with `max_iter`, the result may be partial instead, and then there is a RuntimeWarning.
+        """
+        return systems.solve(self, other, var, call, {"backend": self.backend, **options})
+
+    def _solution(self, system: operators.LinearOperator, b: Any) -> Any:
+        return operators.conjugate_gradient(system, b)
+
+    def trace_operator(self, var: Any) -> Self:
+        """The trace of a formula that is linear in the variable. A placeholder there needs no argument."""
+        traced = super().trace_operator(var)._formula
+        spent = placeholders_in(var._formula)
+        values = tuple(Number(0.0) if any(value is held for held in spent) else value for value in traced.values)
+        return self._with(traced._replace(values=values))
+
+    def _declare_batch(self, shape: Sequence[int] | None) -> None:
+        if self._formula.frame.memory is not None:
+            raise AttributeError("batchdims comes from the arrays. Only a placeholder's can be set.")
+        # Only the number of axes counts: their sizes are the arguments'.
+        self._formula = self._formula._replace(frame=self._formula.frame._replace(batch=(1,) * len(shape or ())))
+
+    batchdims = Symbolic.batchdims.setter(_declare_batch)  # type: ignore[attr-defined]
+
+    def t(self) -> Self:
+        """The transpose: i and j change places."""
+        return self._with(formula.transposed(self._formula))
+
+    @property
+    def T(self) -> Self:
+        """`t()`."""
+        return self.t()
+
+    def __matmul__(self, v: Any, **options: Any) -> Any:
+        """For a scalar formula, the matrix product: (N,) gives (..., M), and (..., N, E) gives (..., M, E).
+
+        For a vector formula, the lazy product of its vector with a matrix (..., D, E) or a vector (D,).
+        With a lazy matrix, a lazy product that is applied one factor at a time.
+        """
+        if isinstance(v, GenericLazyTensor | LazyProduct) and not options:
+            return LazyProduct(self, v)
+        length = self._length_to_contract(v, "K @ b")
+        if self._formula.node.width > 1:
+            if length != self.ndim:
+                raise ValueError(
+                    f"h @ W needs {self.ndim} rows in W for h of shape {self.shape}, not {tuple(v.shape)}."
+                )
+            if options:
+                check_for_vector_axis(options, "h @ W")
+            return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
+        if is_waiting(self._formula) or not options.get("call", True):
+            checked(options, "K @ b")
+            later = partial(_multiply_later, self._with(self._formula), v)
+            return routine(self._library, later, placeholders_in(self._formula), {"backend": self.backend, **options})
+        if length != self._formula.frame.sizes[1]:
+            raise ValueError(
+                f"K @ b needs {self._shape[-2]} rows in b for K of shape {self.shape}, not {tuple(v.shape)}. "
+                "To multiply each entry of K by a matrix, as F.linear does, write K.vecmatmult(W.reshape(-1))."
+            )
+        if options or self.backend is not None:
+            return self._multiply_with(v, {"backend": self.backend, **options})
+        if v.ndim > 1 and v.shape[-1] == 0:
+            return (self @ v.sum(-1)[..., None])[..., :0]
+        columns = variables.variable(self._library, v[:, None] if v.ndim == 1 else v, axis=1)
+        product = formula.apply(_TIMES, (self._formula, columns))
+        result = reductions.reduce(self._library, "sum", (product,), len(product.frame.batch) + 1)
+        return result.squeeze(-1) if v.ndim == 1 else result
+
+    def _multiply_with(self, v: Any, options: dict[str, Any]) -> Any:
+        checked(options, "K @ b")
+        out = options.pop("out", None)
+        if v.ndim > 1 and v.shape[-1] == 0:
+            result = self._multiply_with(v.sum(-1)[..., None], options)[..., :0]
+        else:
+            product = self * self._of(variables.variable(self._library, v[:, None] if v.ndim == 1 else v, axis=1))
+            result = product._reduce("sum", product.nbatchdims + 1, **options)
+        if v.ndim > 1:
+            return result if out is None else written(result, out)
+        if getattr(out, "ndim", None) == result.ndim:  # PyKeOps fills a column.
+            return written(result, out).reshape(result.shape[:-1])
+        return result.squeeze(-1) if out is None else written(result.squeeze(-1), out)
+
+    def matvec(self, v: Any, **options: Any) -> Any:
+        """`K @ v`. With `shape`, `dtype` and `rmatvec`, it makes K a linear operator for SciPy.
+
+        For that, a torch kernel also takes a NumPy array here, and then gives one.
+        """
+        if isinstance(v, np.ndarray) and self._library.array_type is not np.ndarray:
+            return through_numpy(self._library, self._formula.frame, partial(self.matvec, **options), v)
+        with collective_checks.together(options):
+            return self.__matmul__(v, **options)
+
+    def rmatvec(self, v: Any, **options: Any) -> Any:
+        """`K.T.conj() @ v`."""
+        return self.t().conj().matvec(v, **options)
+
+    def _times_matrix(self, matrix: Any) -> Self:
+        """The vector times (..., D, E). A transposed matrix is read in its own order: flattening would copy it."""
+        array, _, memory = self._library.admit(matrix)
+        row_stride, column_stride = memory.strides(array)[-2:]
+        is_transposed = abs(row_stride) < abs(column_stride)
+        weights = self._of(of_weights(self._library, matrix, 2, is_transposed))
+        return weights.matvecmult(self) if is_transposed else self.vecmatmult(weights)
+
+    def __rmatmul__(self, v: Any, **options: Any) -> Any:
+        """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""
+        self._length_to_contract(v, "a @ K")
+        if self.ndim == 1 and (waiting := placeholders_in(self._formula)):
+            return routine(self._library, partial(_multiply_from_left_later, self._with(self._formula), v), waiting, {})
+        if self.ndim > 1 or v.shape[-1] != self._shape[-3]:
+            raise ValueError(f"a @ K needs shapes (..., E, M) and (..., M, N), not {tuple(v.shape)} and {self.shape}.")
+        out = options.pop("out", None)
+        result = self.t().__matmul__(v if v.ndim == 1 else v.swapaxes(-1, -2), **options)
+        result = result if v.ndim == 1 else result.swapaxes(-1, -2)
+        return result if out is None else written(result, out)
+
+    def _length_to_contract(self, array: Any, spelling: str) -> int:
+        if isinstance(array, Symbolic) or not isinstance(array, self._library.array_type):
+            raise TypeError(f"{spelling} needs a {self._library.name} array beside K, not {type(array).__name__}.")
+        shape = self._library.admit(array)[0].shape
+        if not shape:
+            raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
+        return shape[0 if len(shape) == 1 else -2]  # type: ignore[no-any-return]
+
+    def __getitem__(self, key: Any) -> Self:
+        """`K[rows, cols]` and `K[..., rows, cols]` are submatrices: two slices, or a slice and an array of indices.
+
+        `K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis, and there `k` may be lazy.
+        """
+        keys = self._rows_and_columns(key, self._shape[:-1])
+        if keys is None:
+            return super().__getitem__(key)
+        if placeholders_in(self._formula):
+            raise TypeError(
+                "A placeholder has no rows or columns yet. Slice the arrays that you call the routine with."
+            )
+        rows, columns = map(slicing.chosen, keys, self._shape[-3:-1], ("rows", "columns"))
+        return self._of(slicing.submatrix(self._library, self._formula, rows, columns))._as_slice()
+
+    @staticmethod
+    def _rows_and_columns(key: Any, shape: tuple[int, ...]) -> tuple[Any, Any] | None:
+        """The two parts of a key that chooses a submatrix of (..., M, N), if it is one."""
+        if not isinstance(key, tuple) or not key or len(key) != 2 + (key[0] is Ellipsis):
+            return None
+        if len(key) == 2 and len(shape) > 2:
+            raise IndexError(
+                f"A lazy matrix of shape {shape} has batch axes, which stay whole: write K[..., rows, cols]."
+            )
+        if not any(isinstance(part, slice) for part in key[-2:]):
+            raise IndexError("One of the rows and the columns must be a slice. For both by index: K[rows, :][:, cols].")
+        return key[-2], key[-1]
+
+    def diagonal(self) -> Any:
+        """The values with i == j, as (..., min(M, N), D). One that a mask leaves out is 0."""
+        rows, columns = self._shape[-3:-1]
+        values = self.masked(Band(0, 0))._reduce("sum", self.nbatchdims + (rows <= columns))
+        return values > 0 if self.dtype == "bool" else values
+
+    def __repr__(self) -> str:
+        frame = self._formula.frame
+        words = [f"shape={self.shape}", f"dtype={self.dtype}"]
+        words += [f"device={frame.memory}"] * (frame.memory is not None and frame.memory.location != HOST)
+        words += ["masked"] * bool(frame.mask)
+        return f"LazyTensor({', '.join(words)}, formula={described(self._formula)})"
+
+    def dense(self) -> Any:
+        """Every value, as an array of shape `self.shape`. This alone takes O(M N) memory."""
+        values = at_pairs.dense(self._library, self._formula)
+        return values.squeeze(-1) if self.ndim == 1 else values

@@ -1,0 +1,229 @@
+"""Some rows and columns of a lazy matrix: its arrays, its pair values and its mask are each cut."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._frontend.inputs import array_cache, reading
+from portalazy._frontend.inputs.arrays import dtype_of
+from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.options import module_of
+from portalazy._frontend.inputs.pair_arrays import PairArray
+from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
+from portalazy._frontend.tensor.masking import Condition
+from portalazy._runtime.call import Memory
+from portalazy._runtime.launch.domain_tables import of_both
+from portalazy._sparsity import submatrices
+from portalazy._sparsity.block_ranges import BlockRanges
+from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.radius import Near
+from portalazy._sparsity.ragged import Integers
+from portalazy._sparsity.set_operations import Combination
+
+
+class Chosen(NamedTuple):
+    """Points along an axis of `size`."""
+
+    size: int
+    # A slice has a positive step, and so gives views. A tensor is on a GPU, and may hold negative or bad indices.
+    key: Any
+
+    def on_host(self) -> Chosen:
+        """With a slice, or an array of valid indices."""
+        return _from_host(self.key, self.size, "points") if array_cache.is_tensor(self.key) else self
+
+    @property
+    def numbers(self) -> Integers:
+        return np.arange(*self.key.indices(self.size)) if isinstance(self.key, slice) else self.key
+
+    @property
+    def length(self) -> int:
+        return len(range(self.size)[self.key] if isinstance(self.key, slice) else self.key)
+
+    @property
+    def is_all(self) -> bool:
+        return isinstance(self.key, slice) and self.length == self.size
+
+    def of(self, value: Any, axis: int, library: Library, memory: Memory) -> Any:
+        """These points of a slot's value."""
+        if isinstance(self.key, slice):
+            return reading.viewed(library, value, _along, self.key, axis)
+        is_there = array_cache.is_tensor(self.key) and str(self.key.device) == str(memory)
+        indices = self.key if is_there else memory.adopt(self.on_host().key)
+        return reading.deferred(value, _picked, indices, axis, type(library))
+
+
+def _along(array: Any, key: Any, axis: int) -> Any:
+    return array[(..., key, *[slice(None)] * (-1 - axis))]
+
+
+def _picked(array: Any, indices: Any, axis: int, kind: type[Library]) -> Any:
+    """An expanded axis stays expanded, unless a gradient needs its full size."""
+    library = kind()
+    memory = library.admit(array)[2]
+    memory.keep([indices])
+    strides = memory.strides(array)[:-1]
+    if 0 not in strides or 0 in array.shape or library.is_tracked([array]):
+        return _along(array, indices, axis)
+    shape = list(array.shape)
+    shape[axis] = len(indices)
+    once = array[tuple(slice(None if stride else 1) for stride in strides)]
+    return module_of(library).broadcast_to(_along(once, indices, axis) if strides[axis + 1] else once, shape)
+
+
+def chosen(key: Any, size: int, name: str) -> Chosen:
+    if isinstance(key, slice):
+        points = range(size)[key]
+        return Chosen(size, slice(*key.indices(size)) if points.step > 0 else np.array(points, np.int64))
+    if not isinstance(key, list | np.ndarray | range) and not array_cache.is_tensor(key):
+        raise IndexError(
+            f"The {name} of a lazy tensor are chosen by a slice or an array of indices, not by {type(key).__name__}. "
+            "For a single one, write k : k + 1."
+        )
+    if array_cache.is_tensor(key) and key.ndim == 1 and dtype_of(key).startswith("int"):
+        from portalazy.torch import _internals, _streams
+
+        # Checking them here would wait for the GPU. torch's indexing checks them there.
+        if _streams.is_cuda(key.device):
+            with _internals.outside_transforms([key]) as (plain,):
+                return Chosen(size, plain.long().clone())
+    return _from_host(key, size, name)
+
+
+def _from_host(key: Any, size: int, name: str) -> Chosen:
+    numbers = array_cache.copy_on_host(key) if array_cache.is_tensor(key) else np.array(key)
+    if numbers.dtype == bool and numbers.shape == (size,):
+        return Chosen(size, np.flatnonzero(numbers))
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        raise IndexError(
+            f"The {name} are chosen by a vector of integers, or of {size} booleans, "
+            f"not by {numbers.dtype} of shape {numbers.shape}."
+        )
+    if (outside := (numbers < -size) | (numbers >= size)).any():
+        raise IndexError(f"Index {numbers[outside][0]} is out of range for {size} {name}.")
+    return Chosen(size, numbers.astype(np.int64) % max(1, size))
+
+
+def submatrix(library: Library, whole: Formula, rows: Chosen, columns: Chosen) -> Formula:
+    if rows.is_all and columns.is_all:
+        return whole
+    return _Cutter(library, whole.frame.memory or library.default_memory(), rows, columns).formula(whole)
+
+
+class _Cutter:
+    def __init__(self, library: Library, memory: Memory, rows: Chosen, columns: Chosen) -> None:
+        self._place, self._axes = (library, memory), {ROW: rows, COLUMN: columns}
+        self._cut_axes = sum(axis for axis, points in self._axes.items() if not points.is_all)
+        self._done: dict[tuple[int, int, bool], Any] = {}  # So that a formula and its conditions still share slots.
+
+    def formula(self, whole: Formula) -> Formula:
+        node, readings = _with_a_slot_per_reading(whole.node, self._cut_axes)
+        values = tuple(self._value(whole.values[slot], axes, is_flipped) for slot, axes, is_flipped in readings)
+        rows, columns = self._axes.values()
+        # An axis that nothing depends on stays open to broadcasting, unless a pattern has now been cut to its size.
+        is_fixed = any(isinstance(term, Pattern) for term in whole.frame.mask)
+        height = whole.frame.rows if rows.is_all and not is_fixed else rows.length
+        width = whole.frame.columns if columns.is_all and not is_fixed else columns.length
+        mask = tuple(
+            Condition(self.formula(term.holds)) if isinstance(term, Condition) else _cut(term, rows, columns)
+            for term in whole.frame.mask
+        )
+        return Formula(node.handle, values, whole.frame._replace(rows=height, columns=width, mask=mask))
+
+    def _value(self, value: Any, axes: int, is_flipped: bool) -> Any:
+        key = id(value), axes, is_flipped
+        if axes and key not in self._done:
+            first, second = (self._axes[axis] for axis in ((COLUMN, ROW) if is_flipped else (ROW, COLUMN)))
+            if axes != PAIR:
+                self._done[key] = self._axes[axes].of(value, -2, *self._place)
+            elif isinstance(value, PairArray):
+                self._done[key] = PairArray(second.of(first.of(value.array, -3, *self._place), -2, *self._place))
+            else:
+                self._done[key] = _SparseSubmatrix(value, first, second)
+        return self._done.get(key, value)
+
+
+@cache
+def _with_a_slot_per_reading(root: Node, cut_axes: int) -> tuple[Node, list[tuple[int, int, bool]]]:
+    """One array may be read as rows and as columns. Each new slot's old one, the axes to cut, and if it is flipped."""
+    slots: dict[tuple[int, int, bool], int] = {}
+
+    def moved(leaf: Node) -> Node:
+        use = leaf.attr.slot, leaf.axes if leaf.axes & cut_axes else 0, leaf.attr.is_flipped
+        return graph.moved(leaf, slots.setdefault(use, len(slots)), leaf.axes)
+
+    return graph.replace_inputs([root], moved)[0], list(slots)
+
+
+def _cut(pattern: Pattern, rows: Chosen, columns: Chosen) -> Pattern:
+    if not isinstance(pattern, _Subpattern):
+        return _Subpattern(pattern, rows, columns)
+    axes = (pattern.rows, rows), (pattern.columns, columns)
+    return _Subpattern(pattern.whole, *(Chosen(old.size, old.numbers[new.on_host().key]) for old, new in axes))
+
+
+class _Subpattern(Pattern):
+    """Only a mask holds one, so it is never an operand of `|`."""
+
+    def __init__(self, whole: Pattern, rows: Chosen, columns: Chosen) -> None:
+        self.whole, self.rows, self.columns = whole, rows.on_host(), columns.on_host()
+        self._frame = Frame(whole._frame.batch, rows.length, columns.length)
+
+    def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
+        structures = self.whole._structures(self.rows.size, self.columns.size)
+        return list(map(self._cut, structures))
+
+    def _cut(self, structure: Structure) -> Structure:
+        if isinstance(structure, Combination):
+            return Combination(structure.operation, tuple(map(self._cut, structure.parts)))
+        return of_both(structure, self, _part_of)[0]  # type: ignore[no-any-return]
+
+    def _transposed(self) -> Pattern:
+        return _Subpattern(self.whole._transposed(), self.columns, self.rows)
+
+
+def _part_of(structure: Structure, part: _Subpattern) -> tuple[Any, Integers | None]:
+    rows, columns = part.rows.numbers, part.columns.numbers
+    if isinstance(structure, Edges):
+        return submatrices.of_edges(structure, rows, columns)
+    if isinstance(structure, Near):
+        return Near(structure.x.take(rows, -2), structure.y.take(columns, -2), structure.radius), None
+    assert isinstance(structure, BlockRanges)
+    return submatrices.of_intervals(structure, rows, columns), None
+
+
+class _SparseSubmatrix(SparseMatrix):
+    def __init__(self, whole: SparseMatrix, rows: Chosen, columns: Chosen) -> None:
+        self._whole, self._part = whole, _Subpattern(whole, rows, columns)
+        self._frame, self.width = self._part._frame, whole.width
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return (id(self._part),)
+
+    @property
+    def array(self) -> Any:
+        return self._whole.array
+
+    def with_array(self, array: Any) -> SparseMatrix:
+        other = copy.copy(self)
+        other._whole = self._whole.with_array(array)
+        other._part = copy.copy(self._part)
+        return other
+
+    def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
+        return self._part._structures(rows, columns)
+
+    def entries(self, memory: Memory) -> tuple[Edges, Any]:
+        whole, values = self._whole.entries(memory)
+        part, positions = of_both(whole, self._part, _part_of)
+        return part, values[memory.adopt(positions)] if len(positions) else values[:1]

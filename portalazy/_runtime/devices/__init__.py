@@ -1,0 +1,1 @@
+"""Finding devices, and choosing the one that runs a call."""

@@ -1,0 +1,17 @@
+"""Where a call's arrays live."""
+
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """Where a call's arrays live."""
+
+    kind: str  # host, cuda, rocm, xpu or mps
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nothing needs.
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+
+HOST = Location("host", 0)

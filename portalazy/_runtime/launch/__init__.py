@@ -1,0 +1,1 @@
+"""Runs one traversal of a Program on one device."""

@@ -1,0 +1,72 @@
+"""Says how much memory a call needed, when it did not get it."""
+
+import contextlib
+import math
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.ir.graph import NUMBER
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch.kernel_cache import Executable
+from portalazy._runtime.launch.launch_plan import LaunchPlan, Shapes
+from portalazy._runtime.launch.specialise import Prepared
+
+
+class _Needs(NamedTuple):
+    inputs: int
+    results: int
+    working: int
+
+
+def report(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> str:
+    needs = _needs(call, prepared, compiled, trip)
+    size = " x ".join(f"{length:,}" for length in (*call.batch, call.rows, call.columns))
+    return (
+        f"Out of memory on {prepared.backend.name}: this call over {size} pairs needs {readable(sum(needs))}, of "
+        f"which {readable(needs.inputs)} for inputs, {readable(needs.results)} for results and "
+        f"{readable(needs.working)} to work in. Free some memory, or take fewer rows at a time."
+    )
+
+
+def check_container(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> None:
+    """Linux grants memory beyond a container's limit, and kills the process that writes to it."""
+    most = _container_bytes(Path("/"))
+    if most and prepared.backend.dialect == "cpu" and sum(_needs(call, prepared, compiled, trip)[1:]) > most:
+        raise MemoryError(f"This container may use {readable(most)}.")
+
+
+@cache
+def _container_bytes(root: Path) -> int | None:
+    """With all of the machine's swap, so that nothing is refused that might fit."""
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            (swap,) = re.findall(r"SwapTotal: *(\d+) kB", (root / "proc/meminfo").read_text())
+            return int((root / "sys/fs/cgroup" / name).read_text()) + 1024 * int(swap)
+    return None
+
+
+def _needs(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> _Needs:
+    lowered, arrays = compiled.generated.lowered, prepared.arrays
+    slots = {leaf.attr.slot for leaf in lowered.leaves if leaf.attr.storage != NUMBER}
+    inputs = sum(array.nbytes for array in (*(arrays[slot] for slot in slots), *trip.route.tables))
+    results = sum(_bytes(merge.results if merge else state) for state, merge in trip.output_groups)
+    working = sum(_bytes(state) for state, merge in trip.output_groups if merge) + (trip.workspace or (0,))[0]
+    for scatter, is_exclusive in zip(call.program.scatters, lowered.exclusive, strict=True):
+        size = math.prod(arrays[scatter.table.attr.slot].shape) * scatter.table.dtype.size
+        results, working = results + size, working + (0 if is_exclusive else size)
+    return _Needs(inputs, results, working)
+
+
+def _bytes(shapes: Shapes) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes)
+
+
+def readable(size: float) -> str:
+    for unit, scale in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size} bytes"

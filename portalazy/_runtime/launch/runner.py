@@ -1,0 +1,190 @@
+"""Runs one Program on one device."""
+
+import math
+from collections.abc import Sequence
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portalazy._compiler.codegen.gather import REPORT_WORDS
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.ir.ops import SCALE
+from portalazy._compiler.planning import planner
+from portalazy._compiler.transforms.scaling import Scaled
+from portalazy._compiler.transforms.traversals import passes
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
+from portalazy._runtime.launch.kernel_cache import Executable, executable
+from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, itinerary
+from portalazy._runtime.launch.specialise import Prepared, prepare
+from portalazy._runtime.strategies import shortcuts
+from portalazy.backends.interface import Buffer, Queue
+
+_ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
+
+
+def run(call: Call, values: Sequence[Any], prepared: Prepared | None = None) -> list[Any]:
+    """The Program's results: a fold's are (*batch, points, width), and a scatter's has the shape of its table."""
+    prepared = prepared or prepare(call, values)
+    backend = prepared.backend
+    # A strip of rows keeps a sum for every column, which does not pay where it meets few of them.
+    split = call.program.column_bytes and passes(
+        call.program, call.domain is None and planner.can_keep_columns(backend.limits, backend.overrides)
+    )
+    if not split:
+        return _one_pass(call, values, prepared)
+    results: dict[int, Any] = {}
+    for program, transposed, sinks in split:
+        rows, columns = (call.columns, call.rows) if transposed else (call.rows, call.columns)
+        domain = call.domain.transposed if call.domain and transposed else call.domain
+        each = call._replace(program=program, rows=rows, columns=columns, device=backend, domain=domain)
+        results.update(zip(sinks, _one_pass(each, values, prepare(each, values)), strict=True))
+    return [results[sink] for sink in range(len(results))]
+
+
+def _one_pass(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    if prepared.work < shortcuts.LEAST_WORK and not prepared.backend.overrides.shortcuts:
+        return traverse(call, values, prepared)
+    return shortcuts.attempt(call, values, prepared, _plainly) or traverse(call, values, prepared)
+
+
+def _plainly(call: Call, values: Sequence[Any]) -> list[Any]:
+    return traverse(call, values, prepare(call, values))
+
+
+def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    results, scaled = _traverse(call, values, prepared), prepared.known.scaled
+    if not scaled or _scale_back(list(map(call.memory.inspect, results)), scaled):
+        return results
+    del results
+    return _traverse(call, values, prepared._replace(known=prepared.known._replace(scaled=None)))
+
+
+def _scale_back(results: list[NDArray[Any]], scaled: Scaled) -> bool:
+    """Divide by the scale in place, and tell whether all are finite."""
+    with np.errstate(under="ignore"):
+        for number in scaled.results:
+            results[number] *= 1 / SCALE
+    return all(np.isfinite(results[number]).all() for number in (*scaled.results, *scaled.averages))
+
+
+def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    backend, arrays = prepared.backend, prepared.arrays
+    if backend.before_launch:
+        backend.before_launch(call, values, prepared)
+    compiled = executable(call.program, prepared.known, backend)
+    plan, _, packs, segments_slot = compiled.generated
+    if call.checks_input and plan.refusal:
+        raise ValueError(f"An input cannot have its placement on {backend.name}: {plan.refusal}. Leave placement out.")
+    for slot, leaves in packs.items():
+        arrays[slot] = _packed(call, leaves, arrays, values)
+    trip = itinerary(call, values, prepared, compiled)
+    arrays[segments_slot] = trip.route.pieces
+    try:
+        return _follow(trip, call, values, prepared, compiled)
+    except MemoryError as error:
+        raise MemoryError(f"{out_of_memory.report(call, prepared, compiled, trip)} {error}".strip()) from None
+    except RuntimeError as error:
+        if type(error).__name__ == "OutOfMemoryError":  # Torch's keeps its type, which programs catch.
+            error.add_note(out_of_memory.report(call, prepared, compiled, trip))
+        raise
+
+
+def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> list[Any]:
+    """The arguments come in the order that `Lowered` describes."""
+    route, sizes, launches, output_groups, shelves, workspace, _, _, may_be_long = trip
+    backend, arrays, lowered = prepared.backend, prepared.arrays, compiled.generated.lowered
+    with call.memory.queue(backend) as queue:
+        arguments: list[Any] = [*sizes, *map(queue.read, route.tables)]
+        buffers: dict[int, Buffer] = {}
+        for leaf in lowered.leaves:
+            slot = leaf.attr.slot
+            if leaf.attr.storage == NUMBER:
+                arguments.append(_number(leaf, values[slot].value))
+                continue
+            if slot not in buffers:
+                buffers[slot] = queue.read(arrays[slot])
+            arguments.append(buffers[slot])
+        for leaf in lowered.batched_tables:
+            arguments.append(math.prod(arrays[leaf.attr.slot].shape[-2:]))
+        results = []
+        for state, _ in output_groups:
+            results.append(list(starmap(queue.allocate, state)))
+            arguments += results[-1]
+        tables = []
+        for scatter, is_exclusive in zip(call.program.scatters, lowered.exclusive, strict=True):
+            layout = tuple(arrays[scatter.table.attr.slot].shape), scatter.table.dtype
+            tables.append(_zeros(queue, compiled, *layout, fetched=True))
+            arguments += [tables[-1]] if is_exclusive else [tables[-1], _zeros(queue, compiled, *layout, fetched=False)]
+        if lowered.checks:
+            reports = _zeros(queue, compiled, (len(lowered.checks), REPORT_WORDS), DType.INT64, fetched=True)
+            arguments.append(reports)
+        if workspace:
+            arguments += [*shelves, queue.scratch(workspace[0]), workspace[1]]
+        if may_be_long:
+            out_of_memory.check_container(call, prepared, compiled, trip)
+            time_slicing.launch(call, backend, compiled, trip, queue, arguments)
+        else:
+            for first, end, groups, work in launches:
+                queue.launch(compiled.kernels["fold"], groups, [first, end, *arguments], work)
+
+        for number, (_, merge) in enumerate(output_groups):
+            if merge:
+                results[number] = _merged(queue, compiled, merge, results[number])
+        if lowered.checks and call.checks_input:
+            index_errors.check(call.memory, queue.fetch(reports), lowered.checks)
+        fetched = [list(map(queue.fetch, each)) for each in results]
+        return [*_by_fold(call, compiled, fetched), *map(queue.fetch, tables)]
+
+
+def launch_by_item(queue: Queue, compiled: Executable, name: str, arguments: Sequence[Any], cost: int) -> None:
+    if items := arguments[0]:
+        groups = -(-items // compiled.generated.lowered.items_per_group)
+        queue.launch(compiled.kernels[name], groups, arguments, items * cost)
+
+
+def _zeros(queue: Queue, compiled: Executable, shape: tuple[int, ...], dtype: DType, fetched: bool) -> Buffer:
+    size = math.prod(shape) * dtype.size
+    buffer = queue.allocate(shape, dtype.label) if fetched else queue.scratch(size)
+    launch_by_item(queue, compiled, "clear", [size // 4, buffer], 30)
+    return buffer
+
+
+def _merged(queue: Queue, compiled: Executable, merge: Merge, state: list[Buffer]) -> list[Buffer]:
+    if merge.earlier:
+        runs = _merged(queue, compiled, merge.earlier, state)
+        state = [runs[position] for position in merge.state]
+    results = list(starmap(queue.allocate, merge.results))
+    pieces = [] if merge.by_row is None else [queue.read(merge.by_row)]
+    launch_by_item(queue, compiled, merge.name, [*merge.sizes, *state, *results, *pieces], merge.cost)
+    return results
+
+
+def _by_fold(call: Call, compiled: Executable, results: list[list[Any]]) -> list[Any]:
+    """The bundles' results, taken apart and in the order of the folds."""
+    if len(results) == len(call.program.folds):
+        return [array for arrays in results for array in arrays]
+    found = {}
+    for (bundle, _), (whole,) in zip(compiled.generated.lowered.output_groups, results, strict=True):
+        start = 0
+        for member, width in zip(bundle.members, bundle.widths, strict=True):
+            found[member] = call.memory.join([whole[..., start : start + width]])
+            start += width
+    return [found[member] for member in range(len(found))]
+
+
+def _number(leaf: Node, value: float) -> float:
+    if abs(value) >= _ROUNDS_TO_FLOAT32_INFINITY and leaf.dtype == DType.FLOAT32:
+        return math.copysign(math.inf, value)
+    return value
+
+
+def _packed(call: Call, leaves: Sequence[Node], arrays: dict[int, Any], values: Sequence[Any]) -> Any:
+    if leaves[0].attr.storage == NUMBER:
+        numbers = [_number(leaf, values[leaf.attr.slot].value) for leaf in leaves]
+        return call.memory.adopt(np.array([numbers], leaves[0].dtype.label))
+    members = [arrays[leaf.attr.slot] for leaf in leaves]
+    return call.memory.join([array.reshape((math.prod(array.shape[:-1]), array.shape[-1])) for array in members])

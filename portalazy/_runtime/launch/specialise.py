@@ -1,0 +1,121 @@
+"""From a call's values to its device, and to what its kernel may know about them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from portalazy._compiler.analysis import ranges
+from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.transforms import scaling
+from portalazy._runtime.call import Call, Memory
+from portalazy._runtime.devices import automatic, twins
+from portalazy._runtime.devices.location import HOST
+from portalazy._runtime.launch import domain_tables
+from portalazy._runtime.launch.kernel_cache import Specialisation
+from portalazy.backends.device_copies import SNAPSHOTS, is_resident
+from portalazy.backends.interface import Backend
+
+# In operations. Below these, scaling the results back would take longer than subnormal numbers usually do.
+_LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE = 1e6, 64
+
+
+class Prepared(NamedTuple):
+    backend: Backend
+    known: Specialisation
+    batch_sizes: tuple[int, ...]
+    arrays: dict[int, Any]
+    work: float
+    copied: int  # The bytes of its inputs, and of its results for rows and columns.
+
+
+def prepare(call: Call, values: Sequence[Any]) -> Prepared:
+    program, entries = call.program, math.prod(call.batch)
+    arrays = {slot: values[slot] for slot in program.array_slots}
+    if call.batch:
+        arrays = {slot: _without_repeats(array, call.memory) for slot, array in arrays.items()}
+        # A table's gradient has every batch entry that the table has.
+        arrays |= {scatter.table.attr.slot: values[scatter.table.attr.slot] for scatter in program.scatters}
+        shapes = [array.shape[:-2] for array in arrays.values()]
+        batch_sizes, batch_axes = _collapse_batch(call.batch, [*shapes, call.domain.batch if call.domain else ()])
+    else:
+        batch_sizes, batch_axes = (), ((),) * (len(arrays) + 1)
+    work = float(entries * (domain_tables.pair_work(call) + call.rows * program.row_cost))
+    result_bytes = entries * (call.rows * program.row_bytes + call.columns * program.column_bytes)
+    copied = sum([array.nbytes for array in arrays.values()]) + result_bytes
+    moved = copied - _resident_bytes(call, arrays) if SNAPSHOTS and work > automatic.SMALL_WORK else copied
+    backend = automatic.choose(call.device, call.memory.location, work, moved, program.uses_float64)
+    if backend.limits.tiles == "tensor" and call.checks_input:
+        backend = twins.for_call(backend, call.memory)
+    shares_entries = bool(program.scatters) and not all(
+        scatter.is_exclusive(batch_axes[program.array_slots.index(scatter.table.attr.slot)])
+        for scatter in program.scatters
+    )
+    is_worth_scaling = work >= max(_LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE * result_bytes)
+    may_scale = is_worth_scaling and not backend.limits.is_gpu and call.memory.location == HOST
+    known = Specialisation(
+        batch_axes,
+        tuple([_class_of(leaf, call, values) for leaf in ranges.classed_inputs(program)]),
+        *domain_tables.choose_walk(call, entries, backend.limits),
+        tuple([_size_class(arrays[slot].nbytes) for slot in program.constant_slots]),
+        shares_entries and call.memory.needs_fixed_order(backend),
+        scaling.scaled(program) if may_scale else None,
+    )
+    return Prepared(backend, known, batch_sizes, arrays, work, copied)
+
+
+def ready_for_cutting(call: Call, values: Sequence[Any]) -> Call:
+    """The call, such that its pieces know no more about a parameter than the whole does.
+
+    A piece may hold only the moderate entries of a batch, or a copy on the host. Its kernel would then round otherwise,
+    and the gradient of `logsumexp`, which may be cut elsewhere, needs the same bits.
+    """
+    leaves = ranges.classed_inputs(call.program)
+    return call._replace(unclassed=frozenset(leaf.attr.slot for leaf in leaves if not _class_of(leaf, call, values)))
+
+
+def _class_of(leaf: Node, call: Call, values: Sequence[Any]) -> int:
+    value, memory = values[leaf.attr.slot], call.memory
+    if leaf.attr.storage == NUMBER:
+        return ranges.size_class(value.value)
+    # To look at an array on a GPU would be to wait for it.
+    if memory.location != HOST or leaf.attr.slot in call.unclassed:
+        return ranges.UNKNOWN
+    return ranges.array_class(memory.on_host(value))
+
+
+def _resident_bytes(call: Call, arrays: dict[int, Any]) -> int:
+    if call.device is not None or call.memory.location != HOST:
+        return 0
+    return sum(array.nbytes for array in arrays.values() if is_resident(call.memory.on_host(array)))
+
+
+def _size_class(size: int) -> int:
+    """Rounded up to three significant bits, so that a growing input is planned for only now and then."""
+    unit = 1 << max(0, size.bit_length() - 3)
+    return max(1, -(-size // unit) * unit)
+
+
+def _without_repeats(array: Any, memory: Memory) -> Any:
+    """An expanded batch axis is broadcast by the kernel, and never copied."""
+    strides = memory.strides(array)[:-2]
+    if 0 not in strides or 0 in array.shape:  # NumPy gives an empty array any strides.
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def _collapse_batch(
+    batch: tuple[int, ...], shapes: list[tuple[int, ...]]
+) -> tuple[tuple[int, ...], tuple[tuple[bool, ...], ...]]:
+    """Drop axes of size 1, and join neighbours that the same arrays have: fewer patterns make fewer kernels."""
+    sizes: list[int] = []
+    holders: list[tuple[bool, ...]] = []
+    for axis, size in enumerate(batch, -len(batch)):
+        if size == 1:
+            continue
+        held = tuple(len(shape) >= -axis and shape[axis] != 1 for shape in shapes)
+        if holders and holders[-1] == held:
+            sizes[-1] *= size
+        else:
+            sizes.append(size)
+            holders.append(held)
+    return tuple(sizes), tuple(tuple(held[number] for held in holders) for number in range(len(shapes)))

@@ -1,0 +1,1 @@
+"""Decides how a call runs, and runs it that way."""

@@ -1,0 +1,124 @@
+"""Times other plans for the kernels that a program runs, on its own inputs, and stores those that win."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.target import TILES, Limits, PlanOverrides
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch import tuned_plans
+from portalazy._runtime.launch.kernel_cache import as_planned
+from portalazy._runtime.launch.runner import traverse
+from portalazy._runtime.launch.specialise import Prepared
+from portalazy.backends.interface import Backend
+
+_LEAST_WORK = 1e8  # A smaller call's time is not its kernel's.
+_LEAST_GAIN = 1.05
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_PER_RACE = 3, 15, 0.3
+_AGREEMENT = 1e-4
+
+
+class Finding(NamedTuple):
+    call: Call
+    overrides: PlanOverrides  # Empty if the planner's own choice stands.
+    gain: float
+
+
+def tuning(device: Backend, report: Callable[[Finding], None]) -> Backend:
+    """The device, which now tunes each large kernel before it first runs it."""
+    seen = set()
+
+    def tune(call: Call, values: Sequence[Any], prepared: Prepared) -> None:
+        key = call.program, prepared.known
+        if prepared.work >= _LEAST_WORK and key not in seen and not call.memory.is_capturing():
+            seen.add(key)
+            report(_Search(device, call, values, prepared).run())
+
+    tuner = device.variant()
+    tuner.before_launch = tune
+    return tuner
+
+
+def _alternatives(plan: Plan, limits: Limits) -> Iterator[tuple[str, Sequence[Any]]]:
+    """No tile is longer than the planner's longest, which bounds the rounding of a sum."""
+    if limits.is_gpu:
+        yield "tiles", TILES if limits.tensor_cores else TILES[:2]
+    yield "unroll", (1, 2, 4, 8) if limits.is_gpu else (1, 2, 3, 4, 6)
+    if limits.is_gpu:
+        yield "group_size", (32, 64, 128, 256)
+        yield "stage", (False, True)
+    else:
+        yield "lanes", (max(1, plan.lanes // 2),)
+        yield "panel", (0, 4, 6, 8)
+    yield "tile", (32, 64, 128)
+
+
+class _Search:
+    """One choice at a time: each alternative races the best plan so far."""
+
+    def __init__(self, device: Backend, call: Call, values: Sequence[Any], prepared: Prepared) -> None:
+        self._device, self._call, self._values, self._prepared = device, call, values, prepared
+
+    def run(self) -> Finding:
+        device, program, known = self._device, self._call.program, self._prepared.known
+        default = as_planned(program, known, device, device.limits, PlanOverrides())
+        # With a choice forced, even the planner's own, no stored plan takes its place.
+        first = best = device.variant(overrides=PlanOverrides(unroll=default.plan.unroll))
+        expected, sources = self._results(first), {default.lowered.source}
+        for name, choices in _alternatives(default.plan, device.limits):
+            for choice in choices:
+                rival = device.variant(overrides=replace(best.overrides, **{name: choice}))
+                generated = as_planned(program, known, device, device.limits, rival.overrides)
+                if generated.lowered.source not in sources and not generated.plan.refusal:
+                    sources.add(generated.lowered.source)
+                    if self._agrees(rival, expected) and self._gain(best, rival) > _LEAST_GAIN:
+                        best = rival
+        # A second race, since the best of many noisy ones may have been luck.
+        gain = 1.0 if best is first else self._gain(first, best)
+        found = (
+            Finding(self._call, best.overrides, gain)
+            if gain > _LEAST_GAIN
+            else Finding(self._call, PlanOverrides(), 1.0)
+        )
+        tuned_plans.store(default.lowered.source, device, found.overrides)
+        return found
+
+    def _results(self, device: Backend) -> list[Any]:
+        prepared = self._prepared._replace(backend=device, arrays=dict(self._prepared.arrays))
+        return list(map(self._call.memory.inspect, traverse(self._call, self._values, prepared)))
+
+    def _agrees(self, rival: Backend, expected: list[Any]) -> bool:
+        try:
+            found = self._results(rival)
+        except (RuntimeError, MemoryError):  # The driver cannot build or hold this plan.
+            return False
+        compared = zip(self._call.program.results, found, expected, strict=True)
+        # A sum of exponentials may be split between its shift and its total in any way.
+        return all(_is_close(ours, theirs) for field, ours, theirs in compared if field.name not in ("shift", "total"))
+
+    def _gain(self, holder: Backend, rival: Backend) -> float:
+        """The two take turns, and each counts its best time."""
+        times, start = [math.inf, math.inf], time.perf_counter()
+        for number in range(_MOST_ROUNDS):
+            if number >= _LEAST_ROUNDS and time.perf_counter() - start > _SECONDS_PER_RACE:
+                break
+            for side, device in enumerate((holder, rival)):
+                times[side] = min(times[side], self._seconds(device))
+        return times[0] / times[1]
+
+    def _seconds(self, device: Backend) -> float:
+        start = time.perf_counter()
+        self._results(device)
+        return time.perf_counter() - start
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    if expected.dtype.kind != "f":
+        return np.array_equal(found, expected)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(found, expected, 0, _AGREEMENT * scale, equal_nan=True))

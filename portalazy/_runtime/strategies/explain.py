@@ -1,0 +1,75 @@
+"""What `LazyTensor.explain` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from portalazy._compiler.codegen.inputs import input_name
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW
+from portalazy._compiler.planning import grids
+from portalazy._compiler.planning.gpu_tiles import TiledPlan
+from portalazy._compiler.planning.planner import Plan
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch import domain_tables
+from portalazy._runtime.launch.kernel_cache import generate
+from portalazy._runtime.launch.launch_plan import table_cache_lengths
+from portalazy._runtime.launch.specialise import prepare
+from portalazy._runtime.strategies import dispatch, shortcuts
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it to read the plan. `device` is a name for `portalazy.use`, and `source` is the kernel.
+
+    `plan` is the planner's own record, and may change between releases.
+    """
+
+    device: str
+    source: str
+    plan: Plan
+    _summary: str
+
+    def __repr__(self) -> str:
+        return self._summary
+
+
+def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, parts: Sequence[Call]) -> Explanation:
+    """`parts` are the calls that come first, to compute some of the inputs."""
+    heading = f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else "")
+    device, arrangement, call, values = dispatch.outline(call, values)
+    backend, known, *_ = prepared = prepare(call, values)
+    plan, lowered, packs, _ = generated = generate(call.program, known, backend, backend.limits)
+    extent = domain_tables.route(call, plan).extent
+    grid = grids.schedule(call.program, plan, backend.limits, backend.overrides, extent)
+    lines = [
+        heading,
+        *arrangement,
+        f"device   {backend.name} ({backend.description})",
+        f"rows     {plan.rows_per_group} per group: {plan.group_size} work-items x {plan.unroll} x {plan.lanes} lanes",
+        f"columns  tiles of {plan.tile}, in {grid.splits} splits",
+        f"groups   {grid.groups}, at about {call.program.pair_cost} operations per pair",
+    ]
+    if call.domain:
+        visited = -(-extent.rows // plan.rows_per_group) * plan.rows_per_group * extent.mean
+        lines.append(f"pairs    {call.domain.pairs:.0f} in the pattern; a walk by {plan.walk} computes {visited:.0f}")
+    if call.program.conditions:
+        lines.append(f"mask     {len(call.program.conditions)} conditions, tested pair by pair")
+    shelves, workspace_bytes = table_cache_lengths(generated, values, min(grid.span, int(extent.mean)), backend.limits)
+    if workspace_bytes:
+        lines.append(f"         each with {workspace_bytes} bytes of its own arrays, too many for private memory")
+    lines += [f"table    a tile of rows first copies its lines of {length} entries" for length in shelves if length]
+    if isinstance(plan, TiledPlan):
+        lines.append(f"tiles    {plan.summary}")
+    if shortcut := shortcuts.choose(call, values, prepared):
+        lines.append(f"shortcut {shortcut.description}; the rest describes the plain way")
+    for part in parts:
+        lines.append(f"first    {part.program.folds[0].channels} values, once for each of {part.rows} points")
+    for slot, members in packs.items():
+        lines.append(f"packed   {len(members)} inputs side by side as number {slot}: a kernel has too few arguments")
+    roles = {ROW: "by j", COLUMN: "by i"} if transposed else {ROW: "by i", COLUMN: "by j"}
+    for leaf, (memory, reason, _) in plan.placements.items():
+        kind = leaf.dtype.label if leaf.attr.storage == NUMBER else f"{leaf.attr.storage}[{leaf.width}]"
+        lines.append(
+            f"input    {input_name(leaf)}: {kind} {roles.get(leaf.axes, 'shared')}, in {memory} memory: {reason}"
+        )
+    return Explanation(device.name, lowered.source.text, plan, "\n".join(lines))

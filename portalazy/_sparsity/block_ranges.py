@@ -1,0 +1,189 @@
+"""Blocks of neighbouring rows, each of which keeps some intervals of columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from portalazy._sparsity.ragged import Integers, changes, check_sizes, distinct, joined, owners_of, spread, starts_of
+from portalazy._sparsity.transposing import Transposable
+
+
+@dataclass(frozen=True, eq=False)
+class BlockRanges(Transposable):
+    """Make one with `intervals`, which gives equal sets equal arrays.
+
+    The rows of all batch entries are counted through, one entry after the other, and no block lies in two entries.
+    """
+
+    batch: tuple[int, ...]
+    rows: int
+    columns: int
+    cuts: Integers  # Block b has the rows from cuts[b] to cuts[b + 1],
+    starts: Integers  # and the intervals from starts[b] to starts[b + 1].
+    lows: Integers
+    highs: Integers
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def owners(self) -> Integers:
+        """Each interval's block."""
+        return owners_of(np.diff(self.starts))
+
+    @cached_property
+    def pairs(self) -> float:
+        """In one batch entry, on average."""
+        return float((self.highs - self.lows) @ np.diff(self.cuts).astype(float)[self.owners]) / max(1, self.entries)
+
+    @cached_property
+    def is_full(self) -> bool:
+        whole = (self.lows == 0).all() and (self.highs == self.columns).all()
+        return bool(whole and len(self.lows) == len(self.cuts) - 1)
+
+    def blocks_at(self, rows: Integers) -> Integers:
+        return np.searchsorted(self.cuts, rows, "right") - 1
+
+    def of_blocks(self, blocks: Integers) -> tuple[Integers, Integers, Integers]:
+        """The intervals of some blocks: the position of each one's block among them, its low and its high."""
+        owners, chosen = spread(self.starts[blocks], self.starts[blocks + 1])
+        return owners, self.lows[chosen], self.highs[chosen]
+
+    def expanded(self, batch: tuple[int, ...]) -> BlockRanges:
+        if batch == self.batch:
+            return self
+        sources = np.broadcast_to(np.arange(self.entries).reshape(self.batch), batch).ravel()
+        firsts = np.searchsorted(self.cuts, np.arange(self.entries + 1) * self.rows)
+        entries, blocks = spread(firsts[sources], firsts[sources + 1])
+        cuts = np.append(self.cuts[blocks] + (entries - sources[entries]) * self.rows, len(sources) * self.rows)
+        return intervals(batch, self.rows, self.columns, cuts, *self.of_blocks(blocks))
+
+    def _aligned(self, other: BlockRanges) -> tuple[BlockRanges, BlockRanges, Integers]:
+        batch = np.broadcast_shapes(self.batch, other.batch)
+        left, right = self.expanded(batch), other.expanded(batch)
+        return left, right, distinct(left.cuts, right.cuts)
+
+    def size_beside(self, other: BlockRanges) -> int:
+        """The most intervals that a union or an intersection with `other` can have."""
+        *sides, cuts = self._aligned(other)
+        return sum(int(np.diff(side.starts)[side.blocks_at(cuts[:-1])].sum()) for side in sides)
+
+    def __or__(self, other: BlockRanges) -> BlockRanges:
+        left, right, cuts = self._aligned(other)
+        both = (side.of_blocks(side.blocks_at(cuts[:-1])) for side in (left, right))
+        return intervals(left.batch, self.rows, self.columns, cuts, *map(np.concatenate, zip(*both, strict=True)))
+
+    def __and__(self, other: BlockRanges) -> BlockRanges:
+        *sides, cuts = self._aligned(other)
+        # Only the side with fewer intervals is written out for each block; the other one is searched.
+        few, many = sorted(sides, key=lambda side: np.diff(side.starts)[side.blocks_at(cuts[:-1])].sum())
+        owners, lows, highs = few.of_blocks(few.blocks_at(cuts[:-1]))
+        base, keys = many.blocks_at(cuts[:-1])[owners] * (self.columns + 1), many.owners * (self.columns + 1)
+        mine, theirs = spread(
+            np.searchsorted(keys + many.highs, base + lows, "right"), np.searchsorted(keys + many.lows, base + highs)
+        )
+        clipped = np.maximum(lows[mine], many.lows[theirs]), np.minimum(highs[mine], many.highs[theirs])
+        return intervals(few.batch, self.rows, self.columns, cuts, owners[mine], *clipped)
+
+    @cached_property
+    def complement(self) -> BlockRanges:
+        lows, highs = np.insert(self.highs, self.starts[:-1], 0), np.insert(self.lows, self.starts[1:], self.columns)
+        return intervals(
+            self.batch, self.rows, self.columns, self.cuts, owners_of(np.diff(self.starts) + 1), lows, highs
+        )
+
+    def _transpose(self) -> BlockRanges:
+        """A column's intervals begin and end where a block differs from the one above, so only that is written out."""
+        if self.is_full:
+            return full(self.batch, self.columns, self.rows)
+        cuts, below, firsts, ends = self._differences()
+        differences, blocks = spread(firsts, ends)
+        rows = self.cuts[below][differences] - cuts[blocks] // max(1, self.columns) * self.rows
+        blocks, rows = np.divmod(np.sort(blocks * (self.rows + 1) + rows), self.rows + 1)
+        return intervals(self.batch, self.columns, self.rows, cuts, blocks[::2], rows[::2], rows[1::2])
+
+    def transposed_size(self) -> int:
+        """The intervals of the transpose, counted without making it."""
+        _, _, firsts, ends = self._differences()
+        return int((ends - firsts).sum()) // 2
+
+    def _differences(self) -> tuple[Integers, Integers, Integers, Integers]:
+        """The cuts of the transpose. Then for each run of columns in which a block differs from the one above: that
+        block, and the first and the end of the transpose's blocks that make up the run."""
+        owners, width = self.owners, self.entries * self.columns + 1
+        # With the batch entries along a diagonal, one transpose serves them all.
+        base = owners * width + self.cuts[owners] // max(1, self.rows) * self.columns
+        ends = np.concatenate((base + self.lows, base + self.highs))
+        ends = np.sort(np.concatenate((ends, ends + width)))
+        alone = changes(ends)
+        alone[:-1] &= alone[1:].copy()
+        below, sides = np.divmod(ends[alone], width)
+
+        cuts = distinct(sides, np.arange(self.entries + 1) * self.columns)
+        return cuts, below[::2], np.searchsorted(cuts, sides[::2]), np.searchsorted(cuts, sides[1::2])
+
+    @cached_property
+    def labels(self) -> tuple[Integers, Integers] | None:
+        """For blocks along a diagonal, as ragged batches have: the number of each row's block, and each column's."""
+        if self.batch or np.diff(self.starts).max(initial=0) != 1 or (self.lows[1:] < self.highs[:-1]).any():
+            return None
+        columns = np.searchsorted(self.lows, np.arange(self.columns), "right") - 1
+        return np.repeat(self.starts[:-1], np.diff(self.cuts)), columns
+
+    @cached_property
+    def listing(self) -> tuple[Integers, Integers | None]:
+        """For each row, (..., M, 2), its part of a list of lows and highs, and that list.
+
+        If no row has two intervals there is no list, and the first array holds the interval itself.
+        """
+        blocks = np.repeat(np.arange(len(self.cuts) - 1), np.diff(self.cuts))
+        if np.diff(self.starts).max(initial=0) > 1:
+            spans, bounds = 2 * np.stack((self.starts[:-1], self.starts[1:]), 1), np.stack((self.lows, self.highs), 1)
+            return spans[blocks].reshape((*self.batch, self.rows, 2)), bounds.astype(np.int32).reshape(-1, 1)
+        spans = np.zeros((len(self.cuts) - 1, 2), np.int64)
+        spans[self.owners] = np.stack((self.lows, self.highs), 1)
+        return spans[blocks].reshape((*self.batch, self.rows, 2)), None
+
+
+def intervals(
+    batch: tuple[int, ...], rows: int, columns: int, cuts: Integers, owners: Integers, lows: Integers, highs: Integers
+) -> BlockRanges:
+    """The union of intervals in any order. `cuts` rise strictly, and hold both ends of every batch entry."""
+    check_sizes(rows, columns)
+    owners, lows, highs = joined(owners, lows, highs, columns)
+    counts = np.bincount(owners, minlength=len(cuts) - 1)
+    is_new = changes(counts) | (cuts[:-1] % max(1, rows) == 0)
+    above = np.arange(len(owners)) - counts[owners]
+    is_new[owners[(lows != lows[above]) | (highs != highs[above])]] = True
+    kept = is_new[owners]
+    cuts = np.append(cuts[:-1][is_new], cuts[-1])
+    return BlockRanges(batch, rows, columns, cuts, starts_of(counts[is_new]), lows[kept], highs[kept])
+
+
+def by_row(rows: int, columns: int, lows: Integers, highs: Integers) -> BlockRanges:
+    """One interval for each row, cut off at the matrix's sides."""
+    numbers = np.arange(rows + 1)
+    return intervals((), rows, columns, numbers, numbers[:-1], lows.clip(0, columns), highs.clip(0, columns))
+
+
+def full(batch: tuple[int, ...], rows: int, columns: int) -> BlockRanges:
+    cuts = distinct(np.arange(math.prod(batch) + 1) * rows)
+    zeros = np.zeros(len(cuts) - 1, np.int64)
+    return intervals(batch, rows, columns, cuts, np.arange(len(zeros)), zeros, zeros + columns)
+
+
+def stacked(parts: Sequence[BlockRanges]) -> BlockRanges:
+    """Patterns of one size, along a new first batch axis."""
+    batch = np.broadcast_shapes(*{part.batch for part in parts})
+    parts = [part.expanded(batch) for part in parts]
+    rows, columns, height = parts[0].rows, parts[0].columns, parts[0].entries * parts[0].rows
+    cuts = np.concatenate([[0], *(part.cuts[1:] + number * height for number, part in enumerate(parts))])
+    starts = starts_of(np.concatenate([part.starts[1:] - part.starts[:-1] for part in parts]))
+    lows, highs = np.concatenate([part.lows for part in parts]), np.concatenate([part.highs for part in parts])
+    return BlockRanges((len(parts), *batch), rows, columns, cuts, starts, lows, highs)

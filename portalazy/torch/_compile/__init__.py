@@ -1,0 +1,1 @@
+"""Lazy tensors under torch.compile and torch's other tracers."""

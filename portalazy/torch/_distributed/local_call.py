@@ -1,0 +1,100 @@
+"""A reduction as one rank has written it, checked and laid out for comparison with those of the others."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from portalazy._compiler.functions.pair_values import pair_leaves
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._frontend.evaluation import reductions
+from portalazy._frontend.inputs import array_cache, formula, reading
+from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.tensor.masking import Condition
+from portalazy._runtime.call import Memory
+from portalazy.torch._autograd.fold import _has_tangent
+from portalazy.torch._distributed.patterns import Outline, Outliner
+
+
+class Proposal(NamedTuple):
+    """It is turned so that it runs over j."""
+
+    shown: Formula  # As the user wrote it.
+    roots: tuple[Node, ...]  # The operands, and then the conditions.
+    values: tuple[Any, ...]
+    frame: Frame  # Without its mask.
+    device: torch.device
+    outlines: list[Outline]
+    pattern_arrays: list[Any]  # Rows and columns in turn.
+    counts_points: bool  # Whether a pattern depends on the points' indices.
+    is_tracked: bool
+    guessed: list[Any]  # The values whose gradient is a parameter's only because they have one point.
+    terms: dict[str, str]  # What must be the same on every rank beside the graph, by what an error calls it.
+
+
+def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None) -> Proposal:
+    originals, operands = operands, reading.current(operands)
+    guessed = [
+        value
+        for original, operand in zip(originals, operands, strict=True)
+        for given, value in zip(original.values, operand.values, strict=True)
+        if getattr(given, "_may_be_a_shard", False) and library.is_tracked([value])
+    ]
+    is_flipped = not reductions.is_over_j(name, operands, axis)
+    frame = formula.share_slots(operands)[2]
+    memory = frame.memory or library.default_memory()
+    device = getattr(memory, "device", torch.device("cpu"))
+    conditions = [term.holds for term in frame.mask if isinstance(term, Condition)]
+    layouts, values, _ = formula.share_slots([*operands, *conditions])
+    roots = tuple(formula.nodes_of(layouts))
+    _check_supported(roots, values)
+    outliner = Outliner()
+    outlines = [outliner.outline(term, is_flipped) for term in frame.mask if not isinstance(term, Condition)]
+    arrays = [_beside_formula(array, library, memory, device) for array in outliner.arrays]
+
+    leaves = [leaf.attr for leaf in graph.inputs(roots) if leaf.attr.storage != NUMBER]
+    weight, number = " with a weight" * (len(operands) > 1), "" if count is None else f" with K={count}"
+    terms = {
+        "the reduction": f"{name} over {'i' if is_flipped else 'j'}{weight}{number}",
+        "the kind of array": f"{library.name} arrays on {device.type}",
+        "the dtype": " and ".join(sorted({leaf.storage for leaf in leaves})),
+        "the default dtype": library.default_float().label,
+        "the batch shape": str(frame.batch),
+        "the mask": f"{len(conditions)} conditions and the patterns {outlines}",
+        "the arrays of the mask": str([(*array.shape[:-2], array.shape[-1], str(array.dtype)) for array in arrays]),
+        "the sizes of the tables": str([values[leaf.slot].shape[-2] for leaf in leaves if leaf.is_table]),
+    }
+    if is_flipped:
+        roots, frame = graph.transposed(roots), frame._replace(rows=frame.columns, columns=frame.rows)
+    frame, is_tracked = frame._replace(memory=memory, mask=()), library.is_tracked(values)
+    counts_points = outliner.counts_points
+    return Proposal(
+        operands[0], roots, values, frame, device, outlines, arrays, counts_points, is_tracked, guessed, terms
+    )
+
+
+def _check_supported(roots: Sequence[Node], values: Sequence[Any]) -> None:
+    if any(map(pair_leaves, roots)):
+        raise NotImplementedError(
+            "With group=, a formula cannot have Vij or a dense or sparse mask: those hold only the pairs of a rank's "
+            "own rows and columns. Give each point its global index with Vi and Vj, and look the pair up in a table."
+        )
+    tensors = (value for value in values if isinstance(value, Tensor))
+    has_tangents = forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))
+    if torch._C._are_functorch_transforms_active() or has_tangents:
+        raise NotImplementedError(
+            "A reduction over a group does not work under torch.func or in forward mode. Use batch axes in place of "
+            "vmap, and backward or torch.autograd.grad for derivatives of any order."
+        )
+
+
+def _beside_formula(array: Any, library: Library, memory: Memory, device: torch.device) -> Any:
+    """A pattern takes the arrays of either library, on any device."""
+    if isinstance(array, Tensor) and library.name == "torch":
+        return array.detach().to(device)
+    return memory.adopt(array_cache.copy_on_host(array) if isinstance(array, Tensor) else np.array(array, order="C"))

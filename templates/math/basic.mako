@@ -1,0 +1,125 @@
+## Math functions of an instruction or a few, for CPUs. `_Spelling` in codegen/mathlib.py gives the names used here.
+## A comparison gives 1 for a scalar and -1 in a vector, so masks only ever meet `?:`, `&`, `|` and `!`.
+
+<%def name="any()">
+INLINE int any_${T}(${T} mask)
+{
+% if lanes == 1:
+    return mask != 0;
+% elif dialect == "cpu":
+    return __builtin_reduce_or(mask) < 0;
+% elif not software:
+    return any(mask);
+% else:
+#if defined(__clang__) && __clang_major__ >= 15 && (defined(__x86_64__) || defined(__aarch64__))
+    return __builtin_reduce_or(mask) < 0;
+#else
+    return any(mask);
+#endif
+% endif
+}
+</%def>
+
+## Nothing in the library relies on the product being fused.
+<%def name="fma()">
+INLINE ${T} fma_${T}(${T} a, ${T} b, ${T} c)
+{
+% if dialect == "cpu":
+#if defined(__FMA__) || defined(__aarch64__)
+    return __builtin_elementwise_fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+% else:
+#pragma OPENCL FP_CONTRACT ON
+    return a * b + c;
+% endif
+}
+</%def>
+
+<%def name="fabs()">
+INLINE ${T} fabs_${T}(${T} x)
+{
+    return as_${T}(${as_I}(x) & ${"0x7fffffffffffffffL" if wide else "0x7fffffff"});
+}
+</%def>
+
+<%def name="copysign()">
+INLINE ${T} copysign_${T}(${T} size, ${T} sign)
+{
+    const ${I} unsigned_part = ${"0x7fffffffffffffffL" if wide else "0x7fffffff"};
+    return as_${T}((${as_I}(size) & unsigned_part) | (${as_I}(sign) & ~unsigned_part));
+}
+</%def>
+
+<%def name="clamp()">
+/* NaN passes through. */
+INLINE ${T} clamp_${T}(${T} x, ${T} low, ${T} high)
+{
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+</%def>
+
+<%def name="upper_bits()">
+/* The leading half of the digits of x: the product of two such numbers is exact. */
+INLINE ${T} upper_bits_${T}(${T} x)
+{
+    return as_${T}(${as_I}(x) & ${"~0x7ffffffL" if wide else "~0xfff"});
+}
+</%def>
+
+## Without a rounding instruction clang's built-ins would call the C library. With one, they beat PoCL's.
+<%def name="if_rounding_instruction()">\
+% if dialect == "cpu":
+#if defined(__SSE4_1__) || defined(__aarch64__)
+% else:
+#if defined(__clang__) && __clang_major__ >= 15 && (defined(__SSE4_1__) || defined(__aarch64__))
+% endif
+</%def>
+
+<%def name="rint()">
+INLINE ${T} rint_${T}(${T} x)
+{
+${if_rounding_instruction()}\
+    return __builtin_elementwise_roundeven(x);
+#else
+% if dialect == "cpu":
+    const ${T} size = fabs_${T}(x), whole = ${real(2**fraction_bits)};
+    return size < whole ? copysign_${T}((size + whole) - whole, x) : x;
+% else:
+    return rint(x);
+% endif
+#endif
+}
+</%def>
+
+<%def name="floor()">
+INLINE ${T} floor_${T}(${T} x)
+{
+${if_rounding_instruction()}\
+    return __builtin_elementwise_floor(x);
+#else
+% if dialect == "cpu":
+    const ${T} nearest = rint_${T}(x);
+    return nearest > x ? nearest - 1 : nearest;
+% else:
+    return floor(x);
+% endif
+#endif
+}
+</%def>
+
+<%def name="sqrt()">
+INLINE ${T} sqrt_${T}(${T} x)
+{
+    return ${"__builtin_elementwise_sqrt" if dialect == "cpu" else "sqrt"}(x);
+}
+</%def>
+
+<%def name="rsqrt()">
+INLINE ${T} rsqrt_${T}(${T} x)
+{
+    return 1 / sqrt_${T}(x);
+}
+</%def>

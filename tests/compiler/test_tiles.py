@@ -1,0 +1,190 @@
+"""A GPU's register tiles and tensor cores: planned, compiled by NVRTC, and run on the stand-in driver."""
+
+import ctypes
+import itertools
+import re
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from cuda_shim.fixtures import compiler, simulator  # noqa: F401
+from cuda_shim.process import simulated
+from hard_conditions import cut_finely
+
+import portalazy
+from portalazy import masks
+from portalazy._compiler.planning.gpu_tiles import TiledPlan
+from portalazy._compiler.planning.target import PlanOverrides
+from portalazy._runtime.devices import twins
+from portalazy._runtime.devices.discovery import backend
+from portalazy._runtime.devices.location import Location
+from portalazy._runtime.strategies import autotune
+from portalazy.backends import cuda
+from portalazy.conformance import report, tile_probes, tiles
+from portalazy.conformance.checks import error
+from portalazy.torch import Vi, Vj
+from tools.gpu_counts.tiles import GPUS, sources
+from tools.ports.recording import Recorder
+
+CPU = torch.device("cpu")
+X, Y = torch.zeros(200, 32), torch.zeros(300, 32)
+DOT, DISTANCE = Vi(X) | Vj(Y), Vi(X).sqdist(Vj(Y))
+
+
+def planned(formula, reduction, mode, overrides=None, limits=None, **options):
+    device = Recorder("cuda", replace(cuda.H100, tiles=mode, **limits or {}), overrides or PlanOverrides())
+    with portalazy.use(device):
+        return formula.explain(reduction, **options).plan
+
+
+def on_cores(*given, **options):
+    plan = planned(*given, **options)
+    return [form.kind for form in plan.contractions.values() if form] if isinstance(plan, TiledPlan) else None
+
+
+def test_tiles_are_off_until_they_are_asked_for_and_tune_asks():
+    assert on_cores(DOT.exp(), "sum", "off") is None
+    assert on_cores(DOT.exp(), "sum", "plain") == []
+    assert on_cores(DOT.exp() + DISTANCE, "sum", "tensor") == ["dot", "distance"]
+    assert on_cores(DOT.exp(), "sum", "tensor", limits={"tensor_cores": False}) == []
+    assert on_cores(DOT.exp(), "sum", "off", PlanOverrides(tiles="tensor")) == ["dot"]
+    assert "tensor" in dict(autotune._alternatives(planned(DOT, "sum", "off"), cuda.H100))["tiles"]
+
+
+def test_nothing_is_decided_on_tensor_cores():
+    assert on_cores(DISTANCE, "argmin", "tensor") == on_cores(DOT, "Kmax", "tensor", K=3) == []
+    assert on_cores(DOT.masked(DISTANCE < 1), "sum", "tensor") == ["dot"]
+    assert on_cores(DOT.floor() + DISTANCE, "logsumexp", "tensor") == ["distance"]
+
+
+def test_only_the_device_settles_the_bits_of_a_logsumexp():
+    """Its gradient's kernels are tuned, and fitted to their rows, apart from it."""
+    assert on_cores(DOT, "logsumexp", "off", PlanOverrides(tiles="tensor")) == []
+    assert on_cores(DOT, "logsumexp", "tensor", PlanOverrides(tiles="off", group_size=8)) == ["dot"]
+    assert on_cores(Vi(X[:2]) | Vj(torch.zeros(1, 32).expand(2**18, 32)), "logsumexp", "tensor") == ["dot"]
+
+
+def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut():
+    device = Recorder("cuda", replace(cuda.H100, tiles="tensor"), PlanOverrides())
+    for location, is_centred in (
+        (Location("host", 0), False),
+        (Location("cuda", 1), False),
+        (Location("cuda", 0), True),
+    ):
+        with portalazy.use(twins.for_call(device, mock.Mock(location=location, allows_tf32=lambda: False))):
+            assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [
+                is_centred
+            ]
+
+
+def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
+    """The other order changes a value's last bit too seldom for a small probe to meet."""
+    texts = sources("logsumexp64, gradients", replace(cuda.H100, tiles="tensor"))
+    by_row, by_column = (re.findall(r"mma_tf32\(c, a\[(\d)\].*b\[(\d)\]", text)[:3] for text in texts)
+    assert len(set(by_row)) == 3 and by_column == [pieces[::-1] for pieces in by_row]
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(
+    ("name", "mode", "architecture"),
+    [("knn128", "plain", 80), ("attention64", "plain", 90), ("attention64", "tensor", 90)],
+)
+def test_the_benchmark_kernels_need_no_scratch(name, mode, architecture):
+    (text,) = sources(name, replace(cuda.H100, tiles=mode))
+    assert GPUS[f"sm_{architecture}"].compile(text)["fold"].scratch == 0
+
+
+def device_with(driver, mode, overrides=None, **limits):
+    driver.uses_nvrtc = False
+    torch.set_num_threads(1)
+    return backend("cuda:0").variant(replace(backend("cuda:0").limits, tiles=mode, **limits), overrides)
+
+
+@simulated
+def test_the_switch(driver):
+    with (
+        mock.patch.dict("os.environ", PORTALAZY_TILES="tensor"),
+        mock.patch.object(driver, "capabilities", [(8, 0), (7, 5)]),
+    ):
+        found = [[each.limits.tiles for each in tiles.variants(gpu)] for gpu in cuda._search().backends]
+        assert found == [["plain", "tensor"], ["plain"]] and cuda._search().backends[0].limits.tiles == "tensor"
+    with mock.patch.dict("os.environ", PORTALAZY_TILES="1"), pytest.raises(ValueError, match="off, plain, tensor"):
+        cuda._search()
+
+
+@simulated
+def test_the_stand_in_lays_out_fragments_as_cutlass_does(driver):
+    """It follows the PTX ISA. These strides, into column-major M x K, N x K and M x N, are CuTe's for SM80."""
+    layouts = {
+        (0, "A"): (16, 1, (8, 64)),
+        (0, "B"): (8, 1, (32,)),
+        (1, "A"): (32, 1, (16, 8, 128)),
+        (1, "B"): (16, 1, (8, 64)),
+        **{(kind, "C"): (32, 1, (16, 8)) for kind in (0, 1)},
+    }
+    place = (ctypes.c_int * 2)()
+    for (kind, matrix), (in_quad, by_quad, by_bit) in layouts.items():
+        for lane, element in itertools.product(range(32), range(2 ** len(by_bit))):
+            driver._library.shim_place("ABC".index(matrix), kind, lane, element, place)
+            expected = (
+                lane % 4 * in_quad + lane // 4 * by_quad + sum(s * (element >> n & 1) for n, s in enumerate(by_bit))
+            )
+            assert (place[1] + 8 * place[0] if matrix == "B" else place[0] + 16 * place[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), [("plain", "not_finite"), *(("tensor", probe.__name__) for probe in tile_probes.PROBES)]
+)
+@simulated
+def test_probes(driver, mode, name):
+    before = driver.products
+    outcome = tile_probes.check(getattr(tile_probes, name), device_with(driver, mode, is_whole=True), CPU)
+    assert outcome.checks and not outcome.failures, report.failure_lines(outcome)
+    assert (driver.products > before) == (mode == "tensor")
+
+
+def attention(x, y, values, mask=None):
+    scores = (Vi(x) | Vj(y)) / 4
+    return (scores if mask is None else scores.masked(mask)).sumsoftmaxweight(Vj(values), dim=1)
+
+
+@simulated
+def test_tf32_follows_torch(driver):
+    x, y, values = torch.randn(45, 24), torch.randn(70, 24), torch.randn(70, 24)
+    expected, found = (x.double() @ y.double().T / 4).softmax(1) @ values.double(), {}
+    with portalazy.use(device_with(driver, "tensor", is_whole=True)):
+        for precision in ("high", "highest"):
+            torch.set_float32_matmul_precision(precision)
+            before = driver.products
+            found[precision] = error(attention(x, y, values), expected), driver.products - before
+    assert found["highest"][0] < 1e-6 < 1e-5 < found["high"][0] and found["highest"][1] == 3 * found["high"][1]
+
+
+@pytest.mark.parametrize("mode", ["plain", "tensor"])
+@simulated
+def test_many_tiles_with_pauses(driver, mode):
+    """Scores rise, so the shift keeps moving while sums wait in registers."""
+    x, y, values = torch.rand(45, 24), torch.rand(700, 24) + torch.linspace(0, 6, 700)[:, None], torch.randn(700, 70)
+    kept = torch.arange(700) - torch.arange(45)[:, None] <= 600
+    expected = (x.double() @ y.double().T / 4).where(kept, -torch.inf).softmax(1) @ values.double()
+    with portalazy.use(device_with(driver, mode, PlanOverrides(splits=1))):
+        whole = attention(x, y, values, masks.band(45, 600))
+        with cut_finely() as launches:
+            assert torch.equal(attention(x, y, values, masks.band(45, 600)), whole) and len(launches) > 20
+    assert error(whole, expected) < 1e-5
+
+
+@simulated
+def test_the_gradients_of_attention(driver):
+    arrays = [torch.randn(count, 24, requires_grad=True) for count in (45, 70, 70)]
+    x, y, values = wide = [array.detach().double().requires_grad_() for array in arrays]
+    with portalazy.use(device_with(driver, "tensor")):
+        result = attention(*arrays)
+    forward, launches = driver.products, len(driver.launches)
+    found = torch.autograd.grad(result.sin().sum(), arrays)
+    expected = torch.autograd.grad(((x @ y.T / 4).softmax(1) @ values).sin().sum(), wide)
+    assert max(map(error, found, expected)) < 1e-5
+    # Three products for the rows and four for the columns, in four warps. A step is 2 x 4 instructions, in 3 passes.
+    steps = (3 + 3 + 4) * 4 * 3 + (3 + 3 + 4 + 4) * 4 * 2
+    assert driver.products - forward == 24 * steps and len(driver.launches) == launches + 2

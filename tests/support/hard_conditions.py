@@ -1,0 +1,90 @@
+"""One formula for the tests of long work, concurrency and leaks, so that each device compiles it once."""
+
+import contextlib
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from portalazy._runtime.devices.discovery import backend, devices
+from portalazy._runtime.launch import kernel_cache, launch_plan, time_slicing
+from portalazy.backends import opencl
+from portalazy.numpy import LazyTensor
+from tools.ports.gpus import SMALLEST
+
+SMALL_GPU = replace(SMALLEST, compute_units=8)
+GPU = replace(SMALL_GPU, constant_bytes=0, constant_arguments=0)
+X, Y = (np.random.default_rng(points).random((points, 2), np.float32) for points in (600, 3000))
+
+
+def total(x, y, scale=1.5):
+    return ((LazyTensor(x[..., :, None, :]) - LazyTensor(y[..., None, :, :])) ** 2 * scale).sum(-1).sum(dim=x.ndim - 1)
+
+
+def dense_total(x, y, scale=1.5):
+    return ((x.astype(float)[:, None] - y) ** 2 * scale).sum((1, 2))[:, None]
+
+
+@cache
+def _as_gpu(found):
+    return found.variant(GPU)
+
+
+@pytest.fixture(scope="session")
+def opencl_gpu(missing):
+    """The first OpenCL device, with a GPU's plans."""
+    return _as_gpu(opencl.discover()[0]) if opencl.discover() else missing("no OpenCL device: install pocl-opencl-icd")
+
+
+@pytest.fixture(scope="module")
+def pocl(missing):
+    found = [backend(name) for name in devices() if name.startswith("opencl:")]
+    return next((device for device in found if not device.limits.is_gpu), None) or missing(
+        "no OpenCL driver for the CPU: install pocl-opencl-icd"
+    )
+
+
+@pytest.fixture(params=["cpu", "opencl"])
+def device(request):
+    return backend("cpu") if request.param == "cpu" else request.getfixturevalue("opencl_gpu")
+
+
+def _forget_timings():
+    for compiled in kernel_cache._COMPILED.values():
+        for each in compiled.by_program.values():
+            each.launch_plans.clear()
+            each.long_runs.speed = 0
+
+
+@contextlib.contextmanager
+def cut_finely(also_on_cpu=True):
+    """Every call is long, and gets the shortest launches that there are. Gives the list of them."""
+    launches, launch = [], time_slicing._Pacer._launch
+    with (
+        mock.patch.object(launch_plan, "_SURELY_SHORT", 0),
+        mock.patch.multiple(time_slicing, _AIM=0, _TOLERATED=0, _MOST_CHANGE=1),
+        mock.patch.dict(time_slicing._GUESSES, {"cpu": 1e9} if also_on_cpu else {}),
+        mock.patch.object(time_slicing._Pacer, "_launch", lambda *given: (launches.append(given), launch(*given))),
+    ):
+        _forget_timings()
+        try:
+            yield launches
+        finally:
+            _forget_timings()
+
+
+def training_step(random):
+    """A loss, what it trains, and the dense loss. Sizes, ranges and a scalar are new each time, but not the kernels."""
+    import torch
+
+    from portalazy.torch import Pm, Vi, Vj
+
+    rows, columns, scale = int(random.integers(5, 9)), int(random.integers(300, 600)), float(random.uniform(1.1, 1.9))
+    first, end = int(random.integers(100)), int(random.integers(200, 300))
+    x, y, weight = (torch.from_numpy(random.random((points, 1), np.float32)) for points in (rows, columns, 1))
+    trained = x.requires_grad_(), weight.requires_grad_()
+    ranges = tuple(map(torch.tensor, ([[0, rows]], [1], [[first, end]], [[first, end]], [1], [[0, rows]])))
+    loss = (Vi(x).sqdist(Vj(y)) * Pm(weight[0]) * scale).sum(dim=1, ranges=ranges).sum()
+    return loss, trained, lambda: ((x - y[first:end].T) ** 2 * weight * scale).sum()
