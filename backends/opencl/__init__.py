@@ -10,7 +10,7 @@ from typing import Any
 
 from portalazy.backends.enumeration import Findings, Survey
 from portalazy.backends.interface import Backend
-from portalazy.backends.opencl.health import health
+from portalazy.backends.opencl.health import check_health
 
 _NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/local/nvidia/lib64")
@@ -29,19 +29,21 @@ def discover() -> list[Backend]:
 
 def sound_gpus() -> Iterator[Backend]:
     """Those that a call may be given without the user's asking. If there is none, no driver enters this process."""
-    if health().may_have_gpu:
-        yield from (device for device in discover() if device.limits.is_gpu and not health(device.description).fault)
+    if check_health().may_have_gpu:
+        yield from (
+            device for device in discover() if device.limits.is_gpu and not check_health(device.description).fault
+        )
 
 
 def advice() -> list[str]:
     """What is missing and how to get it, a line each."""
-    faults = {gpu.name: health(gpu.description).fault for gpu in discover() if gpu.limits.is_gpu}
+    faults = {gpu.name: check_health(gpu.description).fault for gpu in discover() if gpu.limits.is_gpu}
     notes = [f"{name} is used only if named: its driver {fault}." for name, fault in faults.items() if fault]
     return _survey.findings().advice + notes
 
 
 def _search() -> Findings:
-    if fault := health().fault:
+    if fault := check_health().fault:
         return Findings([], [f"OpenCL is left out: one of its drivers {fault} when it loads. {_HOW_TO_MEND}"])
     try:
         import pyopencl as cl

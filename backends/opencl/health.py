@@ -33,7 +33,7 @@ def _patience() -> int:
 
 
 @cache
-def health(device: str | None = None) -> Health:
+def check_health(device: str | None = None) -> Health:
     """Of listing the devices, and of a kernel on the one so described. What cannot be checked counts as sound."""
     seconds, package = _patience(), _package()
     # In a frozen or embedding program, the executable is that program.

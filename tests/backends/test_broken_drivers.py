@@ -68,14 +68,14 @@ def test_a_large_call_runs_on_the_cpu(broken, fault, report):
 def test_each_fault_is_named(broken, monkeypatch, fault, seconds, found):
     broken(fault)
     monkeypatch.setenv("PORTALAZY_DRIVER_SECONDS", seconds)
-    assert health.health.__wrapped__("Broken, Broken GPU").fault == found
+    assert health.check_health.__wrapped__("Broken, Broken GPU").fault == found
 
 
 def test_a_driver_that_hangs_is_named(broken, monkeypatch):
     broken("hangs when loaded")
     for seconds in 1, 4, 16, 64:  # On a busy machine, the time may be up before the check has come to the driver.
         monkeypatch.setenv("PORTALAZY_DRIVER_SECONDS", str(seconds))
-        if fault := health.health.__wrapped__().fault:
+        if fault := health.check_health.__wrapped__().fault:
             break
     assert fault == f"does not answer within {seconds} s (PORTALAZY_DRIVER_SECONDS)"
 
@@ -85,7 +85,7 @@ def test_a_sound_driver_passes(missing, monkeypatch):
     said, run = [], health._run
     monkeypatch.setattr(health, "_run", lambda *given: said.append(run(*given)) or said[-1])
     has_gpu = any(device.limits.is_gpu for device in devices)
-    assert health.health.__wrapped__(devices[0].description) == ("", has_gpu)
+    assert health.check_health.__wrapped__(devices[0].description) == ("", has_gpu)
     assert health.probe.FINISHED in said[0][0]
 
 
@@ -93,7 +93,7 @@ def test_a_program_that_embeds_python_is_not_started_again(monkeypatch):
     def is_started(name):
         monkeypatch.setattr(sys, "executable", name and os.path.join("opt", name))
         count = len(started)
-        assert health.health.__wrapped__() == ("", True)
+        assert health.check_health.__wrapped__() == ("", True)
         return len(started) > count
 
     started = []
