@@ -17,9 +17,9 @@ import portalazy.torch
 from portalazy import _progress, masks
 from portalazy._cli.main import main
 from portalazy._runtime.devices import automatic, discovery, explicit
-from portalazy._runtime.launch import runner
 from portalazy._runtime.partition import multi_device
 from portalazy._runtime.partition.load_balance import Speeds
+from portalazy._runtime.strategies import one_device
 from portalazy.numpy import Vi, Vij, Vj
 
 X, Y = np.arange(4096.0)[:, None], np.arange(100.0)[:, None]
@@ -118,8 +118,8 @@ def test_the_axis_that_is_shared():
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_stored_matrix_is_shared_without_a_copy(dim, monkeypatch):
-    matrix, parts, run = np.arange(128.0 * 150).reshape(128, 150), [], runner.run
-    monkeypatch.setattr(runner, "run", lambda call, values, *rest: parts.extend(values) or run(call, values, *rest))
+    matrix, parts, run = np.arange(128.0 * 150).reshape(128, 150), [], one_device.run
+    monkeypatch.setattr(one_device, "run", lambda call, values, *rest: parts.extend(values) or run(call, values, *rest))
     with portalazy.use({SmallDevice("a"): 1, SmallDevice("b"): 1}):
         np.testing.assert_array_equal(Vij(matrix).sum(dim=dim).ravel(), matrix.sum(dim))
     assert [part.size for part in parts if np.shares_memory(part, matrix)] == [64 * 150] * 2

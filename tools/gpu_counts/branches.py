@@ -14,7 +14,7 @@ from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import discovery
-from portalazy._runtime.launch import runner
+from portalazy._runtime.strategies import dispatch
 
 _SAMPLED_ROWS = 512
 
@@ -58,7 +58,7 @@ class RareBranch:
                 values[leaf.attr.slot] = array[:rows] if leaf.axes == ROW else array[: self._columns, None]
         dense = program(Fold(Sum(), self._fold.values[:1]))
         sample = Call(dense, (self._columns,), rows, 1, call.memory, discovery.backend("cpu"))
-        return np.asarray(runner.run(sample, values)[0], np.float64)[..., 0].T
+        return np.asarray(dispatch.launch(sample, values)[0][0], np.float64)[..., 0].T
 
 
 def _insertions(blocks: NDArray[np.float64], count: int) -> NDArray[np.bool_]:

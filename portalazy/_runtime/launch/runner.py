@@ -1,4 +1,4 @@
-"""Runs one Program on one device."""
+"""Runs one traversal of a call's pairs on one device."""
 
 import math
 from collections.abc import Sequence
@@ -12,50 +12,19 @@ from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.ops import SCALE
-from portalazy._compiler.planning import planner
 from portalazy._compiler.transforms.scaling import Scaled
-from portalazy._compiler.transforms.traversals import passes
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
 from portalazy._runtime.launch.kernel_cache import Executable, executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, itinerary
-from portalazy._runtime.launch.specialise import Prepared, prepare
-from portalazy._runtime.strategies import shortcuts
+from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Buffer, Queue
 
 _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
 
 
-def run(call: Call, values: Sequence[Any], prepared: Prepared | None = None) -> list[Any]:
-    """The Program's results: a fold's are (*batch, points, width), and a scatter's has the shape of its table."""
-    prepared = prepared or prepare(call, values)
-    backend = prepared.backend
-    # A strip of rows keeps a sum for every column, which does not pay where it meets few of them.
-    split = call.program.column_bytes and passes(
-        call.program, call.domain is None and planner.can_keep_columns(backend.limits, backend.overrides)
-    )
-    if not split:
-        return _one_pass(call, values, prepared)
-    results: dict[int, Any] = {}
-    for program, transposed, sinks in split:
-        rows, columns = (call.columns, call.rows) if transposed else (call.rows, call.columns)
-        domain = call.domain.transposed if call.domain and transposed else call.domain
-        each = call._replace(program=program, rows=rows, columns=columns, device=backend, domain=domain)
-        results.update(zip(sinks, _one_pass(each, values, prepare(each, values)), strict=True))
-    return [results[sink] for sink in range(len(results))]
-
-
-def _one_pass(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
-    if prepared.work < shortcuts.LEAST_WORK and not prepared.backend.overrides.shortcuts:
-        return traverse(call, values, prepared)
-    return shortcuts.attempt(call, values, prepared, _plainly) or traverse(call, values, prepared)
-
-
-def _plainly(call: Call, values: Sequence[Any]) -> list[Any]:
-    return traverse(call, values, prepare(call, values))
-
-
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
+    """The Program's results: a fold's are (*batch, points, width), and a scatter's has the shape of its table."""
     results, scaled = _traverse(call, values, prepared), prepared.known.scaled
     if not scaled or _scale_back(list(map(call.memory.inspect, results)), scaled):
         return results

@@ -20,6 +20,7 @@ from portalazy._runtime.call import Call, Memory, Number
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.host import HOST_MEMORY, HostMemory
 from portalazy._runtime.launch import runner
+from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
 from portalazy._sparsity.csr import LONGEST_SEGMENT, Edges
@@ -146,7 +147,7 @@ class Chunker:
         call = Call(
             built, batch, self.whole.points(node.axes), 1, HOST_MEMORY, discovery.backend("cpu"), checks_input=False
         )
-        return runner.run(call, self.values)[0]  # type: ignore[no-any-return]
+        return runner.traverse(call, self.values, prepare(call, self.values))[0]  # type: ignore[no-any-return]
 
     def _number(self, leaf: Node) -> int:
         return int(self.values[leaf.attr.slot].value)

@@ -12,13 +12,13 @@ from portalazy._progress import Progress
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import automatic, discovery
 from portalazy._runtime.devices.location import HOST
-from portalazy._runtime.launch import runner
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy._runtime.partition import memory_fit
 from portalazy._runtime.partition.chunks import Chunker
 from portalazy._runtime.partition.combine import Assembly, Outcome
 from portalazy._runtime.partition.memory_fit import Fit, Room
 from portalazy._runtime.partition.region import Region
+from portalazy._runtime.strategies import one_device
 from portalazy.backends import device_copies
 from portalazy.backends.interface import Backend
 
@@ -31,9 +31,9 @@ def run(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[list[Any
     """Also gives the device: cpu, in place of a GPU that we had chosen, if the pieces would not fit or not pay."""
     backend = prepared.backend
     if not _may_stream(call, prepared):
-        return runner.run(call, values, prepared), backend
+        return one_device.run(call, values, prepared), backend
     if 0 in (*call.batch, call.rows, call.columns):  # There is no pair to compute, and so none to cut at.
-        return runner.run(call._replace(device=discovery.backend("cpu")), values), backend
+        return one_device.run(call._replace(device=discovery.backend("cpu")), values), backend
     try:
         fit, room = planned(call, values, prepared)
         if fit is None or is_worthwhile(fit, prepared):
@@ -42,7 +42,7 @@ def run(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[list[Any
         if call.device is not None:
             raise
     host = discovery.backend("cpu")  # No sooner: a machine that runs only GPU kernels need not have its compiler.
-    return runner.run(call._replace(device=host), values), host
+    return one_device.run(call._replace(device=host), values), host
 
 
 def _may_stream(call: Call, prepared: Prepared) -> bool:
@@ -100,7 +100,7 @@ def planned(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[Fit 
 def _persisting(call: Call, values: Sequence[Any], prepared: Prepared, fit: Fit | None, room: Room) -> list[Any]:
     backend = prepared.backend
     try:
-        return runner.run(call, values, prepared) if fit is None else _in_pieces(fit, backend)
+        return one_device.run(call, values, prepared) if fit is None else _in_pieces(fit, backend)
     except MemoryError as error:
         # Without its traceback, which would keep the failed attempt's arrays.
         refusal = error.with_traceback(None)
@@ -129,7 +129,7 @@ def _in_pieces(fit: Fit, backend: Backend) -> list[Any]:
     def outcome(box: Region) -> Outcome:
         call, values, places = assembly.piece(box)
         with progress.part(_pairs(box)):
-            return runner.run(call._replace(device=backend), values), places
+            return one_device.run(call._replace(device=backend), values), places
 
     with Progress(backend.name, sum(map(_pairs, fit.cut.pieces))) as progress:
         return assembly.results(outcome)

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.devices.device_set import DeviceSet
-from portalazy._runtime.launch import runner
 from portalazy._runtime.launch.specialise import prepare, ready_for_cutting
 from portalazy._runtime.partition import multi_device, out_of_core
+from portalazy._runtime.strategies import one_device
 from portalazy.backends.interface import Backend
 
 
 def launch(call: Call, values: Sequence[Any]) -> tuple[list[Any], Backend]:
-    """The results that `runner.run` describes, and the device that the call's gradients must name."""
+    """The results that `one_device.run` describes, and the device that the call's gradients must name."""
     prepared = prepare(call, values)
     backend = prepared.backend
     if prepared.copied + prepared.work < backend.limits.surely_fitting:
-        return runner.run(call, values, prepared), backend
+        return one_device.run(call, values, prepared), backend
     call = ready_for_cutting(call, values)
     if isinstance(backend, DeviceSet):
         return multi_device.run(call, values, prepared, backend)
