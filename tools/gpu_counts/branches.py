@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy._compiler.codegen.sinks import logsumexp
-from portalazy._compiler.codegen.sinks.sum import Sum
-from portalazy._compiler.codegen.sinks.top_k import TopK
 from portalazy._compiler.ir.graph import COLUMN, ROW
+from portalazy._compiler.ir.monoids import Sum, TopK
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import discovery

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from portalazy._compiler.analysis.ranges import EXPONENTIALS, FORMATS, Ranges
-from portalazy._compiler.codegen.sinks.logsumexp import LogSumExp
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.monoids import LogSumExp
 from portalazy._compiler.ir.ops import apply
 from portalazy._compiler.ir.program import Fold, Program
 

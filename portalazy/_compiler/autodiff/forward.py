@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from portalazy._compiler.autodiff.reverse import adjoints, outer_products_apart
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import OPS, add
 from portalazy._compiler.ir.program import Program, Scatter, Sink, program
 from portalazy._compiler.ir.promotion import cast, promote
@@ -94,7 +94,7 @@ def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[P
         for field in fold.results:
             if field.differentiable and field.dtype.is_float:
                 probe = _probe(field.dtype, *layouts[field.name])
-                pulled = fold.monoid.adjoints(fold, results, {field.name: probe})
+                pulled = fold.monoid.adjoints(fold.values, results, {field.name: probe})
                 if term := _transposed(probe, ((value, adjoint, rates[value]) for value, adjoint in pulled)):
                     terms = outer_products_apart(term) if fold.keeps == UNIFORM else [term]
                     sinks += [(replace(fold, monoid=Sum(), values=(part,)), number) for part in terms]

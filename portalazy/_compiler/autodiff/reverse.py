@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.functions.composites import vector_under_norm
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import OPS, add, apply, mul
 from portalazy._compiler.ir.program import Fold, Program, Scatter, Sink, is_outer_product, program
 from portalazy._compiler.ir.vector_ops import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, expand, reduce
@@ -102,7 +102,7 @@ def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[
                 given[field.name] = graph.array_input(slot_count + len(seeded) + number, *layout)
             number += 1
         if given:
-            seeds += fold.monoid.adjoints(fold, results, given)
+            seeds += fold.monoid.adjoints(fold.values, results, given)
     for result, scatter in enumerate(forward.scatters, number):
         if seeded[result]:
             for target, value in scatter.additions:

@@ -54,7 +54,7 @@ class ColumnBlock:
 def loop(context: FoldContext) -> str:
     """C for all the whole blocks of a tile."""
     code, block = context.code, ColumnBlock(context)
-    opening, lift = context.fold.monoid.lift_block(context, block)
+    opening, lift = context.emitter.lift_block(context, block)
     size = code.plan.column_block
     header = f"for (int block = 0; block < tile_length / {size} * {size}; block += {size})"
     return "\n".join(filter(None, (opening, "#pragma unroll 1", code.block(header, f"{block.computation}\n{lift}"))))

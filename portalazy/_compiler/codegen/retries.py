@@ -8,9 +8,9 @@ without guards. A work-item that finds such a sum goes back to the start of the 
 from collections.abc import Sequence
 
 from portalazy._compiler.codegen.builder import KernelBuilder, Reader
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.planner import Plan
 

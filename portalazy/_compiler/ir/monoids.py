@@ -1,22 +1,31 @@
-"""What a reduction must say. Two kernels use it: `fold` walks the columns, and `merge` joins their splits."""
+"""What each reduction means: its state, its results, its derivative and its cost. Its C is in codegen/sinks/.
 
-from __future__ import annotations
+A reduction is a monoid, so the columns can be split into ranges, each reduced to a state, and the states merged.
+"""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.graph import PAIR, Node, make
+from portalazy._compiler.ir.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
+from portalazy._compiler.ir.vector_ops import reduce
 
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.column_blocks import ColumnBlock
-    from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
-    from portalazy._compiler.ir.program import Fold
+# The formulas that a monoid reduces. Each entry of the first is a channel, which is reduced apart from the others.
+Values = tuple[Node, ...]
+ByField = Mapping[str, Node]
+
+_MIN_WIDE_WEIGHT = 8
+_WARP_SIZE = 32
 
 
 class Field(NamedTuple):
-    """An array with `slots` values for each row and channel."""
+    """One array of a monoid's state or results, with `slots` values for each row and channel."""
 
     name: str
     dtype: DType
@@ -26,10 +35,10 @@ class Field(NamedTuple):
 
 
 class Monoid(ABC):
-    """Subclasses are frozen dataclasses, since they are part of a kernel's key."""
+    """A way to reduce over the columns. Subclasses are frozen dataclasses, since they are part of a kernel's key."""
 
     cost = 1  # Roughly, instructions per pair and channel.
-    # Whether its results name columns. A second value then gives their names, where they are not met in order.
+    # Whether its results hold column indices. A second value gives those, if the columns are not visited in order.
     names_columns = False
     exponentiates = False  # Whether it takes the exponential of its first value.
 
@@ -39,57 +48,171 @@ class Monoid(ABC):
         return 128
 
     def warm_up(self, columns: float) -> float:
-        """Roughly, a GPU's extra instructions for each row and channel, in a split of so many columns."""
+        """Roughly, the extra GPU instructions per row and channel that a split of `columns` pays for starting empty."""
         return 0
 
-    @abstractmethod
-    def state(self, fold: Fold) -> tuple[Field, ...]:
-        """What one split of the columns leaves in memory."""
-
-    def results(self, fold: Fold) -> tuple[Field, ...]:
-        """What `merge` leaves. Where this equals the state, a single split needs no merge."""
-        return self.state(fold)
-
-    def terms(self, fold: Fold) -> tuple[Node, ...]:
-        """The vectors that it sums over the columns, if a wide one may go to a panel."""
-        return ()
-
-    @abstractmethod
-    def identity(self, context: FoldContext) -> str:
-        """C that declares a work-item's state for no columns."""
-
-    @abstractmethod
-    def lift(self, context: FoldContext) -> None:
-        """Emit the code that takes in column `j`, for the rows that keep it: see `context.if_kept`."""
-
-    def takes_blocks(self, fold: Fold) -> bool:
-        """Whether a GPU gains by `lift_block`."""
+    def takes_blocks(self, values: Values) -> bool:
+        """Whether a GPU gains by testing the monoid's rare branch once for a block of columns."""
         return False
 
-    def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[str, str]:
-        """C to run before a tile's blocks of columns, and C that takes in one block. Rows are not in vectors here."""
-        raise NotImplementedError
-
-    def close_tile(self, context: FoldContext) -> str:
-        """C to run after each tile of columns."""
-        return ""
-
-    def close_rows(self, context: FoldContext) -> str:
-        """C to run after the last column."""
-        return ""
-
-    def stored(self, context: FoldContext, field: Field, index: str) -> str:
-        """The C value that goes to memory for one entry of the state."""
-        return context.at(field.name, index)
-
     @abstractmethod
-    def combine(self, context: MergeContext) -> str:
-        """C that joins the splits' states, in column order, for one row and channel."""
+    def state(self, values: Values) -> tuple[Field, ...]:
+        """The arrays that the `fold` kernel writes for one split of the columns."""
 
-    def finish(self, context: MergeContext) -> str:
-        """C that turns the combined state into the results."""
-        return ""
+    def results(self, values: Values) -> tuple[Field, ...]:
+        """The arrays that the `merge` kernel writes. If they are the state's, a single split needs no merge."""
+        return self.state(values)
 
-    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
-        """Each value's adjoint at a pair, from the row's results and the adjoints `given` for some of them."""
+    def terms(self, values: Values) -> tuple[Node, ...]:
+        """The vectors that the monoid sums over the columns. A wide one may be computed as a matrix product."""
+        return ()
+
+    def combine(self, context: Any) -> Any:
+        return context.emitter.combine(context)
+
+    def finish(self, context: Any) -> Any:
+        return context.emitter.finish(context)
+
+    def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
+        """Each value with its adjoint at one pair, from the row's results and the adjoints `given` for some of them."""
         raise TypeError(f"{self} is not differentiated pair by pair.")
+
+
+@dataclass(frozen=True)
+class Sum(Monoid):
+    one_term: bool = False  # Each row has one term. The sum then starts from -0.0, which keeps the sign of a zero.
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        return (Field("sum", values[0].dtype),)
+
+    def terms(self, values: Values) -> tuple[Node, ...]:
+        return values
+
+    def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
+        return [(values[0], given["sum"])]
+
+
+class ShiftedSum(Monoid):
+    """A sum of exponentials, kept as `exp(shift) * total` so that it neither overflows nor underflows.
+
+    The exponent is a `rounded` node, since the gradient's kernel must compute the same bits for it. Differentiation
+    treats the shift as a constant, which is sound because no result depends on its choice.
+    """
+
+    cost = 12
+    exponentiates = True
+
+    def takes_blocks(self, values: Values) -> bool:
+        return values[0].dtype == DType.FLOAT32  # Beside an exponential in float64, a test costs nothing.
+
+
+@dataclass(frozen=True)
+class LogSumExp(ShiftedSum):
+    """`log(sum(exp(value) * weight))`. The weight is optional, and has the value's width or width 1."""
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        return _shift_and_total(values[0].dtype)
+
+    def results(self, values: Values) -> tuple[Field, ...]:
+        return Field("logsumexp", values[0].dtype), *self.state(values)
+
+    def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
+        value, *weights = values
+        to_total = [div(given["logsumexp"], results["total"])] if "logsumexp" in given else []
+        to_total += [given["total"]] if "total" in given else []
+        gap = sub(value, results["shift"])
+        if not weights:
+            return [(value, mul(_added(to_total), exp(gap)))]
+        (weight,) = weights
+        # Far above the shift, a pair of weight 0 would give 0 * inf.
+        overflows = both(eq(weight, 0), lt(math.log(largest_float(value.dtype)) / 2, gap))
+        to_value = mul(mul(_added(to_total), exp(where(overflows, 0, gap))), weight)
+        to_weight = mul(_added(to_total), exp(gap))
+        return [(value, to_value), (weight, reduce(to_weight) if weight.width == 1 else to_weight)]
+
+
+@dataclass(frozen=True)
+class SoftmaxAverage(ShiftedSum):
+    """`sum(softmax(value) * weight)`. The weight has the value's width, or any width beside a scalar value."""
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        average = Field("average", values[0].dtype, values[1].width // values[0].width, needed_for_gradient=True)
+        return *_shift_and_total(values[0].dtype), average
+
+    def results(self, values: Values) -> tuple[Field, ...]:
+        shift, total, average = self.state(values)
+        return average, shift, total
+
+    def terms(self, values: Values) -> tuple[Node, ...]:
+        return (mul(exponential_term(values[0].dtype), values[1]),) if values[0].width == 1 else ()
+
+    def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
+        value, weight = values
+        term = exp(sub(value, results["shift"]))
+        to_term = [given["total"]] if "total" in given else []
+        seeds = []
+        if "average" in given:
+            spread = sub(weight, apply("estimate", results["average"]))
+            if value.width == 1 and weight.width >= _MIN_WIDE_WEIGHT:
+                # Dividing the scalars leaves the vectors as they lie in memory, where a register tile can read them.
+                inverse = div(1, results["total"])
+                to_term.append(mul(reduce(mul(given["average"], spread)), inverse))
+                seeds.append((weight, mul(given["average"], mul(term, inverse))))
+            else:
+                scaled = div(given["average"], results["total"])
+                to_term.append(reduce(mul(scaled, spread)) if value.width == 1 else mul(scaled, spread))
+                seeds.append((weight, mul(scaled, term)))
+        return [(value, mul(_added(to_term), term)), *seeds]
+
+
+class ScaledSoftmaxAverage(SoftmaxAverage):
+    """A `SoftmaxAverage` whose sums are `SCALE` times too large, which cancels: see transforms/scaling.py."""
+
+
+@dataclass(frozen=True)
+class TopK(Monoid):
+    """The best `count` values of each row, with their columns: min, max and Kmin.
+
+    They are sorted best first, and ties go to the lowest column. An entry that no column filled has the column -1.
+    It has no adjoints: the front end evaluates the formula again at the winning pairs, and differentiates that.
+    """
+
+    count: int = 1
+    largest: bool = False
+    nan_wins: bool = True  # It does in torch's min and max; in a sort it comes last.
+
+    names_columns = True
+
+    @property
+    def shortest_split(self) -> int:
+        return 256 * self.count  # Each split starts empty, and inserts often until it has seen many columns.
+
+    def warm_up(self, columns: float) -> float:
+        """Column n enters a row with the chance `count / n`, and the row's whole warp then runs the insertion."""
+        always = _WARP_SIZE * self.count
+        insertions = min(columns, always) + always * math.log(max(1, columns / always))
+        return insertions * (5 * self.count + 32)
+
+    def takes_blocks(self, values: Values) -> bool:
+        return True
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        return Field("best", values[0].dtype, self.count, False), Field("column", DType.INT64, self.count, False)
+
+
+def largest_float(dtype: DType) -> float:
+    return float(np.finfo(dtype.label).max)
+
+
+def exponential_term(dtype: DType) -> Node:
+    """A placeholder for a `ShiftedSum`'s `exp(value - shift)`, which only the monoid's own code can compute."""
+    return make("term", (), dtype, 1, axes=PAIR)
+
+
+def _shift_and_total(dtype: DType) -> tuple[Field, Field]:
+    shift = Field("shift", dtype, differentiable=False, needed_for_gradient=True)
+    return shift, Field("total", dtype, needed_for_gradient=True)
+
+
+def _added(terms: list[Node]) -> Node:
+    return terms[0] if len(terms) == 1 else add(*terms)

@@ -45,11 +45,11 @@ class Fold:
 
     @cached_property
     def state(self) -> tuple[Field, ...]:
-        return self.monoid.state(self)
+        return self.monoid.state(self.values)
 
     @cached_property
     def results(self) -> tuple[Field, ...]:
-        return self.monoid.results(self) if self.finishes else self.state
+        return self.monoid.results(self.values) if self.finishes else self.state
 
 
 @dataclass(frozen=True)

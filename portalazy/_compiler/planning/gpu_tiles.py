@@ -109,7 +109,7 @@ def _wide_sums(program: Program, forms: Mapping[Node, Bilinear | None], is_allow
     guarded = {form.difference for form in forms.values() if form}
     found = {}
     for fold in program.folds:
-        for term in fold.monoid.terms(fold) if fold.keeps != COLUMN else ():
+        for term in fold.monoid.terms(fold.values) if fold.keeps != COLUMN else ():
             if term.width > LEAST_WIDTH and matmul_gpu.is_wide_sum(term):
                 products, rest = matmul_gpu.products(term) if is_allowed else ([], term)
                 is_safe = all(product.vector.axes == COLUMN or product.vector in guarded for product in products)
@@ -120,7 +120,9 @@ def _wide_sums(program: Program, forms: Mapping[Node, Bilinear | None], is_allow
 def _held(program: Program, sums: Mapping[Node, WideSum]) -> int:
     """The slots that the sums need. One node stands for the exponentials of every fold."""
     scalars = {scalar for each in sums.values() for term in each.terms for scalar in matmul_gpu.held_for_sum(term)}
-    softmaxes = [fold for fold in program.folds if fold.monoid.exponentiates and sums.keys() & fold.monoid.terms(fold)]
+    softmaxes = [
+        fold for fold in program.folds if fold.monoid.exponentiates and sums.keys() & fold.monoid.terms(fold.values)
+    ]
     return sum(scalar.op != "term" for scalar in scalars) + len(softmaxes)
 
 

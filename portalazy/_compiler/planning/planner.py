@@ -178,7 +178,7 @@ def plan(
 def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unroll_width: int, statements: int) -> int:
     """As many columns as keep the code short, and their values in registers."""
     fold, *others = program.folds
-    if others or not fold.monoid.takes_blocks(fold) or any(field.slots > unroll_width for field in fold.state):
+    if others or not fold.monoid.takes_blocks(fold.values) or any(field.slots > unroll_width for field in fold.state):
         return 0
     words = sum(value.width * value.dtype.size // 4 * (unroll if value.axes & ROW else 1) for value in fold.values)
     words += unroll if program.conditions or walk == "tiles" else 0
@@ -196,7 +196,7 @@ def _array_registers(program: Program, limits: Limits) -> int:
 
 def _panel(program: Program, limits: Limits, overrides: PlanOverrides, unroll_width: int) -> int:
     """Times three vectors of rows, this fills the registers. No GPU has run a panel, so there only `overrides` asks."""
-    terms = [term for fold in program.folds if fold.keeps != COLUMN for term in fold.monoid.terms(fold)]
+    terms = [term for fold in program.folds if fold.keeps != COLUMN for term in fold.monoid.terms(fold.values)]
     is_wanted = any(is_wide_term(term, unroll_width) for term in terms)
     if not (is_wanted or any(is_contraction(node, unroll_width) for node in program.nodes)):
         return 0

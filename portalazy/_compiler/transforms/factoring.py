@@ -16,10 +16,10 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import add, apply, div, mul, sub
 from portalazy._compiler.ir.program import Fold, Program, cost, program
 from portalazy._compiler.ir.vector_ops import concat, reduce

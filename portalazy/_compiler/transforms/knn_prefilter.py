@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.codegen.sinks.sum import Sum
-from portalazy._compiler.codegen.sinks.top_k import TopK
 from portalazy._compiler.functions.composites import dot, sqnorm
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import entry
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._compiler.ir.monoids import Sum, TopK
 from portalazy._compiler.ir.ops import add, apply, mul, sub
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.vector_ops import sum_block

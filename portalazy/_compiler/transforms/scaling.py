@@ -12,10 +12,9 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from portalazy._compiler.codegen.sinks.logsumexp import ScaledSoftmaxAverage, SoftmaxAverage
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import PAIR, Node
+from portalazy._compiler.ir.monoids import ScaledSoftmaxAverage, SoftmaxAverage, Sum
 from portalazy._compiler.ir.ops import SCALE, apply, mul
 from portalazy._compiler.ir.program import Fold, Program, program
 

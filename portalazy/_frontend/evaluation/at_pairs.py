@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.functions.composites import tensorprod
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import EDGE, entry
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import apply, eq, le, where
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import apply, either
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.transforms.hoisting import hoist

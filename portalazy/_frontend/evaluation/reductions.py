@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.codegen.sinks.logsumexp import LogSumExp, SoftmaxAverage
-from portalazy._compiler.codegen.sinks.sum import Sum
-from portalazy._compiler.codegen.sinks.top_k import TopK
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.monoids import LogSumExp, SoftmaxAverage, Sum, TopK
 from portalazy._compiler.ir.ops import apply, common_width
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote

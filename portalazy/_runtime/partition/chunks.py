@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.codegen.sinks.writer import output_groups
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import EDGE
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._compiler.ir.vector_ops import concat
 from portalazy._compiler.transforms.chunking import Need, cutting, indices_of, search_of

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from portalazy._compiler.codegen.sinks.sum import Sum
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.location import HOST

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from portalazy._compiler.codegen.sinks.top_k import TopK
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.functions.pair_values import ALWAYS
 from portalazy._compiler.ir.graph import COLUMN
+from portalazy._compiler.ir.monoids import TopK
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._frontend.evaluation import at_pairs, hoisted, reductions, reordering
 from portalazy._frontend.evaluation.hoisted import Evaluate

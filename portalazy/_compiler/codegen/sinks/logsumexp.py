@@ -3,27 +3,17 @@
 The shift follows the running maximum lazily: it moves only when a value passes it by more than `SLACK`. That is a
 rare branch, and leaves one exponential for each pair. It is -inf before the first column and finite after it.
 A GPU adds up a block of columns first, and moves the shift if that sum passes `LARGEST_BLOCK_SUM`.
-
-The value is a `rounded` node, since gradients need it to the bit. The shift is a constant to differentiation,
-which is sound because no result depends on its choice.
 """
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
+from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.codegen.sinks.sum import close_sum, start_sum, sum_over_parts
-from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import PAIR, Node, make
-from portalazy._compiler.ir.monoids import Field, Monoid
-from portalazy._compiler.ir.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
-from portalazy._compiler.ir.vector_ops import reduce
+from portalazy._compiler.ir.monoids import Field, ShiftedSum, exponential_term, largest_float
 from portalazy.templates import render
 
 if TYPE_CHECKING:
@@ -34,11 +24,6 @@ if TYPE_CHECKING:
 
 SLACK = 1.0
 LARGEST_BLOCK_SUM = 16.0
-_LEAST_WIDE = 8
-
-
-def _largest(fold: Fold) -> float:
-    return float(np.finfo(fold.dtype.label).max)
 
 
 def _exp(context: FoldContext | MergeContext, argument: str, exp2: str = "exp2") -> str:
@@ -56,16 +41,6 @@ def _counted(context: FoldContext, value: str, weight: str) -> str:
     return f"{weight} == {context.literal(0)} ? {value} - {context.literal(math.inf)} : {value}"
 
 
-def _exponential(fold: Fold) -> Node:
-    """Stands for `exp(value - shift)`, which only the monoid can compute."""
-    return make("term", (), fold.dtype, 1, axes=PAIR)
-
-
-def _shift_and_total(fold: Fold) -> tuple[Field, Field]:
-    shift = Field("shift", fold.dtype, differentiable=False, needed_for_gradient=True)
-    return shift, Field("total", fold.dtype, needed_for_gradient=True)
-
-
 class _Addend(NamedTuple):
     """An entry of the state that takes each column's exponential, times a weight if it has one."""
 
@@ -74,13 +49,11 @@ class _Addend(NamedTuple):
     weight: str = ""
 
 
-class _ShiftedSums(Monoid):
-    cost = 12
-    exponentiates = True
+class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
     _exp2_of_a_term = "exp2"
 
     def _sums(self, fold: Fold) -> tuple[Field, ...]:
-        return self.state(fold)[1:]
+        return fold.state[1:]
 
     def identity(self, context: FoldContext) -> str:
         channels = context.fold.channels
@@ -93,7 +66,7 @@ class _ShiftedSums(Monoid):
         `pending` holds the terms of the tile's earlier columns, where those are still to be used.
         """
         code, kind, shift = context.code, context.type, context.at("shift", channel)
-        largest, slack = context.literal(_largest(context.fold)), context.literal(SLACK)
+        largest, slack = context.literal(largest_float(context.fold.dtype)), context.literal(SLACK)
         gap = code.fresh("gap", varying=True)
         absent = context.literal(-math.inf)
         context.emit(f"{kind} {gap} = {context.if_kept(f'{value} - {shift}', absent)};", channel)
@@ -123,9 +96,6 @@ class _ShiftedSums(Monoid):
         term = code.fresh("term", varying=True)
         context.emit(f"const {kind} {term} = {_exp(context, gap, self._exp2_of_a_term)};", channel)
         return term
-
-    def takes_blocks(self, fold: Fold) -> bool:
-        return fold.dtype == DType.FLOAT32  # Beside an exponential in float64, a test costs nothing.
 
     @abstractmethod
     def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
@@ -169,16 +139,7 @@ class _ShiftedSums(Monoid):
         return "\n".join((top, f"{context.result('shift')} = top;", *map(joined, self._sums(context.fold))))
 
 
-@dataclass(frozen=True)
-class LogSumExp(_ShiftedSums):
-    """`log(sum(exp(value) * weight))`. The weight is optional, and has the value's width or width 1."""
-
-    def state(self, fold: Fold) -> tuple[Field, ...]:
-        return _shift_and_total(fold)
-
-    def results(self, fold: Fold) -> tuple[Field, ...]:
-        return Field("logsumexp", fold.dtype), *self.state(fold)
-
+class LogSumExpEmitter(_ShiftedSumEmitter):
     def lift(self, context: FoldContext) -> None:
         for channel in context.over(context.fold.channels):
             value, *weights = (context.element(node, channel) for node in context.fold.values)
@@ -198,43 +159,15 @@ class LogSumExp(_ShiftedSums):
     def finish(self, context: MergeContext) -> str:
         return f"{context.result('logsumexp')} = top + {context.function('log')}({context.result('total')});"
 
-    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
-        value, *weights = fold.values
-        to_total = [div(given["logsumexp"], results["total"])] if "logsumexp" in given else []
-        to_total += [given["total"]] if "total" in given else []
-        gap = sub(value, results["shift"])
-        if not weights:
-            return [(value, mul(_added(to_total), exp(gap)))]
-        (weight,) = weights
-        # Far above the shift, a pair of weight 0 would give 0 * inf.
-        overflows = both(eq(weight, 0), lt(math.log(_largest(fold)) / 2, gap))
-        to_value = mul(mul(_added(to_total), exp(where(overflows, 0, gap))), weight)
-        to_weight = mul(_added(to_total), exp(gap))
-        return [(value, to_value), (weight, reduce(to_weight) if weight.width == 1 else to_weight)]
 
-
-@dataclass(frozen=True)
-class SoftmaxAverage(_ShiftedSums):
-    """`sum(softmax(value) * weight)`. The weight has the value's width, or any width beside a scalar value."""
-
-    def state(self, fold: Fold) -> tuple[Field, ...]:
-        average = Field("average", fold.dtype, fold.values[1].width // fold.channels, needed_for_gradient=True)
-        return *_shift_and_total(fold), average
-
-    def results(self, fold: Fold) -> tuple[Field, ...]:
-        shift, total, average = self.state(fold)
-        return average, shift, total
-
-    def terms(self, fold: Fold) -> tuple[Node, ...]:
-        return (mul(_exponential(fold), fold.values[1]),) if fold.channels == 1 else ()
-
+class SoftmaxAverageEmitter(_ShiftedSumEmitter):
     def lift(self, context: FoldContext) -> None:
         value, weight = context.fold.values
-        for product in filter(context.is_deferred, self.terms(context.fold)):
+        for product in filter(context.is_deferred, self.monoid.terms(context.fold.values)):
             pending = context.for_each_column()
             term = self._term(context, context.element(value, 0), 0, pending)
             context.emit(f"{context.at('total_tile', 0)} += {term};\n{pending('t')} = {term};", 0)
-            context.add_later("average_tile", product, {_exponential(context.fold): pending})
+            context.add_later("average_tile", product, {exponential_term(context.fold.dtype): pending})
             return
         for channel in context.over(value.width):
             term = self._term(context, context.element(value, channel), channel)
@@ -258,30 +191,6 @@ class SoftmaxAverage(_ShiftedSums):
         )
         return context.code.block(f"if (top != {context.literal(-math.inf)})", divide)
 
-    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
-        value, weight = fold.values
-        term = exp(sub(value, results["shift"]))
-        to_term = [given["total"]] if "total" in given else []
-        seeds = []
-        if "average" in given:
-            spread = sub(weight, apply("estimate", results["average"]))
-            if value.width == 1 and weight.width >= _LEAST_WIDE:
-                # Dividing the scalars leaves the vectors as they lie in memory, where a panel can read them.
-                inverse = div(1, results["total"])
-                to_term.append(mul(reduce(mul(given["average"], spread)), inverse))
-                seeds.append((weight, mul(given["average"], mul(term, inverse))))
-            else:
-                scaled = div(given["average"], results["total"])
-                to_term.append(reduce(mul(scaled, spread)) if value.width == 1 else mul(scaled, spread))
-                seeds.append((weight, mul(scaled, term)))
-        return [(value, mul(_added(to_term), term)), *seeds]
 
-
-class ScaledSoftmaxAverage(SoftmaxAverage):
-    """Its sums are `SCALE` times too large, which cancels in the average: see scaling.py."""
-
+class ScaledSoftmaxAverageEmitter(SoftmaxAverageEmitter):
     _exp2_of_a_term = "scaled_exp2"
-
-
-def _added(terms: list[Node]) -> Node:
-    return terms[0] if len(terms) == 1 else add(*terms)

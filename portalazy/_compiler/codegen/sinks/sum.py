@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from portalazy._compiler.ir.graph import Node
-from portalazy._compiler.ir.monoids import Field, Monoid
+from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
+from portalazy._compiler.ir.monoids import Sum
 
 if TYPE_CHECKING:
     from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
-    from portalazy._compiler.ir.program import Fold
 
 
-@dataclass(frozen=True)
-class Sum(Monoid):
-    one_term: bool = False  # Then it starts from -0.0, and keeps the sign of a zero.
-
-    def state(self, fold: Fold) -> tuple[Field, ...]:
-        return (Field("sum", fold.dtype),)
-
-    def terms(self, fold: Fold) -> tuple[Node, ...]:
-        return fold.values
-
+class SumEmitter(MonoidEmitter[Sum]):
     def identity(self, context: FoldContext) -> str:
         return start_sum(
-            context, "sum", context.fold.channels, -0.0 if self.one_term and context.fold.dtype.is_float else 0
+            context, "sum", context.fold.channels, -0.0 if self.monoid.one_term and context.fold.dtype.is_float else 0
         )
 
     def lift(self, context: FoldContext) -> None:
@@ -43,9 +31,6 @@ class Sum(Monoid):
 
     def combine(self, context: MergeContext) -> str:
         return sum_over_parts(context, context.result("sum"), context.part("sum"))
-
-    def adjoints(self, fold: Fold, results: Mapping[str, Node], given: Mapping[str, Node]) -> list[tuple[Node, Node]]:
-        return [(fold.values[0], given["sum"])]
 
 
 def start_sum(context: FoldContext, name: str, length: int, zero: float = 0) -> str:

@@ -1,20 +1,19 @@
 """The best few values of each row, with their columns: min, max and Kmin.
 
 Nearly every column loses to the worst value kept, so the loop holds one comparison and a rare branch; on a GPU, one
-branch for a block of columns. A selection is not differentiated pair by pair: the front end evaluates the formula again
-at the winners.
+branch for a block of columns.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.monoids import Field, Monoid
+from portalazy._compiler.ir.monoids import Field, TopK
 from portalazy.templates import render
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from portalazy._compiler.ir.program import Fold
 
 _Slots = Callable[[str], str]
-_WARP = 32
 
 
 def _slots(context: FoldContext, channel: object, lane: str | None = None) -> tuple[_Slots, _Slots]:
@@ -37,33 +35,11 @@ def _slots(context: FoldContext, channel: object, lane: str | None = None) -> tu
     return partial(at, "best"), partial(at, "column")
 
 
-@dataclass(frozen=True)
-class TopK(Monoid):
-    """Slots are sorted best first, and ties go to the lowest column. An empty slot has the column -1."""
-
-    count: int = 1
-    largest: bool = False
-    nan_wins: bool = True  # It does in torch's min and max; in a sort it comes last.
-
-    names_columns = True
-
-    @property
-    def shortest_split(self) -> int:
-        return 256 * self.count  # Each split starts empty, and inserts often until it has seen many columns.
-
-    def warm_up(self, columns: float) -> float:
-        """Column n enters a row with the chance `count / n`, and the row's whole warp then runs the insertion."""
-        always = _WARP * self.count
-        insertions = min(columns, always) + always * math.log(max(1, columns / always))
-        return insertions * (5 * self.count + 32)
-
-    def state(self, fold: Fold) -> tuple[Field, ...]:
-        return Field("best", fold.dtype, self.count, False), Field("column", DType.INT64, self.count, False)
-
+class TopKEmitter(MonoidEmitter[TopK]):
     def _worst(self, fold: Fold) -> float:
         if fold.dtype.is_float:
-            return -math.inf if self.largest else math.inf
-        return -(2**63) if self.largest else 2**63 - 1
+            return -math.inf if self.monoid.largest else math.inf
+        return -(2**63) if self.monoid.largest else 2**63 - 1
 
     def _empty(self, fold: Fold) -> float:
         """NaN fails every comparison, so the quick test in `lift` lets anything into an empty slot."""
@@ -74,11 +50,11 @@ class TopK(Monoid):
 
         An insertion takes a step per slot whenever any lane has a candidate, and in a long list one nearly always has.
         """
-        return 1 << (self.count - 1).bit_length() if self.count > context.code.plan.unroll_width else 0
+        return 1 << (self.monoid.count - 1).bit_length() if self.monoid.count > context.code.plan.unroll_width else 0
 
     def identity(self, context: FoldContext) -> str:
         buffer, channels = self._buffer(context), context.fold.channels
-        length = (2 * buffer or self.count) * channels
+        length = (2 * buffer or self.monoid.count) * channels
         arrays = [("best", context.fold.dtype, length, self._empty(context.fold)), ("column", DType.INT32, length, -1)]
         arrays += [("filled", DType.INT32, channels, 0)] if buffer else []
         return "\n".join(context.declare(*array) for array in arrays)
@@ -89,7 +65,7 @@ class TopK(Monoid):
 
     def _may_enter(self, context: FoldContext, value: str, channel: Index) -> str:
         """The quick test, which lets NaN pass."""
-        worse, last = "<" if self.largest else ">", _slots(context, channel)[0](str(self.count - 1))
+        worse, last = "<" if self.monoid.largest else ">", _slots(context, channel)[0](str(self.monoid.count - 1))
         may_enter = (
             f"!({value} {worse}{'=' if context.fold.dtype.is_float and context.fold.counts_columns else ''} {last})"
         )
@@ -113,9 +89,6 @@ class TopK(Monoid):
             insert = self._insert(context, value, column, best, columns)
         context.emit(code.rarely(context.any_mask(entering), insert), channel)
 
-    def takes_blocks(self, fold: Fold) -> bool:
-        return True
-
     def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[str, str]:
         code = context.code
         column = "(int)(tile_start - first_column) + block + e" if context.fold.counts_columns else "(int){}"
@@ -137,9 +110,9 @@ class TopK(Monoid):
         self, context: FoldContext | MergeContext, value: str, column: str, other: str, other_column: str
     ) -> str:
         """The whole order of the slots."""
-        better, is_tie = f"{value} {'>' if self.largest else '<'} {other}", f"{value} == {other}"
+        better, is_tie = f"{value} {'>' if self.monoid.largest else '<'} {other}", f"{value} == {other}"
         if context.fold.dtype.is_float:
-            nan, number = (value, other) if self.nan_wins else (other, value)
+            nan, number = (value, other) if self.monoid.nan_wins else (other, value)
             better = f"({better}) | (({nan} != {nan}) & ({number} == {number}))"
             is_tie = f"({is_tie}) | (({value} != {value}) & ({other} != {other}))"
         ranks_first = f"{context.condition(better)} | ({context.condition(is_tie)} & ({column} < {other_column}))"
@@ -169,7 +142,7 @@ class TopK(Monoid):
         dtype = context.fold.dtype
         # Where NaN comes last, a number beats all that is not as good, empty slots too. A scalar can branch on that.
         sets_nan_apart = (
-            context.code.plan.lanes == 1 and dtype.is_float and context.fold.counts_columns and not self.nan_wins
+            context.code.plan.lanes == 1 and dtype.is_float and context.fold.counts_columns and not self.monoid.nan_wins
         )
 
         def beats(slot: str) -> str:
@@ -177,12 +150,16 @@ class TopK(Monoid):
             if not context.fold.counts_columns:
                 return context.and_kept(self._precedes(context, value, column, kept, columns(slot)))
             # A later column loses every tie, which makes the test shorter.
-            better = f"{value} {'>' if self.largest else '<'} {kept}"
+            better = f"{value} {'>' if self.monoid.largest else '<'} {kept}"
             if dtype.is_float:
-                not_worse = f"!({value} {'<=' if self.largest else '>='} {kept})"
+                not_worse = f"!({value} {'<=' if self.monoid.largest else '>='} {kept})"
                 if sets_nan_apart:
                     return not_worse
-                better = f"{not_worse} & ({kept} == {kept})" if self.nan_wins else f"{not_worse} & ({value} == {value})"
+                better = (
+                    f"{not_worse} & ({kept} == {kept})"
+                    if self.monoid.nan_wins
+                    else f"{not_worse} & ({value} == {value})"
+                )
             return context.and_kept(f"{context.condition(better)} | ({columns(slot)} < 0)")
 
         def place(slots: _Slots, slot: str, new: str, mask: Callable[[str], str]) -> str:
@@ -195,8 +172,9 @@ class TopK(Monoid):
         def shift(slot: str) -> str:
             return f"shifts = {beats(f'{slot} - 1')};\n{settle(slot)}\nenters = shifts;"
 
-        steps = [shift(str(slot)) for slot in range(self.count - 1, 0, -1)]
-        start = f"{context.mask_type} enters = {beats(str(self.count - 1))}{', shifts' if self.count > 1 else ''};"
+        last = self.monoid.count - 1
+        steps = [shift(str(slot)) for slot in range(last, 0, -1)]
+        start = f"{context.mask_type} enters = {beats(str(last))}{', shifts' if last else ''};"
         insert = "\n".join((start, *steps, settle("0")))
         if not sets_nan_apart:
             return insert
@@ -206,7 +184,7 @@ class TopK(Monoid):
     def _append_nan(self, column: str, columns: _Slots) -> str:
         """It takes the first empty slot, whose value is NaN already."""
         steps = []
-        for slot in reversed(range(self.count)):
+        for slot in reversed(range(self.monoid.count)):
             own = columns(str(slot))
             follows = f" & ({columns(str(slot - 1))} >= 0)" if slot else ""
             steps.append(f"{own} = ({own} < 0){follows} ? {column} : {own};")
@@ -228,7 +206,7 @@ class TopK(Monoid):
 
         worst, precedes = context.literal(self._worst(context.fold)), partial(self._precedes, context)
         empty = context.code.repeat(
-            self.count, lambda slot: "{} = {worst};\n{} = -1;".format(*kept(slot), worst=worst), False
+            self.monoid.count, lambda slot: "{} = {worst};\n{} = -1;".format(*kept(slot), worst=worst), False
         )
-        merge = render("sinks/top_k", "merge", count=self.count, kept=kept, offered=offered, precedes=precedes)
+        merge = render("sinks/top_k", "merge", count=self.monoid.count, kept=kept, offered=offered, precedes=precedes)
         return f"{empty}\n{context.over_parts(merge.strip())}"

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.ir.monoids import Field
 from portalazy._compiler.ir.program import Fold, Program
@@ -84,7 +85,7 @@ class Output(NamedTuple):
 class FoldWriter(Writer):
     def __init__(self, context: FoldContext, output: Output) -> None:
         self.context, self.output = context, output
-        self.code, self.fold = context.code, context.fold
+        self.code, self.fold, self.emitter = context.code, context.fold, emitter_of(context.fold.monoid)
 
     def opening(self) -> str:
         if self.fold.keeps == ROW:
@@ -93,16 +94,16 @@ class FoldWriter(Writer):
         return self.code.block(f"if (ITEM_ID == 0 && {self.output.is_first})", clear)
 
     def identity(self) -> str:
-        return self.fold.monoid.identity(self.context)
+        return self.emitter.identity(self.context)
 
     def lift(self) -> None:
-        self.fold.monoid.lift(self.context)
+        self.emitter.lift(self.context)
 
     def close_tile(self) -> str:
-        return self.fold.monoid.close_tile(self.context)
+        return self.emitter.close_tile(self.context)
 
     def store(self) -> str:
-        closing = self.code.unrolled(self.fold.monoid.close_rows(self.context))
+        closing = self.code.unrolled(self.emitter.close_rows(self.context))
         return "\n".join(filter(None, (closing, *map(self._store_field, self.fold.state))))
 
     def _store_field(self, field: Field) -> str:
@@ -111,11 +112,11 @@ class FoldWriter(Writer):
         def by_row(k: str) -> str:
             first = f"{self.output.prefix}_{field.name} + part * rows * {width} + {self.output.start} + {k}"
             return code.unrolled(
-                f"store_{label}({first}, {width}, row_@, rows, {fold.monoid.stored(self.context, field, k)});"
+                f"store_{label}({first}, {width}, row_@, rows, {self.emitter.stored(self.context, field, k)});"
             )
 
         def over_rows(k: str) -> str:
-            terms = code.copies(f"sum_rows_{label}(row_@, rows, {fold.monoid.stored(self.context, field, k)})")
+            terms = code.copies(f"sum_rows_{label}(row_@, rows, {self.emitter.stored(self.context, field, k)})")
             names = {"dtype": field.dtype, "terms": terms, "group_size": code.plan.group_size}
             return render("kernels/fold", "total", target=self.output.total(k), **names).strip()
 
