@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 import torch
 
+from portalazy._runtime.devices.device_set import Device, members_of
 from portalazy._runtime.devices.explicit import use
-from portalazy.backends.interface import Backend
 from portalazy.conformance.cases import PLANS, Case
 from portalazy.conformance.observations import Observation, inputs_of, lazy_formula, observe
 from portalazy.conformance.outcomes import Failure, Outcome
@@ -75,7 +75,7 @@ def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: O
             outcome.worst[seen.precision] = max(found, outcome.worst.get(seen.precision, 0))
 
 
-def _tile_edges(case: Case, backend: Backend) -> tuple[int, int]:
+def _tile_edges(case: Case, backend: Device) -> tuple[int, int]:
     """Rows per group and columns per tile, as planned for the case."""
     random = np.random.default_rng(0)
     arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
@@ -85,11 +85,11 @@ def _tile_edges(case: Case, backend: Backend) -> tuple[int, int]:
     return plan.lanes * plan.unroll * plan.group_size, plan.tile
 
 
-def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, bool]:
+def _run(case: Case, backend: Device, device: torch.device) -> tuple[Outcome, bool]:
     """The outcome, and whether an exception cut it short."""
     outcome = Outcome(backend.name, case.subject.family, str(case))
     doing = "planning"
-    # Kernels are loaded once for each Backend object, so trials share these.
+    # Kernels are loaded once for each Device object, so trials share these.
     variant = cache(
         lambda splits, strips: backend.variant(overrides=replace(PLANS[case.plan], splits=splits, strips=strips))
     )
@@ -104,10 +104,10 @@ def _run(case: Case, backend: Backend, device: torch.device) -> tuple[Outcome, b
     return outcome, False
 
 
-def check(case: Case, backend: Backend, device: torch.device | None = None) -> Outcome:
+def check(case: Case, backend: Device, device: torch.device | None = None) -> Outcome:
     """Run every trial of the case, with its tensors on `device` (by default, the host)."""
     subject, device = case.subject, device or torch.device("cpu")
-    if subject.needs_float64 and not backend.limits.float64:
+    if subject.needs_float64 and not all(member.limits.float64 for member in members_of(backend)):
         return Outcome(backend.name, subject.family, str(case), skipped="the device has no float64")
     outcome, raised = _run(case, backend, device)
     if raised and len(subject.formulas) > 1:

@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import sys
 
-from portalazy._runtime.devices.device_set import DeviceSet
+from portalazy._runtime.devices.device_set import members_of
 from portalazy._runtime.devices.discovery import backend, devices
 from portalazy._runtime.devices.explicit import selected
 from portalazy.backends.interface import Backend
@@ -29,8 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _refuse("the references need torch, which is not installed. Any build will do: pip install torch")
     try:
         named = None if arguments.device else selected()
-        backends = [named] if named else [backend(name) for name in dict.fromkeys(arguments.device or devices())]
-        backends = list(named.members) if isinstance(named, DeviceSet) else backends
+        backends = members_of(named) if named else list(map(backend, dict.fromkeys(arguments.device or devices())))
     except ValueError as error:
         return _refuse(str(error))
 

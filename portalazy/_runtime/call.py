@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from portalazy._compiler.ir.program import Program
+from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.devices.location import Location
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
@@ -70,7 +71,7 @@ class Call(NamedTuple):
     rows: int
     columns: int
     memory: Memory
-    device: Backend | None  # The device that the user had named, which the gradient's calls keep.
+    device: Device | None  # The device that the user had named, which the gradient's calls keep.
     # False for a Program that we derive from one that has run: its indices are known to be good, and a placement
     # that no longer fits is not the user's mistake.
     checks_input: bool = True

@@ -48,7 +48,7 @@ class Arrangement:
 
     def check(self, largest, lazy, dense, inputs=(), order=0):
         small = SmallDevice("small", largest, 16 * largest)
-        members = {small: 1} if self._kind == "streamed" else {SmallDevice("a"): 2, SmallDevice("b"): 1, small: 4}
+        members = {small: 1} if self._kind == "chunked" else {SmallDevice("a"): 2, SmallDevice("b"): 1, small: 4}
         with portalazy.use(members):
             result = lazy()
         # Outside the block: gradients run where their call did.
@@ -60,7 +60,7 @@ class Arrangement:
         assert self._kind == "shared" or len(small.calls) > 2 * (order + 1)
 
 
-@pytest.fixture(params=["streamed", "shared"])
+@pytest.fixture(params=["chunked", "shared"])
 def cut(request):
     return Arrangement(request.param)
 
@@ -90,7 +90,7 @@ def test_logsumexp_over_i_of_one_array_as_rows_and_columns(cut):
     )
 
 
-def test_softmax_where_whole_pieces_are_minus_infinity(cut):
+def test_softmax_where_whole_chunks_are_minus_infinity(cut):
     x, y, v = points(20, 1), points(400, 1), points(400, 2)
     bias = torch.where(torch.arange(400) < 300, -math.inf, 500.0).double()[:, None]
     cut.check(
@@ -105,7 +105,7 @@ def test_softmax_where_whole_pieces_are_minus_infinity(cut):
 def test_indices_are_global_and_ties_go_to_the_lowest(cut):
     x, y = torch.randint(4, (9, 8)).double(), torch.randint(2, (200, 8)).double()
     y[[3, 150]] = math.nan
-    # K is more than a piece has columns.
+    # K is more than a chunk has columns.
     cut.check(
         512,
         lambda: lazy_distances(x, y).argKmin(12, dim=1),
@@ -162,7 +162,7 @@ def test_a_pattern_for_each_batch_entry_with_rows_that_keep_nothing(cut):
     cut.check(4096, lambda: lazy_distances(x, y).masked(pattern).argmin(dim=2), dense)
 
 
-def test_a_band_skips_the_pieces_that_it_does_not_touch():
+def test_a_band_skips_the_chunks_that_it_does_not_touch():
     x, small = np.arange(4000.0)[:, None], SmallDevice(largest=8192)
     with portalazy.use(small):
         found = (NumpyVi(x) * NumpyVj(x)).masked(masks.band(1)).sum(dim=1)
@@ -171,7 +171,7 @@ def test_a_band_skips_the_pieces_that_it_does_not_touch():
     assert len(rows) > 4 and rows @ columns < 4000**2 / 2
 
 
-def test_a_table_larger_than_the_device_gives_each_piece_its_lines(cut):
+def test_a_table_larger_than_the_device_gives_each_chunk_its_lines(cut):
     table, i, j = points(70, 80), torch.randint(-70, 70, (50, 1)), torch.randint(80, (40, 1))
     cut.check(
         4096, lambda: table[Vi(i), Vj(j)].sum(dim=1), lambda: table[i, j.T].sum(1, keepdim=True), (table,), order=1
@@ -194,7 +194,7 @@ def test_a_mask_still_guards_the_indices_of_a_table_in_windows():
     assert (i * j.T).max() >= 2000 and len(small.calls) == 4 and torch.equal(found, expected)
 
 
-def test_bad_indices_are_reported_from_any_piece():
+def test_bad_indices_are_reported_from_any_chunk():
     table, i, j = points(70, 80).detach(), torch.randint(70, (50, 1)), torch.randint(80, (40, 1))
     i[-1] = 70
     for choice in (SmallDevice(largest=8192), {SmallDevice("a"): 1, SmallDevice("b"): 1}):
@@ -240,7 +240,7 @@ def test_the_whole_memory_limits_a_call_whose_arrays_each_fit():
         np.testing.assert_array_equal(products(X, Y), X * Y.sum())
         plan = (NumpyVi(X) * NumpyVj(Y)).explain()
     assert len(small.calls) > 1 and not small.refusals
-    assert f"pieces   {len(small.calls)} of about" in str(plan) and plan.device == "small"
+    assert f"chunks   {len(small.calls)} of about" in str(plan) and plan.device == "small"
 
 
 def test_a_call_that_fits_is_not_cut():
@@ -274,14 +274,16 @@ def test_what_cannot_be_cut_says_how_much_it_needs():
             LazyTensor(table)[Vi(torch.arange(9)[:, None]) + Vj(torch.arange(9)[:, None])].sum(dim=1)
 
 
-def test_a_gpu_that_is_too_small_is_chosen_if_its_pieces_repay_their_copies(monkeypatch):
+def test_a_gpu_that_is_too_small_is_chosen_if_its_chunks_repay_their_copies(monkeypatch):
     gpu = SmallDevice(largest=8192)
     monkeypatch.setattr(automatic, "_gpus", lambda float64: iter([gpu]))
     monkeypatch.setattr(automatic, "SMALL_WORK", 0)
-    # Whole, the call copies 64 kB, and in pieces over 150 kB.
+    # Whole, the call copies 64 kB, and in chunks over 150 kB.
     for most_bytes, is_chosen in ((100_000, False), (10**6, True)):
         monkeypatch.setattr(automatic, "repays_the_copy", lambda work, size, most=most_bytes: size < most)
-        assert (NumpyVi(X) * NumpyVj(Y)).explain().device == ("small" if is_chosen else "cpu")
+        plan = (NumpyVi(X) * NumpyVj(Y)).explain()
+        assert plan.device == ("small" if is_chosen else "cpu")
+        assert ("moved    to cpu, since chunks that fit small would take longer" in str(plan)) != is_chosen
         np.testing.assert_array_equal(products(X, Y), X * Y.sum())
         assert bool(gpu.calls) == is_chosen
     gpu.calls.clear()

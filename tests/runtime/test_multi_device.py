@@ -16,10 +16,11 @@ import portalazy
 import portalazy.torch
 from portalazy import _progress, masks
 from portalazy._cli.main import main
+from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices import automatic, discovery, explicit
 from portalazy._runtime.partition import multi_device
 from portalazy._runtime.partition.load_balance import Speeds
-from portalazy._runtime.strategies import one_device
+from portalazy._runtime.strategies import dispatch
 from portalazy.numpy import Vi, Vij, Vj
 
 X, Y = np.arange(4096.0)[:, None], np.arange(100.0)[:, None]
@@ -90,7 +91,9 @@ def test_a_gradient_meets_each_pair_on_the_device_that_its_call_did(timed):
 def test_deterministic_mode_shares_equally(timed):
     torch.use_deterministic_algorithms(True)
     try:
-        (portalazy.torch.Vi(torch.tensor(X)) * portalazy.torch.Vj(torch.tensor(Y))).sum(dim=1)
+        lazy = portalazy.torch.Vi(torch.tensor(X)) * portalazy.torch.Vj(torch.tensor(Y))
+        assert "the rows among fast 50%, slow 50%" in str(lazy.explain())
+        lazy.sum(dim=1)
     finally:
         torch.use_deterministic_algorithms(False)
     assert [device.calls for device in timed] == [[[(2048, 1), (100, 1)]]] * 2
@@ -118,8 +121,10 @@ def test_the_axis_that_is_shared():
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_stored_matrix_is_shared_without_a_copy(dim, monkeypatch):
-    matrix, parts, run = np.arange(128.0 * 150).reshape(128, 150), [], one_device.run
-    monkeypatch.setattr(one_device, "run", lambda call, values, *rest: parts.extend(values) or run(call, values, *rest))
+    matrix, parts, run = np.arange(128.0 * 150).reshape(128, 150), [], dispatch.traverse
+    monkeypatch.setattr(
+        dispatch, "traverse", lambda call, values, *rest: parts.extend(values) or run(call, values, *rest)
+    )
     with portalazy.use({SmallDevice("a"): 1, SmallDevice("b"): 1}):
         np.testing.assert_array_equal(Vij(matrix).sum(dim=dim).ravel(), matrix.sum(dim))
     assert [part.size for part in parts if np.shares_memory(part, matrix)] == [64 * 150] * 2
@@ -139,6 +144,14 @@ def test_a_small_call_runs_on_the_device_that_has_its_arrays():
         products()
         assert (Vi(X) * Vj(Y)).explain().device == "cpu"
     assert not other.calls and len(host.calls) == 1 and host.threads == {threading.get_ident()}
+
+
+def test_explain_has_a_line_for_each_rung_that_a_call_takes():
+    small = SmallDevice("a", largest=16384).variant(overrides=PlanOverrides(shortcuts=True))
+    with portalazy.use({small: 1, SmallDevice("b"): 1}):
+        plan = (Vi(X[:1000]).sqdist(Vj(X[:200])).exp() * Vj(np.ones((4, 200, 1)))).explain()
+    assert {line.split()[0] for line in str(plan).splitlines()} >= {"sharing", "chunks", "shortcut"}
+    assert plan.device == "a,b" and not small.calls
 
 
 def test_the_devices_work_at_once():
@@ -177,15 +190,15 @@ def test_an_interruption_or_an_error_stops_the_other_devices(error):
     assert "by itself" not in ended
 
 
-def test_one_bar_follows_all_the_pieces(monkeypatch, capsys):
+def test_one_bar_follows_all_the_chunks(monkeypatch, capsys):
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(_progress, "_shown", True)
     with _progress.Progress("whole", 4) as whole:
         for _ in range(2):
-            with whole.part(2), _progress.Progress("piece", 10) as piece:
-                piece.advance(5)
+            with whole.part(2), _progress.Progress("chunk", 10) as chunk:
+                chunk.advance(5)
     drawn = capsys.readouterr().err
-    assert "whole  25%" in drawn and "whole  75%" in drawn and "piece" not in drawn
+    assert "whole  25%" in drawn and "whole  75%" in drawn and "chunk" not in drawn
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.linalg import cg
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.devices import explicit
-from portalazy.backends.interface import Backend
+from portalazy._runtime.devices.device_set import Device
 
 if TYPE_CHECKING:
     from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
@@ -48,7 +48,7 @@ class LinearOperator(NamedTuple):
     eps: float
     max_iter: int | None
     options: Mapping[str, Any]
-    named: Backend | None  # The device that the user had named, which the solves of its derivatives keep.
+    named: Device | None  # The device that the user had named, which the solves of its derivatives keep.
     factors: tuple[Factor, ...] = ()  # If there are any, they apply in turn, in place of the formula's node.
 
     def times(self, vector: Any) -> Any:

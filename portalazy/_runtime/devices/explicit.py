@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar, Token
 from typing import Any
 
-from portalazy._runtime.devices.device_set import device_set_of
+from portalazy._runtime.devices.device_set import Device, device_set_of
 from portalazy._runtime.devices.discovery import backend
-from portalazy.backends.interface import Backend
 
 # A scope lists the choices made in it, and the last one counts. `use` cannot know whether a `with` follows, so it
 # adds its choice to the current scope, and `with` takes it back out. Restoring a saved value instead would let two
-# threads restore each other's. Earlier entries matter only in that instant, so the list can be bounded.
+# threads restore each other's. Earlier entries matter only between `use` and `with`, so the list can be bounded.
 _SCOPE_LENGTH = 256
 _PROCESS: deque["Choice"] = deque(maxlen=_SCOPE_LENGTH)
 _scope = ContextVar("portalazy.use", default=_PROCESS)
@@ -22,7 +21,7 @@ _scope = ContextVar("portalazy.use", default=_PROCESS)
 class Choice:
     """What `use` returns. Entering it narrows the choice to a block."""
 
-    def __init__(self, device: Backend | None) -> None:
+    def __init__(self, device: Device | None) -> None:
         self.device = device
         self._made_in = _scope.get()
         self._made_in.append(self)
@@ -40,7 +39,7 @@ class Choice:
         return f"portalazy.use({self.device.name if self.device else None!r})"
 
 
-def use(name: str | Backend | Sequence[str | Backend] | Mapping[Any, float] | None) -> Choice:
+def use(name: str | Device | Sequence[str | Device] | Mapping[Any, float] | None) -> Choice:
     """Run on the named device: `cpu`, `cuda:N` or `opencl:N`.
 
     Several devices, as a list or as `"cuda:0,cuda:1"`, share each large call by their measured speeds. A dict, such as
@@ -59,19 +58,19 @@ def use(name: str | Backend | Sequence[str | Backend] | Mapping[Any, float] | No
     if name is None:
         return Choice(None)
     if isinstance(name, list | tuple | Mapping):
-        return Choice(device_set_of(list(map(_named, name)), name if isinstance(name, Mapping) else None))
-    return Choice(_named(name))
+        return Choice(device_set_of(list(map(_resolve, name)), name if isinstance(name, Mapping) else None))
+    return Choice(_resolve(name))
 
 
-def _named(name: object) -> Backend:
-    if isinstance(name, Backend):
+def _resolve(name: object) -> Device:
+    if isinstance(name, Device):
         return name
     if not isinstance(name, str):
         raise TypeError(f"use() takes one of the names in portalazy.devices(), such as 'cpu', not {name!r}.")
     return device_set_of([backend(each.strip()) for each in name.split(",")]) if "," in name else backend(name)
 
 
-def selected() -> Backend | None:
+def selected() -> Device | None:
     """The device that the user named for this thread, if any."""
     scope = _scope.get()
     try:
@@ -84,6 +83,6 @@ def selected() -> Backend | None:
     if not name:
         return None
     try:
-        return _named(name)
+        return _resolve(name)
     except ValueError as error:
         raise ValueError(f"PORTALAZY_DEVICE is {name!r}. {error}") from None

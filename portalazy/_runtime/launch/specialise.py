@@ -63,14 +63,20 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     return Prepared(backend, known, batch_sizes, arrays, work, copied)
 
 
-def ready_for_cutting(call: Call, values: Sequence[Any]) -> Call:
-    """The call, such that its pieces know no more about a parameter than the whole does.
+def ready_for_cutting(call: Call, classes: Sequence[int]) -> Call:
+    """The call, marked so that its chunks' kernels assume no more about a parameter's size than the whole call's would.
 
-    A piece may hold only the moderate entries of a batch, or a copy on the host. Its kernel would then round otherwise,
-    and the gradient of `logsumexp`, which may be cut elsewhere, needs the same bits.
+    `classes` are the whole call's `size_classes`. A chunk may hold only the moderate entries of a batch, or a copy on
+    the host. Its kernel would then round differently, but the gradient of `logsumexp`, which may be cut elsewhere,
+    needs the same bits.
     """
-    leaves = ranges.classed_inputs(call.program)
-    return call._replace(unclassed=frozenset(leaf.attr.slot for leaf in leaves if not _class_of(leaf, call, values)))
+    leaves = zip(ranges.classed_inputs(call.program), classes, strict=True)
+    return call._replace(unclassed=frozenset(leaf.attr.slot for leaf, size in leaves if not size))
+
+
+def size_classes(call: Call, values: Sequence[Any]) -> tuple[int, ...]:
+    """What the call's kernel may assume about the magnitude of each of the Program's `classed_inputs`."""
+    return tuple([_class_of(leaf, call, values) for leaf in ranges.classed_inputs(call.program)])
 
 
 def _class_of(leaf: Node, call: Call, values: Sequence[Any]) -> int:

@@ -1,4 +1,4 @@
-"""Makes a call of its own from a box of another call's pairs, out of host arrays, and says how much memory it takes."""
+"""Turns a region of a call into a chunk, which is a call of its own on host arrays, and estimates its memory."""
 
 import math
 from collections.abc import Sequence
@@ -27,16 +27,16 @@ from portalazy._sparsity.csr import LONGEST_SEGMENT, Edges
 from portalazy._sparsity.ragged import Integers, distinct
 from portalazy.backends.interface import Backend
 
-# What a walk's own tables take, roughly. An estimate that proves too low costs a second attempt.
+# Roughly, the size of the tables by which a kernel walks a pattern. Too low an estimate costs a second attempt.
 _BYTES_PER_EDGE, _BYTES_PER_INTERVAL, _BYTES_PER_LIST = 8, 64, 16
 
-Lines = slice | Integers  # Along one axis of a table.
+Lines = slice | Integers  # Indices along one axis of a table.
 
 
-class Place(NamedTuple):
-    """Where a piece's part lies in a table."""
+class TablePart(NamedTuple):
+    """The part of a lookup table that one chunk reads, or adds to."""
 
-    sizes: tuple[int, ...]  # The table's entries, as axes.
+    sizes: tuple[int, ...]  # The shape that the formula's indices give to the table's entries.
     batch: tuple[slice, ...]
     lines: tuple[Lines, ...]
 
@@ -52,11 +52,11 @@ class Place(NamedTuple):
 class Chunk(NamedTuple):
     call: Call
     values: list[Any]
-    places: list[Place]  # Of its scatters.
+    table_parts: list[TablePart]  # For each of its scatters, where the result belongs in the whole table.
 
 
-class _OnBehalf(HostMemory):
-    """Host arrays that stand for those of another memory."""
+class _StagingMemory(HostMemory):
+    """Host memory for a chunk's arrays, which keeps the settings of the memory that the whole call uses."""
 
     def __init__(self, original: Memory) -> None:
         self._original = original
@@ -68,57 +68,66 @@ class _OnBehalf(HostMemory):
         return self._original.needs_fixed_order(backend)
 
 
-_on_behalf_of = cache(_OnBehalf)
+_staging_memory = cache(_StagingMemory)
 
 
 class Chunker:
-    """For `large` and `has_windows`, see `cutting`. `values` has NumPy arrays, or any kind if nothing is cut."""
+    """Makes the chunks of one call.
+
+    `large` and `has_windows` say which tables are cut: see `transforms/chunking.py`. `values` must hold NumPy arrays,
+    unless `large` is None and only footprints are asked for.
+    """
 
     def __init__(
         self, call: Call, values: Sequence[Any], large: frozenset[Node] | None = frozenset(), has_windows: bool = False
     ) -> None:
         self.call, self.values = call, values
         self.cutting = cutting(call.program, len(values), large, has_windows)
-        # A window's index is a check, whose last argument is the size of its axis.
+        # The index of a window is a "check" node, whose last argument is the size of its axis.
         windows = (self._number(index.args[-1]) for index in self.cutting.windows)
         self.whole = Region(tuple(map(range, (*call.batch, call.rows, call.columns, *windows))), len(call.batch))
         self._by_point: dict[Node, NDArray[Any]] = {}
 
-    def piece(self, box: Region) -> Chunk:
-        part = subdomains.within(self.call.domain, box) if self.call.domain else None
-        maker, needs = _Maker(self, box, part and part.numbers), self.cutting.needs
+    def chunk(self, region: Region) -> Chunk:
+        part = subdomains.within(self.call.domain, region) if self.call.domain else None
+        inputs, needs = _ChunkInputs(self, region, part and part.numbers), self.cutting.needs
         values = [value if isinstance(value, Number) else None for value in self.values]
         values += [None] * (1 + max(needs, default=0) - len(values))
         for slot, need in needs.items():
-            values[slot] = maker.value(need)
+            values[slot] = inputs.value(need)
         call = self.call._replace(
             program=self.cutting.program,
-            batch=tuple(map(len, box.batch)),
-            rows=len(box.rows),
-            columns=len(box.columns),
-            memory=_on_behalf_of(self.call.memory),
+            batch=tuple(map(len, region.batch)),
+            rows=len(region.rows),
+            columns=len(region.columns),
+            memory=_staging_memory(self.call.memory),
             domain=part and part.pattern,
         )
-        return Chunk(call, values, [maker.place(need) for _, need in self.cutting.scatters])
+        return Chunk(call, values, [inputs.table_part(need) for _, need in self.cutting.scatters])
 
-    def footprint(self, box: Region, links: int) -> list[int]:
-        """The bytes of each buffer, with `links` edges or intervals in the box, apart from the planner's scratch."""
-        inputs = {need: self._entries(need, box, links) for need in self.cutting.needs.values()}
+    def footprint(self, region: Region, pattern_size: int) -> list[int]:
+        """The size in bytes of each buffer that the region's chunk needs, apart from the planner's scratch space.
+
+        `pattern_size` is the number of edges or intervals that the call's domain has in the region.
+        """
+        inputs = {need: self._entries(need, region, pattern_size) for need in self.cutting.needs.values()}
         sizes = [entries * self._entry_bytes(need) for need, entries in inputs.items()]
         for (_, need), scatter in zip(self.cutting.scatters, self.cutting.program.scatters, strict=True):
             sizes += [inputs[need] * scatter.table.width * scatter.table.dtype.size] * 2  # With its carry.
-        entries, is_graph = math.prod(map(len, box.batch)), isinstance(self.call.domain, Edges)
+        entries, is_graph = math.prod(map(len, region.batch)), isinstance(self.call.domain, Edges)
         for fold, _, _, channels in output_groups(self.cutting.program):
-            points = box.points(fold.keeps) + (links // LONGEST_SEGMENT if is_graph else 0)
+            points = region.points(fold.keeps) + (pattern_size // LONGEST_SEGMENT if is_graph else 0)
             count = (entries if fold.keeps_batch else 1) * points * channels
             sizes += [count * field.slots * field.dtype.size for field in fold.results]
             if is_graph or fold.keeps != ROW or fold.state != fold.results:
                 parts = 2 if fold.keeps == COLUMN else 1
                 sizes += [parts * count * field.slots * field.dtype.size for field in fold.state]
         if is_graph:
-            lists = (max(len(box.rows), len(box.columns) * bool(self.call.program.column_bytes))) * _BYTES_PER_LIST
-            return [*sizes, lists, lists, links * _BYTES_PER_EDGE, links * _BYTES_PER_EDGE]
-        return [*sizes, links * _BYTES_PER_INTERVAL, links * _BYTES_PER_INTERVAL // 2]
+            lists = (
+                max(len(region.rows), len(region.columns) * bool(self.call.program.column_bytes))
+            ) * _BYTES_PER_LIST
+            return [*sizes, lists, lists, pattern_size * _BYTES_PER_EDGE, pattern_size * _BYTES_PER_EDGE]
+        return [*sizes, pattern_size * _BYTES_PER_INTERVAL, pattern_size * _BYTES_PER_INTERVAL // 2]
 
     def array(self, need: Need) -> NDArray[Any]:
         """The whole call's array that a slice or a part comes from."""
@@ -126,22 +135,28 @@ class Chunker:
         return self.values[leaf.attr.slot]  # type: ignore[no-any-return]
 
     def sizes(self, gather: Node) -> tuple[int, ...]:
+        """The length of each axis that a gather indexes."""
         return tuple(self._number(size) for _, size in indices_of(gather))
 
-    def window(self, index: Node, box: Region) -> range | None:
-        return box.windows[self.cutting.windows.index(index)] if index in self.cutting.windows else None
+    def window(self, index: Node, region: Region) -> range | None:
+        """The region's window for this index, if the index has windows."""
+        return region.windows[self.cutting.windows.index(index)] if index in self.cutting.windows else None
 
-    def at_points(self, node: Node, box: Region) -> NDArray[Any]:
-        """A formula of one point, for those of the box."""
+    def at_points(self, node: Node, region: Region) -> NDArray[Any]:
+        """The values at the region's points of a formula that depends on the row alone, or on the column alone."""
         if node not in self._by_point:
             self._by_point[node] = self.values[node.attr.slot] if node.op == "input" else self._computed(node)
-        return box.of(self._by_point[node], node.axes)
+        return region.of(self._by_point[node], node.axes)
 
-    def spans(self, search: Node, box: Region) -> NDArray[Any]:
-        return self.at_points(concat(*search.args[1:3]), box)
+    def spans(self, search: Node, region: Region) -> NDArray[Any]:
+        """For each of the region's points, the start and the end of the list that `search` looks through."""
+        return self.at_points(concat(*search.args[1:3]), region)
 
     def _computed(self, node: Node) -> NDArray[Any]:
-        """On the host, which holds any table. A bad index gives 0 here, and the pieces report it."""
+        """Evaluate a formula at every point, on cpu, where a table of any size fits.
+
+        An index that is out of range gives 0 here. The chunks report it later.
+        """
         built = program(Fold(Sum(), graph.transposed([node]) if node.axes == COLUMN else (node,)))
         batch = np.broadcast_shapes(*(self.values[slot].shape[:-2] for slot in built.array_slots))
         call = Call(
@@ -157,80 +172,81 @@ class Chunker:
             return int(self.array(need).shape[-1] * self.array(need).itemsize)
         return 16 if need.kind == "span" else 8
 
-    def _entries(self, need: Need, box: Region, links: int) -> int:
-        """A bound, over all batch entries."""
+    def _entries(self, need: Need, region: Region, pattern_size: int) -> int:
+        """An upper bound on the entries of one of the chunk's inputs, over all batch entries."""
         kind, node = need
         if kind == "slice":
-            return box.entry_count(self.array(need).shape[:-2]) * (
-                box.points(node.axes) if node.axes else self.array(need).shape[-2]
+            return region.entry_count(self.array(need).shape[:-2]) * (
+                region.points(node.axes) if node.axes else self.array(need).shape[-2]
             )
         if kind == "position":
-            return self.at_points(node, box).size
+            return self.at_points(node, region).size
         if kind == "span":
-            return self.spans(node, box).size // 2
+            return self.spans(node, region).size // 2
         if kind != "part":
             return 0
-        entries = box.entry_count(self.array(need).shape[:-2])
+        entries = region.entry_count(self.array(need).shape[:-2])
         if search := search_of(node):
-            spans = self.spans(search, box)
+            spans = self.spans(search, region)
             return entries * max(2, int(spans.max() - spans.min())) // (1 if node is search else 2)
         if node.args[1] is EDGE:
-            return entries * links
+            return entries * pattern_size
         for (index, _), size in zip(indices_of(node), self.sizes(node), strict=True):
             if index.axes == PAIR:
-                entries *= len(self.window(index, box) or range(size))
+                entries *= len(self.window(index, region) or range(size))
             else:
-                entries *= min(size, self.at_points(index, box).size)
+                entries *= min(size, self.at_points(index, region).size)
         return entries
 
 
-class _Maker:
-    """The values of one piece."""
+class _ChunkInputs:
+    """Builds the values of one chunk."""
 
-    def __init__(self, cutter: Chunker, box: Region, edges: Lines | None) -> None:
-        self._cutter, self._box, self._edges = cutter, box, edges
+    def __init__(self, chunker: Chunker, region: Region, edges: Lines | None) -> None:
+        self._chunker, self._region, self._edges = chunker, region, edges
         self._named: dict[Node, Lines] = {}
 
     def value(self, need: Need) -> Any:
-        cutter, box, (kind, node) = self._cutter, self._box, need
+        chunker, region, (kind, node) = self._chunker, self._region, need
         if kind == "slice":
-            return box.of(cutter.array(need), node.axes)
+            return region.of(chunker.array(need), node.axes)
         if kind == "part":
-            view, index = self.place(need).within(cutter.array(need))
-            return view[index].reshape((*view.shape[: cutter.array(need).ndim - 2], -1, view.shape[-1]))
+            view, index = self.table_part(need).within(chunker.array(need))
+            return view[index].reshape((*view.shape[: chunker.array(need).ndim - 2], -1, view.shape[-1]))
         if kind == "span":
-            spans = cutter.spans(node, box)
+            spans = chunker.spans(node, region)
             return spans - spans.min()
         lines = self._lines(node)
         if isinstance(lines, slice):
             if kind == "position":
-                return cutter.at_points(node, box) - lines.start
+                return chunker.at_points(node, region) - lines.start
             return Number(lines.start if kind == "first" else lines.stop - lines.start)
-        return np.searchsorted(lines, cutter.at_points(node, box)) if kind == "position" else Number(len(lines))
+        return np.searchsorted(lines, chunker.at_points(node, region)) if kind == "position" else Number(len(lines))
 
-    def place(self, need: Need) -> Place:
-        node, (*batch, entries, _) = need.node, self._cutter.array(need).shape
-        chosen = self._box.entries_of(batch)
+    def table_part(self, need: Need) -> TablePart:
+        node, (*batch, entries, _) = need.node, self._chunker.array(need).shape
+        chosen = self._region.entries_of(batch)
         if need.kind == "slice":
-            return Place((entries,), chosen, (slice(0, entries),))
+            return TablePart((entries,), chosen, (slice(0, entries),))
         if search := search_of(node):
             # A list has two bounds for each value. A search that finds nothing reads a value all the same.
-            spans, step = self._cutter.spans(search, self._box), 1 if node is search else 2
+            spans, step = self._chunker.spans(search, self._region), 1 if node is search else 2
             first, end = int(spans.min()) // step, int(spans.max()) // step
-            return Place((entries,), chosen, (slice(first, end) if end > first else slice(0, 1),))
+            return TablePart((entries,), chosen, (slice(first, end) if end > first else slice(0, 1),))
         if node.args[1] is EDGE:
             assert self._edges is not None
-            return Place((entries,), chosen, (self._edges,))
-        sizes = self._cutter.sizes(node)
+            return TablePart((entries,), chosen, (self._edges,))
+        sizes = self._chunker.sizes(node)
         axes = zip(indices_of(node), sizes, strict=True)
-        return Place(sizes, chosen, tuple(self._lines(index, size) for (index, _), size in axes))
+        return TablePart(sizes, chosen, tuple(self._lines(index, size) for (index, _), size in axes))
 
     def _lines(self, index: Node, size: int = 0) -> Lines:
+        """The lines of a table that `index` names in this chunk: as a slice if that is no longer, else as a list."""
         if index.axes == PAIR:
-            window = self._cutter.window(index, self._box) or range(size)
+            window = self._chunker.window(index, self._region) or range(size)
             return slice(window.start, window.stop)
         if index not in self._named:
-            named = self._cutter.at_points(index, self._box).ravel()
+            named = self._chunker.at_points(index, self._region).ravel()
             first, end = int(named.min()), int(named.max()) + 1
             self._named[index] = slice(first, end) if end - first <= len(named) else distinct(named)
         return self._named[index]

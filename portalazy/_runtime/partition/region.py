@@ -1,4 +1,4 @@
-"""Some of a call's pairs: a run along each of its axes."""
+"""Rectangular regions of a call's pairs, and partitions of a call into such regions."""
 
 import math
 from collections.abc import Sequence
@@ -10,50 +10,57 @@ from portalazy._compiler.ir.graph import COLUMN, ROW
 
 
 class Region(NamedTuple):
-    runs: tuple[range, ...]  # The batch axes, the rows, the columns, and then the windows into tables.
-    rank: int  # The count of batch axes, and so the axis of the rows.
+    """A range of indices along each axis of a call.
+
+    A window is a range along one axis of a lookup table. A region with windows holds only the pairs whose lookups fall
+    inside them.
+    """
+
+    ranges: tuple[range, ...]  # The batch axes, the rows, the columns, and then the windows into tables.
+    rank: int  # The number of batch axes, which is also the position of the rows in `ranges`.
 
     @property
     def batch(self) -> tuple[range, ...]:
-        return self.runs[: self.rank]
+        return self.ranges[: self.rank]
 
     @property
     def rows(self) -> range:
-        return self.runs[self.rank]
+        return self.ranges[self.rank]
 
     @property
     def columns(self) -> range:
-        return self.runs[self.rank + 1]
+        return self.ranges[self.rank + 1]
 
     @property
     def windows(self) -> tuple[range, ...]:
-        return self.runs[self.rank + 2 :]
+        return self.ranges[self.rank + 2 :]
 
     def narrowed(self, axis: int, first: int, end: int) -> "Region":
-        """`first` and `end` count from the start of the box."""
-        return self._replace(runs=(*self.runs[:axis], self.runs[axis][first:end], *self.runs[axis + 1 :]))
+        """The part from `first` to `end` along one axis. Both count from the start of the region."""
+        return self._replace(ranges=(*self.ranges[:axis], self.ranges[axis][first:end], *self.ranges[axis + 1 :]))
 
     def points(self, axes: int) -> int:
+        """The number of points that an array which varies over `axes` has in the region."""
         return len(self.rows) if axes == ROW else len(self.columns) if axes == COLUMN else 1
 
     def entries_of(self, batch: Sequence[int]) -> tuple[slice, ...]:
-        """In an array with this batch shape, which broadcasts to the call's."""
-        runs = zip(self.batch[self.rank - len(batch) :], batch, strict=True)
-        return tuple(slice(0, 1) if size == 1 else slice(run.start, run.stop) for run, size in runs)
+        """The slices that take the region's batch entries from an array whose batch shape is `batch`."""
+        ranges = zip(self.batch[self.rank - len(batch) :], batch, strict=True)
+        return tuple(slice(0, 1) if size == 1 else slice(span.start, span.stop) for span, size in ranges)
 
     def entry_count(self, batch: Sequence[int]) -> int:
         return math.prod(chosen.stop - chosen.start for chosen in self.entries_of(batch))
 
     def of(self, array: NDArray[Any], axes: int) -> NDArray[Any]:
-        """A view of its part of an input or a result that varies over `axes`."""
-        run = self.rows if axes == ROW else self.columns if axes == COLUMN else range(array.shape[-2])
-        return array[(*self.entries_of(array.shape[:-2]), slice(run.start, run.stop))]
+        """A view of the region's part of an input or a result that varies over `axes`."""
+        span = self.rows if axes == ROW else self.columns if axes == COLUMN else range(array.shape[-2])
+        return array[(*self.entries_of(array.shape[:-2]), slice(span.start, span.stop))]
 
 
 class Partition(NamedTuple):
-    """A box, as one piece or as its `parts` along one axis."""
+    """A tree of regions. A leaf is one chunk, and any other node is cut into `parts` along `axis`."""
 
-    box: Region
+    region: Region
     axis: int = 0
     parts: tuple["Partition", ...] = ()
     is_empty: bool = False  # The call's domain has no pair in it.
@@ -62,5 +69,6 @@ class Partition(NamedTuple):
         return [self, *(each for part in self.parts for each in part.walk())]
 
     @property
-    def pieces(self) -> list[Region]:
-        return [cut.box for cut in self.walk() if not (cut.parts or cut.is_empty)]
+    def chunks(self) -> list[Region]:
+        """The regions of the leaves that have pairs."""
+        return [each.region for each in self.walk() if not (each.parts or each.is_empty)]

@@ -1,4 +1,7 @@
-"""A domain's part within a box. A loop cuts its pattern alike at each step, so parts are kept while it lives."""
+"""The part of a call's domain that lies within a region.
+
+A training loop cuts its pattern in the same way at each step, so the parts are cached for as long as the pattern lives.
+"""
 
 import math
 from collections.abc import Hashable
@@ -11,54 +14,55 @@ from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
 from portalazy._sparsity.ragged import Integers
 
-_MOST_COPIES = 4  # Of a pattern, in all of its parts that are kept.
+_MOST_COPIES = 4  # The cached parts of a pattern take at most about this many times its size.
 _MOST_COUNTS = 2**16
 
 
 class Part(NamedTuple):
     pattern: BlockRanges | Edges
-    numbers: slice | Integers | None = None  # Those that its edges have in the whole.
+    numbers: slice | Integers | None = None  # The numbers that its edges have in the whole graph.
 
 
-def _links(pattern: BlockRanges | Edges) -> int:
+def _size_of(pattern: BlockRanges | Edges) -> int:
     return pattern.pairs if isinstance(pattern, Edges) else len(pattern.lows)
 
 
-def _key(domain: BlockRanges | Edges, box: Region) -> Hashable:
-    return *((run.start, run.stop) for run in box.entries_of(domain.batch)), box.rows, box.columns
+def _key(domain: BlockRanges | Edges, region: Region) -> Hashable:
+    return *((span.start, span.stop) for span in region.entries_of(domain.batch)), region.rows, region.columns
 
 
-def _made(domain: BlockRanges | Edges, box: Region) -> Part:
+def _extract(domain: BlockRanges | Edges, region: Region) -> Part:
     if isinstance(domain, Edges):
-        return Part(*subblocks.edges_within(domain, box.rows, box.columns))
-    return Part(subblocks.intervals_within(domain, box.entries_of(domain.batch), box.rows, box.columns))
+        return Part(*subblocks.edges_within(domain, region.rows, region.columns))
+    return Part(subblocks.intervals_within(domain, region.entries_of(domain.batch), region.rows, region.columns))
 
 
-def _is_whole(domain: BlockRanges | Edges, box: Region) -> bool:
-    sizes = box.entry_count(domain.batch), len(box.rows), len(box.columns)
+def _is_whole(domain: BlockRanges | Edges, region: Region) -> bool:
+    sizes = region.entry_count(domain.batch), len(region.rows), len(region.columns)
     return sizes == (math.prod(domain.batch), domain.rows, domain.columns)
 
 
-def within(domain: BlockRanges | Edges, box: Region) -> Part:
-    if _is_whole(domain, box):
-        return Part(domain, slice(0, _links(domain)))
+def within(domain: BlockRanges | Edges, region: Region) -> Part:
+    """The domain's pairs in the region, numbered from the region's corner."""
+    if _is_whole(domain, region):
+        return Part(domain, slice(0, _size_of(domain)))
     kept: dict[Hashable, Part] = remembered(domain, "parts", dict)
-    found = kept.get(key := _key(domain, box))
+    found = kept.get(key := _key(domain, region))
     if found is None:
-        if sum(_links(part.pattern) for part in list(kept.values())) > _MOST_COPIES * max(_links(domain), 2**10):
+        if sum(_size_of(part.pattern) for part in list(kept.values())) > _MOST_COPIES * max(_size_of(domain), 2**10):
             kept.clear()
-        found = kept[key] = _made(domain, box)
+        found = kept[key] = _extract(domain, region)
     return found
 
 
-def links(domain: BlockRanges | Edges | None, box: Region) -> int:
-    """The edges or intervals in the box."""
-    if domain is None or _is_whole(domain, box):
-        return _links(domain) if domain else 0
-    counts: dict[Hashable, int] = remembered(domain, "links", dict)
-    found = counts.get(key := _key(domain, box))
+def size_within(domain: BlockRanges | Edges | None, region: Region) -> int:
+    """The number of edges or intervals that the domain has in the region. It is 0 if there is no domain."""
+    if domain is None or _is_whole(domain, region):
+        return _size_of(domain) if domain else 0
+    counts: dict[Hashable, int] = remembered(domain, "pattern_size", dict)
+    found = counts.get(key := _key(domain, region))
     if found is None:
         if len(counts) > _MOST_COUNTS:
             counts.clear()
-        found = counts[key] = _links(_made(domain, box).pattern)
+        found = counts[key] = _size_of(_extract(domain, region).pattern)
     return found

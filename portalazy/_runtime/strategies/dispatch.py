@@ -1,61 +1,67 @@
-"""Where the front ends hand in a call. It runs whole, in pieces, or on several devices."""
+"""Decides how a call runs. The front ends hand every call to `launch`.
+
+A call goes down a ladder of questions, and the first rung that applies gives a `Strategy`. That makes smaller or
+simpler calls, each of which goes down the rungs below. A call to which no rung applies is one traversal of its pairs.
+
+To add a way of running a call, write a `Strategy` and give it a rung in `decide`. `explain` then reports it too.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from portalazy._runtime.call import Call
-from portalazy._runtime.devices import discovery
 from portalazy._runtime.devices.device_set import DeviceSet
-from portalazy._runtime.launch.specialise import prepare, ready_for_cutting
+from portalazy._runtime.launch.runner import traverse
+from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
-from portalazy._runtime.strategies import one_device
-from portalazy.backends.interface import Backend
+from portalazy._runtime.partition.strategy import Launched, Strategy
+from portalazy._runtime.strategies import shortcuts, traversals
+
+# The rungs, from the top. They are plain integers because every call compares them.
+DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS = range(4)
 
 
-def launch(call: Call, values: Sequence[Any]) -> tuple[list[Any], Backend]:
-    """The results that `one_device.run` describes, and the device that the call's gradients must name."""
-    prepared = prepare(call, values)
-    backend = prepared.backend
-    if prepared.copied + prepared.work < backend.limits.surely_fitting:
-        return one_device.run(call, values, prepared), backend
-    call = ready_for_cutting(call, values)
-    if isinstance(backend, DeviceSet):
-        return multi_device.run(call, values, prepared, backend)
-    return out_of_core.run(call, values, prepared)
+def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> tuple[Strategy, int] | None:
+    """The first strategy that applies at the rung `top` or below, and its rung. None means one plain traversal.
+
+    Each rung begins with a test that calls no function, so that a small call passes it at almost no cost.
+    """
+    backend, work = prepared.backend, prepared.work
+    strategy: Strategy | None
+    if top <= DEVICES and isinstance(call.device, DeviceSet):
+        return multi_device.choose(call, values, prepared, call.device), DEVICES
+    may_not_fit = top <= CHUNKS and prepared.copied + work >= backend.limits.surely_fitting
+    if may_not_fit and (strategy := out_of_core.choose(call, values, prepared)):
+        return strategy, CHUNKS
+    has_column_sums = top <= TRAVERSALS and call.program.column_bytes
+    if has_column_sums and (strategy := traversals.choose(call, values, prepared)):
+        return strategy, TRAVERSALS
+    may_take_shortcut = top <= SHORTCUTS and (work >= shortcuts.LEAST_WORK or backend.overrides.shortcuts)
+    if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
+        return strategy, SHORTCUTS
+    return None
 
 
-class Outline(NamedTuple):
-    device: Backend
-    lines: list[str]  # For `explain`, which goes on to describe
-    call: Call  # this part of the call.
-    values: Sequence[Any]
+def launch(call: Call, values: Sequence[Any], prepared: Prepared | None = None, top: int = DEVICES) -> Launched:
+    """Run a call. Returns the results that `traverse` describes, and the device that its gradients must name."""
+    prepared = prepared or prepare(call, values)
+    decision = decide(call, values, prepared, top)
+    if decision is None:
+        return traverse(call, values, prepared), prepared.backend
+    strategy, rung = decision
+    return strategy.run(partial(launch, top=rung + 1))
 
 
-def outline(call: Call, values: Sequence[Any]) -> Outline:
-    """What `launch` would do, as far as that is known before anything is timed."""
-    prepared = prepare(call, values)
-    device = prepared.backend
-    if isinstance(device, DeviceSet):
-        alone = multi_device.sole_member(call, prepared, device)
-        first = outline(call._replace(device=alone or device.members[0]), values)
-        line = (
-            f"{device.name} would gain nothing on so small a call"
-            if alone
-            else multi_device.summary(call, prepared, device)
-        )
-        return first._replace(device=alone or device, lines=[f"sharing  {line}", *first.lines])
-    try:
-        fit, _ = out_of_core.planned(call, values, prepared)
-        is_left = fit is not None and not out_of_core.is_worthwhile(fit, prepared)
-    except MemoryError:
-        if call.device is not None:
-            raise
-        is_left = True
-    if is_left:
-        return outline(call._replace(device=discovery.backend("cpu")), values)
-    if fit is None or not (boxes := fit.cut.pieces):
-        return Outline(device, [], call, values)
-    piece = fit.cutter.piece(boxes[0])
-    sizes = " x ".join(map(str, (*piece.call.batch, piece.call.rows, piece.call.columns)))
-    line = f"pieces   {len(boxes)} of about {sizes} pairs, to fit {device.name}; the rest describes one"
-    return Outline(device, [line], piece.call._replace(device=device), piece.values)
+def outline(call: Call, values: Sequence[Any]) -> tuple[Any, list[str], Call, Sequence[Any]]:
+    """For `explain`: the device, a line for each strategy above the shortcuts, and the part to describe further."""
+    prepared, top, lines, device = prepare(call, values), DEVICES, [], None
+    while (decision := decide(call, values, prepared, top)) and decision[1] < SHORTCUTS:
+        strategy, rung = decision
+        label, text, call, values = strategy.describe()
+        if text:
+            lines.append(f"{label:<8} {text}")
+        if isinstance(strategy, multi_device.Shared):
+            device = strategy.devices
+        prepared, top = prepare(call, values), rung + 1
+    return device or prepared.backend, lines, call, values

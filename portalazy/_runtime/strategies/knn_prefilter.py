@@ -1,4 +1,7 @@
-"""Runs a filtered search for nearest neighbours, and the plain one for the rows where the filter proves nothing."""
+"""Finds nearest neighbours in two steps: a dot product picks candidates, and the user's formula ranks them.
+
+An error bound proves for each row that no neighbour was missed. Rows without that proof get the plain search.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +18,7 @@ _SAMPLE = 64
 
 
 def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[Any]:
-    """The results of `call`, which `run` would compute without a filter."""
+    """Compute the results of `call` through the filter. `run` runs one plain traversal."""
     memory, x, y = call.memory, values[plan.x.attr.slot], values[plan.y.attr.slot]
 
     def over(program: Program, rows: int, columns: int, *arrays: Any) -> list[Any]:
@@ -41,7 +44,10 @@ def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[An
 
 
 def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
-    """Any shift keeps the distances. It is worth two copies only for clouds that lie far from the origin."""
+    """Shift both clouds towards the origin, which keeps the distances and makes the dot products more accurate.
+
+    That takes two copies, so it is done only for clouds that lie far from the origin.
+    """
     if any(leaf.attr.storage != leaf.dtype.label for leaf in (plan.x, plan.y)):
         return x, y
     sample = call.memory.inspect(call.memory.join([y[..., :: max(1, call.columns // _SAMPLE), :]]))
@@ -54,7 +60,10 @@ def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
 
 
 def _is_proved(plan: Filter, x_norms: NDArray[Any], scores: NDArray[Any], worst: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether every column that scored no better than the last candidate is farther than the `worst` neighbour."""
+    """For each row, whether every column that is not a candidate is farther than the `worst` neighbour found.
+
+    Such a column scored no better than the last candidate, whose score is in `scores`.
+    """
     limits = np.finfo(worst.dtype)
     with np.errstate(all="ignore"):
         squared = worst.astype(np.float64) ** (2 if plan.is_root else 1)

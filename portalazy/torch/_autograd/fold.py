@@ -11,7 +11,7 @@ from portalazy._compiler.autodiff import forward as tangents
 from portalazy._compiler.autodiff import reverse
 from portalazy._compiler.ir.program import Program
 from portalazy._runtime.call import Call, Number
-from portalazy.backends.interface import Backend
+from portalazy._runtime.devices.device_set import Device
 from portalazy.torch._autograd.launching import launch
 from portalazy.torch._autograd.vmap import mapped, through_older_vmap
 from portalazy.torch._compile.fake_mode import is_tracing
@@ -54,7 +54,7 @@ def fold(call: Call, values: Sequence[Any]) -> Tensors:
 class _Device:
     """Where a call ran, and its derivatives must: another device rounds otherwise, and logsumexp needs its bits."""
 
-    backend: Backend | DeviceToken | None = None
+    backend: Device | DeviceToken | None = None
 
 
 class _Job:

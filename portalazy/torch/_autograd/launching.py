@@ -20,11 +20,11 @@ from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.location import HOST
-from portalazy._runtime.launch.specialise import ready_for_cutting
+from portalazy._runtime.launch.specialise import ready_for_cutting, size_classes
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
+from portalazy._runtime.partition.strategy import Launched
 from portalazy._runtime.strategies import dispatch
-from portalazy.backends.interface import Backend
 
 # What a launch may always store. A GPU needs more work than a CPU to be busy.
 _LEAST_HOST_BYTES, _LEAST_DEVICE_BYTES = 2**23, 2**27
@@ -42,7 +42,7 @@ class _Lowered(NamedTuple):
     row_bytes: int  # Of the copies and the results.
 
 
-def launch(call: Call, values: Sequence[Any]) -> tuple[list[Any], Backend]:
+def launch(call: Call, values: Sequence[Any]) -> Launched:
     """As `dispatch.launch`, for tensors."""
     lowered = _lowered(call.program, len(values))
     if lowered is None:
@@ -115,30 +115,34 @@ def _lowered(whole: Program, first_slot: int) -> _Lowered | None:
     return _Lowered(plain, copied, tuple(sources), row_bytes)
 
 
-def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -> tuple[list[Any], Backend]:
+def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -> Launched:
     """In launches of at most this many batch entries."""
     entries = math.prod(call.batch)
     if entries <= most:
         return _at_once(call, values, lowered)
-    call, size = ready_for_cutting(call, values), max(call.batch)
+    call, size = ready_for_cutting(call, size_classes(call, values)), max(call.batch)
     axis, count = call.batch.index(size), min(size, -(-entries // most), _MOST_TERMS)
     whole = Region(tuple(map(range, (*call.batch, call.rows, call.columns))), len(call.batch))
     read, totals = set(call.program.array_slots), []
     for number in range(count):
-        box = whole.narrowed(axis, size * number // count, size * (number + 1) // count)
-        domain = call.domain and subdomains.within(call.domain, box).pattern
-        own = [value[box.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)]
-        found, backend = _in_parts(call._replace(batch=tuple(map(len, box.batch)), domain=domain), own, lowered, most)
+        region = whole.narrowed(axis, size * number // count, size * (number + 1) // count)
+        domain = call.domain and subdomains.within(call.domain, region).pattern
+        own = [
+            value[region.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)
+        ]
+        found, backend = _in_parts(
+            call._replace(batch=tuple(map(len, region.batch)), domain=domain), own, lowered, most
+        )
         if not number:
             totals = [part.new_empty(shape) for part, shape in zip(found, result_shapes(call, values), strict=True)]
         for total, part in zip(totals, found, strict=True):
-            place = total[box.entries_of(total.shape[:-2])]
+            place = total[region.entries_of(total.shape[:-2])]
             (place.add_ if number and place.shape == total.shape else place.copy_)(part)
         del found, part
     return totals, backend
 
 
-def _at_once(call: Call, values: Sequence[Any], lowered: _Lowered) -> tuple[list[Any], Backend]:
+def _at_once(call: Call, values: Sequence[Any], lowered: _Lowered) -> Launched:
     copies = [gather(values[table], values[indices][..., 0]) for table, indices in lowered.copied]
     found, backend = dispatch.launch(call._replace(program=lowered.program), (*values, *copies))
     results = []

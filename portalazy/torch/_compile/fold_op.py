@@ -15,7 +15,7 @@ from torch import Tensor
 from portalazy._compiler.ir.program import Program
 from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
-from portalazy.backends.interface import Backend
+from portalazy._runtime.devices.device_set import Device
 from portalazy.torch._autograd.launching import launch, result_shapes
 from portalazy.torch._compile.fake_mode import inherited_views
 from portalazy.torch._compile.guards import define_operator
@@ -31,7 +31,7 @@ class DeviceToken(NamedTuple):
     number: Tensor
 
     @property
-    def backend(self) -> Backend | None:
+    def backend(self) -> Device | None:
         return _USED[int(self.number)]
 
 
@@ -43,10 +43,10 @@ class _Template(NamedTuple):
 
 
 _TEMPLATES: dict[str, _Template] = {}
-_USED: list[Backend | None] = []
+_USED: list[Device | None] = []
 
 
-def token_for(backend: Backend | None) -> Tensor:
+def token_for(backend: Device | None) -> Tensor:
     if backend not in _USED:
         _USED.append(backend)
     return torch.tensor(_USED.index(backend), device="cpu")
