@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.target import Limits, PlanOverrides, Source
 
 # Each backend has its own types for these, and the runtime only passes them back.
@@ -58,9 +59,13 @@ class Backend(ABC):
 
     name: str  # cpu, opencl:N or cuda:N
     description: str
-    dialect: str  # Its file in templates/, without the suffix.
+    dialect: Dialect
     limits: Limits
     has_watchdog = True  # Whether the system may stop a long kernel, as it does on a GPU that drives a display.
+    # Operations a second for each compute unit, which size the launches of long work until its kernel has been timed.
+    # It is that of a slow device of this kind. None where a launch can be interrupted, and so may take any time.
+    assumed_speed: float | None = 5e9
+    runs_in_process = False  # Whether kernels run on this process's own threads and memory, with no driver between.
     overrides: PlanOverrides = PlanOverrides()
     before_launch: Callable[..., None] | None = None  # A variant that tunes sees each traversal here.
 

@@ -21,8 +21,10 @@ PLANS: Mapping[str, PlanOverrides] = {
     "planned": PlanOverrides(),
     "scalar": PlanOverrides(lanes=1, unroll=1, group_size=8, groups_per_block=2, tile=5, stage=False),
     "staged": PlanOverrides(lanes=4, unroll=2, group_size=4, tile=12, stage=True),
-    "looped": PlanOverrides(lanes=8, unroll=1, group_size=2, tile=16, unroll_width=1, panel=3),
-    "workspace": PlanOverrides(lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, panel=0),
+    "looped": PlanOverrides(lanes=8, unroll=1, group_size=2, tile=16, unroll_width=1, register_tile=3),
+    "workspace": PlanOverrides(
+        lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, register_tile=0
+    ),
 }
 
 AXES = ("i", "j")
@@ -98,7 +100,7 @@ def brief(float64: bool) -> list[Case]:
 
 def quick(device: Backend) -> list[Case]:
     """What `portalazy conformance` runs. OpenCL's drivers for CPUs take ten times as long over a kernel."""
-    is_slow = device.dialect == "opencl" and not device.limits.is_gpu
+    is_slow = not (device.runs_in_process or device.limits.is_gpu)
     return (brief if is_slow else pairwise)(device.limits.float64)
 
 

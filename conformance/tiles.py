@@ -68,7 +68,7 @@ _SUBJECTS = (
 def variants(device: Backend) -> Iterator[Backend]:
     """The device with each kind of tiles that it can have. An OpenCL driver for the CPU is planned for as a GPU."""
     limits = device.limits
-    if device.dialect == "opencl" and not limits.is_gpu:
+    if not (device.runs_in_process or limits.is_gpu):
         limits = replace(limits, is_gpu=True, simd_bytes=0, local_bytes=min(limits.local_bytes, 32 * 1024))
     for mode in ("plain", "tensor")[: limits.is_gpu + limits.tensor_cores]:
         yield device.variant(replace(limits, tiles=mode))

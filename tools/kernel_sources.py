@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from portalazy._compiler.planning.dialect import CPU, CUDA, OPENCL, Dialect
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 from portalazy.conformance import cases, tiles
 from portalazy.conformance.observations import observe
@@ -33,13 +34,13 @@ _CPU = Limits(
 )
 _AMD, _H100 = gpus.OPENCL[0].limits, gpus.NVIDIA.limits
 TARGETS = {
-    "cpu": ("cpu", _CPU),
-    "opencl-cpu": ("opencl", replace(gpus.SMALLEST, is_gpu=False, simd_bytes=32)),
-    "opencl-gpu": ("opencl", _AMD),
-    "cuda": ("cuda", _H100),
-    "opencl-gpu-plain": ("opencl", replace(_AMD, tiles="plain")),
-    "cuda-plain": ("cuda", replace(_H100, tiles="plain")),
-    "cuda-tensor": ("cuda", replace(_H100, tiles="tensor")),
+    "cpu": (CPU, _CPU),
+    "opencl-cpu": (OPENCL, replace(gpus.SMALLEST, is_gpu=False, simd_bytes=32)),
+    "opencl-gpu": (OPENCL, _AMD),
+    "cuda": (CUDA, _H100),
+    "opencl-gpu-plain": (OPENCL, replace(_AMD, tiles="plain")),
+    "cuda-plain": (CUDA, replace(_H100, tiles="plain")),
+    "cuda-tensor": (CUDA, replace(_H100, tiles="tensor")),
 }
 
 
@@ -48,7 +49,7 @@ def _run(case: cases.Case) -> None:
     list(observe(case, trial, torch.device("cpu"), 0))
 
 
-def _works(dialect: str, limits: Limits) -> Iterator[tuple[str, Callable[[], object], PlanOverrides]]:
+def _works(dialect: Dialect, limits: Limits) -> Iterator[tuple[str, Callable[[], object], PlanOverrides]]:
     """A device with register tiles or tensor cores gets only the cases that have long sums."""
     has_tiles = limits.tiles != "off"
     for case in tiles.cases(Recorder(dialect, limits, PlanOverrides())) if has_tiles else cases.pairwise(True):
@@ -78,7 +79,7 @@ def main() -> None:
             stem = re.sub(r"\W+", "_", name).strip("_")
             for number, kernel in enumerate(kernels_of(work, dialect, limits, overrides)):
                 (folder / f"{stem}.{number}.c").write_text(kernel.lowered.source.text)
-                if dialect != "cpu" and number < 2:
+                if dialect != CPU and number < 2:
                     (folder / f"{stem}.{number}.resumable.c").write_text(kernel.lowered.with_pauses().source.text)
         print(f"{target}: {len(list(folder.iterdir()))} sources", flush=True)
 

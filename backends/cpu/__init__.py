@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy import _progress
+from portalazy._compiler.planning.dialect import CPU
 from portalazy._compiler.planning.target import Limits, Source
 from portalazy.backends.cpu import threads, zig
 from portalazy.backends.interface import Backend, Queue
@@ -96,7 +97,9 @@ class _Queue(Queue):
 
 class CpuBackend(Backend):
     name = "cpu"
-    dialect = "cpu"
+    dialect = CPU
+    assumed_speed = None
+    runs_in_process = True
 
     def __init__(self, processor: str = "native") -> None:
         """`processor` is a name that clang knows; tests give an older one to reach the narrower vectors."""

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.target import Entry, Limits, Source
 from portalazy.backends import device_copies, switches
 from portalazy.backends.cuda import nvrtc
@@ -136,7 +137,8 @@ class _Context:
 
 
 class CudaBackend(Backend):
-    dialect = "cuda"
+    dialect = CUDA
+    assumed_speed = 2e10
 
     def __init__(self, index: int, survey: Survey) -> None:
         device = call("cuDeviceGet", index)

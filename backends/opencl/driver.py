@@ -12,6 +12,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from portalazy import _cache as disk
+from portalazy._compiler.planning.dialect import OPENCL
 from portalazy._compiler.planning.target import Entry, Limits, Source
 from portalazy.backends import device_copies, switches
 from portalazy.backends.enumeration import Survey
@@ -109,7 +110,7 @@ class _Connection:
 
 
 class OpenClBackend(Backend):
-    dialect = "opencl"
+    dialect = OPENCL
 
     def __init__(self, index: int, device: cl.Device, survey: Survey) -> None:
         platform = device.platform

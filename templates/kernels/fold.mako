@@ -40,7 +40,7 @@ for (i64 tile_start = ${start} + (resume_column > ${start} ? (resume_column - ${
 for (i64 tile_start = ${start}; tile_start < ${end}; tile_start += ${plan.tile}) {
 % endif
     const int tile_length = ${end} - tile_start < ${plan.tile} ? (int)(${end} - tile_start) : ${plan.tile};
-% if plan.walk == "tiles":
+% if plan.walk == "block_sparse":
     GLOBAL const int* words = all_words + stretch[2] + (tile_start - stretch[0]) * word_step + ITEM_ID * ${plan.bits_per_item} / 32;
 % endif
 ## A lone work-item waits for nobody, and PoCL's compiler aborts the process on some kernels where it is told to.
@@ -165,7 +165,7 @@ ${lines([parking.restore], 3)}\
 ${lines(identities, 2)}\
 % endif
 
-% if plan.walk == "tiles":
+% if plan.walk == "block_sparse":
         for (i64 number = lists[2 * row_tile]; number < lists[2 * row_tile + 1]; number++) {
             GLOBAL const i64* stretch = stretches + 4 * number;
             const i64 stretch_start = stretch[0] > first_column ? stretch[0] : first_column;

@@ -6,7 +6,7 @@ INLINE int any_${T}(${T} mask)
 {
 % if lanes == 1:
     return mask != 0;
-% elif dialect == "cpu":
+% elif not dialect.has_math_builtins:
     return __builtin_reduce_or(mask) < 0;
 % elif not software:
     return any(mask);
@@ -24,7 +24,7 @@ INLINE int any_${T}(${T} mask)
 <%def name="fma()">
 INLINE ${T} fma_${T}(${T} a, ${T} b, ${T} c)
 {
-% if dialect == "cpu":
+% if not dialect.has_math_builtins:
 #if defined(__FMA__) || defined(__aarch64__)
     return __builtin_elementwise_fma(a, b, c);
 #else
@@ -71,7 +71,7 @@ INLINE ${T} upper_bits_${T}(${T} x)
 
 ## Without a rounding instruction clang's built-ins would call the C library. With one, they beat PoCL's.
 <%def name="if_rounding_instruction()">\
-% if dialect == "cpu":
+% if not dialect.has_math_builtins:
 #if defined(__SSE4_1__) || defined(__aarch64__)
 % else:
 #if defined(__clang__) && __clang_major__ >= 15 && (defined(__SSE4_1__) || defined(__aarch64__))
@@ -84,7 +84,7 @@ INLINE ${T} rint_${T}(${T} x)
 ${if_rounding_instruction()}\
     return __builtin_elementwise_roundeven(x);
 #else
-% if dialect == "cpu":
+% if not dialect.has_math_builtins:
     const ${T} size = fabs_${T}(x), whole = ${real(2**fraction_bits)};
     return size < whole ? copysign_${T}((size + whole) - whole, x) : x;
 % else:
@@ -100,7 +100,7 @@ INLINE ${T} floor_${T}(${T} x)
 ${if_rounding_instruction()}\
     return __builtin_elementwise_floor(x);
 #else
-% if dialect == "cpu":
+% if not dialect.has_math_builtins:
     const ${T} nearest = rint_${T}(x);
     return nearest > x ? nearest - 1 : nearest;
 % else:
@@ -113,7 +113,7 @@ ${if_rounding_instruction()}\
 <%def name="sqrt()">
 INLINE ${T} sqrt_${T}(${T} x)
 {
-    return ${"__builtin_elementwise_sqrt" if dialect == "cpu" else "sqrt"}(x);
+    return ${"sqrt" if dialect.has_math_builtins else "__builtin_elementwise_sqrt"}(x);
 }
 </%def>
 

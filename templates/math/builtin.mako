@@ -1,7 +1,7 @@
 ## A math function on a GPU: the language's own, under our name.
 <%
     arguments = {"fma": "abc", "atan2": "yx", "fmod": "xy", "pow": "xy"}.get(function, "x")
-    suffix = "f" if dialect == "cuda" and not wide else ""
+    suffix = "" if wide else dialect.float32_suffix
 %>\
 INLINE ${T} ${function}_${T}(${", ".join(f"{T} {argument}" for argument in arguments)})
 {

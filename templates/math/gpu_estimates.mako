@@ -6,12 +6,10 @@
 
 ## The body of a function of x, given its name in PTX, among clang's built-ins for AMD, and in OpenCL after `native_`.
 <%def name="instruction(ptx, amd, intel, standard)">\
-## To clang, `asm` is no keyword in OpenCL C.
-<% keyword = "asm" if dialect == "cuda" else "__asm__" %>\
-<% nvidia = f'    float y;\n    {keyword}("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));\n    return y;' %>\
+<% nvidia = f'    float y;\n    {dialect.asm_keyword}("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));\n    return y;' %>\
 % if wide or lanes > 1:
     return ${standard};
-% elif dialect == "cuda":
+% elif dialect.is_nvidia_only:
 ${nvidia}
 % else:
 #if defined(NVIDIA_GPU)

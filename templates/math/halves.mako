@@ -1,15 +1,15 @@
 ## float16 and bfloat16 in memory, as their bits. Nothing here needs a header, a runtime library or an extension.
-<% as_float, as_int = ("__int_as_float", "__float_as_int") if dialect == "cuda" else ("as_float", "as_int") %>\
+<% as_float, as_int = dialect.int_as_float, dialect.float_as_int %>\
 % if "bfloat16" in halves:
 typedef ushort bf16;
 INLINE float widen_bf16(bf16 bits) { return ${as_float}((int)((uint)bits << 16)); }
 % endif
 % if "float16" in halves:
 typedef ushort f16;
-% if dialect == "opencl":
+% if dialect.half_conversion == "vload_half":
 INLINE float widen_f16(f16 bits) { return vload_half(0, (const half*)&bits); }
 % else:
-% if dialect == "cpu":
+% if dialect.half_conversion == "instruction":
 #if defined(__F16C__) || defined(__aarch64__)
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 INLINE float widen_f16(f16 bits) { return (float)__builtin_astype(bits, half); }
@@ -22,7 +22,7 @@ INLINE float widen_f16(f16 bits)
     const int normal = (size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000);
     return ${as_float}(sign | (size < 0x400 ? subnormal : normal));
 }
-% if dialect == "cpu":
+% if dialect.half_conversion == "instruction":
 #endif
 % endif
 % endif

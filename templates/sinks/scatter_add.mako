@@ -60,7 +60,7 @@ ${"INLINE" if lanes == 1 else "static __attribute__((noinline))"} void ${name}_$
 ${each_row("scatter_rows", f"GLOBAL {T}* sum, GLOBAL {T}* carry", f"scatter_{label}(sum + offsets.lane[l], carry + offsets.lane[l], values.lane[l])")}
 ## An absent pair has the value 0, and may point at another pair's entry.
 ${each_row("place_rows", f"GLOBAL {T}* table", "if (values.lane[l] != 0) table[offsets.lane[l]] = values.lane[l]")}
-% if plan.shelves:
+% if plan.caches_tables:
 ${each_row("shelve_rows", "GLOBAL double* shelf", "shelf[offsets.lane[l]] += values.lane[l]")}
 % endif
 </%def>

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from portalazy._compiler.planning.dialect import CUDA
 from portalazy._runtime.devices import discovery
 from portalazy.backends import cuda
 from portalazy.backends.cpu import zig
@@ -19,4 +20,4 @@ def test_a_large_call_on_host_arrays_needs_no_ziglang(monkeypatch):
     with pytest.raises(RuntimeError, match="pip install ziglang"):
         discovery.backend("cpu")
     x = np.zeros((100_000, 3), np.float32)
-    assert kernels_of(lambda: (-Vi(x).sqdist(Vj(x))).exp().sum(dim=1), "cuda", cuda.H100)
+    assert kernels_of(lambda: (-Vi(x).sqdist(Vj(x))).exp().sum(dim=1), CUDA, cuda.H100)

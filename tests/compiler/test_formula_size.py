@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import portalazy
 from portalazy._compiler.codegen.passes import outlining
 from portalazy._compiler.ir import graph, size_limits
+from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.cuda import H100, nvrtc
@@ -88,7 +89,7 @@ def test_a_cut_kernel_runs_in_work_groups(cut_finely, opencl):
 
 def test_a_cut_kernel_compiles_for_cuda(cut_finely, missing):
     gpu = backend("cpu").variant(limits=H100)
-    gpu.dialect = "cuda"
+    gpu.dialect = CUDA
     with portalazy.use(gpu):
         source = rescaled(Vi(torch.ones(2, 20)), Vj(torch.ones(2, 20)), 3).explain().source
     assert "NOINLINE void piece1(" in source

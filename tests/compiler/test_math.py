@@ -9,6 +9,7 @@ import pytest
 
 from portalazy._compiler.codegen.mathlib import definitions
 from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.planning.dialect import CPU, CUDA, OPENCL
 from portalazy._compiler.planning.target import Entry, Source
 from portalazy.backends import opencl
 from portalazy.backends.cpu import CpuBackend, zig
@@ -134,15 +135,15 @@ def kernel_source(dialect, software, dtype, lanes, body, needed):
     c_type = dtype.c_name(lanes)
     parameters = [f"GLOBAL const {dtype.c_name()}* in", f"GLOBAL {dtype.c_name()}* out"]
     lines = [
-        render(f"dialects/{dialect}", "prelude", lanes=lanes, float64=dtype is DType.FLOAT64),
+        render(dialect.template, "prelude", lanes=lanes, float64=dtype is DType.FLOAT64),
         definitions(needed, dialect, software),
         f"typedef struct __attribute__((packed)) {{ {c_type} value; }} unaligned;",
         f"#define AT(array, row) ((GLOBAL unaligned*)(array + (row) * {COUNT}))[GROUP_ID].value",
-        render(f"dialects/{dialect}", "kernel", entry=ENTRY, parameters=parameters),
+        render(dialect.template, "kernel", entry=ENTRY, parameters=parameters),
         "{",
         *body,
         "}",
-        render(f"dialects/{dialect}", "epilogue", entries=[ENTRY]),
+        render(dialect.template, "epilogue", entries=[ENTRY]),
     ]
     return Source("\n".join(lines), (ENTRY,))
 
@@ -220,7 +221,7 @@ def test_every_function_over_its_whole_range(backend, software, lanes, dtype):
 @pytest.mark.parametrize("backend", ["pocl"], indirect=True)
 def test_opencl_text_needs_no_processor_builtins(backend, dtype):
     hidden = "".join(f"#undef __{macro}__\n" for macro in ("AVX512DQ", "SSE4_1", "x86_64", "aarch64"))
-    source = Source(hidden + library_source("opencl", True, dtype, 8).text, (ENTRY,))
+    source = Source(hidden + library_source(OPENCL, True, dtype, 8).text, (ENTRY,))
     check_library(run(backend, source, 8, library_inputs(dtype), len(FUNCTIONS)), dtype, software=True)
 
 
@@ -262,12 +263,12 @@ def test_cuda_text_compiles(dtype, missing):
         nvrtc.version()
     except (ImportError, RuntimeError):
         missing("no NVRTC")
-    assert nvrtc.compile_source(library_source("cuda", False, dtype, 1).text, 90).startswith(b"\x7fELF")
+    assert nvrtc.compile_source(library_source(CUDA, False, dtype, 1).text, 90).startswith(b"\x7fELF")
 
 
 def test_opencl_text_for_nvidia_compiles_to_its_instructions():
     names = ("exp2", "sqrt_estimate", "rsqrt_estimate", "reciprocal_estimate", "log_of_rounded")
-    library = definitions([(name, DType.FLOAT32, 1) for name in names], "opencl", False)
+    library = definitions([(name, DType.FLOAT32, 1) for name in names], OPENCL, False)
     calls = "".join(f"p[{k}] = {name}_float(p[{k}]);" for k, name in enumerate(names))
     prelude = render("dialects/opencl", "prelude", lanes=1, float64=False)
     text = f"{prelude}#define fabs __builtin_fabsf\n{library}__kernel void k(__global float* p) {{ {calls} }}"
@@ -282,7 +283,7 @@ def test_cpu_text_links_against_nothing_on_arm(dtype, lanes, tmp_path):
     compiled, library = str(tmp_path / "kernel.o"), tmp_path / "kernel.so"
     flags = (*zig._FLAGS, "--target=aarch64-linux-gnu", "-fPIC")
     # Only the library and a kernel's body: the epilogue belongs to the backend.
-    text = library_source("cpu", True, dtype, lanes).text.split("typedef union")[0]
+    text = library_source(CPU, True, dtype, lanes).text.split("typedef union")[0]
     zig._zig("clang", *flags, "-c", "-", "-o", compiled, text=text.replace("static __attribute__((noinline)) ", ""))
     zig._zig("ld.lld", "-shared", "--no-undefined", compiled, "-o", str(library))
     assert ENTRY.name.encode() in library.read_bytes()
@@ -297,7 +298,7 @@ def test_scalars_and_vectors_of_both_types_share_a_source(backend):
     np.testing.assert_allclose(found, np.sin(x) + 3, rtol=1e-15)
 
 
-@pytest.mark.parametrize(("dialect", "software"), [("opencl", True), ("opencl", False), ("cuda", False)])
+@pytest.mark.parametrize(("dialect", "software"), [(OPENCL, True), (OPENCL, False), (CUDA, False)])
 def test_float32_text_has_no_float64(dialect, software):
     text = definitions([(name, DType.FLOAT32, 1) for name in FUNCTIONS], dialect, software)
     assert "double" not in text
@@ -307,8 +308,8 @@ def test_float32_text_has_no_float64(dialect, software):
 
 def test_only_what_is_needed_is_defined_and_in_one_order():
     needed = [("tanh", DType.FLOAT32, 8), ("expm1", DType.FLOAT32, 8), ("sqrt", DType.FLOAT64, 1)]
-    text = definitions(needed, "cpu", True)
-    assert text == definitions(needed[::-1] * 2, "cpu", True)
+    text = definitions(needed, CPU, True)
+    assert text == definitions(needed[::-1] * 2, CPU, True)
     helpers = ["clamp", "copysign", "expm1", "expm1_series", "fabs", "fma"]
     expected = [*(f"{name}_float8" for name in helpers), "sqrt_double", "tanh_float8"]
     assert sorted(re.findall(r"^INLINE \w+ (\w+)", text, re.MULTILINE)) == sorted(expected)
@@ -317,4 +318,4 @@ def test_only_what_is_needed_is_defined_and_in_one_order():
 @pytest.mark.parametrize(("name", "dtype"), [("gamma", DType.FLOAT32), ("log", DType.INT64), ("any", DType.FLOAT32)])
 def test_an_unknown_function_is_named(name, dtype):
     with pytest.raises(ValueError, match=f"no {name} for {dtype.label}"):
-        definitions([(name, dtype, 1)], "cpu", True)
+        definitions([(name, dtype, 1)], CPU, True)

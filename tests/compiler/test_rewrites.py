@@ -108,8 +108,8 @@ def test_long_sums_round_alike_in_the_gradient():
 def test_a_very_long_distance_has_the_same_bits_in_a_panel():
     x, y = torch.randn(5, 1100), torch.randn(21, 1100)
     results = []
-    for panel in (0, 8):
-        with portalazy.use(backend("cpu").variant(overrides=PlanOverrides(panel=panel))):
+    for register_tile in (0, 8):
+        with portalazy.use(backend("cpu").variant(overrides=PlanOverrides(register_tile=register_tile))):
             results.append(Vi(x).sqdist(Vj(y)).Kmin(16, dim=1))
     assert torch.equal(*results)
     torch.testing.assert_close(results[0], (x[:, None] - y).square().sum(2).sort().values[:, :16])

@@ -14,6 +14,7 @@ from hard_conditions import cut_finely
 
 import portalazy
 from portalazy import masks
+from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices import twins
@@ -33,7 +34,7 @@ DOT, DISTANCE = Vi(X) | Vj(Y), Vi(X).sqdist(Vj(Y))
 
 
 def planned(formula, reduction, mode, overrides=None, limits=None, **options):
-    device = Recorder("cuda", replace(cuda.H100, tiles=mode, **limits or {}), overrides or PlanOverrides())
+    device = Recorder(CUDA, replace(cuda.H100, tiles=mode, **limits or {}), overrides or PlanOverrides())
     with portalazy.use(device):
         return formula.explain(reduction, **options).plan
 
@@ -66,7 +67,7 @@ def test_only_the_device_settles_the_bits_of_a_logsumexp():
 
 
 def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut():
-    device = Recorder("cuda", replace(cuda.H100, tiles="tensor"), PlanOverrides())
+    device = Recorder(CUDA, replace(cuda.H100, tiles="tensor"), PlanOverrides())
     for location, is_centred in (
         (Location("host", 0), False),
         (Location("cuda", 1), False),

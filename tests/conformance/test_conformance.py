@@ -9,6 +9,7 @@ import pytest
 import torch
 from hard_conditions import SMALL_GPU
 
+from portalazy._compiler.planning.dialect import CUDA
 from portalazy._runtime.devices.discovery import backend, devices
 from portalazy._runtime.devices.explicit import use
 from portalazy.backends.cpu import CpuBackend
@@ -127,7 +128,7 @@ class IdleQueue(Queue):
 class CompileOnlyCuda(Backend):
     name = "cuda:0"
     description = "an H100 that is not there"
-    dialect = "cuda"
+    dialect = CUDA
     limits = H100
 
     def __init__(self):

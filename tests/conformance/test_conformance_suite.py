@@ -72,6 +72,7 @@ class Tampered(Backend):
         self.honest = backend("cpu")
         self.name, self.description = "tampered", "wrong on purpose"
         self.dialect, self.limits = self.honest.dialect, self.honest.limits
+        self.assumed_speed, self.runs_in_process = self.honest.assumed_speed, self.honest.runs_in_process
         self.result, self.groups, self.spared = result, groups, spared
         self.sources = set()
 

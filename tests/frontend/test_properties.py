@@ -37,7 +37,7 @@ def examples(count, phases=tuple(Phase)):
 
 
 def assert_a_random_call_is_right(random, device):
-    case, plan = random_case(random), random_plan(random, device.dialect == "opencl")
+    case, plan = random_case(random), random_plan(random, not device.runs_in_process)
     is_cut = random.random() < 0.2
     note(f"{case}\n{plan}\n{device.limits}\ncut into functions: {is_cut}")
     cut = mock.patch.multiple(outlining, _MOST_VALUES=0, _MOST_INLINED_CALLS=0, _LONGEST_RUN=20, _SHORTEST_RUN=1)
@@ -85,7 +85,7 @@ def test_random_calls_on_opencl(random, opencl_gpu):  # noqa: F811
 def test_a_lone_work_item_stages_columns(opencl_gpu):  # noqa: F811
     """With barriers, PoCL's compiler aborted on this kernel."""
     y, b = torch.rand(70, 1, dtype=torch.float64), torch.rand(70, 16, dtype=torch.float64)
-    plan = PlanOverrides(stage=True, unroll=3, unroll_width=8, panel=0, private_bytes=0)
+    plan = PlanOverrides(stage=True, unroll=3, unroll_width=8, register_tile=0, private_bytes=0)
     rows, columns = torch.arange(100) // 50, torch.arange(70) // 50
     with portalazy.use(opencl.discover()[0].variant(overrides=plan)):
         found = (Vj(y) * Vj(b)).masked(masks.segments(rows, columns)).sum(dim=1)

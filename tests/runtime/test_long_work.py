@@ -24,6 +24,7 @@ from portalazy._runtime.host import HostMemory
 from portalazy._runtime.launch import out_of_memory, time_slicing
 from portalazy.backends import cpu
 from portalazy.backends.cpu import threads
+from portalazy.backends.interface import Backend
 from portalazy.torch import Vi, Vj
 
 
@@ -99,7 +100,7 @@ def test_pausing_changes_no_bit_under_a_driver(opencl_gpu):  # noqa: F811
     expected = torch.autograd.grad(loss, trained, retain_graph=True)
     with cut_finely() as launches:
         assert all(map(torch.equal, torch.autograd.grad(loss, trained), expected))
-    assert any(extra[0] for *_, extra, _, _ in launches)  # Some launch went on from a pause.
+    assert any(extra.get("resumption", [0])[0] for *_, extra, _, _ in launches)  # Some launch went on from a pause.
     torch.testing.assert_close(expected, torch.autograd.grad(dense(), trained))
 
 
@@ -110,7 +111,7 @@ class Timetable(Pausing):
         super().__init__()
         self.limits = replace(GPU, max_allocation=2**40)
         self.speed, self.times, self.pairs, self.waits = pairs_per_second, [], 0, 0
-        monkeypatch.setitem(time_slicing._GUESSES, "cpu", time_slicing._GUESSES["opencl"])
+        monkeypatch.setattr(cpu.CpuBackend, "assumed_speed", Backend.assumed_speed)
         monkeypatch.setattr(time_slicing, "perf_counter", lambda: sum(self.times))
 
     def compile(self, source):

@@ -11,6 +11,7 @@ import pytest
 from portalazy._runtime.devices.discovery import backend, devices
 from portalazy._runtime.launch import kernel_cache, launch_plan, time_slicing
 from portalazy.backends import opencl
+from portalazy.backends.cpu import CpuBackend
 from portalazy.numpy import LazyTensor
 from tools.ports.gpus import SMALLEST
 
@@ -65,7 +66,7 @@ def cut_finely(also_on_cpu=True):
     with (
         mock.patch.object(launch_plan, "_SURELY_SHORT", 0),
         mock.patch.multiple(time_slicing, _AIM=0, _TOLERATED=0, _MOST_CHANGE=1),
-        mock.patch.dict(time_slicing._GUESSES, {"cpu": 1e9} if also_on_cpu else {}),
+        mock.patch.object(CpuBackend, "assumed_speed", 1e9 if also_on_cpu else None),
         mock.patch.object(time_slicing._Pacer, "_launch", lambda *given: (launches.append(given), launch(*given))),
     ):
         _forget_timings()

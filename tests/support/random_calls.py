@@ -86,7 +86,7 @@ def random_plan(random, is_opencl):
 
     choices = {"lanes": maybe(1, 2, 4, 8, 16), "unroll": maybe(1, 2, 3), "tile": maybe(5, 8, 12, 32, 64)}
     choices |= {"splits": maybe(2, 3, 7), "strips": maybe(1, 2, 5), "unroll_width": maybe(1, 4, 8)}
-    choices |= {"panel": maybe(0, 2, 3, 5), "private_bytes": maybe(0, 1000), "shortcuts": maybe(True, True)}
+    choices |= {"register_tile": maybe(0, 2, 3, 5), "private_bytes": maybe(0, 1000), "shortcuts": maybe(True, True)}
     if is_opencl:
         choices["lanes"] = maybe(1, 2, 4)  # Wider vectors in a large group take PoCL minutes to compile.
         choices |= {"group_size": maybe(2, 4, 32), "groups_per_block": maybe(2), "stage": maybe(True, False)}

@@ -43,9 +43,9 @@ HEADS = {
 
 @pytest.mark.parametrize("gpu", [gpus.NVIDIA, gpus.OPENCL[0]], ids=lambda gpu: gpu.name)
 def test_a_kernel_of_known_cost_is_counted(gpu, missing):
-    if gpu.dialect == "opencl" and "rocm-device-libs" in gpus.absent_packages():
+    if gpu.dialect.name == "opencl" and "rocm-device-libs" in gpus.absent_packages():
         missing("no rocm-device-libs")
-    text = f"#define RARELY(test) __builtin_expect(test, 0)\n{HEADS[gpu.dialect]} void fold{BODY}"
+    text = f"#define RARELY(test) __builtin_expect(test, 0)\n{HEADS[gpu.dialect.name]} void fold{BODY}"
     nests = source.nests(text)
     root = flow.outermost_loop(listings(text, gpu)["fold"], nests)
     launch = weights.Launch({"trips": 1000}, {}, 32, 32, lambda rows, columns: 0)

@@ -13,6 +13,7 @@ import pytest
 
 import portalazy.templates
 from portalazy._compiler.codegen import mathlib
+from portalazy._compiler.planning.dialect import CPU, CUDA, OPENCL
 from portalazy._compiler.planning.placement import MEMORIES
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.cpu import zig
@@ -34,7 +35,7 @@ def tools(missing):
 @cache
 def covering_kernels(limits):
     scenes = ((partial(scene.compute, limits.float64), scene.overrides) for scene in covering.SCENES)
-    return [kernel for work, overrides in scenes for kernel in kernels_of(work, "opencl", limits, overrides)]
+    return [kernel for work, overrides in scenes for kernel in kernels_of(work, OPENCL, limits, overrides)]
 
 
 def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
@@ -44,7 +45,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     monkeypatch.setattr(mathlib, "_definition", mathlib._definition.__wrapped__)
     kernels = covering_kernels.__wrapped__(gpus.SMALLEST)
     plans = [kernel.plan for kernel in kernels]
-    assert {plan.walk for plan in plans} == {"dense", "tiles", "edges"}
+    assert {plan.walk for plan in plans} == {"dense", "block_sparse", "edges"}
     assert {place.memory for plan in plans for place in plan.placements.values()} == set(MEMORIES)
     assert any(plan.groups_per_block > 1 for plan in plans)
     assert re.search(r"if \(k\d+ == 1\)", kernels[0].lowered.source.text), "a layer's results are stored in registers"
@@ -54,7 +55,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     only_cpus = {"dialects/cpu", "sinks/column_sum", *(name for name in every if name.startswith("math/"))}
     assert every - used == only_cuda | only_cpus - {"math/builtin", "math/gpu_estimates", "math/halves"}
     for scene in covering.CPU_SCENES:
-        kernels_of(partial(scene.compute, True), "cpu", backend("cpu").limits, scene.overrides)
+        kernels_of(partial(scene.compute, True), CPU, backend("cpu").limits, scene.overrides)
     assert every - used == only_cuda
 
 
@@ -85,8 +86,8 @@ def test_the_benchmark_kernels_use_no_scratch():
 @pytest.mark.usefixtures("tools")
 @pytest.mark.parametrize("gpu", [gpus.OPENCL[0], gpus.OPENCL[-1], gpus.NVIDIA], ids=lambda gpu: gpu.name)
 def test_scratch_is_noticed(gpu):
-    start = 'extern "C" __global__ void fold(' if gpu.dialect == "cuda" else "__kernel void fold(__global "
-    item = "threadIdx.x" if gpu.dialect == "cuda" else "get_local_id(0)"
+    start = 'extern "C" __global__ void fold(' if gpu.dialect == CUDA else "__kernel void fold(__global "
+    item = "threadIdx.x" if gpu.dialect == CUDA else "get_local_id(0)"
     body = f"int own[999]; for (int k = 0; k < *x; k++) own[x[k + {item}]] = k; x[{item}] = own[x[{item}]];"
     (fault,) = gpu.faults(gpu.compile(f"{start}int* x) {{ {body} }}"), may_use_scratch=False)
     assert "scratch" in fault

@@ -56,7 +56,8 @@ def _by_loop(traversal: Traversal, launched: Launched, gpu: Gpu) -> Iterator[tup
     """The instructions of each loop, times the lanes that run them. An idle lane costs what a busy one does."""
     text, kernel = traversal.generated.lowered.source.text, launched.kernel
     warp = 64 if gpu.name.startswith("gfx9") else 32
-    named = zip(source.parameters(text, kernel.name), launched.arguments, strict=True)
+    parameters = traversal.generated.lowered.signatures[kernel.name].parameters
+    named = zip((parameter.name for parameter in parameters), launched.arguments, strict=True)
     values = {name: value for name, value in named if isinstance(value, int)} | {"ITEM_ID": 0}
     more_values, trips = _fold_sizes(traversal) if kernel.name == "fold" else _merge_sizes(traversal, values)
     branch = RareBranch(traversal.call, traversal.values, traversal.itinerary.grid.span)
@@ -79,7 +80,9 @@ def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float
     """Names' values and loops' trips, for the average group."""
     plan, grid, route = traversal.generated.plan, traversal.itinerary.grid, traversal.itinerary.route
     stretches = (
-        float((route.tables[0][..., 1] - route.tables[0][..., 0]).double().mean()) if plan.walk == "tiles" else 1
+        float((route.tables["lists"][..., 1] - route.tables["lists"][..., 0]).double().mean())
+        if plan.walk == "block_sparse"
+        else 1
     )
     columns = route.extent.mean / grid.splits / stretches
     tiles = max(1, columns / plan.tile)

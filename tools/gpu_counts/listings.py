@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from portalazy._compiler.planning.dialect import CUDA
 from tools.ports import gpus
 
 _NVIDIA_INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([\w.]+)\s*(.*);")
@@ -36,7 +37,7 @@ class Listing(NamedTuple):
 @cache
 def listings(text: str, gpu: gpus.Gpu) -> dict[str, Listing]:
     """By the kernel's name. Only for NVIDIA and AMD."""
-    if gpu.dialect == "cuda":
+    if gpu.dialect == CUDA:
         cubin, usage = gpus.nvidia_binary(text, gpu.name, "--generate-line-info")
         assembly, read, start, end = _disassembled(cubin), _read_nvidia, "\n.text.{}:", "\n//-----"
     else:

@@ -60,11 +60,6 @@ def nests(text: str) -> dict[int, Nest]:
     return found
 
 
-def parameters(text: str, kernel: str) -> list[str]:
-    signature = text.partition(f" {kernel}(\n")[2].partition(")\n")[0]
-    return [declaration.split()[-1] for declaration in signature.split(",")]
-
-
 def _evaluated(expression: str, values: Mapping[str, float]) -> float:
     """Our own kernels' bounds are integer arithmetic, which Python spells as C does."""
     return float(eval(expression.replace("/", "//"), {"__builtins__": {}}, dict(values)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from portalazy._compiler.planning.dialect import CUDA, Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.target import Limits
 from portalazy.torch import Vi, Vj
@@ -41,7 +42,7 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
 }
 
 
-def sources(name: str, limits: Limits, dialect: str = "cuda") -> list[str]:
+def sources(name: str, limits: Limits, dialect: Dialect = CUDA) -> list[str]:
     """Those of a workload's kernels that have tiles; the forward one is left out where it has gradients."""
     kernels = kernels_of(WORKLOADS[name], dialect, replace(limits, is_whole=True))
     texts = [kernel.lowered.source.text for kernel in kernels if isinstance(kernel.plan, TiledPlan)]
@@ -49,7 +50,7 @@ def sources(name: str, limits: Limits, dialect: str = "cuda") -> list[str]:
 
 
 def _resources(text: str, gpu: gpus.Gpu) -> tuple[object, ...]:
-    if gpu.dialect != "cuda":
+    if gpu.dialect != CUDA:
         return *gpu.compile(text)["fold"], "-"
     instructions, _, usage = listings(text, gpu)["fold"]
     return *usage, sum(each.opcode.startswith("HMMA") for each in instructions)

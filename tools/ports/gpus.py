@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import ziglang
 
+from portalazy._compiler.planning import dialect
+from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.target import Limits
 from portalazy.backends.cuda import H100, nvrtc
 from tools.ports.images import elf_sections
@@ -44,7 +46,7 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    dialect: str
+    dialect: Dialect
     limits: Limits
     compiler: Callable[[str, str], dict[str, Usage]]
 
@@ -165,7 +167,7 @@ _AMD = replace(SMALLEST, compute_units=40, local_bytes=64 << 10, registers=255)
 _INTEL = replace(SMALLEST, compute_units=96, max_group_size=512, local_bytes=64 << 10, argument_bytes=2048)
 
 OPENCL = (
-    *(Gpu(name, "opencl", _AMD, _amd) for name in ("gfx90a", "gfx1030", "gfx1100")),
-    *(Gpu(name, "opencl", replace(_INTEL, float64=name == "pvc"), _intel) for name in ("tgllp", "dg2", "pvc")),
+    *(Gpu(name, dialect.OPENCL, _AMD, _amd) for name in ("gfx90a", "gfx1030", "gfx1100")),
+    *(Gpu(name, dialect.OPENCL, replace(_INTEL, float64=name == "pvc"), _intel) for name in ("tgllp", "dg2", "pvc")),
 )
-NVIDIA = Gpu("sm_90", "cuda", H100, _nvidia)
+NVIDIA = Gpu("sm_90", dialect.CUDA, H100, _nvidia)

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 import portalazy
+from portalazy._compiler.planning.dialect import CPU, CUDA, Dialect
 from portalazy._compiler.planning.target import Entry, Limits, PlanOverrides, Source
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.kernel_cache import Generated, executable
 from portalazy._runtime.launch.specialise import Prepared
+from portalazy.backends.cpu import CpuBackend
+from portalazy.backends.cuda.driver import CudaBackend
 from portalazy.backends.interface import Backend, Queue
 
 _FREE = PlanOverrides()
@@ -37,8 +40,10 @@ class IdleQueue(Queue):
 class Recorder(Backend):
     description = "a device that is not there"
 
-    def __init__(self, dialect: str, limits: Limits, overrides: PlanOverrides) -> None:
-        self.name, self.dialect, self.limits, self.overrides = f"{dialect}:0", dialect, limits, overrides
+    def __init__(self, dialect: Dialect, limits: Limits, overrides: PlanOverrides) -> None:
+        self.name, self.dialect, self.limits, self.overrides = f"{dialect.name}:0", dialect, limits, overrides
+        real = {CPU: CpuBackend, CUDA: CudaBackend}.get(dialect, Backend)
+        self.assumed_speed, self.runs_in_process = real.assumed_speed, real.runs_in_process
         self.generated: dict[Source, Generated] = {}
 
     def before_launch(self, call: Call, values: Sequence[Any], prepared: Prepared) -> None:
@@ -53,7 +58,7 @@ class Recorder(Backend):
 
 
 def kernels_of(
-    work: Callable[[], object], dialect: str, limits: Limits, overrides: PlanOverrides = _FREE
+    work: Callable[[], object], dialect: Dialect, limits: Limits, overrides: PlanOverrides = _FREE
 ) -> list[Generated]:
     recorder = Recorder(dialect, limits, overrides)
     with portalazy.use(recorder):

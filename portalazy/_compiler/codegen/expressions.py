@@ -66,12 +66,12 @@ class Expressions:
         """Write the loop for the Plan's `ahead`. The column loop then finds those values as if it had computed them."""
         code, later = self._code, self._code.scopes[COLUMN]
         earlier = code.scopes[COLUMN] = Scope(COLUMN, ["const i64 j = tile_start + t;"])
-        for node in code.plan.ahead:
+        for node in code.plan.fissioned:
             for index in range(node.width):
                 held = later.known[node, index] = code.array("early", node.dtype, code.plan.tile, True)("t")
                 code.emit(f"{held} = {(yield self._element(node, index))};", earlier)
         code.scopes[COLUMN] = later
-        self.panels.before += [code.loop("t", "tile_length", "\n".join(earlier.lines))] if code.plan.ahead else []
+        self.panels.before += [code.loop("t", "tile_length", "\n".join(earlier.lines))] if code.plan.fissioned else []
 
     def operand(self, node: Node, index: Index, varying: bool) -> Step[str]:
         """An entry of `node`, as a vector of rows if `varying`."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from portalazy._compiler.codegen.builder import Index, KernelBuilder, Reader, added, scaled, stage_of
-from portalazy._compiler.codegen.inputs import input_name
 from portalazy._compiler.codegen.table_cache import TableCache, new_shelf
 from portalazy._compiler.functions.gather import address
 from portalazy._compiler.ir.domains import COLUMN_STEPS_AHEAD, STEPS_AHEAD
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.signature import input_name
 from portalazy.templates import render
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Tables:
 
     def has_room_for_a_shelf(self) -> bool:
         """Each takes a kernel argument, and together they should stay in cache."""
-        return self._code.plan.shelves and len(self.table_caches) < _MOST_SHELVES
+        return self._code.plan.caches_tables and len(self.table_caches) < _MOST_SHELVES
 
     def check(self, node: Node) -> Step[str]:
         # Under a mask an index is bad only if some pair uses it, which is known pair by pair.

@@ -1,4 +1,4 @@
-"""How a kernel receives and reads its inputs."""
+"""How a kernel reads its inputs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,22 +7,7 @@ from portalazy._compiler.codegen.builder import KernelBuilder, Reader, added, sc
 from portalazy._compiler.ir.dtypes import HALVES, STORAGE, DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, Node
 from portalazy._compiler.ir.program import Program
-
-_NUMBER_LETTERS = {DType.BOOL: "q", DType.INT64: "q", DType.FLOAT32: "f", DType.FLOAT64: "d"}
-_C_TYPES = {"q": "i64", "f": "float", "d": "double"}
-
-
-class Parameter(NamedTuple):
-    declaration: str
-    letter: str
-
-
-def size_parameter(name: str) -> Parameter:
-    return Parameter(f"const i64 {name}", "q")
-
-
-def pointer_parameter(dtype: DType, name: str, qualifier: str = "") -> Parameter:
-    return Parameter(f"GLOBAL {qualifier}{dtype.c_name()}* RESTRICT {name}", "P")
+from portalazy._compiler.signature import input_name
 
 
 class LocalCopy(NamedTuple):
@@ -31,12 +16,6 @@ class LocalCopy(NamedTuple):
     name: str
     width: int
     source: str  # Its entry `k`, in global memory.
-
-
-def input_name(leaf: Node) -> str:
-    if leaf.attr.storage == NUMBER:
-        return f"number{leaf.attr.slot}{_NUMBER_LETTERS[leaf.dtype]}"
-    return f"{('p', 'x', 'y')[leaf.axes]}{leaf.attr.slot}"
 
 
 def batch_entry(axes: tuple[bool, ...]) -> str:
@@ -65,17 +44,6 @@ class Inputs:
 
     def _space(self, leaf: Node) -> str:
         return "CONSTANT" if self.memory(leaf) == "constant" else "GLOBAL"
-
-    def parameters(self) -> list[Parameter]:
-        parameters = []
-        for leaf in self.leaves:
-            if leaf.attr.storage == NUMBER:
-                letter = _NUMBER_LETTERS[leaf.dtype]
-                parameters.append(Parameter(f"const {_C_TYPES[letter]} {input_name(leaf)}", letter))
-            else:
-                pointer = f"{self._space(leaf)} const {STORAGE[leaf.attr.storage][0]}* RESTRICT"
-                parameters.append(Parameter(f"{pointer} {input_name(leaf)}", "P"))
-        return parameters + [size_parameter(f"{input_name(leaf)}_size") for leaf in self.batched_tables]
 
     def batch_offset(self, leaf: Node) -> str:
         """Where this group's batch entry starts in the input's array, or nothing if it has no batch axis."""

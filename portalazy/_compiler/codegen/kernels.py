@@ -3,19 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from portalazy._compiler import signature
 from portalazy._compiler.codegen import column_blocks, mathlib, predicates, resumable, retries
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.expressions import Expressions
 from portalazy._compiler.codegen.gather import FAILED
-from portalazy._compiler.codegen.inputs import (
-    Inputs,
-    Parameter,
-    batch_entry,
-    input_name,
-    pointer_parameter,
-    size_parameter,
-)
+from portalazy._compiler.codegen.inputs import Inputs, batch_entry
 from portalazy._compiler.codegen.matmul import interface
 from portalazy._compiler.codegen.passes import outlining, register_promotion
 from portalazy._compiler.codegen.sinks import weight_gradient
@@ -25,40 +20,24 @@ from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
 from portalazy._compiler.codegen.sinks.writer import Output, OutputGroup, Writer, output_groups
 from portalazy._compiler.codegen.table_cache import TableCache
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
+from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.program import Fold, Program
+from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.planner import Plan
 from portalazy._compiler.planning.target import Entry, Source
+from portalazy._compiler.signature import Signature, input_name
 from portalazy.templates import render
 
 DOMAIN = -1  # In place of a slot.
-_GRID = ("first_group", "end_group", "rows", "columns", "strips", "splits", "span", "places")
-_WORKSPACE = (Parameter("GLOBAL uchar* workspace", "P"), size_parameter("workspace_bytes"))
-# See `TileLists` and `by_step` among the patterns.
-_WALK_TABLES = {
-    "dense": {},
-    "tiles": {"lists": DType.INT64, "stretches": DType.INT64, "all_words": DType.INT32},
-    "edges": {"first_steps": DType.INT64, "all_targets": DType.INT32, "all_numbers": DType.INT32},
-}
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """The source, and how to call it.
-
-    `fold` takes, in order: the sizes in `_GRID`; the size of each batch axis; the walk's tables; `leaves`; the
-    entries in one batch entry of each of `batched_tables`; each bundle's state; each scatter's sum and, unless it is
-    `exclusive`, its carry; the reports, if there are `checks`; the length of each shelf; and, if it needs one, the
-    workspace and each group's bytes of it. The `fold` of `with_pauses()` then takes `pauses.PARAMETERS`.
-    A merge takes its item count, rows, channels, parts and runs, then one bundle's state and results, and then, for
-    rows along edges, the list of each one's pieces.
-    `clear` takes a count of 32-bit words, and their buffer.
-    """
+    """The source of a Program's kernels, and what the runtime needs to launch them."""
 
     source: Source
-    leaves: tuple[Node, ...]
-    batched_tables: tuple[Node, ...]
+    signatures: Mapping[str, Signature]  # By the kernel's name.
     output_groups: tuple[tuple[OutputGroup, str], ...]  # Each with the name of its merge.
     exclusive: tuple[bool, ...]  # For each scatter.
     checks: tuple[DType, ...]
@@ -69,11 +48,17 @@ class Lowered:
     parking_bytes: int  # Per group, if it pauses.
 
 
+class _Kernel(NamedTuple):
+    entry: Entry
+    signature: Signature
+    text: str
+
+
 def lower(
     program: Program,
     plan: Plan,
     batch_axes: Mapping[int, tuple[bool, ...]],
-    dialect: str,
+    dialect: Dialect,
     is_gpu: bool,
     can_pause: bool = False,
     allocation: register_promotion.Allocation | None = None,
@@ -84,16 +69,17 @@ def lower(
     expressions = Expressions(program, code, inputs)
     tables, bundled = expressions.tables, output_groups(program)
     exclusive = tuple(scatter.is_exclusive(batch_axes[scatter.table.attr.slot]) for scatter in program.scatters)
-    entry, text, parking_bytes = _fold_kernel(
+    fold_kernel, parking_bytes = _fold_kernel(
         program, bundled, exclusive, code, inputs, expressions, batch_axes[DOMAIN], dialect, can_pause
     )
+    text = fold_kernel.text
     if plan.registers and allocation is None:
         allocation = register_promotion.allocate(
             text, {array.name: size for array, *_, size in code.private_arrays}, plan
         )
         if any(allocation):
             return lower(program, plan, batch_axes, dialect, is_gpu, can_pause, allocation)
-    kernels = [(entry, text)]
+    kernels = [fold_kernel]
 
     # Neighbouring work-items of a GPU take neighbouring entries; a CPU's takes a run of them.
     run_length = 1 if is_gpu else 256
@@ -103,22 +89,17 @@ def lower(
             name = merges[_merge_kind(fold, code)] = f"merge{len(merges)}"
             kernels.append(_merge_kernel(name, fold, code, run_length, dialect))
     if program.scatters or tables.checks:
-        parameters = [size_parameter("items"), pointer_parameter(DType.INT32, "words")]
-        entry, signature = _signature("clear", parameters, plan, dialect)
-        kernels.append(
-            (entry, render("sinks/scatter_add", "clear", signature=signature, plan=plan, run_length=run_length))
-        )
+        kernels.append(_clear_kernel(plan, run_length, dialect))
 
-    entries = tuple(entry for entry, _ in kernels)
+    entries = tuple(kernel.entry for kernel in kernels)
     stored = sorted({field.dtype for fold in program.folds if fold.keeps == ROW for field in fold.state})
     totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
     scattered = sorted({scatter.values[0].dtype for scatter in program.scatters})
-    # A driver's vector functions are slower than ours, and PoCL's sine is wrong beside a huge lane.
-    software = dialect == "cpu" or (dialect == "opencl" and (plan.lanes > 1 or not is_gpu))
+    software = dialect.uses_software_math(plan.lanes, is_gpu)
     sections = (
         "#define FLUSHES_SUBNORMALS" if plan.flushes_subnormals else "",
         render(
-            f"dialects/{dialect}",
+            dialect.template,
             "prelude",
             lanes=plan.lanes,
             float64=program.uses_float64 or bool(tables.table_caches),
@@ -132,11 +113,11 @@ def lower(
         render("sinks/weight_gradient", "shuffles", lanes=plan.lanes) if tables.shuffles else "",
         render("helpers/binary_search", lanes=plan.lanes) if tables.searches else "",
         render("helpers/index_errors", reporters=sorted(tables.reporters), failed=FAILED),
-        *(render(f"dialects/{dialect}", "atomics", dtype=dtype) for dtype in scattered),
+        *(render(dialect.template, "atomics", dtype=dtype) for dtype in scattered),
         *(render("sinks/scatter_add", "helpers", dtype=dtype, plan=plan) for dtype in scattered),
         expressions.panels.definitions,
-        *(text for _, text in kernels),
-        render(f"dialects/{dialect}", "epilogue", entries=entries),
+        *(kernel.text for kernel in kernels),
+        render(dialect.template, "epilogue", entries=entries),
     )
     # A selection may meet its columns worst first, and a remainder takes a step for every few bits of a huge quotient.
     is_erratic = any(fold.monoid.names_columns for fold in program.folds) or any(
@@ -144,8 +125,7 @@ def lower(
     )
     return Lowered(
         Source("\n\n".join(filter(None, (section.strip() for section in sections))) + "\n", entries, is_erratic),
-        tuple(inputs.leaves),
-        tuple(inputs.batched_tables),
+        {kernel.entry.name: kernel.signature for kernel in kernels},
         tuple((bundle, merges[_merge_kind(bundle.fold, code)]) for bundle in bundled),
         exclusive,
         tuple(tables.checks),
@@ -165,13 +145,10 @@ def _fold_kernel(
     inputs: Inputs,
     expressions: Expressions,
     domain_axes: tuple[bool, ...],
-    dialect: str,
+    dialect: Dialect,
     can_pause: bool,
-) -> tuple[Entry, str, int]:
+) -> tuple[_Kernel, int]:
     plan, tables, batch_rank = code.plan, expressions.tables, len(domain_axes)
-    parameters = [size_parameter(name) for name in (*_GRID, *(f"batch_size{axis}" for axis in range(batch_rank)))]
-    parameters += [pointer_parameter(dtype, name, "const ") for name, dtype in _WALK_TABLES[plan.walk].items()]
-    parameters += inputs.parameters()
     offsets = [(input_name(leaf), inputs.batch_offset(leaf)) for leaf in inputs.leaves]
     if entry_of_domain := batch_entry(domain_axes):
         offsets.append(
@@ -181,14 +158,12 @@ def _fold_kernel(
     writers: list[Writer] = []
     sites = [FoldContext(fold, code, expressions) for fold in program.folds]
     for number, bundle in enumerate(bundled):
-        parameters += [pointer_parameter(field.dtype, f"out{number}_{field.name}") for field in bundle.fold.state]
         for position, member in enumerate(bundle.members):
             output = Output(f"out{number}", sum(bundle.widths[:position]), bundle.channels, bundle.fold.keeps_batch)
             make = ColumnSumWriter if bundle.fold.keeps == COLUMN else weight_gradient.writer_for
             writers.append(make(sites[member], output))
     for number, scatter in enumerate(program.scatters):
         for name in (f"table{number}_sum", f"table{number}_carry")[: 2 - exclusive[number]]:
-            parameters.append(Parameter(f"GLOBAL {scatter.table.dtype.c_name()}* {name}", "P"))
             offsets.append((name, inputs.batch_offset(scatter.table)))
         writers += [
             ScatterWriter(*addition, f"table{number}", exclusive[number], code, expressions)
@@ -213,18 +188,26 @@ def _fold_kernel(
     if plan.group_size > 1:
         for dtype in sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM}):
             code.local_arrays[f"shared_{dtype.label}"] = (dtype.c_name(), plan.group_size)
-    if tables.checks:
-        parameters.append(Parameter("GLOBAL i64* reports", "P"))
-    parameters += [size_parameter(shelf.length) for shelf in tables.table_caches]
     parking = resumable.parking(code, identities) if can_pause else None
 
-    def written() -> tuple[Entry, str]:
+    def written() -> _Kernel:
         has_workspace = bool(code.workspace_bytes or tables.table_caches)
-        last = [*(_WORKSPACE if has_workspace else ()), *(resumable.PARAMETERS if parking else ())]
-        entry, signature = _signature("fold", parameters + last, plan, dialect)
-        return entry, render(
+        parameters = signature.of_fold(
+            plan,
+            batch_rank=batch_rank,
+            inputs=inputs.leaves,
+            batched_tables=inputs.batched_tables,
+            outputs=[group.fold for group in bundled],
+            scatters=[(each.table.dtype, not alone) for each, alone in zip(program.scatters, exclusive, strict=True)],
+            has_reports=bool(tables.checks),
+            cache_lengths=[cache.length for cache in tables.table_caches],
+            has_workspace=has_workspace,
+            is_resumable=can_pause,
+        )
+        entry, header = _header("fold", parameters, plan, dialect)
+        text = render(
             "kernels/fold",
-            signature=signature,
+            signature=header,
             plan=plan,
             batch_rank=batch_rank,
             batch_offsets=[(name, offset) for name, offset in offsets if offset],
@@ -245,35 +228,40 @@ def _fold_kernel(
             closings=[*expressions.panels.after, *closings],
             stores=stores,
         )
+        return _Kernel(entry, parameters, text)
 
-    entry, text = written()
-    if outlining.is_long(text):
-        outline = outlining.Outline(text, parameters, code)
-        entry, text = written()
-        text = outline.cut(text)
-    return entry, outlining.without_constants(text), parking.size if parking else 0
+    kernel = written()
+    if outlining.is_long(kernel.text):
+        passed = [each for each in kernel.signature.parameters if each.role not in ("workspace", "resumption")]
+        outline = outlining.Outline(kernel.text, passed, code)
+        kernel = written()
+        kernel = kernel._replace(text=outline.cut(kernel.text))
+    return kernel._replace(text=outlining.without_constants(kernel.text)), parking.size if parking else 0
 
 
 def _merge_kind(fold: Fold, code: KernelBuilder) -> object:
     return fold.monoid, fold.state, fold.finishes, MergeContext(fold, code).is_segmented
 
 
-def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, dialect: str) -> tuple[Entry, str]:
-    parameters = [size_parameter(size) for size in ("items", "rows", "channels", "parts", "runs")]
-    parameters += [pointer_parameter(field.dtype, f"{field.name}_parts", "const ") for field in fold.state]
-    parameters += [pointer_parameter(field.dtype, f"{field.name}_result") for field in fold.results]
+def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, dialect: Dialect) -> _Kernel:
     context = MergeContext(fold, code)
-    parameters += [pointer_parameter(DType.INT64, "by_row", "const ")] * context.is_segmented
+    parameters = signature.of_merge(fold, context.is_segmented)
     steps = {"combine": fold.monoid.combine(context), "finish": fold.monoid.finish(context) if fold.finishes else ""}
-    entry, signature = _signature(name, parameters, code.plan, dialect)
+    entry, header = _header(name, parameters, code.plan, dialect)
     names = {"group_size": code.plan.group_size, "run_length": run_length, "is_in_pieces": context.is_segmented}
-    return entry, render("kernels/merge", signature=signature, **steps, **names)
+    return _Kernel(entry, parameters, render("kernels/merge", signature=header, **steps, **names))
 
 
-def _signature(name: str, parameters: list[Parameter], plan: Plan, dialect: str) -> tuple[Entry, str]:
-    entry = Entry(name, "".join(parameter.letter for parameter in parameters), plan.group_size * plan.groups_per_block)
-    declarations, is_crowded = (
-        [parameter.declaration for parameter in parameters],
-        name != "fold" or plan.outer_tile > 0 or isinstance(plan, TiledPlan),
-    )
-    return entry, render(f"dialects/{dialect}", "kernel", entry=entry, parameters=declarations, is_crowded=is_crowded)
+def _clear_kernel(plan: Plan, run_length: int, dialect: Dialect) -> _Kernel:
+    parameters = signature.of_clear()
+    entry, header = _header("clear", parameters, plan, dialect)
+    text = render("sinks/scatter_add", "clear", signature=header, plan=plan, run_length=run_length)
+    return _Kernel(entry, parameters, text)
+
+
+def _header(name: str, parameters: Signature, plan: Plan, dialect: Dialect) -> tuple[Entry, str]:
+    """A kernel's entry for the backend, and the text of its declaration."""
+    entry = Entry(name, parameters.letters, plan.group_size * plan.groups_per_block)
+    declarations = [parameter.declaration for parameter in parameters.parameters]
+    is_crowded = name != "fold" or plan.outer_tile > 0 or isinstance(plan, TiledPlan)
+    return entry, render(dialect.template, "kernel", entry=entry, parameters=declarations, is_crowded=is_crowded)

@@ -16,6 +16,7 @@ import numpy as np
 from portalazy._compiler.codegen.avx512 import Avx512
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.ops import SCALE
+from portalazy._compiler.planning.dialect import Dialect
 from portalazy.templates import render
 
 Function = tuple[str, DType, int]  # A name, a type and a lane count.
@@ -40,13 +41,12 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 
 
-def definitions(needed: Iterable[Function], dialect: str, software: bool) -> str:
+def definitions(needed: Iterable[Function], dialect: Dialect, software: bool) -> str:
     """C text, to follow the dialect's prelude, that defines `<function>_<type>` for everything `needed`.
 
     `software` selects our own vectorised code, for CPUs; without it the functions are a GPU's instructions, and the
     language's built-ins.
     """
-    software = dialect == "cpu" or (software and dialect == "opencl")
     texts: dict[Function, str] = {}
 
     def define(function: Function) -> None:
@@ -62,7 +62,7 @@ def definitions(needed: Iterable[Function], dialect: str, software: bool) -> str
 
 
 @cache
-def _definition(function: Function, dialect: str, software: bool) -> tuple[str, tuple[Function, ...]]:
+def _definition(function: Function, dialect: Dialect, software: bool) -> tuple[str, tuple[Function, ...]]:
     """One function's text, and the functions that it mentions."""
     name, dtype, lanes = function
     if name not in _TEMPLATE_OF or (dtype is not DType.BOOL if name == "any" else not dtype.is_float):

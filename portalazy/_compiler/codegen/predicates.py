@@ -12,12 +12,12 @@ _LEAST_SKIPPED_COST = 100
 
 def narrow(program: Program, code: KernelBuilder, expressions: Expressions) -> None:
     """Leave the answer in `code.kept`. Each condition is computed under those before it, which guard its indices."""
-    if code.plan.walk == "tiles":
+    if code.plan.walk == "block_sparse":
         _keep(code, _tile_bit(code))
     for condition in program.conditions:
         _keep(code, run(expressions.operand(condition, 0, varying=True)))
     # A group's barriers need every work-item, and column sums, panels and blocks keep a value for every column.
-    keeps_every_column = program.column_bytes or code.plan.panel or code.plan.column_block
+    keeps_every_column = program.column_bytes or code.plan.register_tile or code.plan.column_block
     may_skip = code.plan.group_size == 1 and not keeps_every_column and code.plan.walk != "edges"
     if program.conditions and may_skip and program.pair_cost >= _LEAST_SKIPPED_COST:
         is_needed = code.any(f"({' | '.join(code.copies(code.kept))})", True)

@@ -10,9 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.inputs import Parameter, size_parameter
 
-PARAMETERS = (size_parameter("begin"), size_parameter("end"), Parameter("GLOBAL uchar* parking", "P"))
 _ALIGNMENT = 128
 
 

@@ -10,9 +10,9 @@ from portalazy._compiler.ir.ops import lt
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.vector_ops import extract
 
-# "dense": every row meets every column. "tiles": a tile of rows meets some stretches of columns, with a bit for each
-# pair. "edges": each row goes through a list of its own.
-Walk = Literal["dense", "tiles", "edges"]
+# "dense": every row meets every column. "block_sparse": a tile of rows meets some ranges of columns, with a bit for
+# each pair. "edges": each row goes through a list of its own.
+Walk = Literal["dense", "block_sparse", "edges"]
 
 # Entries of the lists that a walk along edges reads. An edge's number does not change in a transpose.
 EDGE, _TARGET = (make("listed", (), DType.INT64, 1, name, axes=PAIR) for name in ("numbers", "targets"))

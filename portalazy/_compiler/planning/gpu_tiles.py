@@ -17,6 +17,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import planner
+from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.placement import Placement
 from portalazy._compiler.planning.planner import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
@@ -68,7 +69,7 @@ def plan(
     walk: Walk,
     height: int,
     sizes: Mapping[int, int],
-    dialect: str,
+    dialect: Dialect,
 ) -> Plan:
     """As `planner.plan`, with tiles where they are asked for and of use."""
     mode = overrides.tiles or limits.tiles
@@ -139,7 +140,7 @@ def _tiled(
     height: int,
     sizes: Mapping[int, int],
     mode: str,
-    dialect: str,
+    dialect: Dialect,
 ) -> TiledPlan | None:
     is_allowed = limits.tensor_cores and mode == "tensor"
     forms, pinned = _forms(program, limits, is_allowed)
@@ -176,11 +177,17 @@ def _tiled(
     wanted = sum(term.width for each in sums.values() for term in each.terms) * words
     state = sum(field.slots * fold.channels for fold in program.folds for field in fold.state if fold.keeps == ROW)
     state = 0 if sums else state * words
-    fits_twice = words == 1 and 2 * max(wanted, state) <= budget and dialect == "cuda"
+    fits_twice = words == 1 and 2 * max(wanted, state) <= budget and dialect.is_nvidia_only
     unroll = 1 if has_cores or rows == TILE else min(2, overrides.unroll or 1 + fits_twice)
     local_bytes = limits.local_bytes - _local_bytes(slots, rows, dtype, terms)
     shape = PlanOverrides(
-        lanes=1, unroll=unroll, group_size=rows // unroll, groups_per_block=1, tile=TILE, stage=overrides.stage, panel=0
+        lanes=1,
+        unroll=unroll,
+        group_size=rows // unroll,
+        groups_per_block=1,
+        tile=TILE,
+        stage=overrides.stage,
+        register_tile=0,
     )
     shape = replace(shape, private_bytes=overrides.private_bytes)
     base = planner.plan(program, replace(limits, local_bytes=local_bytes), shape, walk, height, sizes)

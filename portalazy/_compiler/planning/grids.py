@@ -58,7 +58,7 @@ def schedule(program: Program, plan: Plan, limits: Limits, overrides: PlanOverri
         balanced = enough if program.tables else math.isqrt(enough * rows // max(1, batch * columns))
         most = min(balanced, -(-enough // batch), affordable // max(1, 2 * batch * columns * program.column_bytes))
         strips = min(strips, overrides.strips or max(1, most))
-    if program.tables and plan.shelves and not limits.workers:
+    if program.tables and plan.caches_tables and not limits.workers:
         # A group that takes many tiles of rows finds its shelf in cache.
         strips = min(strips, overrides.strips or -(-4 * limits.compute_units // batch))
         enough //= 2

@@ -44,10 +44,10 @@ class Plan:
     may_retry: bool  # Whether a tile of columns may run twice: see codegen/retries.py.
     loop_unroll: int  # Of the innermost loops over a vector axis.
     accumulators: int  # Vectors that a matrix product keeps in registers.
-    panel: int  # The columns, or the entries, in a register tile of a long sum; 0 for plain loops.
-    ahead: tuple[Node, ...]  # Computed for a tile of columns in a loop of their own.
+    register_tile: int  # The columns, or the entries, in a register tile of a long sum; 0 for plain loops.
+    fissioned: tuple[Node, ...]  # Computed for a tile of columns in a loop of their own.
     outer_tile: int  # The side of the blocks in which a group sums outer products through local memory, or 0.
-    shelves: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
+    caches_tables: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
     placements: Mapping[Node, Placement]
     flushes_subnormals: bool = False  # Whether an x86 takes subnormal results for zero: see analysis/underflow.py.
 
@@ -167,10 +167,10 @@ def plan(
         may_retry=is_light and lanes == 1 and not panel,
         loop_unroll=4 if is_short_on_gpu else 1,
         accumulators=16 if limits.is_gpu or limits.simd_bytes >= 64 else 12,
-        panel=panel,
-        ahead=ahead(program, unroll_width) if in_stages and statements <= 300 else (),
+        register_tile=panel,
+        fissioned=ahead(program, unroll_width) if in_stages and statements <= 300 else (),
         outer_tile=outer_tile,
-        shelves=not limits.is_gpu and limits.float64 and group_size == 1,
+        caches_tables=not limits.is_gpu and limits.float64 and group_size == 1,
         placements=placements,
     )
 
@@ -181,7 +181,7 @@ def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unr
     if others or not fold.monoid.takes_blocks(fold.values) or any(field.slots > unroll_width for field in fold.state):
         return 0
     words = sum(value.width * value.dtype.size // 4 * (unroll if value.axes & ROW else 1) for value in fold.values)
-    words += unroll if program.conditions or walk == "tiles" else 0
+    words += unroll if program.conditions or walk == "block_sparse" else 0
     state = unroll * fold.channels * sum(field.slots for field in fold.state)
     # Most of the rest goes to the columns' inputs and to differences, which compilers compute far ahead.
     room = min(_HELD_WORDS, _array_registers(program, limits) // 2 - state)
@@ -201,7 +201,13 @@ def _panel(program: Program, limits: Limits, overrides: PlanOverrides, unroll_wi
     if not (is_wanted or any(is_contraction(node, unroll_width) for node in program.nodes)):
         return 0
     return (
-        overrides.panel if overrides.panel is not None else 0 if limits.is_gpu else 8 if limits.simd_bytes >= 64 else 4
+        overrides.register_tile
+        if overrides.register_tile is not None
+        else 0
+        if limits.is_gpu
+        else 8
+        if limits.simd_bytes >= 64
+        else 4
     )
 
 

@@ -62,7 +62,7 @@ class PlanOverrides:
     splits: int | None = None  # Pieces that the columns are cut into.
     strips: int | None = None  # Groups that share out the row tiles of a sum over all pairs.
     unroll_width: int | None = None  # Longer vector axes become loops.
-    panel: int | None = None  # Columns, or entries, in a register tile of a long sum; 0 for plain loops.
+    register_tile: int | None = None  # Columns, or entries, in a register tile of a long sum; 0 for plain loops.
     tiles: str | None = None  # One of `TILES`, where other kernels do not need the same bits.
     shortcuts: bool | None = None  # Whether to take those of `_runtime/strategies/shortcuts.py`, at any size.
     private_bytes: int | None = None  # A work-item's arrays beyond this go to a workspace in global memory.

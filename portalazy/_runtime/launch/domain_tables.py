@@ -1,7 +1,7 @@
 """A call's domain as its kernel needs it. Everything here is worked out once for a pattern, and lives as long."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,7 @@ _KNOWN: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 class DomainTables(NamedTuple):
     extent: Extent
-    tables: tuple[Any, ...] = ()  # Those that the kernel's loops read.
+    tables: Mapping[str, Any] = {}  # By their names in `signature.DOMAIN_TABLES`.
     # Along edges; see `RowSegments`.
     pieces: Any = None
     by_row: Any = None
@@ -74,7 +74,7 @@ def choose_walk(call: Call, entries: int, limits: Limits) -> tuple[Walk, int]:
     if isinstance(domain, Edges):
         return "edges", 0
     height = remembered(domain, limits, lambda: planner.tiled_height(limits, lambda h: tile_lists.visits(domain, h)))
-    return "tiles", height
+    return "block_sparse", height
 
 
 def route(call: Call, plan: Plan) -> DomainTables:
@@ -86,13 +86,14 @@ def route(call: Call, plan: Plan) -> DomainTables:
         found = remembered(domain, key, lambda: _along_edges(domain, plan, memory))
     else:
         found = remembered(domain, key, lambda: _by_tiles(domain, plan, memory))
-    memory.keep([table for table in (*found.tables, found.pieces, found.by_row) if table is not None])
+    memory.keep([table for table in (*found.tables.values(), found.pieces, found.by_row) if table is not None])
     return found._replace(extent=found.extent._replace(batch=entries))
 
 
 def _by_tiles(domain: BlockRanges, plan: Plan, memory: Memory) -> DomainTables:
-    *tables, mean, longest = tile_lists.stretches(domain, np.array(plan.row_bits))
-    return DomainTables(Extent(1, domain.rows, domain.columns, mean, longest), tuple(map(memory.adopt, tables)))
+    lists, ranges, words, mean, longest = tile_lists.stretches(domain, np.array(plan.row_bits))
+    tables = _adopted(memory, lists=lists, stretches=ranges, all_words=words)
+    return DomainTables(Extent(1, domain.rows, domain.columns, mean, longest), tables)
 
 
 def _along_edges(domain: Edges, plan: Plan, memory: Memory) -> DomainTables:
@@ -101,6 +102,9 @@ def _along_edges(domain: Edges, plan: Plan, memory: Memory) -> DomainTables:
     steps = np.diff(starts)
     extent = Extent(1, len(table), csr.LONGEST_SEGMENT, steps.sum() / max(1, len(steps)), steps.max(initial=0))
     pieces = memory.adopt(np.ascontiguousarray(table[:, ::2], np.int32))
-    return DomainTables(
-        extent, tuple(map(memory.adopt, (starts, targets, numbers))), pieces, memory.adopt(by_row), are_rows
-    )
+    tables = _adopted(memory, first_steps=starts, all_targets=targets, all_numbers=numbers)
+    return DomainTables(extent, tables, pieces, memory.adopt(by_row), are_rows)
+
+
+def _adopted(memory: Memory, **tables: NDArray[Any]) -> dict[str, Any]:
+    return {name: memory.adopt(table) for name, table in tables.items()}

@@ -14,6 +14,7 @@ from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import gpu_tiles
 from portalazy._compiler.planning.planner import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides, Source
+from portalazy._compiler.signature import Signature
 from portalazy._compiler.transforms import scaling, simplify
 from portalazy._compiler.transforms.argument_packing import Packs, packed
 from portalazy._runtime import forks
@@ -45,7 +46,7 @@ class LongRuns:
     """What `pacing` keeps of a kernel."""
 
     speed: float = 0.0  # As last measured.
-    pausable: tuple[Kernel | None, int] | None = None  # With the bytes that a group parks.
+    pausable: tuple[Kernel | None, Signature, int] | None = None  # With the bytes that a group parks.
 
 
 class Executable(NamedTuple):
@@ -77,11 +78,11 @@ def as_planned(
 ) -> Generated:
     ranges = Ranges(dict(zip((leaf.attr.slot for leaf in classed_inputs(program)), known.classes, strict=True)))
     improved = simplify.rewritten(known.scaled.program if known.scaled else program, ranges)
-    flushes = backend.dialect == "cpu" and underflow.may_flush(improved, ranges)
+    flushes = backend.dialect.can_flush_subnormals and underflow.may_flush(improved, ranges)
     batch_axes = dict(zip((*program.array_slots, DOMAIN), known.batch_axes, strict=True))
     sizes = {slot: 0 for slot, axes in batch_axes.items() if any(axes)}
     sizes.update(zip(program.constant_slots, known.constant_bytes, strict=True))
-    overrides = replace(overrides, lanes=1) if backend.dialect == "cuda" else overrides  # It has no vectors.
+    overrides = overrides if backend.dialect.has_vectors else replace(overrides, lanes=1)
     if known.fixed_order:
         overrides = replace(overrides, group_size=1)
 

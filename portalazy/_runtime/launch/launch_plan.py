@@ -11,6 +11,7 @@ from portalazy._compiler.ir.program import Fold
 from portalazy._compiler.planning import grids
 from portalazy._compiler.planning.grids import Grid
 from portalazy._compiler.planning.target import Limits
+from portalazy._compiler.signature import Values
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
 from portalazy._runtime.launch.domain_tables import DomainTables
@@ -26,7 +27,7 @@ Shapes = list[tuple[tuple[int, ...], str]]  # Of buffers, each with its dtype.
 
 class Merge(NamedTuple):
     name: str
-    sizes: tuple[int, int, int, int, int]  # Its first arguments, starting with the count of items.
+    sizes: dict[str, int]  # By their names in `signature.MERGE_SIZES`.
     cost: int  # Of one item.
     results: Shapes
     by_row: Any  # See `DomainTables`.
@@ -36,10 +37,10 @@ class Merge(NamedTuple):
 
 class LaunchPlan(NamedTuple):
     route: DomainTables
-    sizes: tuple[int, ...]  # The arguments of `fold` that follow its range of groups.
+    sizes: Values  # The values of the roles that depend only on the call's sizes,
+    arguments: list[Any]  # and the arguments of `fold` with just those bound.
     launches: list[tuple[int, int, int, float]]  # The first group, the end, the work-groups and the work.
     output_groups: list[tuple[Shapes, Merge | None]]  # The state, and its merge unless it is the result already.
-    shelves: list[int]
     workspace: tuple[int, int] | None  # All of its bytes, and each group's.
     grid: Grid
     visits: float  # Of a tile of rows to a column, in all.
@@ -69,15 +70,20 @@ def _worked_out(call: Call, values: Sequence[Any], prepared: Prepared, generated
     step = 1 if prepared.known.fixed_order else step
     counts = {first: min(step, grid.groups - first) for first in range(0, grid.groups, step)}
     visits = route.extent.batch * -(-route.extent.rows // plan.rows_per_group) * route.extent.mean
+    sizes: Values = {
+        "size": {"rows": route.extent.rows, "columns": route.extent.columns, **grid._asdict()},
+        "batch_size": prepared.batch_sizes,
+        "cache_length": shelves,
+    }
     return LaunchPlan(
         route,
-        (*route.extent[1:3], grid.strips, grid.splits, grid.span, grid.places, *prepared.batch_sizes),
+        sizes,
+        lowered.signatures["fold"].bind(sizes),
         [
             (first, first + n, -(-n // plan.groups_per_block), prepared.work * n / grid.groups)
             for first, n in counts.items()
         ],
         [_buffers(call, backend.limits, grid, route, *bundle) for bundle in lowered.output_groups],
-        shelves,
         (workspaces * workspace_bytes, workspace_bytes) if lowered.workspace_bytes or shelves else None,
         grid,
         visits,
@@ -97,6 +103,11 @@ def table_cache_lengths(
         lengths.append(entries if fits and pays else 0)
         size += -(-lengths[-1] * shelf.entry_bytes // 128) * 128
     return lengths, size
+
+
+def merge_sizes(entries: int, rows: int, channels: int, parts: int, runs: int = 1) -> dict[str, int]:
+    """The sizes that a merge takes. It has an item for each batch entry, row, channel and run of parts."""
+    return {"items": entries * rows * channels * runs, "rows": rows, "channels": channels, "parts": parts, "runs": runs}
 
 
 def merge_cost(fold: Fold, parts: int) -> int:
@@ -128,7 +139,7 @@ def _buffers(
     items = math.prod(batch) * points * bundle.channels
 
     def joining(parts: int, runs: int, earlier: Merge | None = None) -> Merge:
-        sizes = items * runs, points, bundle.channels, parts if by_row is None else stored, runs
+        sizes = merge_sizes(math.prod(batch), points, bundle.channels, parts if by_row is None else stored, runs)
         cost, positions = merge_cost(fold, -(-parts // runs)), tuple(map(fold.results.index, fold.state))
         return Merge(merge, sizes, cost, shapes(fold.results, runs * points), by_row, earlier, positions)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.ir.graph import NUMBER
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.kernel_cache import Executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Shapes
@@ -35,7 +34,7 @@ def report(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPla
 def check_container(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> None:
     """Linux grants memory beyond a container's limit, and kills the process that writes to it."""
     most = _container_bytes(Path("/"))
-    if most and prepared.backend.dialect == "cpu" and sum(_needs(call, prepared, compiled, trip)[1:]) > most:
+    if most and prepared.backend.runs_in_process and sum(_needs(call, prepared, compiled, trip)[1:]) > most:
         raise MemoryError(f"This container may use {readable(most)}.")
 
 
@@ -51,8 +50,8 @@ def _container_bytes(root: Path) -> int | None:
 
 def _needs(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> _Needs:
     lowered, arrays = compiled.generated.lowered, prepared.arrays
-    slots = {leaf.attr.slot for leaf in lowered.leaves if leaf.attr.storage != NUMBER}
-    inputs = sum(array.nbytes for array in (*(arrays[slot] for slot in slots), *trip.route.tables))
+    slots = lowered.signatures["fold"].keys.get("array", ())
+    inputs = sum(array.nbytes for array in (*(arrays[slot] for slot in slots), *trip.route.tables.values()))
     results = sum(_bytes(merge.results if merge else state) for state, merge in trip.output_groups)
     working = sum(_bytes(state) for state, merge in trip.output_groups if merge) + (trip.workspace or (0,))[0]
     for scatter, is_exclusive in zip(call.program.scatters, lowered.exclusive, strict=True):

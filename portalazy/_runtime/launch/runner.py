@@ -12,6 +12,7 @@ from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.ops import SCALE
+from portalazy._compiler.signature import Values
 from portalazy._compiler.transforms.scaling import Scaled
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
@@ -63,42 +64,47 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
 
 
 def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> list[Any]:
-    """The arguments come in the order that `Lowered` describes."""
-    route, sizes, launches, output_groups, shelves, workspace, _, _, may_be_long = trip
+    """Allocate the buffers, launch `fold` and the merges, and fetch the results."""
+    route, _, size_arguments, launches, output_groups, workspace, _, _, may_be_long = trip
     backend, arrays, lowered = prepared.backend, prepared.arrays, compiled.generated.lowered
+    signature = lowered.signatures["fold"]
+    keys = signature.keys
     with call.memory.queue(backend) as queue:
-        arguments: list[Any] = [*sizes, *map(queue.read, route.tables)]
         buffers: dict[int, Buffer] = {}
-        for leaf in lowered.leaves:
-            slot = leaf.attr.slot
-            if leaf.attr.storage == NUMBER:
-                arguments.append(_number(leaf, values[slot].value))
-                continue
-            if slot not in buffers:
-                buffers[slot] = queue.read(arrays[slot])
-            arguments.append(buffers[slot])
-        for leaf in lowered.batched_tables:
-            arguments.append(math.prod(arrays[leaf.attr.slot].shape[-2:]))
+        state: list[Buffer] = []
+        given: Values = {"array": buffers, "state": state}
+        if route.tables:
+            given["domain_table"] = {name: queue.read(table) for name, table in route.tables.items()}
+        for slot in keys.get("array", ()):
+            buffers[slot] = queue.read(arrays[slot])
+        if "number" in keys:
+            numbers = given["number"] = {}
+            for leaf in keys["number"]:
+                numbers[leaf] = _number(leaf, values[leaf.attr.slot].value)
+        if "table_size" in keys:
+            given["table_size"] = {slot: math.prod(arrays[slot].shape[-2:]) for slot in keys["table_size"]}
         results = []
-        for state, _ in output_groups:
-            results.append(list(starmap(queue.allocate, state)))
-            arguments += results[-1]
-        tables = []
-        for scatter, is_exclusive in zip(call.program.scatters, lowered.exclusive, strict=True):
-            layout = tuple(arrays[scatter.table.attr.slot].shape), scatter.table.dtype
-            tables.append(_zeros(queue, compiled, *layout, fetched=True))
-            arguments += [tables[-1]] if is_exclusive else [tables[-1], _zeros(queue, compiled, *layout, fetched=False)]
+        for shapes, _ in output_groups:
+            results.append(list(starmap(queue.allocate, shapes)))
+            state += results[-1]
+        tables: list[Buffer] = []
+        if "scatter_sum" in keys:
+            layouts = [(tuple(arrays[each.table.attr.slot].shape), each.table.dtype) for each in call.program.scatters]
+            tables = given["scatter_sum"] = [_zeros(queue, compiled, *layout, fetched=True) for layout in layouts]
+            carried = keys.get("scatter_carry", ())
+            given["scatter_carry"] = {k: _zeros(queue, compiled, *layouts[k], fetched=False) for k in carried}
         if lowered.checks:
             reports = _zeros(queue, compiled, (len(lowered.checks), REPORT_WORDS), DType.INT64, fetched=True)
-            arguments.append(reports)
+            given["reports"] = [reports]
         if workspace:
-            arguments += [*shelves, queue.scratch(workspace[0]), workspace[1]]
+            given["workspace"] = queue.scratch(workspace[0]), workspace[1]
         if may_be_long:
             out_of_memory.check_container(call, prepared, compiled, trip)
-            time_slicing.launch(call, backend, compiled, trip, queue, arguments)
+            time_slicing.launch(call, backend, compiled, trip, queue, trip.sizes | given)
         else:
             for first, end, groups, work in launches:
-                queue.launch(compiled.kernels["fold"], groups, [first, end, *arguments], work)
+                given["group_range"] = first, end
+                queue.launch(compiled.kernels["fold"], groups, signature.bind(given, size_arguments), work)
 
         for number, (_, merge) in enumerate(output_groups):
             if merge:
@@ -109,16 +115,18 @@ def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepa
         return [*_by_fold(call, compiled, fetched), *map(queue.fetch, tables)]
 
 
-def launch_by_item(queue: Queue, compiled: Executable, name: str, arguments: Sequence[Any], cost: int) -> None:
-    if items := arguments[0]:
-        groups = -(-items // compiled.generated.lowered.items_per_group)
-        queue.launch(compiled.kernels[name], groups, arguments, items * cost)
+def launch_by_item(queue: Queue, compiled: Executable, name: str, given: Values, cost: int) -> None:
+    """Launch a merge or `clear`, whose work is a number of independent items of `cost` operations each."""
+    if items := given["size"]["items"]:
+        lowered = compiled.generated.lowered
+        groups = -(-items // lowered.items_per_group)
+        queue.launch(compiled.kernels[name], groups, lowered.signatures[name].bind(given), items * cost)
 
 
 def _zeros(queue: Queue, compiled: Executable, shape: tuple[int, ...], dtype: DType, fetched: bool) -> Buffer:
     size = math.prod(shape) * dtype.size
     buffer = queue.allocate(shape, dtype.label) if fetched else queue.scratch(size)
-    launch_by_item(queue, compiled, "clear", [size // 4, buffer], 30)
+    launch_by_item(queue, compiled, "clear", {"size": {"items": size // 4}, "result": [buffer]}, 30)
     return buffer
 
 
@@ -127,8 +135,10 @@ def _merged(queue: Queue, compiled: Executable, merge: Merge, state: list[Buffer
         runs = _merged(queue, compiled, merge.earlier, state)
         state = [runs[position] for position in merge.state]
     results = list(starmap(queue.allocate, merge.results))
-    pieces = [] if merge.by_row is None else [queue.read(merge.by_row)]
-    launch_by_item(queue, compiled, merge.name, [*merge.sizes, *state, *results, *pieces], merge.cost)
+    given: Values = {"size": merge.sizes, "state": state, "result": results}
+    if merge.by_row is not None:
+        given["domain_table"] = {"by_row": queue.read(merge.by_row)}
+    launch_by_item(queue, compiled, merge.name, given, merge.cost)
     return results
 
 

@@ -5,11 +5,11 @@ keep it busy would take too long, they run in a kernel that can pause: see `code
 """
 
 import math
-from collections.abc import Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from portalazy._compiler.codegen.kernels import Lowered
+from portalazy._compiler.signature import Signature, Values
 from portalazy._progress import Progress
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.kernel_cache import Executable
@@ -22,27 +22,25 @@ _TOLERATED_WITHOUT_WAITING = 10.0  # Where no watchdog asks for cuts, only Ctrl-
 _MOST_CHANGE = 4  # In the speed, from one launch to the next.
 _MOST_GAIN_WHEN_SPARSE = 8  # Over a whole call, since a quick launch may only have met few pairs.
 _PARKING_BYTES = 2**28
-# Operations a second for each compute unit, until a kernel has been timed. Each is that of a slow device of its kind.
-_GUESSES = {"cuda": 2e10, "opencl": 5e9}
 _FLOAT64_PENALTY = 8
 
 
-def launch(
-    call: Call, backend: Backend, compiled: Executable, trip: LaunchPlan, queue: Queue, arguments: Sequence[Any]
-) -> None:
-    """All of an itinerary's launches of `fold`. `arguments` are those that follow the range of groups."""
+def launch(call: Call, backend: Backend, compiled: Executable, trip: LaunchPlan, queue: Queue, given: Values) -> None:
+    """All of an itinerary's launches of `fold`. `given` has the values of every role but the range of groups."""
     with Progress(backend.name, trip.visits) as progress:
-        if backend.dialect in _GUESSES:  # The cpu device has no watchdog, and can stop in the middle of a launch.
-            pacer = _Pacer(call, backend, compiled, trip, queue, arguments, progress)
+        if backend.assumed_speed:
+            pacer = _Pacer(call, backend, compiled, trip, queue, given, progress)
             if pacer.is_needed():
                 return pacer.run()
         for first, end, groups, work in trip.launches:
-            queue.launch(compiled.kernels["fold"], groups, [first, end, *arguments], work)
+            arguments = compiled.generated.lowered.signatures["fold"].bind({**given, "group_range": (first, end)})
+            queue.launch(compiled.kernels["fold"], groups, arguments, work)
             progress.advance(trip.visits * (end - first) / trip.grid.groups)
 
 
 class _Pausable(NamedTuple):
     kernel: Kernel
+    signature: Signature
     parking: Buffer
     groups: int  # That the parking has room for.
 
@@ -57,11 +55,11 @@ class _Pacer:
         compiled: Executable,
         trip: LaunchPlan,
         queue: Queue,
-        arguments: Sequence[Any],
+        given: Values,
         progress: Progress,
     ) -> None:
         self._call, self._backend, self._compiled, self._trip = call, backend, compiled, trip
-        self._queue, self._arguments, self._progress = queue, arguments, progress
+        self._queue, self._given, self._progress = queue, given, progress
         plan, limits, program, extent = compiled.generated.plan, backend.limits, call.program, trip.route.extent
 
         self._units = (
@@ -78,7 +76,7 @@ class _Pacer:
         all_work = trip.visits * column_work + trip.grid.groups * self._rounds * row_work
         self._all_work = max(all_work, self._least * self._rounds * self._round_work)
 
-        guess = _GUESSES[backend.dialect] / (_FLOAT64_PENALTY if limits.is_gpu and program.uses_float64 else 1)
+        guess = (backend.assumed_speed or 0) / (_FLOAT64_PENALTY if limits.is_gpu and program.uses_float64 else 1)
         self._speed = compiled.long_runs.speed or guess
         self._top_speed = math.inf if call.domain is None else _MOST_GAIN_WHEN_SPARSE * self._speed
         self._seconds = 0.0
@@ -109,7 +107,8 @@ class _Pacer:
                     count = min(count, pausable.groups)
                     self._launch_with_pauses(pausable, first, count)
                 else:
-                    self._launch(self._compiled.kernels["fold"], first, count, (), group_work, 1)
+                    signature = self._compiled.generated.lowered.signatures["fold"]
+                    self._launch(self._compiled.kernels["fold"], signature, first, count, {}, group_work, 1)
                 first += count
         if self._seconds:
             self._compiled.long_runs.speed = self._all_work / self._seconds
@@ -124,15 +123,18 @@ class _Pacer:
             else:
                 length = min(positions - begin, max(1, int(affordable / self._tile_work)))
                 work = length * self._tile_work
-            extra = begin, begin + length, pausable.parking
-            self._launch(pausable.kernel, first, count, extra, work, length / positions)
+            extra: Values = {"resumption": (begin, begin + length, pausable.parking)}
+            self._launch(pausable.kernel, pausable.signature, first, count, extra, work, length / positions)
             begin += length
 
-    def _launch(self, kernel: Kernel, first: int, count: int, extra: Sequence[Any], work: float, share: float) -> None:
+    def _launch(
+        self, kernel: Kernel, signature: Signature, first: int, count: int, extra: Values, work: float, share: float
+    ) -> None:
         """Each of `count` groups does `work`, which is `share` of all that it has to do."""
         start, work_groups = perf_counter(), -(-count // self._compiled.generated.plan.groups_per_block)
         operations = count * work * self._backend.limits.compute_units
-        self._queue.launch(kernel, work_groups, [first, first + count, *self._arguments, *extra], operations)
+        arguments = signature.bind({**self._given, **extra, "group_range": (first, first + count)})
+        self._queue.launch(kernel, work_groups, arguments, operations)
         if self._marker is not None:
             self._wait()
             self._learn(kernel, max(count, self._least) * work, max(perf_counter() - start, 1e-6))
@@ -158,10 +160,10 @@ class _Pacer:
         known, limits = self._compiled.long_runs, self._backend.limits
         if known.pausable is None:
             lowered = self._compiled.generated.lowered.with_pauses()
-            known.pausable = self._compile(lowered), lowered.parking_bytes
-        kernel, size = known.pausable
+            known.pausable = self._compile(lowered), lowered.signatures["fold"], lowered.parking_bytes
+        kernel, signature, size = known.pausable
         groups = min(self._busy, self._trip.grid.groups, min(_PARKING_BYTES, limits.largest_scratch) // max(1, size))
-        return _Pausable(kernel, self._queue.scratch(groups * size), groups) if kernel and groups else None
+        return _Pausable(kernel, signature, self._queue.scratch(groups * size), groups) if kernel and groups else None
 
     def _compile(self, lowered: Lowered) -> Kernel | None:
         if len(lowered.source.entries[0].parameters) > self._backend.limits.argument_bytes // 8:

@@ -11,11 +11,12 @@ import numpy as np
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN
 from portalazy._compiler.ir.program import Fold, Program, program
+from portalazy._compiler.signature import Values
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.host import HOST_MEMORY
 from portalazy._runtime.launch.kernel_cache import Executable, executable
-from portalazy._runtime.launch.launch_plan import merge_cost
+from portalazy._runtime.launch.launch_plan import merge_cost, merge_sizes
 from portalazy._runtime.launch.runner import launch_by_item
 from portalazy._runtime.launch.specialise import prepare
 from portalazy.backends.interface import Backend
@@ -56,8 +57,9 @@ def merged(
             for number in range(len(fold.state))
         ]
         results = [queue.allocate((*shape, field.slots * fold.channels), field.dtype.label) for field in fold.results]
-        arguments = [rows * fold.channels, rows, fold.channels, len(states), 1, *parts, *results]
-        launch_by_item(queue, compiled, lowered.output_groups[0][1], arguments, merge_cost(fold, len(states)))
+        sizes = merge_sizes(1, rows, fold.channels, len(states))
+        given: Values = {"size": sizes, "state": parts, "result": results}
+        launch_by_item(queue, compiled, lowered.output_groups[0][1], given, merge_cost(fold, len(states)))
         return list(map(queue.fetch, results))
 
 

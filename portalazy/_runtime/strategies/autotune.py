@@ -54,7 +54,7 @@ def _alternatives(plan: Plan, limits: Limits) -> Iterator[tuple[str, Sequence[An
         yield "stage", (False, True)
     else:
         yield "lanes", (max(1, plan.lanes // 2),)
-        yield "panel", (0, 4, 6, 8)
+        yield "register_tile", (0, 4, 6, 8)
     yield "tile", (32, 64, 128)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from portalazy._compiler.codegen.inputs import input_name
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW
 from portalazy._compiler.planning import grids
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.signature import input_name
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
 from portalazy._runtime.launch.kernel_cache import generate

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from portalazy._compiler.analysis import matmul
 from portalazy._compiler.codegen.builder import KernelBuilder, Reader, added, scaled
-from portalazy._compiler.codegen.inputs import Inputs, input_name
+from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.vector_ops import sum_block
+from portalazy._compiler.signature import input_name
 
 if TYPE_CHECKING:
     from portalazy._compiler.codegen.expressions import Expressions, Step
@@ -34,10 +35,10 @@ class RegisterTiles:
         self.definitions = ""
 
     def takes(self, contraction: Node) -> bool:
-        return bool(self._code.plan.panel) and matmul.is_contraction(contraction, self._code.plan.unroll_width)
+        return bool(self._code.plan.register_tile) and matmul.is_contraction(contraction, self._code.plan.unroll_width)
 
     def defers(self, term: Node) -> bool:
-        return bool(self._code.plan.panel) and matmul.is_wide_term(term, self._code.plan.unroll_width)
+        return bool(self._code.plan.register_tile) and matmul.is_wide_term(term, self._code.plan.unroll_width)
 
     def for_each_column(self, dtype: DType) -> Reader:
         return self._code.array("held", dtype, self._code.plan.tile, True)
@@ -78,7 +79,7 @@ class RegisterTiles:
         return lambda total, k: self._expressions.add_to(total, sign, [read(k) for read in readers], term.dtype, True)
 
     def contraction(self, node: Node) -> Step[str]:
-        code, (term,), size = self._code, node.args, self._code.plan.panel
+        code, (term,), size = self._code, node.args, self._code.plan.register_tile
         # Each of the rows' vectors takes a register for every copy, and the sums must leave room for them.
         size = size if matmul.rows_in(term) < 2 else max(1, size * 3 // 4)
         add = yield self._adder(term, {})
@@ -138,7 +139,7 @@ class RegisterTiles:
 
     def accumulate(self, totals: Reader, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
         """Add the term of every kept column of the tile to `totals`. `given` has what is held already."""
-        code, size, held = self._code, self._code.plan.panel, dict(given)
+        code, size, held = self._code, self._code.plan.register_tile, dict(given)
         size = max(1, size // (1 + matmul.rows_in(term)))  # A row's entry stays in a register beside its sum.
         for scalar in matmul.scalars_of(term) or ():
             if scalar not in held:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from portalazy._compiler.analysis import matmul_gpu
 from portalazy._compiler.analysis.matmul_gpu import Bilinear, MatmulShape
 from portalazy._compiler.codegen.builder import Reader, added
-from portalazy._compiler.codegen.inputs import Inputs, input_name
+from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.gpu_local import Adder, LocalTiles, Scale, Slot, TiledCode
 from portalazy._compiler.ir.dtypes import STORAGE
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.planning import gpu_tiles
 from portalazy._compiler.planning.gpu_tiles import WideSum, padded
+from portalazy._compiler.signature import input_name
 from portalazy.templates import render
 
 if TYPE_CHECKING:

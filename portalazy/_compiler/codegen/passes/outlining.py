@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.inputs import Parameter
 from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.signature import Parameter
 
 _MOST_VALUES, _MOST_LOOPS = 3000, 250  # In a kernel that stays whole.
 _LONGEST_RUN, _SHORTEST_RUN = 128, 8  # In lines.
@@ -60,7 +60,7 @@ class Outline:
 
     def __init__(self, kernel: str, parameters: Sequence[Parameter], code: KernelBuilder) -> None:
         self._known = {
-            each.split()[-1]: each.replace(" RESTRICT", "").replace("*", "* const") for each, _ in parameters
+            each.name: each.declaration.replace(" RESTRICT", "").replace("*", "* const") for each in parameters
         }
         self._in_workspace: dict[str, str] = {}  # The line that finds each array there.
         self._learn_arrays(code)
