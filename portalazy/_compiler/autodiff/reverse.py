@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
+from portalazy._compiler.analysis.matmul import is_outer_product
 from portalazy._compiler.functions.composites import vector_under_norm
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import OPS, add, apply, mul
-from portalazy._compiler.ir.program import Fold, Program, Scatter, Sink, is_outer_product, program
+from portalazy._compiler.ir.program import Fold, Program, Scatter, Sink, program
 from portalazy._compiler.ir.vector_ops import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, expand, reduce
 
 _OTHER_RULES = ELEMENTWISE_DERIVATIVES | STRUCTURAL_DERIVATIVES

@@ -35,10 +35,6 @@ class Fold:
         return self.values[0].dtype
 
     @property
-    def sums_outer_products(self) -> bool:
-        return self.keeps == UNIFORM and is_outer_product(self.values[0])
-
-    @property
     def counts_columns(self) -> bool:
         """Whether its results name columns, and no value says what a column is called."""
         return self.monoid.names_columns and len(self.values) == 1
@@ -72,11 +68,6 @@ class Scatter:
 
 
 Sink = Fold | Scatter
-
-
-def is_outer_product(node: Node) -> bool:
-    """One that is large enough to be worth summing as a matrix product."""
-    return node.op == "contract" and node.attr.inner == 1 and node.width >= 64
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
-from portalazy._compiler.analysis import matmul_gpu
-from portalazy._compiler.analysis.matmul_gpu import LEAST_WIDTH, Bilinear, MatmulShape
+from portalazy._compiler.analysis import bilinear, matmul
+from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct
+from portalazy._compiler.analysis.matmul import GPU_RULES
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.dtypes import DType
@@ -32,7 +33,7 @@ _MANY_REGISTERS = 255
 
 
 class WideSum(NamedTuple):
-    products: tuple[MatmulShape, ...]  # For tensor cores.
+    products: tuple[MatrixProduct, ...]  # For tensor cores.
     rest: Node | None  # For register tiles.
 
     @property
@@ -43,7 +44,9 @@ class WideSum(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class TiledPlan(Plan):
     dtype: DType
-    slots: int  # Tiles in local memory with a value for each pair: first a contraction's, then a wide sum's weight.
+    local_buffers: (
+        int  # Tiles in local memory with a value for each pair: first a contraction's, then a wide sum's weight.
+    )
     contractions: Mapping[Node, Bilinear | None]  # Those that have a form run on tensor cores.
     sums: Mapping[Node, WideSum]
     resident: frozenset[Node]  # The terms whose sums, and the contractions whose rows, stay in registers.
@@ -84,12 +87,13 @@ def _selects(program: Program) -> bool:
 
 def _forms(program: Program, limits: Limits, is_allowed: bool) -> tuple[dict[Node, Bilinear | None], list[Node]]:
     """Every contraction with its form for tensor cores, and first those that must have it in every kernel."""
-    deciding = matmul_gpu.deciding(program.conditions, program.nodes)
+    deciding = bilinear.error_sensitive(program.conditions, program.nodes)
     if _selects(program):  # Only a filter's scores, whose winners the formula ranks again.
         deciding |= set(program.nodes) - {node.args[0] for node in program.nodes if node.op == "estimate"}
     forms = {
-        node: matmul_gpu.bilinear(node) if is_allowed and node not in deciding else None
-        for node in filter(matmul_gpu.is_contraction, program.nodes)
+        node: bilinear.form_of(node) if is_allowed and node not in deciding else None
+        for node in program.nodes
+        if matmul.is_contraction(node, GPU_RULES)
     }
     pinned: dict[Node, Bilinear | None] = {}
     for value in program.nodes:
@@ -98,8 +102,8 @@ def _forms(program: Program, limits: Limits, is_allowed: bool) -> tuple[dict[Nod
             inside = [node for node in under if node in forms]
             forms |= dict.fromkeys(inside)
             if limits.tensor_cores and limits.tiles == "tensor":
-                deciding = matmul_gpu.deciding(program.conditions, under)
-                able = [(node, matmul_gpu.bilinear(node)) for node in inside if node not in deciding]
+                deciding = bilinear.error_sensitive(program.conditions, under)
+                able = [(node, bilinear.form_of(node)) for node in inside if node not in deciding]
                 # A derivative may be cut otherwise than its value was, and each piece would have a centre of its own.
                 pinned.update((node, form._replace(is_centred=limits.is_whole)) for node, form in able if form)
     return pinned | forms | pinned, list(pinned)
@@ -111,8 +115,8 @@ def _wide_sums(program: Program, forms: Mapping[Node, Bilinear | None], is_allow
     found = {}
     for fold in program.folds:
         for term in fold.monoid.terms(fold.values) if fold.keeps != COLUMN else ():
-            if term.width > LEAST_WIDTH and matmul_gpu.is_wide_sum(term):
-                products, rest = matmul_gpu.products(term) if is_allowed else ([], term)
+            if term.width > GPU_RULES.least_width and matmul.is_wide_sum(term, GPU_RULES):
+                products, rest = bilinear.products(term) if is_allowed else ([], term)
                 is_safe = all(product.vector.axes == COLUMN or product.vector in guarded for product in products)
                 found[term] = WideSum(tuple(products), rest) if is_safe else WideSum((), term)
     return found
@@ -120,7 +124,9 @@ def _wide_sums(program: Program, forms: Mapping[Node, Bilinear | None], is_allow
 
 def _held(program: Program, sums: Mapping[Node, WideSum]) -> int:
     """The slots that the sums need. One node stands for the exponentials of every fold."""
-    scalars = {scalar for each in sums.values() for term in each.terms for scalar in matmul_gpu.held_for_sum(term)}
+    scalars = {
+        scalar for each in sums.values() for term in each.terms for scalar in matmul.column_scalars(term, GPU_RULES)
+    }
     softmaxes = [
         fold for fold in program.folds if fold.monoid.exponentiates and sums.keys() & fold.monoid.terms(fold.values)
     ]
@@ -198,7 +204,7 @@ def _tiled(
     return TiledPlan(
         **{field.name: getattr(base, field.name) for field in fields(Plan)},
         dtype=dtype,
-        slots=slots,
+        local_buffers=slots,
         contractions=forms,
         sums=sums,
         resident=_resident(forms, sums, budget // (unroll * words)),
@@ -208,7 +214,7 @@ def _tiled(
 
 
 def _placed(leaf: Node, planned: Placement) -> Placement:
-    if leaf.axes == COLUMN and leaf.width >= LEAST_WIDTH and not leaf.attr.placement:
+    if leaf.axes == COLUMN and leaf.width >= GPU_RULES.least_width and not leaf.attr.placement:
         return Placement("global", f"the group stages {SPAN} entries of a tile of columns at a time")
     return planned
 
@@ -219,7 +225,7 @@ def padded(width: int, unit: int) -> int:
 
 def half_type(form: Bilinear) -> str | None:
     """The type of both factors, if tensor cores can take them two to a word, as they are stored."""
-    first, second = map(matmul_gpu.stored_half, (form.first, form.second))
+    first, second = map(bilinear.stored_half, (form.first, form.second))
     is_alike = first and second and first.attr.storage == second.attr.storage and form.kind == "dot"
     return first.attr.storage if first and is_alike else None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from portalazy._compiler.analysis.matmul import is_contraction, is_wide_term
+from portalazy._compiler.analysis.matmul import cpu_rules, is_contraction, is_outer_sum, is_wide_sum
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.ir.ops import OPS
@@ -190,15 +190,15 @@ def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unr
 
 
 def _array_registers(program: Program, limits: Limits) -> int:
-    is_crowded = any(fold.sums_outer_products for fold in program.folds)
+    is_crowded = any(is_outer_sum(fold) for fold in program.folds)
     return max(8, limits.registers - (_CROWDED_REGISTERS if is_crowded else _SCALAR_REGISTERS)) if limits.is_gpu else 0
 
 
 def _panel(program: Program, limits: Limits, overrides: PlanOverrides, unroll_width: int) -> int:
     """Times three vectors of rows, this fills the registers. No GPU has run a panel, so there only `overrides` asks."""
     terms = [term for fold in program.folds if fold.keeps != COLUMN for term in fold.monoid.terms(fold.values)]
-    is_wanted = any(is_wide_term(term, unroll_width) for term in terms)
-    if not (is_wanted or any(is_contraction(node, unroll_width) for node in program.nodes)):
+    is_wanted = any(is_wide_sum(term, cpu_rules(unroll_width)) for term in terms)
+    if not (is_wanted or any(is_contraction(node, cpu_rules(unroll_width)) for node in program.nodes)):
         return 0
     return (
         overrides.register_tile
@@ -254,7 +254,7 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
 
 def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int, int]:
     """The block's side, and the local memory for both factors of every row of the group."""
-    word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if fold.sums_outer_products})
+    word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if is_outer_sum(fold)})
     for side in (16, 8, 4) if word else ():
         size = 2 * (side + 1) * group_size * word
         if size <= limits.local_bytes // 2:

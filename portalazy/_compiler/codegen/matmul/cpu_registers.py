@@ -27,6 +27,7 @@ _COLUMN = "const int t = {};\nconst i64 j = tile_start + t;\n"
 class RegisterTiles:
     def __init__(self, code: KernelBuilder, inputs: Inputs, expressions: Expressions) -> None:
         self._code, self._inputs, self._expressions = code, inputs, expressions
+        self._rules = matmul.cpu_rules(code.plan.unroll_width)
         self._kept: Reader | None = None
         self.before: list[str] = []  # For each tile of columns.
         self.after: list[str] = []
@@ -35,10 +36,10 @@ class RegisterTiles:
         self.definitions = ""
 
     def takes(self, contraction: Node) -> bool:
-        return bool(self._code.plan.register_tile) and matmul.is_contraction(contraction, self._code.plan.unroll_width)
+        return bool(self._code.plan.register_tile) and matmul.is_contraction(contraction, self._rules)
 
     def defers(self, term: Node) -> bool:
-        return bool(self._code.plan.register_tile) and matmul.is_wide_term(term, self._code.plan.unroll_width)
+        return bool(self._code.plan.register_tile) and matmul.is_wide_sum(term, self._rules)
 
     def for_each_column(self, dtype: DType) -> Reader:
         return self._code.array("held", dtype, self._code.plan.tile, True)
@@ -59,7 +60,7 @@ class RegisterTiles:
         if node.width == 1:
             text = yield expressions.operand(node, 0, True)
             return lambda k: text
-        if matmul.is_leaf(node):
+        if self._rules.is_leaf(node):
             return (yield expressions.array(node, True))  # type: ignore[no-any-return]
         args: list[Reader] = []
         for arg in node.args:
@@ -81,7 +82,7 @@ class RegisterTiles:
     def contraction(self, node: Node) -> Step[str]:
         code, (term,), size = self._code, node.args, self._code.plan.register_tile
         # Each of the rows' vectors takes a register for every copy, and the sums must leave room for them.
-        size = size if matmul.rows_in(term) < 2 else max(1, size * 3 // 4)
+        size = size if len(matmul.row_vectors(term, self._rules)) < 2 else max(1, size * 3 // 4)
         add = yield self._adder(term, {})
         kind, zero = code.type(node.dtype, True), code.literal(0, node.dtype, True)
         sums = code.array("panel", node.dtype, code.plan.tile, True)
@@ -124,7 +125,7 @@ class RegisterTiles:
 
     def _requests(self, term: Node, column: str, offset: str) -> list[str]:
         """Later columns lie end to end, but are read side by side, which a processor does not foresee."""
-        leaves = matmul.columns_of(term) if self._code.plan.lanes > 1 else []
+        leaves = matmul.column_inputs(term, self._rules) if self._code.plan.lanes > 1 else []
         return [
             f"PREFETCH({input_name(leaf)} + (tile_start + {column}) * {leaf.width} + {offset});"
             for leaf in leaves
@@ -140,8 +141,10 @@ class RegisterTiles:
     def accumulate(self, totals: Reader, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
         """Add the term of every kept column of the tile to `totals`. `given` has what is held already."""
         code, size, held = self._code, self._code.plan.register_tile, dict(given)
-        size = max(1, size // (1 + matmul.rows_in(term)))  # A row's entry stays in a register beside its sum.
-        for scalar in matmul.scalars_of(term) or ():
+        size = max(
+            1, size // (1 + len(matmul.row_vectors(term, self._rules)))
+        )  # A row's entry stays in a register beside its sum.
+        for scalar in matmul.column_scalars(term, self._rules):
             if scalar not in held:
                 held[scalar] = self._hold((yield self._expressions.operand(scalar, 0, True)), scalar.dtype)
         if code.kept and not self._kept:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from portalazy._compiler.analysis import matmul_gpu
+from portalazy._compiler.analysis import matmul
 from portalazy._compiler.codegen.builder import Array, KernelBuilder, Reader, added, scaled
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.ir.dtypes import DType
@@ -122,7 +122,7 @@ class LocalTiles:
         self._flushes: dict[Reader, list[str]] = defaultdict(list)
         self._has_kept_bits = False
         kind, pitch = self.plan.dtype.c_name(), self.plan.rows_per_group + PADDING
-        code.local_arrays["pairs"] = (kind, self.plan.slots * self.TILE * pitch)
+        code.local_arrays["pairs"] = (kind, self.plan.local_buffers * self.TILE * pitch)
         code.local_arrays["staged"] = (kind, gpu_tiles.STAGED_LENGTH)
 
     def pair(self, slot: int, column: str, row: str) -> str:
@@ -160,7 +160,7 @@ class LocalTiles:
         def leaf(each: Node) -> Step[Reader]:
             return (yield self._at_hand(each)) if each.axes == UNIFORM else self._inputs.in_global_memory(each)
 
-        return self._spelled(node, leaf, matmul_gpu.is_read)
+        return self._spelled(node, leaf, matmul.is_read)
 
     def _adder(self, term: Node, staged: list[Node], span: int, by_entry: bool) -> Step[tuple[list[Reader], Adder]]:
         """What to stage, and the addition of entry `k`, which is staged as `entry`, for column `t`."""
@@ -175,7 +175,7 @@ class LocalTiles:
         sign, parts = self._expressions.summands(term, True)
         factors: list[Reader] = []
         for part in parts:
-            factors.append((yield self._spelled(part, leaf, matmul_gpu.is_leaf)))
+            factors.append((yield self._spelled(part, leaf, matmul.GPU_RULES.is_leaf)))
         readers: list[Reader] = []
         for node in staged:
             readers.append((yield self._from_inputs(node)))
@@ -190,9 +190,9 @@ class LocalTiles:
 
     def contraction(self, node: Node) -> Step[str]:
         code, number = self.code, list(self.plan.contractions).index(node)
-        slot = Slot(self, number if number < self.plan.slots else 0)
+        slot = Slot(self, number if number < self.plan.local_buffers else 0)
         text, values = code.block("", (yield self._contraction(node, slot))), slot("t")
-        if number < self.plan.slots:
+        if number < self.plan.local_buffers:
             self.before.append(text)
         else:  # It borrows a slot before that is filled.
             values = code.array("spare", node.dtype, self.TILE, True)("t")
@@ -204,7 +204,7 @@ class LocalTiles:
 
     def _contraction(self, node: Node, slot: Slot, wanted: str = "") -> Step[str]:
         (term,) = node.args
-        staged = matmul_gpu.staged_for_contraction(term)
+        staged = matmul.staged_for_contraction(term)
         span = min(self._span(staged), padded(term.width, 16))
         readers, add = yield self._adder(term, staged, span, by_entry=True)
         names = {"add": add, "slot": slot, "ends_block": self.code.in_blocks("k", term.width, node.dtype)}
@@ -218,7 +218,7 @@ class LocalTiles:
 
     def for_each_column(self, dtype: DType) -> Reader:
         self._slots_taken += 1
-        assert self._slots_taken <= self.plan.slots
+        assert self._slots_taken <= self.plan.local_buffers
         return Slot(self, self._slots_taken - 1)
 
     def rescaled(self, pending: Reader, text: str) -> str:
@@ -240,7 +240,8 @@ class LocalTiles:
             self._has_kept_bits = True
             self.before.append(code.unrolled("uint kept_bits_@ = 0;"))
             code.emit(f"kept_bits_@ |= (uint)({code.kept} != 0) << t;", code.scopes[COLUMN])
-        for scalar in dict.fromkeys(scalar for part in wide.terms for scalar in matmul_gpu.held_for_sum(part)):
+        scalars = (scalar for part in wide.terms for scalar in matmul.column_scalars(part, matmul.GPU_RULES))
+        for scalar in dict.fromkeys(scalars):
             if scalar not in self._held:
                 value = code.if_kept((yield self._expressions.operand(scalar, 0, True)), "0", scalar.dtype)
                 self._held[scalar] = self.for_each_column(scalar.dtype)
@@ -260,7 +261,7 @@ class LocalTiles:
         )
 
     def _wide_sum(self, term: Node, start: str, end: str, before: str, after: str) -> Step[str]:
-        staged = matmul_gpu.staged_for_sum(term)
+        staged = matmul.staged_for_sum(term)
         span = min(self._span(staged), padded(term.width, 16))
         readers, add = yield self._adder(term, staged, span, by_entry=False)
         names = {"start": start, "end": end, "before": before, "after": after, "add": add, "size": 16}

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from portalazy._compiler.analysis import matmul_gpu
-from portalazy._compiler.analysis.matmul_gpu import Bilinear, MatmulShape
+from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct, stored_half
 from portalazy._compiler.codegen.builder import Reader, added
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.gpu_local import Adder, LocalTiles, Scale, Slot, TiledCode
@@ -57,7 +56,7 @@ class TensorTiles(LocalTiles):
 
     def _way(self, factor: Node | None) -> _Way:
         """A half is a TF32 already. None stands for a value that the kernel has computed."""
-        return "stored" if factor and matmul_gpu.stored_half(factor) else "rounded" if self.plan.tf32 else "split"
+        return "stored" if factor and stored_half(factor) else "rounded" if self.plan.tf32 else "split"
 
     def _recipe(self, rows: _Way, columns: _Way, is_row_first: bool = True) -> Recipe:
         """The order of the passes follows the formula and not the axes, so a transposed kernel has the same bits."""
@@ -174,7 +173,7 @@ class TensorTiles(LocalTiles):
             yield self._add_product(totals, product, scale)
         yield super()._add_parts(totals, wide, scale)
 
-    def _add_product(self, totals: Reader, product: MatmulShape, scale: Scale) -> Step[None]:
+    def _add_product(self, totals: Reader, product: MatrixProduct, scale: Scale) -> Step[None]:
         code, term, vector, slot = self.code, product.term, product.vector, self._held[product.weight]
         assert isinstance(slot, Slot)
         if scale.of_tile:

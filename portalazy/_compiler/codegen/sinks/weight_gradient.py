@@ -6,6 +6,7 @@ rows as the inner axis, and that needs one matrix for the tile.
 
 from collections.abc import Callable
 
+from portalazy._compiler.analysis.matmul import is_outer_sum
 from portalazy._compiler.codegen.builder import Array, Reader, added, scaled
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
 from portalazy._compiler.codegen.sinks.context import FoldContext
@@ -17,7 +18,7 @@ from portalazy.templates import render
 
 def writer_for(context: FoldContext, output: Output) -> FoldWriter:
     plan = context.code.plan
-    if context.fold.sums_outer_products and (plan.group_size == 1 or plan.outer_tile):
+    if is_outer_sum(context.fold) and (plan.group_size == 1 or plan.outer_tile):
         return (_InOneItem if plan.group_size == 1 else _AcrossGroup)(context, output)
     return FoldWriter(context, output)
 
