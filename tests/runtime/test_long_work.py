@@ -182,6 +182,7 @@ def test_a_graph_that_is_being_recorded_is_cut_with_no_wait(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 10**6])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_work_that_would_take_hours(device, rows, monkeypatch):  # noqa: F811
     """The signal comes at the first report of progress. One group of a million rows' takes seconds by itself."""
     shares, show = [], _progress.Progress.show

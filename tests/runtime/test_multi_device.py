@@ -164,6 +164,7 @@ def test_the_devices_work_at_once():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interruption_or_an_error_stops_the_other_devices(error):
     failing, endless = SmallDevice("failing"), SmallDevice("endless")
     started, ended = threading.Event(), []
