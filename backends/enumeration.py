@@ -1,4 +1,4 @@
-"""What a driver offers: asked once, and only when somebody needs to know."""
+"""Lists a driver's devices once, on first use, and guards the driver against use in a forked child."""
 
 import os
 import threading
@@ -13,8 +13,12 @@ class Findings(NamedTuple):
     advice: list[str]  # What is missing and how to get it, a line each.
 
 
-class Survey:
-    """Runs `search` once however many threads ask, so that each device has one backend."""
+class DeviceList:
+    """Runs `search` once however many threads ask, so that each device has one backend.
+
+    `is_started_by_others` says whether other code in this process has used the driver, which a fork breaks just the
+    same.
+    """
 
     def __init__(
         self, driver: str, search: Callable[[], Findings], is_started_by_others: Callable[[], bool] = lambda: False

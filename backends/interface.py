@@ -1,4 +1,4 @@
-"""All that the runtime asks of a backend: limits, compile, buffers, launch."""
+"""What the runtime asks of a backend: its limits, a compiler, buffers and launches."""
 
 import copy
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""Helper processes and their folders, in a program whose other threads may fork at any moment."""
+"""Starts helper processes and makes temporary folders, safely even if another thread forks meanwhile."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-# A fork in the middle of a start would inherit its pipes, and we would wait on them for as long as that child lived.
+# A child that is forked while a process starts would inherit its pipes, and we would wait on them until it ends.
 _starting = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
@@ -18,7 +18,10 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def started(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """`options` are those of Popen. Give it no pipe to read from: a fork would keep that open."""
+    """Start a process, and kill it at the end of the block. `options` are those of Popen.
+
+    Do not give it a pipe as its input: a forked child would keep that pipe open.
+    """
     with _starting:
         process = subprocess.Popen(
             command,
@@ -38,7 +41,7 @@ def started(command: Sequence[str | Path], **options: Any) -> Iterator[subproces
 
 @contextlib.contextmanager
 def folder(prefix: str, parent: Path | None = None) -> Iterator[str]:
-    """Not a TemporaryDirectory, which a forked child removes when it exits."""
+    """Make a temporary folder for the block. Unlike a TemporaryDirectory, a forked child does not remove it at exit."""
     made, owner = tempfile.mkdtemp(prefix=prefix, dir=parent), os.getpid()
     try:
         yield made

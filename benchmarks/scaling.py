@@ -1,4 +1,4 @@
-"""One device against two, the cost of streaming, and a solver with and without `resident`.
+"""One device against two, the cost of chunks, and a solver with and without `resident`.
 
 python benchmarks/scaling.py --devices cuda:0,cuda:1
 """
@@ -62,7 +62,7 @@ def _with_own_memory(name: str, **limits: int) -> Backend:
     return device
 
 
-def streaming(name: str, size: int, rounds: int) -> None:
+def out_of_core(name: str, size: int, rounds: int) -> None:
     side = size // 8
     matrix, b = _RANDOM.random((side, side), np.float32), _RANDOM.random((side, 1), np.float32)
     for title, run, largest in (
@@ -113,7 +113,7 @@ def _bytes_copied(device: Backend, run: Callable[[], Any]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", help="two or more, with commas; default: the last two. The last one streams")
+    parser.add_argument("--devices", help="two or more, with commas; default: the last two. The last runs chunks")
     parser.add_argument("--size", type=int, default=40_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -122,7 +122,7 @@ def main() -> None:
         parser.error("this needs two devices, and the last must not be cpu: see `portalazy devices`")
     print("| Workload | Run | Time | |\n|---|---|---|---|")
     sharing(names, options.size, options.rounds)
-    streaming(names[-1], options.size, options.rounds)
+    out_of_core(names[-1], options.size, options.rounds)
     solver(names[-1], options.size, options.rounds)
 
 

@@ -1,4 +1,7 @@
-"""Kernels, templates and tuned plans on disk, keyed by source, compiler and device. Any may be deleted at any time."""
+"""The disk cache of kernels, templates and tuned plans, keyed by source, compiler and device.
+
+Any file in it may be deleted at any time.
+"""
 
 import contextlib
 import errno
@@ -19,8 +22,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kernel|template|plan)(\.\w+\.partial)?")
 _DEFAULT_MEGABYTES = 256
 _BLOCK_BYTES = 4096  # What the smallest file takes on most disks.
-_LARGEST_PLAN_BYTES = 2**16  # Ours take a few hundred, and a foreign one may take too long to read.
-_STALE_SECONDS = 3600  # Of a write that never ended, and of the time at which a file was last used.
+_LARGEST_PLAN_BYTES = 2**16  # Ours take a few hundred bytes. Another program's may take too long to read.
+# After this long, an unfinished write is deleted, and a file's time of last use is updated when it is read.
+_STALE_SECONDS = 3600
 # Opening a named pipe would wait for ever, and Windows opens files as text.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -47,12 +51,12 @@ def limit() -> int:
 
 
 def files(kind: str = "kernel") -> list[Path]:
-    """The cache's own files: the folder is the user's choice, and may hold others."""
+    """The cache's own files of one kind. The user chooses the folder, so it may hold other files too."""
     try:
         named = [path for path in directory().iterdir() if (ours := _OUR_FILE.fullmatch(path.name)) and ours[1] == kind]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return list(filter(_is_sealed, named))
+    return list(filter(_has_valid_checksum, named))
 
 
 def cached(source: str, compiler: str, device: str, build: Callable[[], bytes], kind: str = "kernel") -> bytes:
@@ -66,19 +70,20 @@ def cached(source: str, compiler: str, device: str, build: Callable[[], bytes], 
 
 
 def load(source: str, compiler: str, device: str, kind: str) -> bytes | None:
+    """The content stored for this key, or None if it is missing, damaged or not trusted."""
     if not limit():
         return None
     key = _key(source, compiler, device)
     try:
         path = directory() / f"{key}.{kind}"
         with _opened(path) as file:
-            facts = os.fstat(file.fileno())
-            stored = file.read() if is_trusted(facts) else b""
+            status = os.fstat(file.fileno())
+            stored = file.read() if is_trusted(status) else b""
     except OSError:
         return None
-    if stored[:_DIGEST_BYTES] != _seal(key, stored[_DIGEST_BYTES:]):
+    if stored[:_DIGEST_BYTES] != _checksum(key, stored[_DIGEST_BYTES:]):
         return None
-    if time.time() - facts.st_mtime > _STALE_SECONDS:
+    if time.time() - status.st_mtime > _STALE_SECONDS:
         with contextlib.suppress(OSError):
             os.utime(path)
     return stored[_DIGEST_BYTES:]
@@ -87,27 +92,27 @@ def load(source: str, compiler: str, device: str, kind: str) -> bytes | None:
 def store(source: str, compiler: str, device: str, kind: str, content: bytes) -> None:
     key, folder = _key(source, compiler, device), directory()
     _make_room(folder, _on_disk(_DIGEST_BYTES + len(content)))
-    _write_atomically(folder / f"{key}.{kind}", _seal(key, content) + content)
+    _write_atomically(folder / f"{key}.{kind}", _checksum(key, content) + content)
 
 
-def is_trusted(facts: os.stat_result) -> bool:
-    """Whether nobody else can have written the file. Anyone can compute a checksum, and what we load is code."""
-    if not stat.S_ISREG(facts.st_mode):
+def is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user or root can have written the file. We load it as code, and anyone can forge a checksum."""
+    if not stat.S_ISREG(status.st_mode):
         return False
     # Windows has no such bits. There, the default folder's access list keeps others out.
-    return sys.platform == "win32" or (facts.st_uid in (_user(), 0) and not facts.st_mode & 0o022)
+    return sys.platform == "win32" or (status.st_uid in (_user(), 0) and not status.st_mode & 0o022)
 
 
 def _opened(path: Path) -> BinaryIO:
     return open(path, "rb", opener=lambda name, _: os.open(name, _READ_FLAGS))
 
 
-def _is_sealed(path: Path) -> bool:
-    """Whether we wrote it. The name does not prove that: TensorRT's engines, for one, are `.plan` files too."""
+def _has_valid_checksum(path: Path) -> bool:
+    """Whether we wrote the file. Its name does not prove that: TensorRT's engines are `.plan` files too."""
     with contextlib.suppress(OSError), _opened(path) as file:
-        facts = os.fstat(file.fileno())
-        if stat.S_ISREG(facts.st_mode) and (path.suffix != ".plan" or facts.st_size <= _LARGEST_PLAN_BYTES):
-            return file.read(_DIGEST_BYTES) == _seal(path.name.partition(".")[0], file.read())
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and (path.suffix != ".plan" or status.st_size <= _LARGEST_PLAN_BYTES):
+            return file.read(_DIGEST_BYTES) == _checksum(path.name.partition(".")[0], file.read())
     return False
 
 
@@ -119,8 +124,8 @@ def _key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
-def _seal(key: str, binary: bytes) -> bytes:
-    """Stored ahead of a binary, so that a damaged or renamed file is never run."""
+def _checksum(key: str, binary: bytes) -> bytes:
+    """The checksum that is stored ahead of a binary, so that a damaged or renamed file is never run."""
     return hashlib.sha256(key.encode() + binary).digest()
 
 
@@ -129,35 +134,38 @@ def _on_disk(size: int) -> int:
 
 
 def _make_room(folder: Path, size: int) -> None:
+    """Trim the cache if writing `size` more bytes could take it over its limit."""
     most = limit()
     if size > most:
         raise OSError(errno.EFBIG, f"The cache is limited to {most // 10**6} MB by PORTALAZY_CACHE_MB")
     if size > _allowances.get((folder, most), 0):
-        # Other processes write too, so none goes far on one count.
+        # Other processes write too, so each counts the files again after writing a sixteenth of the limit.
         _allowances[folder, most] = allowance = max(size, most // 16)
         _trim(folder, most - allowance)
     _allowances[folder, most] -= size
 
 
 def _trim(folder: Path, most: int) -> None:
-    """Remove what was used longest ago. Tuned plans go last, since they take minutes to find again."""
+    """Remove the least recently used files until `most` bytes remain. Tuned plans go last, as they take minutes to
+    find.
+    """
     found, now = [], time.time()
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if ours := _OUR_FILE.fullmatch(entry.name):
                 with contextlib.suppress(OSError):
-                    facts = entry.stat(follow_symlinks=False)
+                    status = entry.stat(follow_symlinks=False)
                     if ours[2]:
-                        if now - facts.st_mtime > _STALE_SECONDS:
+                        if now - status.st_mtime > _STALE_SECONDS:
                             os.unlink(entry.path)
-                    # A foreign plan would push out every kernel before its own turn came.
-                    elif ours[1] != "plan" or _is_sealed(Path(entry.path)):
-                        found.append((ours[1] == "plan", facts.st_mtime, _on_disk(facts.st_size), entry.path))
+                    # Plans go last, so counting another program's large `.plan` file would evict every kernel.
+                    elif ours[1] != "plan" or _has_valid_checksum(Path(entry.path)):
+                        found.append((ours[1] == "plan", status.st_mtime, _on_disk(status.st_size), entry.path))
     excess = sum(size for _, _, size, _ in found) - most
     for _, _, size, path in sorted(found):
         if excess <= 0:
             break
-        if _is_sealed(Path(path)):
+        if _has_valid_checksum(Path(path)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
         excess -= size

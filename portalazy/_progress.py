@@ -15,7 +15,7 @@ _FORMAT = "portalazy on {desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remai
 
 _shown: bool | None = None
 _current: ContextVar["Progress | None"] = ContextVar("portalazy.progress", default=None)
-_whole: ContextVar[Callable[[float], None] | None] = ContextVar("portalazy.whole", default=None)
+_report_to_parent: ContextVar[Callable[[float], None] | None] = ContextVar("portalazy.whole", default=None)
 
 
 def show_progress(shown: bool | None) -> None:
@@ -45,7 +45,7 @@ def _is_wanted() -> bool:
 
 
 def _new_bar(device: str, total: float, spent: float) -> Any:
-    from tqdm.std import tqdm  # Programs that want no bars put a function in the place of `tqdm.tqdm`.
+    from tqdm.std import tqdm  # Not `tqdm.tqdm`, which some programs replace with a function.
 
     # tqdm's own lock would fix multiprocessing's start method, and its monitor thread would outlive the call.
     alone = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
@@ -56,19 +56,19 @@ def _new_bar(device: str, total: float, spent: float) -> Any:
 
 
 class Stopped(Exception):
-    """Ends a part of a call that has failed, or been interrupted, in another thread."""
+    """Raised in one part of a call to end it, after another thread's part has failed or been interrupted."""
 
 
 class Progress:
-    """How much of `total` is done. Inside its `with`, backends reach it through `report`."""
+    """Tracks how much of `total` is done, and draws the bar. Inside its `with`, backends update it through `report`."""
 
     def __init__(self, device: str, total: float) -> None:
         self._device, self._total = device, total
         self._done = 0.0
         self._bar: Any = None
         self._start = time.monotonic()
-        self._whole, self._thread = _whole.get(), threading.get_ident()
-        self._parts: dict[object, float] = {}  # How much each that is under way has done.
+        self._report_to_parent, self._thread = _report_to_parent.get(), threading.get_ident()
+        self._parts: dict[object, float] = {}  # How much each running part has done so far.
         self._is_stopped = False
 
     def __enter__(self) -> Self:
@@ -86,7 +86,10 @@ class Progress:
 
     @contextmanager
     def part(self, amount: float) -> Iterator[None]:
-        """`amount` of the total is done inside the block, in any thread. A Progress made there draws no bar."""
+        """Count the block, which may run in any thread, as `amount` of the total.
+
+        A Progress that is made inside the block reports to this one, and draws no bar of its own.
+        """
 
         def note(fraction: float) -> None:
             if self._is_stopped:
@@ -96,23 +99,24 @@ class Progress:
                 self.show(0)
 
         note(0)
-        token = _whole.set(note)
+        token = _report_to_parent.set(note)
         try:
             yield
         finally:
-            _whole.reset(token)
+            _report_to_parent.reset(token)
             del self._parts[note]
         self._done += amount
 
     def stop(self) -> None:
-        """Each part raises `Stopped` at its next report."""
+        """Make each part raise `Stopped` at its next report."""
         self._is_stopped = True
 
     def show(self, under_way: float) -> None:
+        """Update the bar. `under_way` is how much the running launch has done, beyond what `advance` has counted."""
         under_way += sum(self._parts.copy().values())
         done, spent = min(self._done + under_way, self._total), time.monotonic() - self._start
-        if self._whole:
-            return self._whole(done / (self._total or 1))
+        if self._report_to_parent:
+            return self._report_to_parent(done / (self._total or 1))
         if self._bar is None and spent >= _QUIET_SECONDS and _is_wanted():
             self._bar = _new_bar(self._device, self._total, spent)
         if self._bar is not None:
@@ -121,6 +125,6 @@ class Progress:
 
 
 def report(under_way: float) -> None:
-    """How much the launch that is running has done so far."""
+    """Tell the current Progress, if there is one, how much the running launch has done so far."""
     if current := _current.get():
         current.show(under_way)

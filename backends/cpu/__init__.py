@@ -19,38 +19,43 @@ from portalazy.backends.interface import Backend, Queue
 
 # Waking a thread costs about as long as this many operations take.
 _WORK_PER_THREAD = 4e6
-# Threads take groups in runs of about this many operations, to keep off the shared counter.
+# Threads take about this many operations at a time, so that they rarely touch the shared counter.
 _WORK_PER_STEP = 2e5
 # Above this many operations for each thread, the caller only watches the others, so that Ctrl-C can reach it.
 _WATCHED_WORK = 1e9
 _ERRATIC_MARGIN = 10  # Watching costs 0.1 ms, so only kernels that may be far slower than estimated start sooner.
-_PULSE_WORDS = 16  # Each worker's pulse has cache lines to itself.
+_STATUS_WORDS = 16  # The size of each worker's status record, which has cache lines to itself.
 _SLOT_FORMATS = {"P": "Q", "q": "q", "f": "f4x", "d": "d"}
 
 
 @dataclass(frozen=True)
 class _Kernel:
     function: Callable[[Any], None]
-    # The next group, the group count, the step, the next worker, the pulses or 0; then 8 bytes for each argument.
+    # The layout of the kernel's one argument: the next group, the group count, the step, the next worker, the address
+    # of the status records or 0, and then 8 bytes for each of the launch's arguments.
     block: struct.Struct
     block_type: Any
-    margin: int
+    margin: int  # How many times slower than estimated it may be.
 
 
 def _address(writable: NDArray[Any]) -> int:
-    """Through the buffer protocol, which takes a third of the time of `ctypes.data` but refuses an empty array."""
+    """The array's address, by the buffer protocol where possible: that takes a third of the time of `ctypes.data`."""
     return ctypes.addressof(ctypes.c_char.from_buffer(writable.data)) if writable.size else writable.ctypes.data
 
 
 def _run_watched(kernel: _Kernel, block: Any, count: int) -> None:
-    """After each tile of columns, a worker adds them to its pulse's first word, and stops if the second is set."""
-    pulses = np.zeros((count, _PULSE_WORDS), np.int64)
-    block[4] = _address(pulses)
+    """Run a long kernel on `count` other threads, while this one reports progress and can take a Ctrl-C.
+
+    After each tile of columns, a worker adds their number to the first word of its status record. It stops if the
+    second word is set.
+    """
+    statuses = np.zeros((count, _STATUS_WORDS), np.int64)
+    block[4] = _address(statuses)
 
     def stop() -> None:
-        pulses[:, 1] = 1
+        statuses[:, 1] = 1
 
-    threads.run_watched(partial(kernel.function, block), count, lambda: _progress.report(pulses[:, 0].sum()), stop)
+    threads.run_watched(partial(kernel.function, block), count, lambda: _progress.report(statuses[:, 0].sum()), stop)
 
 
 class _Queue(Queue):

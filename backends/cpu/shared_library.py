@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # Windows grows a stack only when the page just below it is touched, so a function with a larger frame first calls a
-# routine that touches each page in turn. That is the C runtime's, and kernels link against none.
-_PAGE_WALKS = {
+# routine that touches each page in turn. The C runtime has that routine, but kernels link against nothing.
+_STACK_PROBES = {
     "x86_64": """
         ___chkstk_ms:  xor %r11d, %r11d
                     1: sub $4096, %r11
@@ -23,11 +23,13 @@ _PAGE_WALKS = {
                    b.gt 1b
                    ret""",
 }
-# Of a thread that was started without a size, as those of C++ libraries are. Linux gives 8 MB.
+# The default stack size of a thread, which is what the threads of C++ libraries get. Linux gives 8 MB.
 _STACK_BYTES = {"darwin": 512 << 10, "win32": 1 << 20}
 
 
 class System(NamedTuple):
+    """An operating system and a processor architecture to build for."""
+
     platform: str  # As in `sys.platform`. All but darwin and win32 are taken to be like Linux.
     machine: str  # As clang spells it: x86_64 or aarch64.
 
@@ -43,17 +45,17 @@ class System(NamedTuple):
 
     @property
     def runtime(self) -> str:
-        """C to follow a kernel's text, for what compiled code expects of the system."""
-        lines = (".text", ".p2align 4", *_PAGE_WALKS[self.machine].splitlines()) if self.platform == "win32" else ()
+        """C to append to a kernel's text, which defines the routines that compiled code expects on this system."""
+        lines = (".text", ".p2align 4", *_STACK_PROBES[self.machine].splitlines()) if self.platform == "win32" else ()
         return '\n__asm__("{}");\n'.format("\\n".join(line.strip() for line in lines)) if lines else ""
 
     @property
     def most_stack_bytes(self) -> int | None:
-        """For a kernel. The rest of the stack is for Python and whatever called it."""
+        """The most stack that a kernel may use, or None for no limit. The rest is for Python and its callers."""
         return _STACK_BYTES[self.platform] * 3 // 4 if self.platform in _STACK_BYTES else None
 
     def link_command(self, compiled: str, library: str, exports: Sequence[str]) -> list[str]:
-        """Arguments for zig. Each linker refuses an undefined name."""
+        """The arguments with which zig links the object file into a library. An undefined name is an error."""
         if self.platform == "win32":
             exported = [f"/export:{name}" for name in exports]
             return ["lld-link", "/dll", "/noentry", "/nodefaultlib", *exported, compiled, f"/out:{library}"]

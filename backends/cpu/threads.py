@@ -32,6 +32,7 @@ def allowed_cores() -> int:
 
 
 def _quota(cgroup: Path) -> int | None:
+    """The number of cores that a container's cgroup allows, if it sets a limit."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
@@ -41,15 +42,15 @@ def _quota(cgroup: Path) -> int | None:
 
 
 def _start(task: Callable[[], object]) -> bool:
-    """False if no thread can start, as when Python shuts down. The thread does not keep Python from ending."""
+    """Start a thread that does not keep Python from exiting. Returns False if none can start, as during shutdown."""
     with contextlib.suppress(RuntimeError):
         return not sys.is_finalizing() and bool(_thread.start_new_thread(task, ()))
     return False
 
 
 @cache
-def _helpers() -> SimpleQueue[Callable[[], None]]:
-    """The jobs for the threads that all callers share."""
+def _pool() -> SimpleQueue[Callable[[], None]]:
+    """Start the thread pool that all callers share, and return its queue of jobs."""
     jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
     def serve() -> None:
@@ -62,35 +63,35 @@ def _helpers() -> SimpleQueue[Callable[[], None]]:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.cache_clear)  # A forked child has none of the threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A forked child has none of the threads.
 
 
-class _Crew:
-    """Threads on one task. They write to the caller's arrays, so not even Ctrl-C may leave before they have."""
+class _Workers:
+    """The threads that run one task. They write to the caller's arrays, so it must wait for them even on Ctrl-C."""
 
     def __init__(self, task: Callable[[], None]) -> None:
         self._task = task
         self.errors: list[Exception] = []
-        self._dismissed = False
+        self._is_closed = False
         self._busy: list[threading.Lock] = []
 
     def work(self) -> None:
-        # A thread signs on by itself, since Ctrl-C may strike the caller just after it has handed out a job.
+        # Each thread registers itself, since Ctrl-C may interrupt the caller just after it has handed out a job.
         busy = threading.Lock()
         with busy:
             self._busy.append(busy)
             try:
-                if not self._dismissed:
+                if not self._is_closed:
                     self._task()
             except Exception as error:
                 self.errors.append(error)
 
-    def dismiss(self, stop: Callable[[], None] | None = None) -> None:
-        """Wait for those that have begun. The others will do nothing."""
+    def join(self, stop: Callable[[], None] | None = None) -> None:
+        """Call `stop`, and wait for the threads that have begun the task. The others will skip it."""
         interruption = None
         while True:
             try:
-                self._dismissed = True
+                self._is_closed = True
                 if stop:
                     stop()
                 for busy in self._busy:
@@ -107,17 +108,17 @@ def run_together(task: Callable[[], None], threads: int) -> None:
     """Run `task`, which returns once no work is left to take, here and on up to `threads - 1` other threads."""
     if threads == 1:
         return task()
-    crew = _Crew(task)
+    workers = _Workers(task)
     try:
         for _ in range(threads - 1):
-            _helpers().put(crew.work)
+            _pool().put(workers.work)
         task()
-        crew.dismiss()
+        workers.join()
     except BaseException:  # Not `finally`, where a signal could strike just ahead of the wait.
-        crew.dismiss()
+        workers.join()
         raise
-    if crew.errors:
-        raise crew.errors[0]
+    if workers.errors:
+        raise workers.errors[0]
 
 
 def run_watched(task: Callable[[], None], threads: int, tick: Callable[[], None], stop: Callable[[], None]) -> None:
@@ -126,7 +127,10 @@ def run_watched(task: Callable[[], None], threads: int, tick: Callable[[], None]
 
 
 def run_each(tasks: Sequence[Callable[[], _T]], tick: Callable[[], None], stop: Callable[[], None]) -> list[_T]:
-    """As `run_watched`, with a new thread for each task. Gives their results, or raises the error of one."""
+    """Run each task in a new thread, with `tick` and `stop` as in `run_watched`. Returns their results.
+
+    If one raises an error, the others are stopped and that error is raised here.
+    """
     results: dict[int, _T] = {}
     endings: SimpleQueue[BaseException | None] = SimpleQueue()
 
@@ -138,10 +142,10 @@ def run_each(tasks: Sequence[Callable[[], _T]], tick: Callable[[], None], stop: 
         else:
             endings.put(None)
 
-    crews = [_Crew(partial(run, number)) for number in range(len(tasks))]
+    all_workers = [_Workers(partial(run, number)) for number in range(len(tasks))]
     try:
-        for crew in [crew for crew in crews if not _start(crew.work)]:
-            crew.work()
+        for workers in [each for each in all_workers if not _start(each.work)]:
+            workers.work()
         while len(results) < len(tasks):
             try:
                 error = endings.get(timeout=_TICK_SECONDS)
@@ -151,7 +155,7 @@ def run_each(tasks: Sequence[Callable[[], _T]], tick: Callable[[], None], stop: 
                 if error:
                     raise error
     except BaseException:
-        for crew in crews:
-            crew.dismiss(stop)
+        for workers in all_workers:
+            workers.join(stop)
         raise
     return [results[number] for number in range(len(tasks))]

@@ -34,11 +34,11 @@ _SURELY_LOADED_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Toolchain:
-    """The compiler, aimed at one system and processor."""
+    """The compiler, set up for one system and processor."""
 
     version: str
     system: System
-    aim: tuple[str, ...]  # The flags that select both.
+    target_flags: tuple[str, ...]  # They select the system and the processor.
     processor: str
     features: frozenset[str]
 
@@ -47,21 +47,25 @@ class Toolchain:
         return 64 if "avx512dq" in self.features else 32 if "avx2" in self.features else 16
 
     def load(self, text: str, exports: Sequence[str]) -> ctypes.CDLL:
-        compiler = " ".join((self.version, *_FLAGS, *self.aim, self.system.runtime))
+        """Compile the text, or take it from the disk cache, and load it as a library."""
+        compiler = " ".join((self.version, *_FLAGS, *self.target_flags, self.system.runtime))
         device = " ".join((self.system.platform, self.processor, *sorted(self.features)))
         return _load_library(disk.cached(text, compiler, device, lambda: self.build(text, exports)))
 
     def build(self, text: str, exports: Sequence[str]) -> bytes:
         with processes.folder("portalazy-") as folder:
             compiled, library = os.path.join(folder, "kernel.o"), os.path.join(folder, "kernel.library")
-            flags = (*_FLAGS, *self.aim, "-fstack-usage")
+            flags = (*_FLAGS, *self.target_flags, "-fstack-usage")
             _zig("clang", *flags, "-c", "-", "-o", compiled, text=text + self.system.runtime)
             self._check_stack(Path(folder, "kernel.su").read_text(encoding="utf-8", errors="replace"))
             _zig(*self.system.link_command(compiled, library, exports))
             return Path(library).read_bytes()
 
     def _check_stack(self, frames: str) -> None:
-        """Running past the end of a stack would kill the process. No kernel recurses, so its frames' sum is a bound."""
+        """Refuse a kernel that could overflow its stack, which would kill the process.
+
+        `frames` is clang's report of each function's frame size. No kernel recurses, so their sum is an upper bound.
+        """
         most, needed = self.system.most_stack_bytes, sum(map(int, re.findall(r"\t(\d+)\t", frames)))
         if most and needed > most:
             raise ValueError(
@@ -76,19 +80,20 @@ def toolchain(processor: str = "native", system: System | None = None) -> Toolch
     report = _zig("clang", "--version")
     machine = re.findall(r"Target: ([^-]+)", report)[0]
     system = system or System(sys.platform, "aarch64" if machine == "arm64" else machine)
-    aim = (*system.flags, f"-march={processor}" if system.machine == "x86_64" else f"-mcpu={processor}")
-    command = _zig("clang", *aim, "-###", "-x", "c", "-c", "-")
+    target_flags = (*system.flags, f"-march={processor}" if system.machine == "x86_64" else f"-mcpu={processor}")
+    command = _zig("clang", *target_flags, "-###", "-x", "c", "-c", "-")
     name = re.search(r'"-target-cpu" "([^"]+)"', command)
     features = frozenset(re.findall(r'"-target-feature" "\+([^"]+)"', command))
     # A named processor implies features that the command does not list.
-    macros = _zig("clang", *aim, "-dM", "-E", "-x", "c", "-")
+    macros = _zig("clang", *target_flags, "-dM", "-E", "-x", "c", "-")
     features |= {feature for feature in ("sse2", "avx2", "avx512dq") if f"__{feature.upper()}__" in macros}
     if "avx512dq" in features:
-        aim += ("-mprefer-vector-width=512",)
-    return Toolchain(" ".join(report.splitlines()[:2]), system, aim, name[1] if name else processor, features)
+        target_flags += ("-mprefer-vector-width=512",)
+    return Toolchain(" ".join(report.splitlines()[:2]), system, target_flags, name[1] if name else processor, features)
 
 
 def _zig(*arguments: str, text: str = "") -> str:
+    """Run zig with `text` as its input, and return what it prints."""
     # Found, not imported: machines that only run GPU kernels need not have it.
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:

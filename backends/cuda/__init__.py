@@ -6,7 +6,7 @@ from portalazy._compiler.planning.target import Limits
 from portalazy.backends.cuda import nvrtc
 from portalazy.backends.cuda.driver import ARGUMENT_BYTES, REGISTERS, CudaBackend, DriverError, call
 from portalazy.backends.cuda.nvrtc import compile_source
-from portalazy.backends.enumeration import Findings, Survey
+from portalazy.backends.enumeration import DeviceList, Findings
 from portalazy.backends.interface import Backend
 
 __all__ = ["H100", "CudaBackend", "advice", "compile_source", "discover"]
@@ -33,12 +33,12 @@ H100 = Limits(
 
 def discover() -> list[Backend]:
     """The NVIDIA GPUs that can be compiled for, numbered as torch numbers them."""
-    return _survey.findings().backends
+    return _device_list.findings().backends
 
 
 def advice() -> list[str]:
     """What is missing and how to get it, a line each."""
-    return _survey.findings().advice
+    return _device_list.findings().advice
 
 
 def _search() -> Findings:
@@ -47,7 +47,7 @@ def _search() -> Findings:
     try:
         call("cuInit", 0)
         driver_major = call("cuDriverGetVersion") // 1000
-        found = [CudaBackend(index, _survey) for index in range(call("cuDeviceGetCount"))]
+        found = [CudaBackend(index, _device_list) for index in range(call("cuDeviceGetCount"))]
     except ImportError:
         return _none(f"NVIDIA GPUs need the package cuda-bindings: {_INSTALL_13}")
     except DriverError as error:
@@ -85,4 +85,4 @@ def _none(reason: str) -> Findings:
     return Findings([], [reason])
 
 
-_survey = Survey("CUDA", _search)
+_device_list = DeviceList("CUDA", _search)

@@ -16,7 +16,7 @@ from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.target import Entry, Limits, Source
 from portalazy.backends import device_copies, switches
 from portalazy.backends.cuda import nvrtc
-from portalazy.backends.enumeration import Survey
+from portalazy.backends.enumeration import DeviceList
 from portalazy.backends.interface import Backend, GroupTooLarge, Queue
 
 ARGUMENT_BYTES = 4096
@@ -37,7 +37,7 @@ _FAULTS = (
 )
 _NO_PTX = ("UNSUPPORTED_PTX_VERSION", "JIT_COMPILER_NOT_FOUND", "JIT_COMPILATION_DISABLED")
 _RESTART = "CUDA cannot go on in this process: restart it, or call portalazy.use('cpu') on host arrays."
-_WAYS_OUT = {
+_REMEDIES = {
     **dict.fromkeys(_FAULTS, f"A kernel has failed, ours or another library's. {_RESTART}"),
     "LAUNCH_TIMEOUT": f"The display's watchdog has stopped a kernel. {_RESTART}",
     "CONTEXT_IS_DESTROYED": f"Something has reset the device. {_RESTART}",
@@ -52,12 +52,12 @@ class DriverError(RuntimeError):
         self.function, self.status = function, status
 
     def __str__(self) -> str:
-        way_out = _WAYS_OUT.get(self.status.removeprefix("CUDA_ERROR_"), "")
-        return f"{self.function} failed with {self.status}. {way_out}".strip()
+        remedy = _REMEDIES.get(self.status.removeprefix("CUDA_ERROR_"), "")
+        return f"{self.function} failed with {self.status}. {remedy}".strip()
 
 
 class _OutOfMemory(DriverError, MemoryError):
-    """Not only allocations run out: so do making a context, loading a module and launching a kernel."""
+    """Any call may raise this: making a context, loading a module and launching a kernel need memory too."""
 
 
 @cache
@@ -96,7 +96,7 @@ class Memory(Protocol):
         """A new array, aligned to 128 bytes."""
 
     def address(self, array: Any) -> int:
-        """Of the first element."""
+        """The address of the array's first element."""
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,14 @@ class _Context:
     It is current only inside `call`. Autograd's threads start with no context, and the caller's may be another GPU's.
     """
 
-    def __init__(self, device: Any, survey: Survey) -> None:
+    def __init__(self, device: Any, device_list: DeviceList) -> None:
         self._device = device
-        self._survey = survey
+        self._device_list = device_list
         self._lock = threading.Lock()
         self._handle: Any = None
 
     def call(self, function: str, *arguments: Any) -> Any:
-        self._survey.refuse_forked_child()
+        self._device_list.refuse_forked_child()
         if self._handle is None:
             with self._lock:
                 if self._handle is None:
@@ -140,7 +140,7 @@ class CudaBackend(Backend):
     dialect = CUDA
     assumed_speed = 2e10
 
-    def __init__(self, index: int, survey: Survey) -> None:
+    def __init__(self, index: int, device_list: DeviceList) -> None:
         device = call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
@@ -168,7 +168,7 @@ class CudaBackend(Backend):
             tensor_cores=self.architecture >= 80,
             tiles=switches.tiles(),
         )
-        self._context = _Context(device, survey)
+        self._context = _Context(device, device_list)
 
     def compile(self, source: Source) -> Mapping[str, _Kernel]:
         # It stays loaded for good: a stream, or a CUDA graph that we know nothing of, may still have to run it.
@@ -209,11 +209,11 @@ def _free(context: _Context, address: int) -> None:
 
 
 class _CopyingQueue(Queue):
-    """For host arrays. A buffer is a device address."""
+    """The queue for host arrays, which it copies to and from the device. A buffer is a device address."""
 
     def __init__(self, backend: Backend, context: _Context) -> None:
         self._backend = backend
-        self._residents: list[_Allocation] = []  # They outlive the queue.
+        self._kept_copies: list[_Allocation] = []  # Copies of resident arrays, which outlive the queue.
         self._context = context
         self._addresses: list[int] = []
         self._outputs: dict[int, NDArray[Any]] = {}
@@ -232,7 +232,7 @@ class _CopyingQueue(Queue):
 
     def read(self, array: NDArray[Any]) -> int:
         if kept := device_copies.kept(array, self._backend, self._upload):
-            self._residents.append(kept)
+            self._kept_copies.append(kept)
             return kept.address
         return self._copied(array)
 
@@ -259,7 +259,7 @@ class _CopyingQueue(Queue):
         except MemoryError:
             raise MemoryError(
                 f"{self._backend.name} has no room for {size:,} more bytes. Free some of its memory, "
-                "work on the arrays in pieces, or call portalazy.use('cpu')."
+                "work on the arrays in smaller parts, or call portalazy.use('cpu')."
             ) from None
         self._addresses.append(address)
         return address
@@ -279,14 +279,18 @@ class _CopyingQueue(Queue):
 
 @dataclass(frozen=True)
 class _Held:
-    """A buffer of the in-place queue. Its address would not identify it: all empty arrays may share one."""
+    """A buffer of the in-place queue. An address alone would not identify it, since empty arrays may share one."""
 
     array: Any
     address: int
 
 
 class _InPlaceQueue(Queue):
-    """Arrays are let go while kernels still use them: whatever reuses their memory comes later on the same stream."""
+    """The queue for arrays that are on the GPU already.
+
+    It drops arrays while kernels may still use them. That is safe, as whatever reuses their memory comes later on the
+    same stream.
+    """
 
     def __init__(self, context: _Context, stream: int, memory: Memory) -> None:
         self._context = context

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from portalazy.backends.enumeration import Findings, Survey
+from portalazy.backends.enumeration import DeviceList, Findings
 from portalazy.backends.interface import Backend
 from portalazy.backends.opencl.health import check_health
 
@@ -19,16 +19,19 @@ _HOW_TO_GET_A_DRIVER = (
     "OpenCL comes with NVIDIA's driver, with ROCm and with Intel's compute runtime; "
     "Debian and Ubuntu have intel-opencl-icd and, for CPUs, pocl-opencl-icd."
 )
-_HOW_TO_MEND = "Update or remove it. On Linux, OCL_ICD_VENDORS can name a folder with the .icd files of the others."
+_HOW_TO_FIX = "Update or remove it. On Linux, OCL_ICD_VENDORS can name a folder with the .icd files of the others."
 
 
 def discover() -> list[Backend]:
     """The OpenCL devices: discrete GPUs, then integrated ones, then the rest."""
-    return _survey.findings().backends
+    return _device_list.findings().backends
 
 
-def sound_gpus() -> Iterator[Backend]:
-    """Those that a call may be given without the user's asking. If there is none, no driver enters this process."""
+def healthy_gpus() -> Iterator[Backend]:
+    """The GPUs whose drivers pass the health check, and which may therefore be chosen automatically.
+
+    If the check finds no GPU at all, no driver is loaded into this process.
+    """
     if check_health().may_have_gpu:
         yield from (
             device for device in discover() if device.limits.is_gpu and not check_health(device.description).fault
@@ -39,12 +42,12 @@ def advice() -> list[str]:
     """What is missing and how to get it, a line each."""
     faults = {gpu.name: check_health(gpu.description).fault for gpu in discover() if gpu.limits.is_gpu}
     notes = [f"{name} is used only if named: its driver {fault}." for name, fault in faults.items() if fault]
-    return _survey.findings().advice + notes
+    return _device_list.findings().advice + notes
 
 
 def _search() -> Findings:
     if fault := check_health().fault:
-        return Findings([], [f"OpenCL is left out: one of its drivers {fault} when it loads. {_HOW_TO_MEND}"])
+        return Findings([], [f"OpenCL is left out: one of its drivers {fault} when it loads. {_HOW_TO_FIX}"])
     try:
         import pyopencl as cl
 
@@ -78,7 +81,7 @@ def _search() -> Findings:
         notes += _unregistered_nvidia_driver(Path(os.sep))
     if not any(map(is_gpu, devices)):
         notes.append(f"No OpenCL {'GPU' if devices else 'device'} was found. {_HOW_TO_GET_A_DRIVER}")
-    return Findings([OpenClBackend(index, device, _survey) for index, device in enumerate(devices)], notes)
+    return Findings([OpenClBackend(index, device, _device_list) for index, device in enumerate(devices)], notes)
 
 
 class _Invokers(dict[Any, Any]):
@@ -86,7 +89,7 @@ class _Invokers(dict[Any, Any]):
 
 
 def _keep_invokers_in_memory(cl: Any) -> None:
-    """pyopencl keeps the few lines that launch a kernel in a database, and fails if that is read-only or damaged."""
+    """Keep pyopencl from caching its launch code in a database, where it fails if that is read-only or damaged."""
     if "pyopencl.invoker" in sys.modules or not hasattr(cl, "_PYOPENCL_NO_CACHE"):
         return
     chosen, cl._PYOPENCL_NO_CACHE = cl._PYOPENCL_NO_CACHE, True
@@ -97,7 +100,7 @@ def _keep_invokers_in_memory(cl: Any) -> None:
 
 
 def _is_started_by_others() -> bool:
-    """Whether the program has used OpenCL by itself. Only Linux tells; elsewhere an import counts as a use."""
+    """Whether the program has used OpenCL by itself. Only Linux can tell, so elsewhere an import counts as a use."""
     if "pyopencl" not in sys.modules:
         return False
     try:
@@ -107,13 +110,13 @@ def _is_started_by_others() -> bool:
 
 
 def _version(text: str) -> tuple[int, ...]:
-    """Of a string such as `OpenCL C 1.2 PoCL`."""
+    """The version in a string such as `OpenCL C 1.2 PoCL`."""
     found = re.search(r"(\d+)\.(\d+)", text)
     return tuple(map(int, found.groups())) if found else ()
 
 
 def _unregistered_nvidia_driver(root: Path) -> list[str]:
-    """Containers often have NVIDIA's library without the file that tells the OpenCL loader about it."""
+    """Advice for a container that has NVIDIA's library, but not the file that tells the OpenCL loader about it."""
     if not any(os.path.exists(root / folder / _NVIDIA_LIBRARY) for folder in _LIBRARY_FOLDERS):
         return []
     return [
@@ -122,4 +125,4 @@ def _unregistered_nvidia_driver(root: Path) -> list[str]:
     ]
 
 
-_survey = Survey("OpenCL", _search, _is_started_by_others)
+_device_list = DeviceList("OpenCL", _search, _is_started_by_others)

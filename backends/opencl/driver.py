@@ -15,7 +15,7 @@ from portalazy import _cache as disk
 from portalazy._compiler.planning.dialect import OPENCL
 from portalazy._compiler.planning.target import Entry, Limits, Source
 from portalazy.backends import device_copies, switches
-from portalazy.backends.enumeration import Survey
+from portalazy.backends.enumeration import DeviceList
 from portalazy.backends.interface import Backend, GroupTooLarge, Queue
 
 _SCALARS = {"P": None, "q": np.int64, "f": np.float32, "d": np.float64}
@@ -43,7 +43,10 @@ def shares_memory(device: cl.Device) -> bool:
 
 
 def unsuitability(device: cl.Device) -> str:
-    """Why a device would fail or give wrong results, if it would. The embedded profile makes all of this optional."""
+    """Why a device would fail or give wrong results, or "" if it is fine.
+
+    OpenCL's embedded profile makes several features optional that our kernels need.
+    """
     if "llvmpipe" in device.name:
         return "Mesa's software driver silently ends a work-item's loops after 65,535 steps"
     if not device.endian_little:
@@ -55,7 +58,10 @@ def unsuitability(device: cl.Device) -> str:
 
 
 def _has_wide_registers(device: cl.Device) -> bool:
-    """Intel's GPUs from Ponte Vecchio on. pyopencl cannot ask for sub-group sizes; the split product needs one of 8."""
+    """Whether this is one of Intel's GPUs from Ponte Vecchio on, whose sub-groups have at least 16 work-items.
+
+    pyopencl cannot ask for sub-group sizes. But these GPUs lack the split matrix product, which needs a size of 8.
+    """
     extensions, product = device.extensions.split(), "cl_intel_subgroup_{}matrix_multiply_accumulate".format
     return product("") in extensions and product("split_") not in extensions
 
@@ -93,14 +99,14 @@ class _Kernel:
 class _Connection:
     """A device's context and command queue, made on first use and shared by the variants of its backend."""
 
-    def __init__(self, device: cl.Device, survey: Survey) -> None:
+    def __init__(self, device: cl.Device, device_list: DeviceList) -> None:
         self._device = device
-        self._survey = survey
+        self._device_list = device_list
         self._lock = threading.Lock()
         self._opened: tuple[cl.Context, cl.CommandQueue] | None = None
 
     def open(self) -> tuple[cl.Context, cl.CommandQueue]:
-        self._survey.refuse_forked_child()
+        self._device_list.refuse_forked_child()
         if self._opened is None:
             with self._lock:
                 if self._opened is None:
@@ -112,7 +118,7 @@ class _Connection:
 class OpenClBackend(Backend):
     dialect = OPENCL
 
-    def __init__(self, index: int, device: cl.Device, survey: Survey) -> None:
+    def __init__(self, index: int, device: cl.Device, device_list: DeviceList) -> None:
         platform = device.platform
         kind = "GPU" if is_gpu(device) else "CPU" if device.type & cl.device_type.CPU else "accelerator"
         self.name = f"opencl:{index}"
@@ -130,7 +136,7 @@ class OpenClBackend(Backend):
         if is_gpu(device) and "Intel" in device.vendor:  # Its `native_` functions are as accurate as kernels need.
             self.options += " -DINTEL_GPU"
         self._device = device
-        self._connection = _Connection(device, survey)
+        self._connection = _Connection(device, device_list)
 
     def compile(self, source: Source) -> Mapping[str, _Kernel]:
         context, _ = self._connection.open()
@@ -168,7 +174,7 @@ class OpenClBackend(Backend):
     def _build(
         self, context: cl.Context, source: Source, binary: bytes | None = None
     ) -> tuple[Any, Mapping[str, _Kernel]]:
-        """The program and its kernels."""
+        """Build a program from the source, or from a cached `binary`. Returns the program and its kernels."""
         # Below `cl.Program`, which warns of any build log, takes flags from the environment, and has a cache
         # where a stale lock stalls a build for a minute.
         program = cl._cl._Program(context, *((source.text,) if binary is None else ([self._device], [binary])))
@@ -199,7 +205,7 @@ class _Queue(Queue):
         self._context = context
         self._commands = commands
         self._buffers: list[cl.Buffer] = []
-        self._residents: list[cl.Buffer] = []  # They outlive the queue.
+        self._kept_copies: list[cl.Buffer] = []  # Copies of resident arrays, which outlive the queue.
         self._shared_inputs: dict[tuple[int, int], cl.Buffer] = {}  # By their first and past-the-last address.
         self._outputs: dict[int, NDArray[Any]] = {}  # By the id of their buffer.
         self._launches: list[cl.Event] = []  # Those that may still be running.
@@ -210,7 +216,7 @@ class _Queue(Queue):
                 self._commands.finish()
         except cl.Error as error:
             if not any(exception):  # After a fault every call may fail alike, and the first is the one to show.
-                raise self._explained(error.code) from error
+                raise self._error_for(error.code) from error
         finally:
             while self._buffers:
                 self._buffers.pop().release()
@@ -224,7 +230,7 @@ class _Queue(Queue):
         is_shared = self._backend.zero_copy and (array.flags.writeable or not self._backend.limits.is_gpu)
         is_plain = array.flags.c_contiguous and array.flags.aligned
         if not (is_shared and is_plain) and (kept := device_copies.kept(array, self._backend, self._upload)):
-            self._residents.append(kept)
+            self._kept_copies.append(kept)
             return kept
         if not is_plain:
             array, is_shared = array.copy(), self._backend.zero_copy
@@ -247,7 +253,7 @@ class _Queue(Queue):
             array = np.empty(shape, dtype)
             buffer = self.scratch(size)
         elif self._backend.limits.is_gpu:
-            pages = _whole_lines_from_a_page(size)
+            pages = _page_aligned(size)
             array = pages[:size].view(dtype).reshape(shape)
             buffer = self._buffer(_SHARED_OUTPUT, pages.size, pages)
         else:
@@ -266,7 +272,7 @@ class _Queue(Queue):
             with kernel.lock:
                 self._launches.append(kernel.function(self._commands, *sizes, *arguments))
         except cl.Error as error:
-            raise self._explained(error.code) from error
+            raise self._error_for(error.code) from error
 
     def fetch(self, buffer: cl.Buffer) -> NDArray[Any]:
         array = self._outputs[id(buffer)]
@@ -278,14 +284,17 @@ class _Queue(Queue):
                 # The read may succeed after a kernel that was stopped: only the kernel's own event is sure to tell.
                 failed = [status for launch in self._launches if (status := launch.command_execution_status) < 0]
             except cl.Error as error:
-                raise self._explained(error.code) from error
+                raise self._error_for(error.code) from error
             if failed:
-                raise self._explained(failed[0])
+                raise self._error_for(failed[0])
             self._launches.clear()
         return array
 
-    def _explained(self, code: int) -> Exception:
-        """Drivers put off an allocation until its first use, so a launch or a read can run out of memory too."""
+    def _error_for(self, code: int) -> Exception:
+        """The exception for an OpenCL status code.
+
+        Drivers put off an allocation until its first use, so a launch or a read can run out of memory too.
+        """
         said = f"{self._backend.name} reports {_STATUSES.get(code, f'error {code}')}."
         if code in _SHORTAGES:
             return MemoryError(said)
@@ -303,7 +312,7 @@ class _Queue(Queue):
         if size > largest:
             raise MemoryError(
                 f"An array of {size:,} bytes does not fit on {self._backend.name}, whose largest allocation is "
-                f"{largest:,} bytes. Work on it in pieces, or call portalazy.use('cpu')."
+                f"{largest:,} bytes. Work on it in smaller parts, or call portalazy.use('cpu')."
             )
 
     def _buffer(self, flags: int, size: int, array: NDArray[Any] | None) -> cl.Buffer:
@@ -317,7 +326,8 @@ class _Queue(Queue):
         return buffer
 
 
-def _whole_lines_from_a_page(size: int) -> NDArray[np.uint8]:
+def _page_aligned(size: int) -> NDArray[np.uint8]:
+    """At least `size` bytes that start on a page and end on a cache line."""
     size += -size % _LINE_BYTES
     memory = np.empty(size + _PAGE_BYTES, np.uint8)
     start = -memory.ctypes.data % _PAGE_BYTES

@@ -18,7 +18,7 @@ HAS_GPU, REFUSED, WRONG = "portalazy:gpu", "portalazy:refused", "portalazy:wrong
 _DEVICE_TYPE, _DEVICE_NAME, _GPU, _ALL = 0x1000, 0x102B, 4, 0xFFFFFFFF
 _MOST = 64
 _READ_WRITE_COPY = 1 | 32
-# What drivers are known to get wrong without a word. Mesa's llvmpipe ends loops after 65,535 steps, and its rusticl
+# The kernel tests what drivers silently get wrong. Mesa's llvmpipe ends loops after 65,535 steps, and its rusticl
 # 22.3 finds no int negative once it is widened to a long.
 _KERNEL = b"""__kernel void probe(__global int* cells) {
     int steps = 0;
@@ -40,7 +40,7 @@ def _devices(loader: Any) -> Iterator[c_void_p]:
             yield from map(c_void_p, devices[: count.value])
 
 
-def _fact(loader: Any, device: c_void_p, name: int, room: Any) -> Any:
+def _device_info(loader: Any, device: c_void_p, name: int, room: Any) -> Any:
     loader.clGetDeviceInfo(device, name, c_size_t(ctypes.sizeof(room)), byref(room), None)
     return room.value
 
@@ -78,11 +78,11 @@ def _main(path: str, seconds: str, wanted: str = "") -> None:
     loader.clGetPlatformIDs  # noqa: B018 - a loader that we cannot reach says nothing about the drivers
     _say(LOADING)
     for device in _devices(loader):
-        if _fact(loader, device, _DEVICE_TYPE, c_uint64()) & _GPU:
+        if _device_info(loader, device, _DEVICE_TYPE, c_uint64()) & _GPU:
             _say(HAS_GPU)
-        name = _fact(loader, device, _DEVICE_NAME, ctypes.create_string_buffer(1024))
+        name = _device_info(loader, device, _DEVICE_NAME, ctypes.create_string_buffer(1024))
         if wanted.startswith(f"{name.decode(errors='replace').strip()}, "):
-            wanted = ""  # Its twins have the same driver.
+            wanted = ""  # Other devices of this name have the same driver.
             if (found := _results(loader, device)) != _EXPECTED:
                 _say(WRONG if found else REFUSED)
     _say(FINISHED)

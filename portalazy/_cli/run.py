@@ -38,20 +38,24 @@ def execute(program: Sequence[str], is_module: bool, prepare: Callable[[], objec
             sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except Exception as error:
-        frames = _programs_own(error.__traceback__)
+        frames = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
 
 
-def _programs_own(frames: TracebackType | None) -> TracebackType | None:
+def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
     while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
     return frames
 
 
 def _install_here_and_in_workers() -> None:
-    """A spawned worker imports the script afresh. It first unpickles its preparation data, so that carries the call."""
+    """Make `import pykeops` give this library, here and in every worker that multiprocessing spawns.
+
+    A spawned worker imports the script afresh. Before that it unpickles its preparation data, so we add an object to
+    that data whose unpickling calls this function.
+    """
     install_as_pykeops()
     prepare = spawn.get_preparation_data
     spawn.get_preparation_data = lambda name: {**prepare(name), "portalazy": _Installation()}

@@ -1,4 +1,4 @@
-"""What a forked child must not inherit from the threads that it leaves behind."""
+"""Locks that a forked child gets afresh, since a thread that held one at the fork does not exist in the child."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ _guard = threading.RLock()  # A weak dictionary's `setdefault` is not atomic.
 
 
 def lock_for(key: Hashable) -> "threading.RLock":
-    """The same for all threads, and free in a forked child."""
+    """The lock that all threads share for this key. It is never held in a newly forked child."""
     with _guard:
         return _LOCKS.setdefault(key, threading.RLock())
 
@@ -24,7 +24,7 @@ def _renew_locks() -> None:
 
 
 def _renew_property_locks() -> None:
-    """In Python 3.11 a `cached_property` has one lock for all instances, and holds it while it computes."""
+    """Replace the lock of each `cached_property`. In Python 3.11 all instances share one, held while it computes."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("portalazy.") and module]
     for owner in {value for module in modules for value in vars(module).values() if issubclass(type(value), type)}:
         for attribute in vars(owner).values():

@@ -1,4 +1,4 @@
-"""NumPy arrays as a call's memory."""
+"""The `Memory` of calls on NumPy arrays."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Blocks of neighbouring rows, each of which keeps some intervals of columns."""
+"""Block-sparse patterns: blocks of neighbouring rows, each of which keeps some intervals of columns."""
 
 from __future__ import annotations
 
@@ -15,31 +15,32 @@ from portalazy._sparsity.transposing import Transposable
 
 @dataclass(frozen=True, eq=False)
 class BlockRanges(Transposable):
-    """Make one with `intervals`, which gives equal sets equal arrays.
+    """A block-sparse pattern. Make one with `intervals`, so that equal sets of pairs have equal arrays.
 
-    The rows of all batch entries are counted through, one entry after the other, and no block lies in two entries.
+    Rows are numbered across the whole batch, one entry after the other. No block spans two batch entries.
     """
 
     batch: tuple[int, ...]
     rows: int
     columns: int
-    cuts: Integers  # Block b has the rows from cuts[b] to cuts[b + 1],
-    starts: Integers  # and the intervals from starts[b] to starts[b + 1].
-    lows: Integers
+    cuts: Integers  # Block b has the rows from cuts[b] to cuts[b + 1].
+    starts: Integers  # It has the intervals from starts[b] to starts[b + 1].
+    lows: Integers  # Interval k has the columns from lows[k] up to, but without, highs[k].
     highs: Integers
 
     @property
     def entries(self) -> int:
+        """The number of batch entries."""
         return math.prod(self.batch)
 
     @property
     def owners(self) -> Integers:
-        """Each interval's block."""
+        """The block that each interval belongs to."""
         return owners_of(np.diff(self.starts))
 
     @cached_property
     def pairs(self) -> float:
-        """In one batch entry, on average."""
+        """The mean number of pairs in a batch entry."""
         return float((self.highs - self.lows) @ np.diff(self.cuts).astype(float)[self.owners]) / max(1, self.entries)
 
     @cached_property
@@ -48,14 +49,16 @@ class BlockRanges(Transposable):
         return bool(whole and len(self.lows) == len(self.cuts) - 1)
 
     def blocks_at(self, rows: Integers) -> Integers:
+        """The block that holds each of these rows."""
         return np.searchsorted(self.cuts, rows, "right") - 1
 
     def of_blocks(self, blocks: Integers) -> tuple[Integers, Integers, Integers]:
-        """The intervals of some blocks: the position of each one's block among them, its low and its high."""
+        """List the intervals of some blocks, as three arrays: the block's position in `blocks`, the low, the high."""
         owners, chosen = spread(self.starts[blocks], self.starts[blocks + 1])
         return owners, self.lows[chosen], self.highs[chosen]
 
     def expanded(self, batch: tuple[int, ...]) -> BlockRanges:
+        """The pattern broadcast to a larger batch shape."""
         if batch == self.batch:
             return self
         sources = np.broadcast_to(np.arange(self.entries).reshape(self.batch), batch).ravel()
@@ -65,6 +68,7 @@ class BlockRanges(Transposable):
         return intervals(batch, self.rows, self.columns, cuts, *self.of_blocks(blocks))
 
     def _aligned(self, other: BlockRanges) -> tuple[BlockRanges, BlockRanges, Integers]:
+        """Both patterns with the same batch shape, and the union of their cuts."""
         batch = np.broadcast_shapes(self.batch, other.batch)
         left, right = self.expanded(batch), other.expanded(batch)
         return left, right, distinct(left.cuts, right.cuts)
@@ -81,7 +85,7 @@ class BlockRanges(Transposable):
 
     def __and__(self, other: BlockRanges) -> BlockRanges:
         *sides, cuts = self._aligned(other)
-        # Only the side with fewer intervals is written out for each block; the other one is searched.
+        # Only the side with fewer intervals is listed for each block. The other side is searched.
         few, many = sorted(sides, key=lambda side: np.diff(side.starts)[side.blocks_at(cuts[:-1])].sum())
         owners, lows, highs = few.of_blocks(few.blocks_at(cuts[:-1]))
         base, keys = many.blocks_at(cuts[:-1])[owners] * (self.columns + 1), many.owners * (self.columns + 1)
@@ -99,7 +103,10 @@ class BlockRanges(Transposable):
         )
 
     def _transpose(self) -> BlockRanges:
-        """A column's intervals begin and end where a block differs from the one above, so only that is written out."""
+        """Build the transpose from the places where a block differs from the one above it.
+
+        A column's intervals of rows begin and end exactly there, so the time follows the size of the result.
+        """
         if self.is_full:
             return full(self.batch, self.columns, self.rows)
         cuts, below, firsts, ends = self._differences()
@@ -114,10 +121,13 @@ class BlockRanges(Transposable):
         return int((ends - firsts).sum()) // 2
 
     def _differences(self) -> tuple[Integers, Integers, Integers, Integers]:
-        """The cuts of the transpose. Then for each run of columns in which a block differs from the one above: that
-        block, and the first and the end of the transpose's blocks that make up the run."""
+        """Find the ranges of columns in which a block differs from the one above it.
+
+        Returns the cuts of the transpose, and three arrays with an entry for each range: the block, and the first and
+        the end of the transpose's blocks that make up the range.
+        """
         owners, width = self.owners, self.entries * self.columns + 1
-        # With the batch entries along a diagonal, one transpose serves them all.
+        # The batch entries are laid along the diagonal of one large matrix, so that one transpose serves them all.
         base = owners * width + self.cuts[owners] // max(1, self.rows) * self.columns
         ends = np.concatenate((base + self.lows, base + self.highs))
         ends = np.sort(np.concatenate((ends, ends + width)))
@@ -130,7 +140,7 @@ class BlockRanges(Transposable):
 
     @cached_property
     def labels(self) -> tuple[Integers, Integers] | None:
-        """For blocks along a diagonal, as ragged batches have: the number of each row's block, and each column's."""
+        """The block number of each row and of each column, if the blocks lie along a diagonal, as in a ragged batch."""
         if self.batch or np.diff(self.starts).max(initial=0) != 1 or (self.lows[1:] < self.highs[:-1]).any():
             return None
         columns = np.searchsorted(self.lows, np.arange(self.columns), "right") - 1
@@ -138,9 +148,11 @@ class BlockRanges(Transposable):
 
     @cached_property
     def listing(self) -> tuple[Integers, Integers | None]:
-        """For each row, (..., M, 2), its part of a list of lows and highs, and that list.
+        """The pattern as arrays in which a kernel can look up any pair.
 
-        If no row has two intervals there is no list, and the first array holds the interval itself.
+        The second array lists the low and the high of every interval. The first, of shape (..., M, 2), gives each row's
+        start and end in that list. If no row has two intervals, the second is None and the first holds the interval
+        itself.
         """
         blocks = np.repeat(np.arange(len(self.cuts) - 1), np.diff(self.cuts))
         if np.diff(self.starts).max(initial=0) > 1:
@@ -154,7 +166,11 @@ class BlockRanges(Transposable):
 def intervals(
     batch: tuple[int, ...], rows: int, columns: int, cuts: Integers, owners: Integers, lows: Integers, highs: Integers
 ) -> BlockRanges:
-    """The union of intervals in any order. `cuts` rise strictly, and hold both ends of every batch entry."""
+    """Build a pattern from intervals, which may overlap and come in any order. `owners` has the block of each.
+
+    `cuts` must rise strictly, and include both ends of every batch entry. Neighbouring blocks that are equal are
+    merged.
+    """
     check_sizes(rows, columns)
     owners, lows, highs = joined(owners, lows, highs, columns)
     counts = np.bincount(owners, minlength=len(cuts) - 1)
@@ -167,19 +183,20 @@ def intervals(
 
 
 def by_row(rows: int, columns: int, lows: Integers, highs: Integers) -> BlockRanges:
-    """One interval for each row, cut off at the matrix's sides."""
+    """The pattern with one interval for each row, clipped to the matrix."""
     numbers = np.arange(rows + 1)
     return intervals((), rows, columns, numbers, numbers[:-1], lows.clip(0, columns), highs.clip(0, columns))
 
 
 def full(batch: tuple[int, ...], rows: int, columns: int) -> BlockRanges:
+    """The pattern that keeps every pair."""
     cuts = distinct(np.arange(math.prod(batch) + 1) * rows)
     zeros = np.zeros(len(cuts) - 1, np.int64)
     return intervals(batch, rows, columns, cuts, np.arange(len(zeros)), zeros, zeros + columns)
 
 
 def stacked(parts: Sequence[BlockRanges]) -> BlockRanges:
-    """Patterns of one size, along a new first batch axis."""
+    """Stack patterns of one size along a new first batch axis."""
     batch = np.broadcast_shapes(*{part.batch for part in parts})
     parts = [part.expanded(batch) for part in parts]
     rows, columns, height = parts[0].rows, parts[0].columns, parts[0].entries * parts[0].rows

@@ -1,4 +1,4 @@
-"""A graph: each row lists its own columns."""
+"""Graphs in compressed sparse row (CSR) form, and the layout in which kernels read their edges."""
 
 from __future__ import annotations
 
@@ -13,26 +13,28 @@ from portalazy._sparsity.ragged import Integers, changes, check_sizes, owners_of
 from portalazy._sparsity.transposing import Transposable
 
 LONGEST_SEGMENT = 256
-# Pieces are sorted by length only among this many neighbours, whose rows then stay in cache.
+# Segments are sorted by length only within windows of this many, so that their rows stay in cache.
 _WINDOW = 2048
 _TOLERATED_PADDING = 1.2
 
 
 class RowSegments(NamedTuple):
-    """The rows as kernels see them: long ones are cut, so that none holds up its neighbours in a vector or a warp."""
+    """A graph's rows, cut into segments of bounded length so that no long row holds up its vector or its warp."""
 
-    table: Integers  # (pieces, 3): the row, the first edge, and the number of edges.
-    # Where each row's pieces start in a list, and the end; then that list, of positions in the table.
+    table: Integers  # (segments, 3): the row, the first edge, and the number of edges.
+    # The segments of each row, in CSR form in one array: rows + 1 offsets into it, and then positions in the table.
     by_row: Integers
-    are_rows: bool  # Whether piece k is the whole of row k.
+    are_rows: bool  # Whether segment k is the whole of row k.
 
 
 @dataclass(frozen=True, eq=False)
 class Edges(Transposable):
+    """A graph, as the list of columns that each row keeps. Make one with `edges`."""
+
     rows: int
     columns: int
-    starts: Integers  # Row i has the edges from starts[i] to starts[i + 1],
-    targets: Integers  # whose int32 columns rise strictly.
+    starts: Integers  # Row i has the edges from starts[i] to starts[i + 1].
+    targets: Integers  # The column of each edge, as int32. They rise strictly within a row.
     numbers: Integers | None = None  # In a transpose, each edge's position in the original.
 
     batch = ()
@@ -43,6 +45,7 @@ class Edges(Transposable):
 
     @property
     def sources(self) -> Integers:
+        """The row of each edge."""
         return owners_of(np.diff(self.starts))
 
     def _transpose(self) -> Edges:
@@ -53,6 +56,7 @@ class Edges(Transposable):
 
     @cached_property
     def intervals(self) -> BlockRanges:
+        """The same pairs as a block-sparse pattern."""
         lows = self.targets.astype(np.int64)
         return intervals((), self.rows, self.columns, np.arange(self.rows + 1), self.sources, lows, lows + 1)
 
@@ -79,17 +83,19 @@ class Edges(Transposable):
 
 
 def by_step(graph: Edges, height: int, spare_steps: int) -> tuple[Integers, Integers, Integers]:
-    """The edges in the order that tiles of `height` pieces meet them, so that each step reads one run of memory.
+    """Lay out the edges for tiles of `height` segments, so that each step of a tile reads contiguous memory.
 
-    These are each tile's first step, and then the columns and the numbers as (steps, height). Padding is 0.
+    This is the sliced ELLPACK format. Returns each tile's first step, and two arrays of shape (steps, height): the
+    edges' columns and their numbers. Padding is 0.
     """
-    # A kernel fills its last tile with the last row, which must meet no pair that it does not have.
+    # A kernel pads its last tile by repeating the last segment. The copies get that segment's real edges, so that the
+    # formula is never computed at a pair outside the graph.
     table = graph.pieces.table
     _, firsts, lengths = np.concatenate((table, table[-1:].repeat(-len(table) % height, 0))).T
     starts = starts_of(_longest(lengths, height))
-    pieces, positions = spread(firsts, firsts + lengths)
+    segments, positions = spread(firsts, firsts + lengths)
     tiles, lanes = np.divmod(np.arange(len(firsts)), height)
-    places = positions * height + ((starts[tiles] - firsts) * height + lanes)[pieces]
+    places = positions * height + ((starts[tiles] - firsts) * height + lanes)[segments]
     targets, numbers = (np.zeros((starts[-1] + spare_steps, height), np.int32) for _ in range(2))
     targets.ravel()[places] = graph.targets[positions]
     numbers.ravel()[places] = positions if graph.numbers is None else graph.numbers[positions]
@@ -97,7 +103,7 @@ def by_step(graph: Edges, height: int, spare_steps: int) -> tuple[Integers, Inte
 
 
 def _longest(lengths: Integers, height: int) -> Integers:
-    """In each tile of `height` pieces."""
+    """The greatest length in each tile of `height` segments."""
     return np.maximum.reduceat(lengths, np.arange(0, len(lengths), height)) if len(lengths) else lengths.copy()
 
 
@@ -109,7 +115,10 @@ def _stable_order(targets: Integers) -> Integers:
 
 
 def edges(rows: int, columns: int, sources: Integers, targets: Integers) -> tuple[Edges, Integers | None]:
-    """From entries in any order, with repeats. Also each entry's edge, unless the entries are the edges."""
+    """Build a graph from (row, column) entries, which may repeat and come in any order.
+
+    Also returns the edge that each entry became, or None if the entries were in order and distinct already.
+    """
     check_sizes(rows, columns, len(targets))
     outside = np.flatnonzero((sources < 0) | (sources >= rows) | (targets < 0) | (targets >= columns))
     if len(outside):

@@ -1,4 +1,4 @@
-"""Which points may be near which: both clouds are put in the order of a k-d tree, and boxes are compared."""
+"""Finds the pairs of points that may be near each other, by sorting both clouds into k-d trees and comparing boxes."""
 
 import math
 from collections.abc import Iterator
@@ -15,18 +15,18 @@ from portalazy._sparsity.transposing import Transposable
 
 Points = NDArray[Any]
 
-_LEAF = 16  # Smaller ones spare the kernel less time than they take to compare.
+_LEAF = 16  # Points in a leaf. Smaller leaves save the kernel less time than it takes to compare them.
 _BOXES_AT_ONCE = 2**15
 _PAIRS_AT_ONCE = 2**16
 _FEW_INTERVALS, _MOST_PER_POINT = 2**16, 16
 _TIE_BREAK = 2.0**-16
-# The kernel's own distance decides. It is rounded, so the boxes must let in a little more.
+# The kernel's own distance, which is rounded, decides about each pair. So the search uses a slightly larger radius.
 _SLACK = 1 + 1e-4
 
 
 @dataclass(frozen=True, eq=False)
 class Reordered(Transposable):
-    """A pattern that has blocks only once the points are sorted: its row k is the user's row `row_order[..., k]`."""
+    """A pattern that is block-sparse once the points are sorted. Its row k is the user's row `row_order[..., k]`."""
 
     pattern: BlockRanges
     row_order: Integers
@@ -37,7 +37,7 @@ class Reordered(Transposable):
 
     @cached_property
     def row_places(self) -> Integers:
-        """Where each of the user's rows went."""
+        """The position of each of the user's rows in the sorted order."""
         return np.argsort(self.row_order, -1)
 
     @property
@@ -49,7 +49,7 @@ class Reordered(Transposable):
         return self.pattern.pairs
 
     def each_pair(self) -> Iterator[tuple[Integers, Integers, Integers]]:
-        """The batch entries, rows and columns of its pairs, in the user's numbers, a bounded number at a time."""
+        """Yield the pairs, a bounded number at a time, as arrays of batch entries and the user's rows and columns."""
         pattern = self.pattern
         blocks = pattern.blocks_at(np.arange(pattern.entries * pattern.rows))
         widths = np.bincount(pattern.owners, pattern.highs - pattern.lows, len(pattern.cuts))[blocks]
@@ -63,13 +63,13 @@ class Reordered(Transposable):
 
 
 def at_points(array: Points, batch: tuple[int, ...], entries: Integers, points: Integers) -> Points:
-    """From (..., N, D), whose batch broadcasts, one point in each of some batch entries."""
+    """Pick `points[k]` in the batch entry `entries[k]` from an array (..., N, D) that broadcasts to `batch`."""
     clouds, own = _clouds(array, batch)
     return clouds[own[entries], points]
 
 
 def _clouds(array: Points, batch: tuple[int, ...]) -> tuple[Points, Integers]:
-    """(..., N, D) as (count, N, D), and which of those each batch entry has. A shared cloud is not repeated."""
+    """Reshape (..., N, D) to (count, N, D) without broadcasting it, and give the cloud that each batch entry uses."""
     count = math.prod(array.shape[:-2])
     own = np.broadcast_to(np.arange(count).reshape(array.shape[:-2]), batch).ravel()
     return array.reshape(count, *array.shape[-2:]), own
@@ -81,11 +81,12 @@ def nearby(x: Points, y: Points, radius: float | Points) -> Reordered:
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2], np.shape(radius))
     count, rows, columns = math.prod(batch), x.shape[-2], y.shape[-2]
     (row_clouds, own_rows), (column_clouds, own_columns) = _clouds(x, batch), _clouds(y, batch)
-    row_order, row_boxes = tree = _tree(row_clouds)
-    column_order, column_boxes = tree if np.array_equal(row_clouds, column_clouds) else _tree(column_clouds)
+    row_order, row_boxes = tree = _build_tree(row_clouds)
+    column_order, column_boxes = tree if np.array_equal(row_clouds, column_clouds) else _build_tree(column_clouds)
     reaches = np.broadcast_to(np.square(np.asarray(radius, float)) * _SLACK, batch).ravel()
 
-    # In many dimensions a leaf meets other leaves all over the order. Larger leaves then keep the intervals few.
+    # In many dimensions, a leaf's neighbours are scattered all over the order. If that gives too many intervals, the
+    # search starts again with leaves twice as large.
     most, height, width = max(_FEW_INTERVALS, _MOST_PER_POINT * count * (rows + columns)), _LEAF, _LEAF
     while True:
         leaves, padded = -(-rows // height), 1 << (len(row_boxes) - 1)
@@ -109,8 +110,12 @@ def nearby(x: Points, y: Points, radius: float | Points) -> Reordered:
     return Reordered(pattern, row_order.reshape(x.shape[:-1]), column_order.reshape(y.shape[:-1]))
 
 
-def _tree(clouds: Points) -> tuple[Integers, list[Points]]:
-    """Each cloud's order, and for each level from the roots down the boxes, as (D, low or high, nodes)."""
+def _build_tree(clouds: Points) -> tuple[Integers, list[Points]]:
+    """Build a balanced k-d tree for each cloud.
+
+    Returns each cloud's points in the order of the leaves, and the nodes' bounding boxes for each level from the roots
+    down. A level has the shape (D, 2, nodes), with the low corner before the high one.
+    """
     count, points, width = clouds.shape
     depth = max(0, -(-points // _LEAF) - 1).bit_length()
     # Padding is NaN, which sorts last and which boxes ignore. A point that is not finite is near nothing.
@@ -132,21 +137,24 @@ def _tree(clouds: Points) -> tuple[Integers, list[Points]]:
 
 
 class _Search(NamedTuple):
-    boxes: Points  # The leaves of the rows,
-    reaches: Points  # and the squared distance that each looks for.
+    boxes: Points  # The bounding box of each leaf of the rows.
+    reaches: Points  # The squared radius for each of those.
     levels: list[Points]  # The tree of the columns.
     leaf: int  # The columns in one of its leaves.
     columns: int
 
 
 def _descend(search: _Search, owners: Integers, nodes: Integers, level: int) -> Iterator[tuple[Integers, ...]]:
-    """Intervals of columns for the boxes `owners`, from beneath their `nodes`."""
+    """Yield the intervals of columns that may be near each leaf of rows in `owners`, searching below its node in
+    `nodes`.
+    """
     boxes, reaches, levels, leaf, columns = search
     if len(owners) > _BOXES_AT_ONCE:
         for half in (slice(len(owners) // 2), slice(len(owners) // 2, None)):
             yield from _descend(search, owners[half], nodes[half], level)
         return
-    # Squared: the least distance, and the least from which one point of the box reaches the whole node.
+    # `nearest` is the squared distance between the two boxes. `covering` is the least squared radius with which some
+    # point of the row box reaches the whole node: below that radius, descending further may still prune columns.
     nearest, covering = np.zeros((2, len(owners)), boxes.dtype)
     for own, other in zip(boxes, levels[level], strict=True):
         (low, high), (other_low, other_high) = own.take(owners, 1), other.take(nodes, 1)

@@ -1,4 +1,4 @@
-"""Block-sparse patterns as users write them, checked entry by entry."""
+"""Converts block-sparse patterns from and to the arrays that users write, and checks every entry of those."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,11 @@ NAMES = ("ranges_i", "slices_i", "redranges_j", "ranges_j", "slices_j", "redrang
 
 
 def of_six(arrays: Sequence[Integers], rows: int, columns: int) -> BlockRanges:
-    """PyKeOps's format: blocks of rows, the end of each one's list, and the lists; then the same for the transpose."""
+    """Read PyKeOps's six `ranges` arrays.
+
+    The first three are the blocks of rows, the end of each block's list, and those lists of column ranges. The last
+    three say the same of the transpose.
+    """
     pattern = _of_three(arrays[:3], NAMES[:3], (rows, "rows"), (columns, "columns"))
     claimed = _of_three(arrays[3:], NAMES[3:], (columns, "columns"), (rows, "rows"))
     if difference := _first_difference(pattern.transposed, claimed):
@@ -29,6 +33,8 @@ def of_six(arrays: Sequence[Integers], rows: int, columns: int) -> BlockRanges:
 
 
 def to_six(pattern: BlockRanges) -> tuple[Integers, ...]:
+    """Write a pattern as PyKeOps's six `ranges` arrays."""
+
     def three(half: BlockRanges) -> tuple[Integers, ...]:
         return np.stack((half.cuts[:-1], half.cuts[1:]), 1), half.starts[1:], np.stack((half.lows, half.highs), 1)
 
@@ -36,12 +42,13 @@ def to_six(pattern: BlockRanges) -> tuple[Integers, ...]:
 
 
 def of_blocks(row_ranges: Integers, col_ranges: Integers, keep: NDArray[Any], rows: int, columns: int) -> BlockRanges:
+    """The pattern that keeps the rows `row_ranges[a]` and the columns `col_ranges[b]` wherever `keep[..., a, b]`."""
     row_ranges, col_ranges = (
-        _bounded(row_ranges, "row_ranges", rows, "rows"),
-        _bounded(col_ranges, "col_ranges", columns, "columns"),
+        _checked_ranges(row_ranges, "row_ranges", rows, "rows"),
+        _checked_ranges(col_ranges, "col_ranges", columns, "columns"),
     )
-    _check_apart(row_ranges, "row_ranges", rows)
-    _check_apart(col_ranges, "col_ranges", columns)
+    _check_disjoint(row_ranges, "row_ranges", rows)
+    _check_disjoint(col_ranges, "col_ranges", columns)
     batch = keep.shape[:-2]
     every_entry = row_ranges + rows * np.arange(math.prod(batch))[:, None, None]
     owners, chosen = np.nonzero(keep.reshape(math.prod(keep.shape[:-1]), keep.shape[-1]))
@@ -51,7 +58,8 @@ def of_blocks(row_ranges: Integers, col_ranges: Integers, keep: NDArray[Any], ro
 def _of_three(
     arrays: Sequence[Integers], names: Sequence[str], kept: tuple[int, str], other: tuple[int, str]
 ) -> BlockRanges:
-    blocks, lists = _bounded(arrays[0], names[0], *kept), _bounded(arrays[2], names[2], *other)
+    """Read one half of the six arrays. `kept` and `other` give the size and the name of each axis, for errors."""
+    blocks, lists = _checked_ranges(arrays[0], names[0], *kept), _checked_ranges(arrays[2], names[2], *other)
     if arrays[1].shape != (len(blocks),):
         raise ValueError(f"{names[1]} needs one entry for each of the {len(blocks)} {names[0]}, not {arrays[1].shape}.")
     ends = arrays[1].astype(np.int64)
@@ -64,8 +72,8 @@ def _of_three(
     if counts.sum() != len(lists):
         raise ValueError(f"{names[1]}[-1] = {counts.sum()} must be the number of {names[2]}, {len(lists)}.")
     owners = owners_of(counts)
-    _check_apart(blocks, names[0], kept[0])
-    _check_apart(lists, names[2], other[0], owners)
+    _check_disjoint(blocks, names[0], kept[0])
+    _check_disjoint(lists, names[2], other[0], owners)
     return _assembled((), kept[0], other[0], blocks, owners, lists)
 
 
@@ -80,10 +88,11 @@ def _assembled(
 
 
 def _first(wrong: NDArray[np.bool_]) -> int | None:
+    """The position of the first true entry, if there is one."""
     return int(wrong.argmax()) if wrong.any() else None
 
 
-def _bounded(ranges: Integers, name: str, size: int, axis: str) -> Integers:
+def _checked_ranges(ranges: Integers, name: str, size: int, axis: str) -> Integers:
     if ranges.size and (ranges.ndim != 2 or ranges.shape[1] != 2):
         raise ValueError(f"{name} must have the shape (count, 2), a start and an end in each row, not {ranges.shape}.")
     ranges = ranges.reshape(-1, 2).astype(np.int64)
@@ -94,8 +103,8 @@ def _bounded(ranges: Integers, name: str, size: int, axis: str) -> Integers:
     return ranges
 
 
-def _check_apart(ranges: Integers, name: str, size: int, owners: Integers | None = None) -> None:
-    """Ranges of one owner may come in any order, but PyKeOps would count twice what they share."""
+def _check_disjoint(ranges: Integers, name: str, size: int, owners: Integers | None = None) -> None:
+    """Refuse ranges of one owner that overlap, since PyKeOps would count their shared pairs twice."""
     base = 0 if owners is None else owners * (size + 1)
     lows, highs = base + ranges[:, 0], base + ranges[:, 1]
     if (lows[1:] >= highs[:-1]).all():
@@ -108,7 +117,7 @@ def _check_apart(ranges: Integers, name: str, size: int, owners: Integers | None
 
 
 def _first_difference(left: BlockRanges, right: BlockRanges) -> tuple[int, int, bool] | None:
-    """A row and a column that only one side keeps, and whether that is the left."""
+    """A row and a column that only one pattern keeps, and whether that is `left`. None if they are equal."""
     if all(np.array_equal(getattr(left, name), getattr(right, name)) for name in ("cuts", "starts", "lows", "highs")):
         return None
     rows = distinct(left.cuts, right.cuts)[:-1]

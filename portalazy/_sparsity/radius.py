@@ -13,14 +13,14 @@ from portalazy._sparsity.kd_tree import Points, Reordered, at_points, nearby
 from portalazy._sparsity.ragged import Integers, joined
 from portalazy._sparsity.transposing import Transposable
 
-_ALWAYS_WRITTEN = 2**16  # Pairs to test on the host.
-_LEAST_SPARSITY = 32
-_MOST_PER_POINT = 32  # Intervals.
+_ALWAYS_WRITTEN = 2**16  # Up to this many candidate pairs are always tested on the host.
+_LEAST_SPARSITY = 32  # More are tested there only if at most one pair in this many is a candidate,
+_MOST_PER_POINT = 32  # and the result has at most this many intervals for each point.
 
 
 @dataclass(frozen=True, eq=False)
 class Near(Transposable):
-    """The distance decides pair by pair, in the kernel; `candidates` only says which tiles to visit."""
+    """The pairs closer than `radius`. The kernel tests each distance, and `candidates` says which tiles to visit."""
 
     x: Points
     y: Points
@@ -40,7 +40,7 @@ class Near(Transposable):
 
     @cached_property
     def limit(self) -> Points:
-        """The squared radius as (..., 1, 1), rounded as the kernel compares with it."""
+        """The squared radius, of shape (..., 1, 1), rounded to the type in which the kernel compares distances."""
         with np.errstate(over="ignore"):
             return np.asarray(np.square(np.asarray(self.radius, float)), self.x.dtype)[..., None, None]
 
@@ -52,7 +52,11 @@ class Near(Transposable):
         return nearby(self.x, self.y, self.radius)
 
     def candidates_within(self, blocks: BlockRanges) -> Reordered:
-        """If the blocks are separate clouds, their numbers are one more coordinate, which keeps them apart."""
+        """The candidates for an intersection with `blocks`.
+
+        If the blocks are separate clouds, each point gets its block's number as one more coordinate. The tree then
+        keeps the clouds apart.
+        """
         radius = float(np.max(self.radius, initial=0))
         if blocks.labels is None or not radius < np.finfo(np.float32).max:
             return self.candidates
@@ -66,21 +70,22 @@ class Near(Transposable):
 
     @cached_property
     def intervals(self) -> BlockRanges:
-        """Written out in the user's order, in memory proportional to the pairs that are kept."""
-        found = self._written(math.inf)
+        """The exact pattern in the user's order of points. Its memory grows with the number of pairs that are kept."""
+        found = self._exact_intervals(math.inf)
         assert found is not None
         return found
 
     @cached_property
     def few_intervals(self) -> BlockRanges | None:
-        """`intervals`, if they take a bounded memory for each point, and save more time than they take to write."""
+        """`intervals`, or None if they would take too much memory for each point, or more time than they save."""
         entries, visited = math.prod(self.batch), self.candidates.pairs
         if entries * visited <= _ALWAYS_WRITTEN:
             return self.intervals
         is_sparse = _LEAST_SPARSITY * visited <= self.rows * self.columns
-        return self._written(_MOST_PER_POINT * entries * (self.rows + self.columns)) if is_sparse else None
+        return self._exact_intervals(_MOST_PER_POINT * entries * (self.rows + self.columns)) if is_sparse else None
 
-    def _written(self, most: float) -> BlockRanges | None:
+    def _exact_intervals(self, most: float) -> BlockRanges | None:
+        """Test every candidate pair on the host. Gives up, with None, beyond `most` intervals."""
         batch, rows, columns = self.batch, self.rows, self.columns
         found, count = [], 0
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Lists of different lengths, kept end to end in one array."""
+"""Ragged arrays: lists of different lengths, stored end to end in one array."""
 
 from typing import Any
 
@@ -17,18 +17,19 @@ def check_sizes(*sizes: int) -> None:
 
 
 def starts_of(counts: Integers) -> Integers:
-    """Where each list starts, and then where the last one ends."""
+    """The offset of each list, followed by the total length."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
 
 
 def owners_of(counts: Integers) -> Integers:
+    """For each element, the number of the list that it belongs to."""
     return np.repeat(np.arange(len(counts)), counts)
 
 
 def spread(firsts: Integers, ends: Integers) -> tuple[Integers, Integers]:
-    """Every integer of every range [first, end): the range's number, and the integer."""
+    """Expand the ranges [first, end) into their integers. Returns the number of each one's range, and the integers."""
     counts = np.maximum(ends - firsts, 0)
     owners = owners_of(counts)
     return owners, np.arange(len(owners)) + (firsts - starts_of(counts)[:-1])[owners]
@@ -42,13 +43,13 @@ def changes(values: Integers) -> NDArray[np.bool_]:
 
 
 def distinct(*arrays: Integers) -> Integers:
-    """The values in order, once each. `np.unique` hashes, which is many times slower here."""
+    """The arrays' values, sorted and without repeats. `np.unique` hashes, which is many times slower here."""
     values = np.sort(np.concatenate(arrays))
     return values[changes(values)]
 
 
 def joined(owners: Integers, lows: Integers, highs: Integers, limit: int) -> tuple[Integers, Integers, Integers]:
-    """Each owner's intervals within [0, limit], in order, with those that touch or overlap made one."""
+    """Sort each owner's intervals, which lie within [0, limit], and merge those that touch or overlap."""
     real = lows < highs
     if not real.all():
         owners, lows, highs = owners[real], lows[real], highs[real]

@@ -1,4 +1,4 @@
-"""Intersections, unions, complements and stacks, which are written out only where that takes little memory."""
+"""Intersections, unions, complements and stacks of patterns. They become intervals only if that takes little memory."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from portalazy._sparsity.csr import Edges, edges
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.transposing import Transposable
 
+# A result is stored as intervals if it has up to the first number of them. It may have up to the second, if that is
+# no more than one for every `_LEAST_SPARSITY` pairs.
 _ALWAYS_WRITTEN = 2**19
 _MOST_WRITTEN = 2**24
 _LEAST_SPARSITY = 256
@@ -24,7 +26,7 @@ _LEAST_SPARSITY = 256
 
 @dataclass(frozen=True, eq=False)
 class Combination(Transposable):
-    """A set that the kernel tests pair by pair, since its intervals would take memory that grows with the pairs."""
+    """A set that the kernel tests pair by pair, because its intervals would take too much memory."""
 
     operation: Literal["and", "or", "not"]
     parts: tuple[Any, ...]
@@ -61,6 +63,7 @@ def complement(whole: Operand) -> Operand:
 
 
 def leaves_of(whole: Any) -> list[Any]:
+    """The patterns that a combination is made of, at any depth."""
     return [leaf for part in whole.parts for leaf in leaves_of(part)] if isinstance(whole, Combination) else [whole]
 
 
@@ -73,7 +76,10 @@ def compact_union(left: BlockRanges, right: BlockRanges) -> BlockRanges | None:
 
 
 def _if_compact(combine: Any, left: BlockRanges, right: BlockRanges) -> BlockRanges | None:
-    """None where a tall block of many intervals would be repeated for each row, here or in the transpose."""
+    """`combine(left, right)`, or None if it or its transpose would have too many intervals.
+
+    That happens when a tall block with many intervals is cut into single rows, each of which repeats them.
+    """
     sparse = min(_MOST_WRITTEN, left.rows * left.columns // _LEAST_SPARSITY)
     most = max(_ALWAYS_WRITTEN, sparse, 8 * (len(left.lows) * right.entries + len(right.lows) * left.entries))
     if left.size_beside(right) > most:
@@ -83,42 +89,43 @@ def _if_compact(combine: Any, left: BlockRanges, right: BlockRanges) -> BlockRan
 
 
 def stack(parts: Sequence[Operand]) -> Operand:
-    """Sets of one size, along a new first batch axis. Those that are built alike share one test in the kernel."""
+    """Stack sets of one size along a new first batch axis. Sets of the same structure share one test in the kernel."""
     leaves = [leaf for part in dict.fromkeys(parts) for leaf in leaves_of(part)]
     batch = np.broadcast_shapes(*{leaf.batch for leaf in leaves})
-    if len(set(map(_form, parts))) > 1:  # A union of the forms would skip no pair.
+    if len(set(map(_structure, parts))) > 1:  # A union of the structures would skip no pair.
         parts = [with_few_intervals(part) for part in parts]
-    by_form: dict[Hashable, dict[int, Operand]] = defaultdict(dict)
+    by_structure: dict[Hashable, dict[int, Operand]] = defaultdict(dict)
     for entry, part in enumerate(parts):
-        by_form[_form(part)][entry] = part
-    if len(by_form) == 1:
-        return _stack_of_one_form(parts, batch)
+        by_structure[_structure(part)][entry] = part
+    if len(by_structure) == 1:
+        return _stack_alike(parts, batch)
 
     everything, terms = full(batch, leaves[0].rows, leaves[0].columns), []
-    for members in by_form.values():
+    for members in by_structure.values():
         filler, entries = next(iter(members.values())), range(len(parts))
         is_member = stacked([everything if entry in members else everything.complement for entry in entries])
-        terms.append(combined("and", [is_member, _stack_of_one_form([members.get(k, filler) for k in entries], batch)]))
+        terms.append(combined("and", [is_member, _stack_alike([members.get(k, filler) for k in entries], batch)]))
     return combined("or", terms)
 
 
 def with_few_intervals(part: Operand) -> Operand:
-    """As intervals, if it is a `Near` that has few. Those combine into a set whose other pairs can be skipped."""
+    """Convert a `Near` to intervals if it has few, so that combinations with it can still skip pairs."""
     return (part.few_intervals or part) if isinstance(part, Near) else part
 
 
-def _form(whole: Operand) -> Hashable:
+def _structure(whole: Operand) -> Hashable:
+    """A key that is equal for sets which the kernel tests with the same formula."""
     if isinstance(whole, Combination):
-        return whole.operation, *map(_form, whole.parts)
+        return whole.operation, *map(_structure, whole.parts)
     return (whole.x.shape[-1], whole.x.dtype) if isinstance(whole, Near) else None
 
 
-def _stack_of_one_form(parts: Sequence[Any], batch: tuple[int, ...]) -> Operand:
+def _stack_alike(parts: Sequence[Any], batch: tuple[int, ...]) -> Operand:
     if isinstance(parts[0], BlockRanges):
         return stacked([part.expanded(batch) for part in parts])
     if isinstance(parts[0], Combination):
         by_position = zip(*(part.parts for part in parts), strict=True)
-        return Combination(parts[0].operation, tuple(_stack_of_one_form(each, batch) for each in by_position))
+        return Combination(parts[0].operation, tuple(_stack_alike(each, batch) for each in by_position))
 
     def joined(arrays: Sequence[Any], axes: int) -> Any:
         shape = np.broadcast_shapes((1,) * (len(batch) + axes), *{np.shape(array) for array in arrays})

@@ -1,4 +1,4 @@
-"""The part of a pattern within a run of rows and a run of columns, numbered from that corner."""
+"""The part of a pattern within a range of rows and a range of columns, renumbered to start at 0."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def intervals_within(pattern: BlockRanges, batch: tuple[slice, ...], rows: range
 
 
 def edges_within(graph: Edges, rows: range, columns: range) -> tuple[Edges, slice | Integers]:
-    """Also gives the numbers that its edges have in `graph`."""
+    """The subgraph, and the numbers that its edges have in `graph`."""
     starts = graph.starts[rows.start : rows.stop + 1]
     first, end = int(starts[0]), int(starts[-1])
     positions: slice | Integers = slice(first, end)
@@ -33,7 +33,7 @@ def edges_within(graph: Edges, rows: range, columns: range) -> tuple[Edges, slic
 
 
 def pairs_before(pattern: BlockRanges | Edges) -> Integers:
-    """For each row and for the end, the pairs of the rows above, in all batch entries."""
+    """For each row, the number of pairs in the rows above it over all batch entries, followed by the total."""
     if isinstance(pattern, Edges):
         return pattern.starts
     widths = np.bincount(pattern.owners, pattern.highs - pattern.lows, len(pattern.cuts) - 1)

@@ -1,4 +1,4 @@
-"""Some rows and columns of a pattern, in any order and with repeats."""
+"""Selects rows and columns of a pattern by index arrays, which may repeat and come in any order."""
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from portalazy._sparsity.ragged import Integers, changes, spread
 
 
 def of_intervals(pattern: BlockRanges, rows: Integers, columns: Integers) -> BlockRanges | Reordered:
-    """Shuffled points would break every interval into single pairs, so they are taken in order and put back later."""
+    """The selected pattern, as `Reordered` if the indices are not sorted.
+
+    Shuffled points would break every interval into single pairs, so they are taken in order and put back later.
+    """
     row_order, column_order = (np.argsort(chosen, kind="stable") for chosen in (rows, columns))
     entries, positions = np.divmod(np.arange(pattern.entries * len(rows)), max(1, len(rows)))
     blocks = pattern.blocks_at(entries * pattern.rows + rows[row_order][positions])
@@ -22,7 +25,7 @@ def of_intervals(pattern: BlockRanges, rows: Integers, columns: Integers) -> Blo
 
 
 def of_edges(graph: Edges, rows: Integers, columns: Integers) -> tuple[Edges, Integers]:
-    """Also gives each new edge's position in `graph`."""
+    """The selected graph, and the position in `graph` of each of its edges."""
     sources, positions = spread(graph.starts[rows], graph.starts[rows + 1])
     order = np.argsort(columns, kind="stable")
     rising, targets = columns[order], graph.targets[positions]

@@ -1,4 +1,4 @@
-"""The columns that each tile of rows visits, and which of its rows keep each of them."""
+"""For each tile of rows, the ranges of columns that it visits, and which of its rows keep each column."""
 
 from typing import NamedTuple
 
@@ -13,26 +13,29 @@ _SAMPLED_TILES = 24
 
 
 class TileLists(NamedTuple):
-    lists: Integers  # (..., tiles, 2): each tile's first stretch, and the end of its last.
-    # (stretches, 4): the first column, the end, the first word, and how far on each next column's words are.
+    """The tables by which a kernel walks a block-sparse pattern."""
+
+    lists: Integers  # (..., tiles, 2): each tile's start and end in the table of column ranges.
+    # (ranges, 4): the first column, the end, the position of the first word, and the stride in words from one column
+    # to the next. The stride is 0 if all of the range's columns share their bits.
     stretches: Integers
-    words: Integers  # A bit for each row of a tile.
-    mean: float  # The columns that a tile visits.
-    longest: int
+    words: Integers  # Bit masks, with a bit for each row of a tile that says whether it keeps the column.
+    mean: float  # The mean number of columns that a tile visits,
+    longest: int  # and the greatest.
 
 
 def _tiles(pattern: BlockRanges, height: int, chosen: Integers) -> tuple[Integers, Integers]:
-    """The first row and the end of some tiles. Each batch entry starts a new one."""
+    """The first row and the end of each chosen tile. Each batch entry starts a new tile."""
     entries, tiles = np.divmod(chosen, max(1, -(-pattern.rows // height)))
     firsts = entries * pattern.rows + tiles * height
     return firsts, np.minimum(firsts + height, (entries + 1) * pattern.rows)
 
 
 def visits(pattern: BlockRanges, height: int) -> float:
-    """The columns that all tiles of a batch entry visit, estimated from a few of them."""
+    """Estimate from a sample how many columns all tiles of `height` rows visit together, in one batch entry."""
     count = -(-pattern.rows // height)
     total = pattern.entries * count
-    # Multiples of the golden ratio fall in step with no period of the pattern.
+    # Multiples of the golden ratio do not line up with any period that the pattern may have.
     scattered = (np.arange(_SAMPLED_TILES) * 0.6180339887 % 1 * total).astype(np.int64)
     firsts, ends = _tiles(pattern, height, scattered if total > _SAMPLED_TILES else np.arange(total))
     tiles, chosen = spread(pattern.starts[pattern.blocks_at(firsts)], pattern.starts[pattern.blocks_at(ends - 1) + 1])
@@ -41,7 +44,7 @@ def visits(pattern: BlockRanges, height: int) -> float:
 
 
 def stretches(pattern: BlockRanges, bits: Integers) -> TileLists:
-    """`bits` gives each row of a tile its place in a column's words."""
+    """Build the tables for tiles of `len(bits)` rows. `bits[r]` is the position of row r's bit in a column's words."""
     height = len(bits)
     count = -(-pattern.rows // height)
     firsts, ends = _tiles(pattern, height, np.arange(pattern.entries * count))
@@ -49,7 +52,7 @@ def stretches(pattern: BlockRanges, bits: Integers) -> TileLists:
     top = pattern.blocks_at(firsts)
     is_inside = (top == pattern.blocks_at(ends - 1)) & (ends - firsts == height)
     is_own = changes(top) | ~is_inside | ~np.roll(is_inside, 1)
-    tiles, lows, highs, words = _segments(pattern, firsts[is_own], ends[is_own], bits)
+    tiles, lows, highs, words = _constant_ranges(pattern, firsts[is_own], ends[is_own], bits)
 
     is_short = highs - lows < _LEAST_SHARED
     opens = changes(tiles)
@@ -71,8 +74,8 @@ def stretches(pattern: BlockRanges, bits: Integers) -> TileLists:
     )
 
 
-def _segments(pattern: BlockRanges, firsts: Integers, ends: Integers, bits: Integers) -> tuple[Integers, ...]:
-    """The longest intervals over which a tile's rows do not change: their tiles, lows, highs and words."""
+def _constant_ranges(pattern: BlockRanges, firsts: Integers, ends: Integers, bits: Integers) -> tuple[Integers, ...]:
+    """The longest ranges of columns that the same rows of a tile keep: their tiles, lows, highs and words."""
     before = np.zeros((len(bits) + 1, bits.max() // 32 + 1), np.uint32)  # The bits of the rows above each row.
     before[np.arange(len(bits)) + 1, bits // 32] = 1 << bits % 32
     np.bitwise_xor.accumulate(before, out=before)

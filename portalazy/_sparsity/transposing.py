@@ -1,4 +1,4 @@
-"""A pattern's transpose, made once."""
+"""Caches a pattern's transpose."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -6,6 +6,8 @@ from typing import Self
 
 
 class Transposable(ABC):
+    """A pattern whose `transposed` is computed once, and leads back to the pattern while that is alive."""
+
     @abstractmethod
     def _transpose(self) -> Self: ...
 

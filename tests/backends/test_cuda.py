@@ -152,7 +152,7 @@ def test_group_too_large_for_the_compiled_kernel(driver):
 @simulated
 def test_every_status_is_checked(driver):
     def everything():
-        gpu = cuda.CudaBackend(0, cuda._survey)
+        gpu = cuda.CudaBackend(0, cuda._device_list)
         kernels = gpu.compile(source("cuda"))
         affine(gpu.queue(), kernels, X[:0], X[:0])  # With nothing to copy back, it has to wait.
         affine(gpu.queue(), kernels, X, X)

@@ -189,7 +189,7 @@ def test_a_fork_waits_until_a_compiler_has_started(monkeypatch):
 
 @forks
 def test_a_child_of_a_program_that_used_opencl_by_itself_refuses(opencl_gpu):  # noqa: F811
-    unused = enumeration.Survey(
+    unused = enumeration.DeviceList(
         "OpenCL", lambda: enumeration.Findings([backend("cpu")], []), opencl._is_started_by_others
     )
     assert in_a_child(lambda: "forked" in unused.findings().advice[0])

@@ -172,7 +172,7 @@ def test_host_arrays_skip_devices_that_would_not_help(machine):
     assert automatic(float64=True) == "cpu"
 
 
-def test_host_arrays_stream_through_a_gpu_only_if_none_holds_them(machine):
+def test_host_arrays_run_out_of_core_on_a_gpu_only_if_none_holds_them(machine):
     machine(StandIn("opencl:0", max_allocation=10**8), StandIn("opencl:1", max_allocation=10**9))
     assert [automatic(copied_bytes=size) for size in (10**8, 10**9, 2 * 10**9)] == ["opencl:0", "opencl:1", "opencl:0"]
 

@@ -53,7 +53,7 @@ def test_set_operations():
 
 
 @pytest.mark.parametrize("bits", [np.arange(8), np.arange(64), np.arange(24) // 3 * 4 + np.arange(24) % 3])
-def test_stretches_hold_each_pair_once(bits):
+def test_column_ranges_hold_each_pair_once(bits):
     random = np.random.default_rng(1)
     for _ in range(60):
         mask = random_mask(random, (2,), *random.choice([1, 7, 64, 150], 2))
@@ -80,7 +80,7 @@ def test_a_triangle_takes_linear_memory():
     assert sum(table.nbytes for table in tile_lists.stretches(lower.transposed, np.arange(64))[:3]) < 16 * count
 
 
-def test_pieces_cover_each_row_in_order():
+def test_segments_cover_each_row_in_order():
     degrees = np.array([3, 0, 1000, 257, 256, *[2] * 70])
     sources, targets = np.nonzero(np.arange(1000) < degrees[:, None])
     graph, _ = csr.edges(len(degrees), 1000, sources, targets)

@@ -67,7 +67,7 @@ def repays_sharing(alone: Backend, work: float, fetched_bytes: int) -> bool:
 def _gpus(float64: bool, drivers: Iterable[str] = DRIVERS) -> Iterator[Backend]:
     """The usable GPUs, found lazily, so that no further driver starts once a suitable device has been found."""
     for driver in drivers:
-        for device in opencl.sound_gpus() if DRIVERS[driver] is opencl else DRIVERS[driver].discover():
+        for device in opencl.healthy_gpus() if DRIVERS[driver] is opencl else DRIVERS[driver].discover():
             if device.limits.is_gpu and (device.limits.float64 or not float64):
                 yield device
 

@@ -8,6 +8,8 @@ from portalazy.backends.interface import Backend
 
 
 class Driver(Protocol):
+    """A module of `backends` that lists its devices, and says what is missing for others."""
+
     def discover(self) -> list[Backend]: ...
 
     def advice(self) -> list[str]: ...
@@ -30,7 +32,7 @@ def devices() -> list[str]:
 
 
 def backend(name: str) -> Backend:
-    """The one backend of this name."""
+    """The backend of this name, which is the same object each time. Raises ValueError if there is none."""
     if name == "cpu":
         # Threads that race here each build one, and all keep the first.
         return _cpu.get(name) or _cpu.setdefault(name, CpuBackend())

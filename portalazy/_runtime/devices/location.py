@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
-    """Where a call's arrays live."""
+    """The host, or a GPU as torch names it."""
 
     kind: str  # host, cuda, rocm, xpu or mps
     index: int  # type: ignore[assignment]  # It hides tuple.index, which nothing needs.
