@@ -3,7 +3,7 @@
 The lazy tensors are in `portalazy.torch` and `portalazy.numpy`.
 """
 
-from portalazy import masks
+from portalazy import _serialization, masks  # noqa: F401 - importing the first makes our objects picklable
 from portalazy._frontend.inputs.resident import resident
 from portalazy._frontend.tensor.lookup import lookup
 from portalazy._keops.installation import install_as_pykeops

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
-from portalazy import _serialization
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir.graph import COLUMN, FLEXIBLE, ROW, Node
 from portalazy._compiler.ir.half_types import half_type
@@ -154,6 +153,3 @@ class Symbolic:
         ((handle, values, frame),) = reading.current([self._formula])
         values, mask = copy.deepcopy((values, frame.mask), memo)
         return self._of(Formula(handle, values, frame._replace(mask=mask)))
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _serialization.lazy_tensor, (type(self), self._formula), {**vars(self)}

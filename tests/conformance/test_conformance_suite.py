@@ -196,7 +196,7 @@ def test_records_have_distinct_names():
 
 # What a LazyTensor offers that computes nothing.
 NOT_OPERATIONS = {"__init__", "__new__", "__repr__", "__str__", "__bool__", "__array__", "explain"}
-NOT_OPERATIONS |= {"__copy__", "__deepcopy__", "__reduce_ex__"}
+NOT_OPERATIONS |= {"__copy__", "__deepcopy__", "__reduce_ex__", "__setstate__"}
 # PyKeOps's other spellings of reductions that have records.
 NOT_OPERATIONS |= {name for name in dir(LazyTensor) if name.endswith("reduction")} | {"__call__", "matvec", "rmatvec"}
 NOT_OPERATIONS |= {

@@ -1,21 +1,147 @@
-"""Pickled lazy tensors. The stored ones came from other processes, whose handles named other nodes."""
+"""Pickles of every format. The stored ones came from other processes, whose handles named other nodes."""
 
+import copy
 import io
+import os
 import pickle
+import pickletools
+import runpy
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import portalazy
-from portalazy import _serialization, masks
-from portalazy.numpy import LazyTensor, Pm, Vi, Vij, Vj
+import portalazy.numpy
+import portalazy.torch
+from portalazy import masks
+from portalazy._serialization import stream
+from portalazy.numpy import Genred, LazyTensor, Pm, Vi, Vij, Vj
 from portalazy.numpy.cluster import from_matrix
 from portalazy.torch import Vi as TorchVi
 from portalazy.torch import Vj as TorchVj
 
 STORED = Path(__file__).parents[1] / "stored"
+samples = SimpleNamespace(**runpy.run_path(str(STORED / "samples.py")))
+FORMATS = range(1, stream.VERSION + 1)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+
+
+def stored_samples(library, version):
+    if library is portalazy.numpy:
+        return pickle.loads((STORED / f"numpy_{version}.pickle").read_bytes())
+    return torch.load(STORED / f"torch_{version}.pt", weights_only=False)
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
+def check_results(with_results, library):
+    for name, (sample, expected) in with_results.items():
+        for found, wanted in zip(samples.results(name, sample, library), expected, strict=True):
+            assert wanted.any(), name
+            np.testing.assert_allclose(found, wanted, rtol=1e-10, strict=True, err_msg=name)
+
+
+@pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.parametrize("library", [portalazy.numpy, portalazy.torch], ids=["numpy", "torch"])
+def test_every_kind_gives_what_it_gave_in_the_release_that_stored_it(library, version):
+    stored = stored_samples(library, version)
+    assert len(stored) > 20
+    check_results(stored, library)
+    check_results(torch.load(saved(stored), weights_only=False), library)
+    check_results(pickle.loads(pickle.dumps(stored)), library)
+    if library is portalazy.numpy:
+        check_results(copy.deepcopy(stored), library)
+        assert (stored["attributes"][0].backend, stored["attributes"][0].label) == ("CPU", "a user's attribute")
+
+
+def words_in(value):
+    """All the strings in the value's pickle. Protocol 2 gives a class or a function as "module name"."""
+    with zipfile.ZipFile(saved(value)) as archive:
+        data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    return [(opcode.name, word) for opcode, word, _ in pickletools.genops(data) if isinstance(word, str)]
+
+
+def test_streams_hold_every_kind_and_no_private_name():
+    fresh = [samples.numpy_samples(), samples.torch_samples()]
+    migrated = [
+        stored_samples(library, version) for library in (portalazy.numpy, portalazy.torch) for version in (1, 2)
+    ]
+    words = words_in([fresh, migrated])
+    public = {
+        f"portalazy.{side} {name}" for side in ("numpy", "torch") for name in ("LazyTensor", "Genred", "KernelSolve")
+    }
+    ours = {word for opcode, word in words if opcode == "GLOBAL" and word.startswith("portalazy")}
+    assert ours == {"portalazy._serialization load", *public}
+    strings = {word for opcode, word in words if opcode != "GLOBAL"}
+    assert strings >= stream._BY_TAG.keys()
+    matrix = scipy.sparse.csr_array(np.eye(2))
+    assert matrix.has_canonical_format  # SciPy notes the answer in private attributes.
+    theirs = {word for _, word in words_in([torch.nn.Module(), matrix])}
+    assert not {word for word in strings - theirs if word.startswith("_") and word.isidentifier()}
+
+
+def test_a_loaded_object_has_no_attribute_that_a_new_one_lacks():
+    new = samples.numpy_samples()
+    for version in FORMATS:
+        for name, (loaded, _) in stored_samples(portalazy.numpy, version).items():
+            if name in new and name != "with variables":
+                assert (type(loaded), vars(loaded).keys()) == (type(new[name]), vars(new[name]).keys()), name
+
+
+@pytest.mark.parametrize("version", FORMATS[1:])
+def test_a_point_that_may_be_a_shard_stays_marked(version):
+    lazy, _ = stored_samples(portalazy.torch, version)["one point"]
+    assert list(map(vars, lazy._formula.values)) == [{"_may_be_a_shard": True}]
+
+
+def test_an_old_pickle_is_the_first_thing_that_a_process_imports():
+    script = f"""
+import pickle, sys
+assert pickle.load(open({os.fspath(STORED / "lazy_tensors_1.pickle")!r}, "rb"))["formula"].shape == (3, 2, 4)
+assert "portalazy._frontend.sparse" not in sys.modules, "only the old modules that a stream names are made"
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "public"),
+    [
+        ("_frontend.tables", portalazy.lookup),
+        ("_frontend.resident", portalazy.resident),
+        ("_frontend.patterns", masks.Pattern),
+        ("_runtime.discovery", portalazy.devices),
+        ("_runtime.selection", portalazy.use),
+    ],
+)
+def test_public_functions_open_under_their_old_paths(module, public):
+    assert pickle.loads(f"cportalazy.{module}\n{public.__name__}\n.".encode()) is public
+
+
+class Scaled(Genred):
+    def __init__(self, scale):
+        super().__init__(samples.GAUSSIAN, samples.ALIASES, axis=1)
+        self._scale, self.itself, self.cache = scale, self, lambda: None
+
+    def __getstate__(self):
+        return {**vars(self), "cache": None}
+
+
+def test_a_subclass_keeps_its_class_and_its_attributes():
+    loaded = pickle.loads(pickle.dumps(Scaled(2.0)))
+    assert (type(loaded), loaded._scale, loaded.itself, loaded.cache) == (Scaled, 2.0, loaded, None)
+    assert (loaded.formula, loaded.aliases, loaded.axis) == (samples.GAUSSIAN, samples.ALIASES, 1)
 
 
 def sample():
@@ -100,7 +226,7 @@ def test_torch_save_and_map_location():
 
 def test_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_serialization, "VERSION", _serialization.VERSION + 1)
-        stream = pickle.dumps(Pm(1.0))
+        patch.setattr(stream, "VERSION", stream.VERSION + 1)
+        newer = pickle.dumps(Pm(1.0))
     with pytest.raises(pickle.UnpicklingError, match="Upgrade"):
-        pickle.loads(stream)
+        pickle.loads(newer)

@@ -18,8 +18,8 @@ LAYERS = """
     _compiler.signature _compiler.codegen _compiler
     backends _sparsity
     _runtime.devices _runtime _runtime.launch _runtime.partition _runtime.strategies
-    _frontend.inputs _frontend _frontend.evaluation _frontend.linalg _frontend.tensor _serialization
-    masks _keops numpy torch conformance _cli __main__
+    _frontend.inputs _frontend _frontend.evaluation _frontend.linalg _frontend.tensor
+    masks _keops _serialization numpy torch conformance _cli __main__
 """.split()  # noqa: SIM905 - each line is one part of the library
 
 
