@@ -12,7 +12,8 @@ from portalazy._compiler.analysis.matmul import GPU_RULES, is_computed_from_inpu
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import HALVES, DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
-from portalazy._compiler.ir.ops import OPS, Care, add, mul, sub
+from portalazy._compiler.ir.op_facts import Care
+from portalazy._compiler.ir.ops import OPS, add, mul, sub
 
 
 class Bilinear(NamedTuple):

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import SIGNIFICANT_BITS, DType
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait, op_of
 from portalazy._compiler.ir.program import Program
 
 # The classes: no promise; or a moderate size, with this sign. An array's class leaves out the sign, so that a learned
@@ -22,13 +24,6 @@ from portalazy._compiler.ir.program import Program
 UNKNOWN, POSITIVE, NEGATIVE, MODERATE = 0, 1, -1, 2
 _MODERATE = 30
 _SMALLEST, _LARGEST = 2.0**-_MODERATE, 2.0**_MODERATE
-
-_KEEP_SIGN = frozenset(
-    {"cast", "expand", "extract", "concat", "reduce", "add", "minimum", "maximum", "exact"}
-    | {"sqrt", "sqrt_estimate", "reciprocal_estimate", "reciprocal_flushed"}
-)
-EXPONENTIALS = frozenset({"exp2", "exp2_nonpositive", "scaled_exp2", "scaled_exp2_nonpositive"})
-_NEED_THEIR_OPERANDS_CLASS = ("exp", "sigmoid", "sqrt", "rsqrt", "log")
 
 
 class Format(NamedTuple):
@@ -64,21 +59,14 @@ def classed_inputs(original: Program) -> tuple[Node, ...]:
 def _classed_among(nodes: list[Node]) -> tuple[Node, ...]:
     products = [node for node in nodes if node.op in ("mul", "div") and node.axes != UNIFORM]
     factors = [arg for node in products for arg in node.args if arg.axes == UNIFORM]
-    operands = [node.args[-1] for node in nodes if node.op in ("div", *_NEED_THEIR_OPERANDS_CLASS)]
+    operands = [node.args[-1] for node in nodes if has_trait(node, Trait.NEEDS_RANGE)]
     if any(node.op == "sqrt" for node in nodes):  # A number that is added to a root can hide its underflow.
         terms = (arg for node in nodes if node.op in ("add", "sub") for arg in node.args)
         operands += [term for term in terms if term.axes == UNIFORM]
     numbers = [leaf for leaf in graph.inputs(factors + operands) if leaf.attr.storage == NUMBER]
-    bounded = graph.walk(factors, lambda node: node.op == "input" or node.op in _EXPONENT_RULES)
+    bounded = graph.walk(factors, lambda node: node.op == "input" or op_of(node).exponent is not None)
     arrays = [node for node in bounded if node.op == "input" and node.attr.storage in ("float32", "float64")]
     return tuple({leaf.attr.slot: leaf for leaf in numbers + arrays}.values())
-
-
-_EXPONENT_RULES: dict[str, Any] = {
-    **dict.fromkeys(("mul", "div", "neg", "cast"), sum),
-    **dict.fromkeys(("extract", "expand", "concat", "abs", "sqrt", "rsqrt"), max),
-    "square": lambda below: 2 * below[0],
-}
 
 
 class Ranges:
@@ -104,8 +92,8 @@ class Ranges:
                 bound = abs(math.log2(abs(float(node.attr)))) if 0 < abs(float(node.attr)) < math.inf else math.inf
             elif node.op == "input":
                 bound = _MODERATE if self._classes.get(node.attr.slot) else math.inf
-            elif node.op in _EXPONENT_RULES and (node.dtype.is_float or node.op == "neg"):
-                bound = _EXPONENT_RULES[node.op]([self._exponents[arg] for arg in node.args])
+            elif (rule := op_of(node).exponent) and (node.dtype.is_float or node.op == "neg"):
+                bound = rule([self._exponents[arg] for arg in node.args])
             else:
                 bound = math.inf
             self._exponents[node] = math.inf if node.dtype.is_float and bound > FORMATS[node.dtype].largest else bound
@@ -127,20 +115,10 @@ class Ranges:
         if node.op == "input":
             is_classed = node.axes == UNIFORM and self._classes.get(node.attr.slot)
             return -math.inf if not is_classed else -_MODERATE if node.dtype.is_float else 0
-        if not node.dtype.is_float:
+        rule = op_of(node).least
+        if rule is None or not node.dtype.is_float:
             return -math.inf
-        if node.op in ("add", "sub") and self.sign(node):
-            bound = max(least)
-        elif node.op == "fma" and self.sign(node):
-            bound = least[2]
-        elif node.op in ("mul", "square"):
-            bound = least[0] + least[-1]
-        elif node.op in ("sqrt", "sqrt_estimate"):
-            bound = least[0] / 2
-        elif node.op in ("cast", "neg", "abs", "expand", "extract", "concat"):
-            bound = min(least)
-        else:
-            return -math.inf
+        bound = rule(least, self.sign(node))
         # Beyond the type's range a product may have been rounded to zero, or is no larger than infinity.
         largest = FORMATS[node.dtype].largest
         return min(bound, largest) if bound >= -largest else -math.inf
@@ -158,17 +136,5 @@ class Ranges:
             return (float(node.attr) > 0) - (float(node.attr) < 0)
         if not node.dtype.is_float:
             return 0  # Integers wrap round, and their zero has no sign to flip.
-        if node.op in ("square", "abs") or node.op in EXPONENTIALS:
-            return 1
-        if node.op in ("mul", "div", "div_estimate"):
-            return signs[0] * signs[1]
-        if node.op == "neg":
-            return -signs[0]
-        if node.op == "sub":
-            signs = [signs[0], -signs[1]]
-        elif node.op == "fma":
-            signs = [signs[0] * signs[1], signs[2]]
-        elif node.op not in _KEEP_SIGN:
-            return 0
-        # The kernel's sums start from +0, so a sum of negative zeros is positive.
-        return signs[0] if len(set(signs)) == 1 and (signs[0] > 0 or node.op != "reduce") else 0
+        rule = op_of(node).sign
+        return rule(signs) if rule else 0

@@ -9,17 +9,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from portalazy._compiler.analysis.ranges import EXPONENTIALS, FORMATS, Ranges
+from portalazy._compiler.analysis.ranges import FORMATS, Ranges
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import Node
 from portalazy._compiler.ir.monoids import LogSumExp
-from portalazy._compiler.ir.ops import apply
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.program import Fold, Program
-
-_KEEP_ERROR = frozenset({"neg", "abs", "relu", "minimum", "maximum", "where", "expand", "extract", "concat"})
-# A root of a subnormal number is normal: the mode changes results, and reads operands as they are. An exponential is
-# never subnormal in either mode.
-_CANNOT_UNDERFLOW = _KEEP_ERROR | EXPONENTIALS | {"input", "constant", "sqrt_estimate", "sqrt_flushed"}
 
 
 class Slack(NamedTuple):
@@ -33,19 +29,15 @@ _NONE, _ANY = Slack(-math.inf, -math.inf), Slack(math.inf, math.inf)
 _OF_A_LOGIT = Slack(-60, -60)  # Far below the rounding of the sum that it goes into.
 
 
-def without_guards(original: Program, ranges: Ranges) -> Program:
-    """The Program, with the bare instruction for each root whose subnormal operands cannot matter."""
-    if not any(node.op == "sqrt_estimate" for node in original.nodes):
-        return original
-    slack = _slacks(dict.fromkeys(original.roots, _NONE), ranges)
-    new: dict[Node, Node] = {}
-    for node in original.nodes:
-        new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
-        if node.op == "sqrt_estimate":
-            largest = FORMATS[node.dtype].largest
-            if slack[node].vanishing >= -largest / 2 or ranges.least(node.args[0]) >= -largest:
-                new[node] = apply("sqrt_flushed", *new[node].args)
-    return original.with_roots(new[root] for root in original.roots)
+def roots_needing_no_guard(program: Program, ranges: Ranges) -> list[Node]:
+    """The estimated square roots whose operand is never subnormal, or can be taken for zero if it is."""
+    estimates = [node for node in program.nodes if node.op == "sqrt_estimate"]
+    slack = _slacks(dict.fromkeys(program.roots, _NONE), ranges) if estimates else {}
+    return [
+        node
+        for node in estimates
+        if max(2 * slack[node].vanishing, ranges.least(node.args[0])) >= -FORMATS[node.dtype].largest
+    ]
 
 
 def may_flush(program: Program, ranges: Ranges) -> bool:
@@ -66,7 +58,8 @@ def may_flush(program: Program, ranges: Ranges) -> bool:
             return False
     slack = _slacks(roots, ranges)
     return all(
-        node.op in _CANNOT_UNDERFLOW
+        has_trait(node, Trait.SELECTS)
+        or has_trait(node, Trait.NEVER_UNDERFLOWS)
         or node in too_large
         or not node.dtype.is_float
         or ranges.exponent(node) < math.inf
@@ -86,9 +79,9 @@ def _slacks(roots: Mapping[Node, Slack], ranges: Ranges) -> dict[Node, Slack]:
 
 def _of_operand(node: Node, position: int, slack: Slack, ranges: Ranges) -> Slack:
     unseen = -FORMATS[node.dtype].digits - 2  # Beside 1.
-    if node.op in EXPONENTIALS:
+    if has_trait(node, Trait.EXPONENTIAL):
         return Slack(unseen, unseen)
-    if node.op in _KEEP_ERROR:
+    if has_trait(node, Trait.SELECTS):
         return slack if node.op not in ("minimum", "maximum") else Slack(slack.error, slack.error)
     if node.op in ("sqrt_estimate", "sqrt_flushed"):
         return Slack(2 * slack.error, 2 * slack.vanishing)

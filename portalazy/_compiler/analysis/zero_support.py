@@ -1,12 +1,13 @@
 """Where a formula of sparse matrices is sure to be zero."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import NUMBER, PAIR, Node
+from portalazy._compiler.ir.op_facts import Zero
+from portalazy._compiler.ir.op_table import op_of
 
 # A formula is zero unless, in each of these sets of sparse leaves, one has a stored value.
 Support = frozenset[frozenset[Node]]
@@ -16,30 +17,16 @@ _NOWHERE: Support = frozenset([frozenset()])
 _MOST_SETS = 8  # Leaving a set out only makes the support larger than it need be.
 _SMALLEST = 1e-30  # Nearer to zero, a number might round to it.
 
-_PRODUCTS = ("mul", "contract", "and")
-_SUMS = ("add", "sub", "concat", "or", "minimum", "maximum")
-_ZERO_AT_ZERO = (
-    *("div", "neg", "square", "abs", "sign", "relu", "floor", "rint", "sqrt", "rsqrt", "expm1", "log1p", "sin"),
-    *("asin", "atan", "tanh", "erf", "cast", "expand", "extract", "permute", "reduce", "exact", "rounded"),
-)
-# Whether these are zero, between zeros and numbers, depends on the numbers' signs alone.
-_BY_SIGN: dict[str, Callable[..., object]] = {
-    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
-    "minimum": min,
-    "maximum": max,
-    "clamp": lambda x, low, high: min(max(x, low), high),
-    "pow": lambda base, exponent: base or exponent <= 0,
-}
-
 
 def zeroed_by(node: Node) -> tuple[tuple[Node, ...], bool]:
     """The operands whose being zero makes the node zero, and whether one of them is enough."""
-    if node.op in _PRODUCTS or node.op in _SUMS:
-        return node.args, node.op in _PRODUCTS
+    zero = op_of(node).zero
+    if zero in (Zero.ANY, Zero.ALL):
+        return node.args, zero is Zero.ANY
     if node.op == "where":
         is_product = node.args[2].op == "constant" and float(node.args[2].attr) == 0
         return (node.args[:2], True) if is_product else (node.args[1:], False)
-    return node.args[:1] if node.op in _ZERO_AT_ZERO else (), True
+    return node.args[:1] if zero is Zero.FIRST else (), True
 
 
 def sign_of(number: float) -> int | None:
@@ -71,8 +58,8 @@ def support(root: Node, signs: tuple[int | None, ...]) -> Support:
 def _of_node(node: Node, below: list[Support], signs: list[int | None]) -> Support:
     if node.op == "input":
         return frozenset([frozenset([node])]) if node.attr.is_sparse else _ANYWHERE
-    if node.op in _BY_SIGN:
-        is_zero = not _BY_SIGN[node.op](*(sign or 0 for sign in signs))
+    if is_nonzero := op_of(node).nonzero_by_sign:
+        is_zero = not is_nonzero(*(sign or 0 for sign in signs))
         return (
             _either([each for each, sign in zip(below, signs, strict=True) if sign is None]) if is_zero else _ANYWHERE
         )

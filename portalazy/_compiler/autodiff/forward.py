@@ -13,10 +13,12 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Sum
-from portalazy._compiler.ir.ops import OPS, add
+from portalazy._compiler.ir.op_facts import Kind
+from portalazy._compiler.ir.op_table import op_of
+from portalazy._compiler.ir.ops import add
 from portalazy._compiler.ir.program import Program, Scatter, Sink, program
 from portalazy._compiler.ir.promotion import cast, promote
-from portalazy._compiler.ir.vector_ops import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, concat, expand
+from portalazy._compiler.ir.vector_ops import concat, expand
 
 _NO_SLOT = -1
 
@@ -49,13 +51,13 @@ def _pushed(node: Node, given: list[Node | None]) -> Node | None:
     if node.op == "concat":  # In one piece: the general way would pad each part to the whole width.
         zero = graph.constant(0, node.dtype)
         return concat(*(tangent or expand(zero, arg.width) for arg, tangent in zip(node.args, given, strict=True)))
-    if node.op in STRUCTURAL_DERIVATIVES:
-        probe = _probe(node.dtype, node.width, node.axes)
-        pulled = STRUCTURAL_DERIVATIVES[node.op](probe, node, *node.args)
-        return _transposed(probe, zip(node.args, pulled, given, strict=True))
-    rule = OPS[node.op].derivative if node.op in OPS else ELEMENTWISE_DERIVATIVES[node.op]
+    rule = op_of(node).derivative
     if rule is None:
         return None
+    if op_of(node).kind is Kind.VECTOR:
+        probe = _probe(node.dtype, node.width, node.axes)
+        pulled = rule(probe, node, *node.args)
+        return _transposed(probe, zip(node.args, pulled, given, strict=True))
     terms = [term for k, tangent in enumerate(given) if tangent and (term := rule(tangent, node, *node.args)[k])]
     return functools.reduce(add, terms) if terms else None
 

@@ -1,7 +1,7 @@
 """Derivatives of a formula with respect to one of its variables, as formulas over the same pairs."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from portalazy._compiler.autodiff.forward import tangents
 from portalazy._compiler.autodiff.reverse import adjoints
@@ -9,9 +9,11 @@ from portalazy._compiler.ir import graph, size_limits
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Leaf, Node, constant
 from portalazy._compiler.ir.half_types import half_type, labelled
+from portalazy._compiler.ir.op_facts import Kind
+from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.ops import add, eq
 from portalazy._compiler.ir.promotion import cast, common_dtype, promote
-from portalazy._compiler.ir.vector_ops import STRUCTURAL_DERIVATIVES, concat, expand, extract, iota, permute, reduce
+from portalazy._compiler.ir.vector_ops import concat, expand, extract, iota, permute, reduce
 
 # Slots that no value has, for inputs that stand in for other nodes while a derivative is taken. -1 is `tangents`'s.
 _FOR_NUMBERS, _FIRST_FOR_SCALARS = -2, -3
@@ -103,7 +105,7 @@ def _derived(f: Node, variable: Node, derive: Callable[[Node, Node], Node], *oth
         uses = [leaf for leaf in graph.inputs([f]) if leaf.attr.slot in entries]
         widest = max(leaf.dtype for leaf in (variable, *uses))
         x = graph.make("input", (), widest, variable.width, Leaf(_FOR_NUMBERS, widest.label))
-        f = _replaced(f, {leaf: cast(extract(x, entries[leaf.attr.slot], 1), leaf.dtype) for leaf in uses})
+        (f,) = graph.substitute([f], {leaf: cast(extract(x, entries[leaf.attr.slot], 1), leaf.dtype) for leaf in uses})
         (result,) = graph.replace_inputs(
             [derive(f, x)], lambda leaf: promote(variable, leaf.dtype) if leaf.attr.slot == _FOR_NUMBERS else leaf
         )
@@ -133,7 +135,7 @@ def _trace(f: Node, x: Node) -> Node:
             active.add(node)
     vectors = graph.walk([f], lambda node: node in active and node.width > 1)
     scalars = list(dict.fromkeys(arg for node in vectors for arg in node.args if arg in active and arg.width == 1))
-    if x.width == 1 or len(scalars) >= x.width or any(node.op in STRUCTURAL_DERIVATIVES for node in vectors):
+    if x.width == 1 or len(scalars) >= x.width or any(op_of(node).kind is Kind.VECTOR for node in vectors):
         _check_size(f, x.width)
         return _sum(extract(_pushed(f, x, eq(iota(x.width), k)), k, 1) for k in range(x.width))
 
@@ -141,7 +143,7 @@ def _trace(f: Node, x: Node) -> Node:
         scalar: graph.array_input(_FIRST_FOR_SCALARS - k, scalar.dtype.label, 1, scalar.axes, scalar.promotion_rank)
         for k, scalar in enumerate(scalars)
     }
-    entrywise, one = _replaced(f, stand_ins), constant(1, DType.FLOAT32)
+    entrywise, one = graph.substitute([f], stand_ins)[0], constant(1, DType.FLOAT32)
     originals = {stand_in.attr.slot: scalar for scalar, stand_in in stand_ins.items()}
     diagonal, *slopes = graph.replace_inputs(
         [_pushed(entrywise, leaf, one) for leaf in (x, *stand_ins.values())],
@@ -152,10 +154,3 @@ def _trace(f: Node, x: Node) -> Node:
 
 def _sum(terms: Iterable[Node]) -> Node:
     return functools.reduce(add, terms)
-
-
-def _replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    new = dict(replacements)
-    for node in graph.walk([root], lambda node: node not in replacements):
-        new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
-    return new[root]

@@ -7,15 +7,14 @@ from functools import cache
 from typing import NamedTuple
 
 from portalazy._compiler.analysis.matmul import is_outer_product
-from portalazy._compiler.functions.composites import vector_under_norm
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Sum
-from portalazy._compiler.ir.ops import OPS, add, apply, mul
+from portalazy._compiler.ir.op_facts import Kind
+from portalazy._compiler.ir.op_table import op_of
+from portalazy._compiler.ir.ops import add, apply, mul
 from portalazy._compiler.ir.program import Fold, Program, Scatter, Sink, program
-from portalazy._compiler.ir.vector_ops import ELEMENTWISE_DERIVATIVES, STRUCTURAL_DERIVATIVES, expand, reduce
-
-_OTHER_RULES = ELEMENTWISE_DERIVATIVES | STRUCTURAL_DERIVATIVES
+from portalazy._compiler.ir.vector_ops import expand, reduce, vector_under_norm
 
 
 def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[Node, Node]:
@@ -45,8 +44,8 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
         if (vector := vector_under_norm(node)) is not None:
             accumulate(vector, mul(found[node], mul(vector, apply("reciprocal_or_zero", node))))
             continue
-        elementwise = node.op not in STRUCTURAL_DERIVATIVES
-        rule = OPS[node.op].derivative if node.op in OPS else _OTHER_RULES[node.op]
+        elementwise = op_of(node).kind is not Kind.VECTOR
+        rule = op_of(node).derivative
         if rule is None:
             continue
         for arg, adjoint in zip(node.args, rule(found[node], node, *node.args), strict=True):

@@ -51,10 +51,10 @@ class ColumnBlock:
         self._code.kept = current
 
 
-def loop(context: FoldContext) -> str:
+def loop(context: FoldContext, lift_block: Callable[[FoldContext, ColumnBlock], tuple[str, str]]) -> str:
     """C for all the whole blocks of a tile."""
     code, block = context.code, ColumnBlock(context)
-    opening, lift = context.emitter.lift_block(context, block)
+    opening, lift = lift_block(context, block)
     size = code.plan.column_block
     header = f"for (int block = 0; block < tile_length / {size} * {size}; block += {size})"
     return "\n".join(filter(None, (opening, "#pragma unroll 1", code.block(header, f"{block.computation}\n{lift}"))))

@@ -17,7 +17,8 @@ from portalazy._compiler.codegen.matmul import interface
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node, constant
-from portalazy._compiler.ir.ops import OPS, Kind
+from portalazy._compiler.ir.op_facts import Kind
+from portalazy._compiler.ir.ops import OPS
 from portalazy._compiler.ir.program import Program
 
 _T = TypeVar("_T")
@@ -233,8 +234,8 @@ class Expressions:
         if node.op == "cast":
             return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
         text = self.spell(node.op, node.args[-1].dtype, varies(node), *operands)
-        if node in self.retried:
-            return f"is_guarded ? {text} : ({self._filled(retries.UNGUARDED[node.op], node.dtype, True, operands)})"
+        if node in self.retried and (unguarded := OPS[node.op].unguarded_code):
+            return f"is_guarded ? {text} : ({self._filled(unguarded, node.dtype, True, operands)})"
         return text
 
     def spell(self, name: str, dtype: DType, varying: bool, *operands: str) -> str:

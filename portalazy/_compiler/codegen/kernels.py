@@ -16,11 +16,14 @@ from portalazy._compiler.codegen.passes import outlining, register_promotion
 from portalazy._compiler.codegen.sinks import weight_gradient
 from portalazy._compiler.codegen.sinks.column_sum import ColumnSumWriter
 from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
+from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
 from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
 from portalazy._compiler.codegen.sinks.writer import Output, OutputGroup, Writer, output_groups
 from portalazy._compiler.codegen.table_cache import TableCache
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.program import Fold, Program
 from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
@@ -121,7 +124,7 @@ def lower(
     )
     # A selection may meet its columns worst first, and a remainder takes a step for every few bits of a huge quotient.
     is_erratic = any(fold.monoid.names_columns for fold in program.folds) or any(
-        node.op in ("fmod", "sin", "cos") for node in program.nodes
+        has_trait(node, Trait.ERRATIC) for node in program.nodes
     )
     return Lowered(
         Source("\n\n".join(filter(None, (section.strip() for section in sections))) + "\n", entries, is_erratic),
@@ -173,7 +176,11 @@ def _fold_kernel(
     declarations = [writer.declarations() for writer in writers]
     openings = [writer.opening() for writer in writers]
     identities = [code.unrolled(writer.identity()) for writer in writers]
-    in_blocks = [column_blocks.loop(context) for context in sites if plan.column_block]
+    in_blocks = [
+        column_blocks.loop(context, emitter_of(context.fold.monoid).lift_block)
+        for context in sites
+        if plan.column_block
+    ]
     for writer in writers:
         writer.lift()
     closings = [code.unrolled(writer.close_tile()) for writer in writers]
@@ -246,7 +253,8 @@ def _merge_kind(fold: Fold, code: KernelBuilder) -> object:
 def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, dialect: Dialect) -> _Kernel:
     context = MergeContext(fold, code)
     parameters = signature.of_merge(fold, context.is_segmented)
-    steps = {"combine": fold.monoid.combine(context), "finish": fold.monoid.finish(context) if fold.finishes else ""}
+    emitter = emitter_of(fold.monoid)
+    steps = {"combine": emitter.combine(context), "finish": emitter.finish(context) if fold.finishes else ""}
     entry, header = _header(name, parameters, code.plan, dialect)
     names = {"group_size": code.plan.group_size, "run_length": run_length, "is_in_pieces": context.is_segmented}
     return _Kernel(entry, parameters, render("kernels/merge", signature=header, **steps, **names))

@@ -11,18 +11,10 @@ from portalazy._compiler.codegen.builder import KernelBuilder, Reader
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.monoids import Sum
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait, op_of
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.planner import Plan
-
-# Each guarded operation's C without the guard. A quarter of any number has a normal reciprocal.
-UNGUARDED = {
-    "log_of_rounded": "log_flushed_{T}({0})",
-    "rsqrt_estimate": "{0} == {zero} ? {zero} : rsqrt_flushed_{T}({0})",
-    "reciprocal_estimate": "reciprocal_flushed_{T}({0} * 0.25f) * 0.25f",
-    "div_estimate": "{0} * (reciprocal_flushed_{T}({1} * 0.25f) * 0.25f)",
-}
-# These give infinity or NaN for such an operand, unless they leave it out altogether.
-_PASS_ON = frozenset({"add", "sub", "mul", "fma", "neg", "square", "abs", "where", "expand", "extract", "concat"})
 
 
 def retried(program: Program, plan: Plan) -> frozenset[Node]:
@@ -32,10 +24,10 @@ def retried(program: Program, plan: Plan) -> frozenset[Node]:
         return frozenset()
     hidden = set(program.conditions)  # An infinity in these might not reach a sum.
     for node in reversed(program.nodes):
-        passes = node.op in _PASS_ON or (node.op, node.attr) == ("reduce", "add")
+        passes = has_trait(node, Trait.KEEPS_INFINITY) or (node.op, node.attr) == ("reduce", "add")
         hidden.update(node.args if node in hidden or not (passes or node.op == "div_estimate") else ())
         hidden.update(node.args[1:] if node.op == "div_estimate" else ())
-    guarded = (node for node in program.nodes if node.op in UNGUARDED and node.dtype == DType.FLOAT32)
+    guarded = (node for node in program.nodes if op_of(node).unguarded_code and node.dtype == DType.FLOAT32)
     return frozenset(node for node in guarded if node not in hidden)
 
 

@@ -7,9 +7,17 @@ from portalazy._compiler.ir.graph import Node, constant, make
 from portalazy._compiler.ir.half_types import cast_like
 from portalazy._compiler.ir.ops import add, apply, div, either, eq, le, log, lt, mul, ne, square, sub, where
 from portalazy._compiler.ir.promotion import common_dtype, promote
-from portalazy._compiler.ir.vector_ops import MatmulShape, concat, contract, expand, extract, iota, position, reduce
-
-_NORM = "norm"
+from portalazy._compiler.ir.vector_ops import (
+    NORM,
+    MatmulShape,
+    concat,
+    contract,
+    expand,
+    extract,
+    iota,
+    position,
+    reduce,
+)
 
 
 def _numeric(x: Node) -> Node:
@@ -122,15 +130,7 @@ def sqnorm(x: Node) -> Node:
 def norm(x: Node) -> Node:
     """A root like any other, with a mark that gives it a derivative of its own: see `vector_under_norm`."""
     root = apply("sqrt", sqnorm(x))
-    return make("sqrt", root.args, root.dtype, 1, _NORM)
-
-
-def vector_under_norm(node: Node) -> Node | None:
-    """The x of `norm(x)`. Its adjoint is that of the norm times a unit vector, which stays in the range of floats."""
-    if (node.op, node.attr) != ("sqrt", _NORM):
-        return None
-    squares = node.args[0].args[0] if node.args[0].op == "reduce" else node.args[0]
-    return squares.args[0] if squares.op == "square" else None
+    return make("sqrt", root.args, root.dtype, 1, NORM)
 
 
 def normalize(x: Node) -> Node:

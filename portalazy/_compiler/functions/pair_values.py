@@ -25,12 +25,9 @@ def pair_leaves(root: Node) -> tuple[Node, ...]:
 def substituted(root: Node, *parts: Node) -> Node:
     """`parts` are, for each of the root's `pair_leaves`, its value and then whether that is stored."""
     leaves = pair_leaves(root)
-    new = dict(zip(leaves, parts[::2], strict=True))
     stored = {leaf: part for leaf, part in zip(leaves, parts[1::2], strict=True) if part is not ALWAYS}
-    for node in graph.walk([root], lambda node: node.axes == PAIR):
-        if node in new:
-            continue
-        args = tuple(new.get(arg, arg) for arg in node.args)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
         operands, one_is_enough = zeroed_by(node)
         known = list(dict.fromkeys(stored[operand] for operand in operands if operand in stored))
         if known and (one_is_enough or all(operand in stored for operand in operands)):
@@ -41,10 +38,10 @@ def substituted(root: Node, *parts: Node) -> Node:
                 arg if stored.get(old) is stored[node] else _gated(arg, stored[node])
                 for old, arg in zip(node.args, args, strict=True)
             ]
-            new[node] = where(stored[node], graph.with_args(node, tuple(gated)), 0)
-        else:
-            new[node] = graph.with_args(node, args)
-    return new[root]
+            return where(stored[node], graph.with_args(node, tuple(gated)), 0)
+        return graph.with_args(node, args)
+
+    return graph.rewrite([root], rule, lambda node: node.axes == PAIR, dict(zip(leaves, parts[::2], strict=True)))[0]
 
 
 def _gated(root: Node, condition: Node) -> Node:
@@ -55,8 +52,10 @@ def _gated(root: Node, condition: Node) -> Node:
         is_differentiable = node.dtype.is_float and node.promotion_rank > FLEXIBLE
         return new.get(node) or (apply("gate", condition, node) if is_differentiable else node)
 
-    for node in graph.walk([root], lambda node: node.axes == PAIR and node.dtype.is_float and node.op != "gather"):
-        new[node] = graph.with_args(node, tuple(map(gate, node.args)))
+    def is_inner(node: Node) -> bool:
+        return node.axes == PAIR and node.dtype.is_float and node.op != "gather"
+
+    graph.rewrite([root], lambda node, _: graph.with_args(node, tuple(map(gate, node.args))), is_inner, new)
     return gate(root)
 
 

@@ -1,7 +1,7 @@
 """The expression graph: interned, immutable nodes, walked without recursion."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -145,13 +145,36 @@ def inputs(roots: Iterable[Node]) -> list[Node]:
     return [node for node in walk(roots) if node.op == "input"]
 
 
+# Given a node and its rewritten arguments, the node that takes its place. `with_args` is the rule that changes nothing.
+Rule = Callable[[Node, tuple[Node, ...]], Node]
+
+
+def rewrite(
+    roots: Iterable[Node],
+    rule: Rule,
+    enter: Callable[[Node], bool] | None = None,
+    done: dict[Node, Node] | None = None,
+) -> tuple[Node, ...]:
+    """The roots, rebuilt from the leaves up by applying `rule` once to each node.
+
+    A node that `enter` refuses stays as it is. A node that is a key of `done` becomes its value there. Nothing under
+    either is visited through it. `done` also receives every node that is rewritten.
+    """
+    roots = tuple(roots)
+    new = {} if done is None else done
+    for node in walk(roots, lambda node: node not in new and (enter is None or enter(node))):
+        new[node] = rule(node, tuple(new.get(arg, arg) for arg in node.args))
+    return tuple(new.get(root, root) for root in roots)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """The same formulas with some nodes replaced by others, of the same types and widths."""
+    return rewrite(roots, with_args, done=dict(replacements))
+
+
 def replace_inputs(roots: Iterable[Node], replace: Callable[[Node], Node]) -> tuple[Node, ...]:
     """The same formulas over other inputs, of the same types and widths."""
-    roots = tuple(roots)
-    new: dict[Node, Node] = {}
-    for node in walk(roots):
-        new[node] = replace(node) if node.op == "input" else with_args(node, tuple(new[arg] for arg in node.args))
-    return tuple(new[root] for root in roots)
+    return rewrite(roots, lambda node, args: replace(node) if node.op == "input" else with_args(node, args))
 
 
 def moved(leaf: Node, slot: int, axes: int) -> Node:

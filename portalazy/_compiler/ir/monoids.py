@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,12 +66,6 @@ class Monoid(ABC):
     def terms(self, values: Values) -> tuple[Node, ...]:
         """The vectors that the monoid sums over the columns. A wide one may be computed as a matrix product."""
         return ()
-
-    def combine(self, context: Any) -> Any:
-        return context.emitter.combine(context)
-
-    def finish(self, context: Any) -> Any:
-        return context.emitter.finish(context)
 
     def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
         """Each value with its adjoint at one pair, from the row's results and the adjoints `given` for some of them."""

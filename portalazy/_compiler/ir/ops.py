@@ -1,48 +1,25 @@
 """The elementwise operations: one row each, with its types, its C and its derivative."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, IntEnum
+import operator
 from functools import partial
 
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node, make
+from portalazy._compiler.ir.op_facts import (
+    Care,
+    Kind,
+    Op,
+    Trait,
+    Zero,
+    least_of_product,
+    least_of_root,
+    least_of_sum,
+    least_operand,
+    positive,
+    same_sign,
+)
 from portalazy._compiler.ir.promotion import Operand, common_dtype, promote
-
-
-class Kind(Enum):
-    """The types that an operation takes and gives."""
-
-    NUMERIC = "numbers of any type; conditions count as 0 and 1"
-    REAL = "floats; other types are converted"
-    COMPARISON = "numbers, giving a condition"
-    LOGIC = "conditions"
-    CHOICE = "a condition, then values of any type"
-
-
-class Care(IntEnum):
-    """How far rewrites may change the rounding of an operand."""
-
-    LOOSE = 0  # A small error stays small.
-    RELATIVE = 1  # The operation has an edge at zero: the sign, and being zero, must survive.
-    EXACT = 2  # It has jumps or edges elsewhere.
-
-
-# Given the result's adjoint, the result and the operands: each operand's adjoint, or None where that is zero.
-Derivative = Callable[..., tuple[Node | None, ...]]
-
-
-@dataclass(frozen=True)
-class Op:
-    kind: Kind
-    # A C expression of the operands {0}, {1}, ..., where `name_{T}(` calls the math library and {zero} and {one} are
-    # of the operands' type. Or else a function that spells the operation with others, after differentiation.
-    code: str | Callable[..., Node]
-    derivative: Derivative | None = None
-    cost: int = 1  # Roughly, instructions.
-    care: tuple[Care, ...] = ()  # By operand; LOOSE where left out.
-    integer_code: str | None = None
 
 
 def apply(name: str, *operands: Operand) -> Node:
@@ -150,57 +127,91 @@ def _to_bfloat16(x: Node) -> Node:
 
 
 SCALE = 2.0**56  # Of `scaled_exp`.
-NUMERIC, REAL, COMPARISON, LOGIC, CHOICE = Kind
+
+# Short names, for the table.
+NUMERIC, REAL, COMPARISON, LOGIC, CHOICE = Kind.NUMERIC, Kind.REAL, Kind.COMPARISON, Kind.LOGIC, Kind.CHOICE
+FIRST, ANY, ALL = Zero.FIRST, Zero.ANY, Zero.ALL
+LINEAR, SELECTS, ROUNDS, POLYNOMIAL = Trait.LINEAR, Trait.SELECTS, Trait.ROUNDS, Trait.POLYNOMIAL
+KEEPS_RELATIVE_ERROR, KEEPS_ROUNDING = Trait.KEEPS_RELATIVE_ERROR, Trait.KEEPS_ROUNDING
+KEEPS_INFINITY, NEVER_UNDERFLOWS = Trait.KEEPS_INFINITY, Trait.NEVER_UNDERFLOWS
+NEEDS_RANGE, ERRATIC = Trait.NEEDS_RANGE, Trait.ERRATIC
+_EXP2 = Trait.EXPONENTIAL | ROUNDS | NEVER_UNDERFLOWS | POLYNOMIAL
 _EDGE, _JUMP = (Care.RELATIVE,), (Care.EXACT, Care.EXACT)
 
 # fmt: off
 OPS: dict[str, Op] = {
-    "add": Op(NUMERIC, "{0} + {1}", lambda g, y, a, b: (g, g)),
-    "sub": Op(NUMERIC, "{0} - {1}", lambda g, y, a, b: (g, neg(g))),
-    "mul": Op(NUMERIC, "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a))),
-    "div": Op(REAL, "{0} / {1}", lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))), 12, (Care.LOOSE, *_EDGE)),
-    "neg": Op(NUMERIC, "-{0}", lambda g, y, x: (neg(g),)),
-    "square": Op(NUMERIC, "{0} * {0}", lambda g, y, x: (mul(mul(g, 2), x),)),
+    "add": Op(NUMERIC, "{0} + {1}", lambda g, y, a, b: (g, g),
+              zero=ALL, sign=same_sign, least=least_of_sum, traits=LINEAR | KEEPS_ROUNDING | KEEPS_INFINITY),
+    "sub": Op(NUMERIC, "{0} - {1}", lambda g, y, a, b: (g, neg(g)),
+              zero=ALL, sign=lambda s: same_sign([s[0], -s[1]]), least=least_of_sum,
+              traits=LINEAR | KEEPS_ROUNDING | KEEPS_INFINITY),
+    "mul": Op(NUMERIC, "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a)),
+              zero=ANY, sign=math.prod, exponent=sum, least=least_of_product,
+              traits=KEEPS_RELATIVE_ERROR | KEEPS_ROUNDING | KEEPS_INFINITY),
+    "div": Op(REAL, "{0} / {1}", lambda g, y, a, b: (div(g, b), neg(mul(g, div(y, b)))), 12, (Care.LOOSE, *_EDGE),
+              zero=FIRST, sign=math.prod, exponent=sum, traits=KEEPS_RELATIVE_ERROR | NEEDS_RANGE),
+    "neg": Op(NUMERIC, "-{0}", lambda g, y, x: (neg(g),),
+              zero=FIRST, sign=lambda s: -s[0], exponent=max, least=least_operand,
+              traits=LINEAR | SELECTS | KEEPS_RELATIVE_ERROR | KEEPS_ROUNDING | KEEPS_INFINITY),
+    "square": Op(NUMERIC, "{0} * {0}", lambda g, y, x: (mul(mul(g, 2), x),),
+                 zero=FIRST, sign=positive, exponent=lambda e: 2 * e[0], least=least_of_product,
+                 traits=KEEPS_RELATIVE_ERROR | ROUNDS | KEEPS_INFINITY),
     "abs": Op(NUMERIC, "fabs_{T}({0})", lambda g, y, x: (mul(g, apply("sign", x)),),
-              integer_code="{0} < {zero} ? -{0} : {0}"),
-    "sign": Op(NUMERIC, "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {zero}", None, 4, _EDGE),
-    "relu": Op(NUMERIC, "{0} < {zero} ? {zero} : {0}", lambda g, y, x: (where(le(y, 0), 0, g),)),
-    "minimum": Op(NUMERIC, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3),
-    "maximum": Op(NUMERIC, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3),
-    "clamp": Op(NUMERIC, lambda x, low, high: apply("minimum", high, apply("maximum", low, x)), _clamp_derivative, 6),
-    "floor": Op(NUMERIC, "floor_{T}({0})", None, 2, _JUMP, integer_code="{0}"),
-    "rint": Op(NUMERIC, "rint_{T}({0})", None, 2, _JUMP, integer_code="{0}"),
+              integer_code="{0} < {zero} ? -{0} : {0}",
+              zero=FIRST, sign=positive, exponent=max, least=least_operand,
+              traits=SELECTS | KEEPS_RELATIVE_ERROR | KEEPS_ROUNDING | KEEPS_INFINITY),
+    "sign": Op(NUMERIC, "{0} > {zero} ? {one} : {0} < {zero} ? -{one} : {zero}", None, 4, _EDGE, zero=FIRST),
+    "relu": Op(NUMERIC, "{0} < {zero} ? {zero} : {0}", lambda g, y, x: (where(le(y, 0), 0, g),),
+               zero=FIRST, traits=SELECTS),
+    "minimum": Op(NUMERIC, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3,
+                  zero=ALL, nonzero_by_sign=min, sign=same_sign, traits=SELECTS | KEEPS_ROUNDING),
+    "maximum": Op(NUMERIC, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", _shared_at_ties, 3,
+                  zero=ALL, nonzero_by_sign=max, sign=same_sign, traits=SELECTS | KEEPS_ROUNDING),
+    "clamp": Op(NUMERIC, lambda x, low, high: apply("minimum", high, apply("maximum", low, x)), _clamp_derivative, 6,
+                nonzero_by_sign=lambda x, low, high: min(max(x, low), high)),
+    "floor": Op(NUMERIC, "floor_{T}({0})", None, 2, _JUMP, integer_code="{0}", zero=FIRST),
+    "rint": Op(NUMERIC, "rint_{T}({0})", None, 2, _JUMP, integer_code="{0}", zero=FIRST),
     "remainder": Op(NUMERIC, _remainder, lambda g, y, x, m: (g, mul(g, apply("rint", div(sub(y, x), m)))), 30, _JUMP),
-    "sqrt": Op(REAL, "sqrt_{T}({0})", lambda g, y, x: (mul(mul(g, apply("reciprocal_or_zero", y)), 0.5),), 16, _EDGE),
+    "sqrt": Op(REAL, "sqrt_{T}({0})", lambda g, y, x: (mul(mul(g, apply("reciprocal_or_zero", y)), 0.5),), 16, _EDGE,
+               zero=FIRST, sign=same_sign, exponent=max, least=least_of_root,
+               traits=KEEPS_RELATIVE_ERROR | NEEDS_RANGE),
     "rsqrt": Op(REAL, "{0} == {zero} ? {zero} : rsqrt_{T}({0})",
-                lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),), 28, _EDGE),
+                lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),), 28, _EDGE,
+                zero=FIRST, exponent=max, traits=KEEPS_RELATIVE_ERROR | NEEDS_RANGE),
     "hypot": Op(REAL, _hypot, _hypot_derivative, 48),
-    "pow": Op(REAL, "pow_{T}({0}, {1})", _pow_derivative, 60, (Care.RELATIVE, Care.EXACT)),
-    "exp": Op(REAL, lambda x: apply("exp2", mul(x, math.log2(math.e))), lambda g, y, x: (mul(g, y),), 9),
-    "expm1": Op(REAL, "expm1_{T}({0})", lambda g, y, x: (mul(g, exp(x)),), 20),
-    "log": Op(REAL, "log_{T}({0})", lambda g, y, x: (div(g, x),), 24, _EDGE),
-    "log1p": Op(REAL, "log1p_{T}({0})", lambda g, y, x: (div(g, add(1, x)),), 40, _JUMP),
-    "sin": Op(REAL, "sin_{T}({0})", lambda g, y, x: (mul(g, apply("cos", x)),), 20),
-    "cos": Op(REAL, "cos_{T}({0})", lambda g, y, x: (neg(mul(g, apply("sin", x))),), 20),
-    "asin": Op(REAL, "asin_{T}({0})", lambda g, y, x: (mul(g, _arcsine_slope(x)),), 40, _JUMP),
+    "pow": Op(REAL, "pow_{T}({0}, {1})", _pow_derivative, 60, (Care.RELATIVE, Care.EXACT),
+              nonzero_by_sign=lambda base, exponent: base or exponent <= 0, traits=POLYNOMIAL),
+    "exp": Op(REAL, lambda x: apply("exp2", mul(x, math.log2(math.e))), lambda g, y, x: (mul(g, y),), 9,
+              traits=NEEDS_RANGE),
+    "expm1": Op(REAL, "expm1_{T}({0})", lambda g, y, x: (mul(g, exp(x)),), 20, zero=FIRST, traits=POLYNOMIAL),
+    "log": Op(REAL, "log_{T}({0})", lambda g, y, x: (div(g, x),), 24, _EDGE, traits=NEEDS_RANGE | POLYNOMIAL),
+    "log1p": Op(REAL, "log1p_{T}({0})", lambda g, y, x: (div(g, add(1, x)),), 40, _JUMP, zero=FIRST, traits=POLYNOMIAL),
+    "sin": Op(REAL, "sin_{T}({0})", lambda g, y, x: (mul(g, apply("cos", x)),), 20,
+              zero=FIRST, traits=POLYNOMIAL | ERRATIC),
+    "cos": Op(REAL, "cos_{T}({0})", lambda g, y, x: (neg(mul(g, apply("sin", x))),), 20, traits=POLYNOMIAL | ERRATIC),
+    "asin": Op(REAL, "asin_{T}({0})", lambda g, y, x: (mul(g, _arcsine_slope(x)),), 40, _JUMP, zero=FIRST),
     "acos": Op(REAL, "acos_{T}({0})", lambda g, y, x: (neg(mul(g, _arcsine_slope(x))),), 40, _JUMP),
-    "atan": Op(REAL, "atan_{T}({0})", lambda g, y, x: (div(g, add(1, square(x))),), 30),
+    "atan": Op(REAL, "atan_{T}({0})", lambda g, y, x: (div(g, add(1, square(x))),), 30, zero=FIRST),
     "atan2": Op(REAL, "atan2_{T}({0}, {1})", _atan2_derivative, 40, (*_EDGE, *_EDGE)),
-    "tanh": Op(REAL, "tanh_{T}({0})", lambda g, y, x: (mul(g, sub(1, square(y))),), 30),
-    "sigmoid": Op(REAL, lambda x: div(1, add(1, exp(neg(x)))), lambda g, y, x: (mul(g, mul(y, sub(1, y))),), 22),
-    "erf": Op(REAL, "erf_{T}({0})", lambda g, y, x: (mul(mul(g, exp(neg(square(x)))), 2 / math.sqrt(math.pi)),), 30),
-    "lt": Op(COMPARISON, "{0} < {1}", care=_JUMP),
-    "le": Op(COMPARISON, "{0} <= {1}", care=_JUMP),
-    "eq": Op(COMPARISON, "{0} == {1}", care=_JUMP),
-    "ne": Op(COMPARISON, "{0} != {1}", care=_JUMP),
-    "and": Op(LOGIC, "{0} & {1}"),
-    "or": Op(LOGIC, "{0} | {1}"),
+    "tanh": Op(REAL, "tanh_{T}({0})", lambda g, y, x: (mul(g, sub(1, square(y))),), 30, zero=FIRST, traits=POLYNOMIAL),
+    "sigmoid": Op(REAL, lambda x: div(1, add(1, exp(neg(x)))), lambda g, y, x: (mul(g, mul(y, sub(1, y))),), 22,
+                  traits=NEEDS_RANGE),
+    "erf": Op(REAL, "erf_{T}({0})", lambda g, y, x: (mul(mul(g, exp(neg(square(x)))), 2 / math.sqrt(math.pi)),), 30,
+              zero=FIRST, traits=POLYNOMIAL),
+    "lt": Op(COMPARISON, "{0} < {1}", care=_JUMP, nonzero_by_sign=operator.lt),
+    "le": Op(COMPARISON, "{0} <= {1}", care=_JUMP, nonzero_by_sign=operator.le),
+    "eq": Op(COMPARISON, "{0} == {1}", care=_JUMP, nonzero_by_sign=operator.eq),
+    "ne": Op(COMPARISON, "{0} != {1}", care=_JUMP, nonzero_by_sign=operator.ne),
+    "and": Op(LOGIC, "{0} & {1}", zero=ANY),
+    "or": Op(LOGIC, "{0} | {1}", zero=ALL),
     "not": Op(LOGIC, "!{0}"),
-    "where": Op(CHOICE, "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
+    "where": Op(CHOICE, "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+                traits=SELECTS | KEEPS_ROUNDING | KEEPS_INFINITY),
 
     # The compiler's own operations.
-    "exact": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, _JUMP),
-    "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Its operand has the same bits in any kernel.
+    "exact": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, _JUMP, zero=FIRST, sign=same_sign),
+    # Its operand has the same bits in any kernel.
+    "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, zero=FIRST),
     "estimate": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Nothing relies on its last bits.
     "frozen": Op(NUMERIC, "{0}", None, 0),  # For a shift or a scale that cancels, and so needs no derivative.
     "reciprocal_or_zero": Op(REAL, "{0} == {zero} ? {zero} : {one} / {0}",
@@ -212,27 +223,38 @@ OPS: dict[str, Op] = {
     "gate": Op(CHOICE, "{1}", lambda g, y, c, x: (None, where(c, g, 0)), 0),  # x, with no gradient unless c holds.
     # These appear only after differentiation. An integer modulus of 0 or -1 would trap, so it gives 0.
     "fmod": Op(NUMERIC, "fmod_{T}({0}, {1})", None, 24, _JUMP,
-               integer_code="{0} % (({1} == {zero}) | ({1} == -{one}) ? {one} : {1})"),
-    "fma": Op(NUMERIC, "fma_{T}({0}, {1}, {2})", integer_code="{0} * {1} + {2}"),
-    "exp2": Op(REAL, "exp2_{T}({0})", cost=8),
-    "exp2_nonpositive": Op(REAL, "exp2_nonpositive_{T}({0})", cost=7),
+               integer_code="{0} % (({1} == {zero}) | ({1} == -{one}) ? {one} : {1})", traits=ERRATIC),
+    "fma": Op(NUMERIC, "fma_{T}({0}, {1}, {2})", integer_code="{0} * {1} + {2}",
+              sign=lambda s: same_sign([s[0] * s[1], s[2]]), least=lambda bounds, sign: least_of_sum(bounds[2:], sign),
+              traits=KEEPS_ROUNDING | KEEPS_INFINITY),
+    "exp2": Op(REAL, "exp2_{T}({0})", cost=8, sign=positive, traits=_EXP2 | KEEPS_RELATIVE_ERROR),
+    "exp2_nonpositive": Op(REAL, "exp2_nonpositive_{T}({0})", cost=7, sign=positive, traits=_EXP2),
     # `SCALE` times the value: see scaling.py.
     "scaled_exp": Op(REAL, lambda x: apply("scaled_exp2", mul(x, math.log2(math.e))), cost=9),
-    "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8),
-    "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7),
+    "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8, sign=positive, traits=_EXP2 | KEEPS_RELATIVE_ERROR),
+    "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7, sign=positive, traits=_EXP2),
     "scaled_exp_from": Op(REAL, f"{{0}} * {SCALE.hex()}f"),  # From the exponential itself, where that is needed too.
     # The second factor of a scaled product, or 0 if the product is 0 without the scale.
     "unless_vanishing": Op(REAL, "unless_vanishing_{T}({0}, {1})", cost=0),
     # An ulp or two off: see transforms/estimates.py. `flushed` ones may take a subnormal operand or result for zero.
-    "div_estimate": Op(REAL, "div_estimate_{T}({0}, {1})", cost=10),
-    "reciprocal_estimate": Op(REAL, "reciprocal_estimate_{T}({0})", cost=6),
-    "reciprocal_flushed": Op(REAL, "reciprocal_flushed_{T}({0})", cost=6),
-    "sqrt_estimate": Op(REAL, "sqrt_estimate_{T}({0})", cost=8),
-    "sqrt_flushed": Op(REAL, "sqrt_flushed_{T}({0})", cost=8),
-    "rsqrt_estimate": Op(REAL, "rsqrt_estimate_{T}({0})", cost=8),
+    # The unguarded quotients divide by a quarter of the divisor, whose reciprocal is always normal.
+    "div_estimate": Op(REAL, "div_estimate_{T}({0}, {1})", cost=10,
+                       sign=math.prod, unguarded_code="{0} * (reciprocal_flushed_{T}({1} * 0.25f) * 0.25f)",
+                       traits=ROUNDS),
+    "reciprocal_estimate": Op(REAL, "reciprocal_estimate_{T}({0})", cost=6,
+                              sign=same_sign,
+                              unguarded_code="reciprocal_flushed_{T}({0} * 0.25f) * 0.25f"),
+    "reciprocal_flushed": Op(REAL, "reciprocal_flushed_{T}({0})", cost=6, sign=same_sign),
+    "sqrt_estimate": Op(REAL, "sqrt_estimate_{T}({0})", cost=8,
+                        sign=same_sign, least=least_of_root, traits=ROUNDS | NEVER_UNDERFLOWS),
+    "sqrt_flushed": Op(REAL, "sqrt_flushed_{T}({0})", cost=8, traits=NEVER_UNDERFLOWS),
+    "rsqrt_estimate": Op(REAL, "rsqrt_estimate_{T}({0})", cost=8,
+                         unguarded_code="{0} == {zero} ? {zero} : rsqrt_flushed_{T}({0})", traits=ROUNDS),
     "rsqrt_flushed": Op(REAL, "rsqrt_flushed_{T}({0})", cost=8),
-    "log_estimate": Op(REAL, "log_estimate_{T}({0})", cost=16),
-    "log_of_rounded": Op(REAL, "log_of_rounded_{T}({0})", cost=16),  # Near 1 its error may be absolute, as in the next.
-    "log_flushed": Op(REAL, "log_flushed_{T}({0})", cost=16),
+    "log_estimate": Op(REAL, "log_estimate_{T}({0})", cost=16, traits=POLYNOMIAL),
+    # Near 1 its error may be absolute, as in the next.
+    "log_of_rounded": Op(REAL, "log_of_rounded_{T}({0})", cost=16,
+                         unguarded_code="log_flushed_{T}({0})", traits=POLYNOMIAL),
+    "log_flushed": Op(REAL, "log_flushed_{T}({0})", cost=16, traits=POLYNOMIAL),
 }
 # fmt: on

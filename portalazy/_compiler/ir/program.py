@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from portalazy._compiler.ir import graph, half_types, size_limits
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Field, Monoid
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.op_table import op_of
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,13 @@ class Fold:
     @cached_property
     def results(self) -> tuple[Field, ...]:
         return self.monoid.results(self.values) if self.finishes else self.state
+
+    def result_shapes(self, batch: Sequence[int], rows: int, columns: int) -> list[tuple[int, ...]]:
+        """The shape of each result in a call of this size. An axis that is summed over has size 1."""
+        axes = enumerate(batch, -len(batch))
+        kept = [size if self.keeps_batch and axis not in self.summed_axes else 1 for axis, size in axes]
+        points = {ROW: rows, COLUMN: columns}.get(self.keeps, 1)
+        return [(*kept, points, field.slots * self.channels) for field in self.results]
 
 
 @dataclass(frozen=True)
@@ -110,13 +117,15 @@ class Program:
 
     def with_replaced(self, replacements: Mapping[Node, Node]) -> Program:
         """The same sinks and conditions, with some nodes in the places of others."""
-        if not replacements:
-            return self
-        new = dict(replacements)
-        for node in self.nodes:
-            if node not in new:
-                new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
-        return self.with_roots(new[root] for root in self.roots)
+        return self.with_roots(graph.substitute(self.roots, replacements)) if replacements else self
+
+    def rewritten(self, rule: graph.Rule) -> Program:
+        """The same sinks and conditions, with `rule` applied to every node: see `graph.rewrite`."""
+        return self.with_roots(graph.rewrite(self.roots, rule))
+
+    def result_shapes(self, batch: Sequence[int], rows: int, columns: int) -> list[tuple[int, ...]]:
+        """The shapes of the folds' results in a call of this size. A scatter's result has its table's shape."""
+        return [shape for fold in self.folds for shape in fold.result_shapes(batch, rows, columns)]
 
     @cached_property
     def results(self) -> list[Field]:
@@ -200,12 +209,6 @@ _INTERNED: dict[tuple[tuple[Sink, ...], tuple[Node, ...]], Program] = {}
 
 
 def cost(node: Node) -> int:
-    if node.op == "contract":
-        return int(node.width * node.attr.inner)
-    if node.op == "recurrence":
-        return int(node.attr.cost)
-    if node.op in ("gather", "rank"):
-        return 16 * node.width
-    if node.op == "reduce":
-        return node.args[0].width
-    return OPS[node.op].cost * node.width if node.op in OPS else 0
+    """Roughly, the instructions that compute a node from its operands."""
+    op = op_of(node)
+    return op.node_cost(node) if op.node_cost else op.cost * node.width

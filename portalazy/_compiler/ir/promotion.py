@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, constant, make, walk, with_args
+from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, constant, make, rewrite, with_args
 
 Operand = Node | float
 
@@ -37,14 +37,14 @@ def cast(node: Node, dtype: DType, promotion_rank: int = FLEXIBLE) -> Node:
 def defaulting_to_float64(root: Node, operands: Iterable[Node]) -> Node:
     """An operation's result where floats that come from integers are float64, as under torch's default dtype."""
     given = set(operands)
-    new: dict[Node, Node] = {}
-    for node in walk([root], lambda node: node not in given):
-        args = tuple(new.get(arg, arg) for arg in node.args)
+
+    def widened(node: Node, args: tuple[Node, ...]) -> Node:
         floats = [arg for arg in args if arg.dtype.is_float]
         if not node.dtype.is_float and all(map(_is_flexible, floats)):
             args = tuple(promote(arg, DType.FLOAT64) if arg in floats else arg for arg in args)
-        new[node] = with_args(node, args)
-    root = new.get(root, root)
+        return with_args(node, args)
+
+    (root,) = rewrite([root], widened, lambda node: node not in given)
     return cast(promote(root, DType.FLOAT64), DType.FLOAT64, FIRM) if _is_flexible(root) else root
 
 
@@ -54,8 +54,8 @@ def _is_flexible(node: Node) -> bool:
 
 def _recomputed(root: Node, dtype: DType) -> Node:
     """Redo the arithmetic in `dtype`, so that `0.1 * condition` beside float64 is not a rounded float32."""
-    new: dict[Node, Node] = {}
-    for node in walk([root], _is_flexible):
-        args = tuple(new.get(arg, arg) for arg in node.args)
-        new[node] = make(node.op, args, dtype, node.width, node.attr, axes=node.axes)
-    return new[root]
+
+    def retyped(node: Node, args: tuple[Node, ...]) -> Node:
+        return make(node.op, args, dtype, node.width, node.attr, axes=node.axes)
+
+    return rewrite([root], retyped, _is_flexible)[0]

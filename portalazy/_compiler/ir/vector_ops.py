@@ -1,15 +1,15 @@
 """The operations that move or combine values along the vector axis, and their derivatives."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node, constant, make
 from portalazy._compiler.ir.ops import either, eq, mul, ne, where
-from portalazy._compiler.ir.promotion import cast, common_dtype, promote
+from portalazy._compiler.ir.promotion import common_dtype, promote
 
 _LONGEST_PLAIN_SUM = 512
+NORM = "norm"  # The attribute of a "sqrt" node that is the Euclidean norm of a vector.
 
 
 class MatmulShape(NamedTuple):
@@ -116,13 +116,21 @@ def contract(left: Node, right: Node, product: MatmulShape) -> Node:
     return make("contract", args, dtype, product.rows * product.columns, product)
 
 
-def _extract_derivative(g: Node, y: Node, x: Node) -> tuple[Node]:
+def vector_under_norm(node: Node) -> Node | None:
+    """The x of `norm(x)`. Its adjoint is that of the norm times a unit vector, which stays in the range of floats."""
+    if (node.op, node.attr) != ("sqrt", NORM):
+        return None
+    squares = node.args[0].args[0] if node.args[0].op == "reduce" else node.args[0]
+    return squares.args[0] if squares.op == "square" else None
+
+
+def extract_derivative(g: Node, y: Node, x: Node) -> tuple[Node]:
     zero = constant(-0.0, g.dtype)  # Unlike 0.0, this changes no sum, so compilers drop the addition.
     before, after = y.attr, x.width - y.attr - y.width
     return (concat(*(part for part in (expand(zero, before), expand(g, y.width), expand(zero, after)) if part.width)),)
 
 
-def _concat_derivative(g: Node, y: Node, *parts: Node) -> tuple[Node, ...]:
+def concat_derivative(g: Node, y: Node, *parts: Node) -> tuple[Node, ...]:
     adjoints, start = [], 0
     for part in parts:
         adjoints.append(g if g.width == 1 else extract(g, start, part.width))
@@ -130,11 +138,11 @@ def _concat_derivative(g: Node, y: Node, *parts: Node) -> tuple[Node, ...]:
     return tuple(adjoints)
 
 
-def _reduce_derivative(g: Node, y: Node, x: Node) -> tuple[Node]:
+def reduce_derivative(g: Node, y: Node, x: Node) -> tuple[Node]:
     return (g if y.attr == "add" else where(eq(iota(x.width), position(x, y.attr)), g, 0),)
 
 
-def _contract_derivative(g: Node, y: Node, left: Node, right: Node) -> tuple[Node, Node]:
+def contract_derivative(g: Node, y: Node, left: Node, right: Node) -> tuple[Node, Node]:
     rows, inner, columns, left_flipped, right_flipped = y.attr
     g = expand(g, y.width)
     if left_flipped:
@@ -146,18 +154,3 @@ def _contract_derivative(g: Node, y: Node, left: Node, right: Node) -> tuple[Nod
     else:
         to_right = contract(left, g, MatmulShape(inner, rows, columns, not left_flipped, False))
     return to_left, to_right
-
-
-# As in the table of elementwise operations. An adjoint of width 1 stands for that value in every entry.
-ELEMENTWISE_DERIVATIVES: dict[str, Callable[..., tuple[Node, ...]]] = {
-    "cast": lambda g, y, x: (cast(g, x.dtype),),
-    "expand": lambda g, y, x: (g,),
-}
-STRUCTURAL_DERIVATIVES: dict[str, Callable[..., tuple[Node, ...]]] = {
-    "extract": _extract_derivative,
-    "concat": _concat_derivative,
-    "permute": lambda g, y, x: (permute(g, *y.attr.inverse),),
-    "recurrence": lambda g, y, *operands: y.attr.adjoints(g, y, *operands),
-    "reduce": _reduce_derivative,
-    "contract": _contract_derivative,
-}

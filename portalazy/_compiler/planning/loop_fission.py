@@ -4,14 +4,13 @@ A distance and then an exponential make a chain of some fifty cycles, and a proc
 fill them with other columns' work. Two short chains keep it busy.
 """
 
-from portalazy._compiler.analysis.ranges import EXPONENTIALS
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, PAIR, Node
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.ops import OPS
 from portalazy._compiler.ir.program import Program, cost
 
-_LOGARITHMS = frozenset({"log", "log1p", "log_estimate", "log_of_rounded", "log_flushed"})
-_POLYNOMIALS = EXPONENTIALS | _LOGARITHMS | {"expm1", "sin", "cos", "tanh", "erf", "pow"}
 _STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
 _LEAST_COST = 5
 _MOST_VALUES = 2  # Each takes a quarter or more of the first cache.
@@ -19,11 +18,13 @@ _MOST_VALUES = 2  # Each takes a quarter or more of the first cache.
 
 def ahead(program: Program, unroll_width: int) -> tuple[Node, ...]:
     """The operands of the first polynomials, and whatever else of theirs would be costly to compute again."""
-    operands = [node.args[0] for node in program.nodes if node.op in _POLYNOMIALS]
+    operands = [node.args[0] for node in program.nodes if has_trait(node, Trait.POLYNOMIAL)]
     operands += [fold.values[0] for fold in program.folds if fold.monoid.exponentiates]
     plain: set[Node] = set()
     for node in program.nodes:
-        is_simple = node.op in _STRUCTURAL or (node.op in OPS and not (node.op in _POLYNOMIALS and node.axes & COLUMN))
+        is_simple = node.op in _STRUCTURAL or (
+            node.op in OPS and not (has_trait(node, Trait.POLYNOMIAL) and node.axes & COLUMN)
+        )
         if is_simple and node.width <= unroll_width and plain.issuperset(node.args):
             plain.add(node)
     roots = [node for node in dict.fromkeys(operands) if node in plain and (node.axes, node.width) == (PAIR, 1)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.domains import free_slot
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.vector_ops import extract
@@ -19,7 +20,7 @@ def packed(original: Program, batch_axes: Mapping[int, tuple[bool, ...]]) -> tup
 
     packs: Packs = {}
     views = {}
-    first_slot = 1 + max((leaf.attr.slot for leaf in original.inputs), default=0)
+    first_slot = free_slot(original)
     for slot, leaves in enumerate((leaves for leaves in alike.values() if len(leaves) > 1), first_slot):
         storage = leaves[0].dtype.label if leaves[0].attr.storage == NUMBER else leaves[0].attr.storage
         whole, start = graph.array_input(slot, storage, sum(leaf.width for leaf in leaves), leaves[0].axes), 0
@@ -28,4 +29,4 @@ def packed(original: Program, batch_axes: Mapping[int, tuple[bool, ...]]) -> tup
             views[leaf] = extract(whole, start, leaf.width)
             start += leaf.width
 
-    return original.with_roots(graph.replace_inputs(original.roots, lambda leaf: views.get(leaf, leaf))), packs
+    return original.with_replaced(views), packs

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import ROW, Node
+from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.ir.program import Fold, Program, program
 
 _MOST_ENTRIES = 8
@@ -16,16 +16,14 @@ _MOST_INPUTS, _MOST_NODES = 64, 1000
 def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: int) -> Program:
     """Each fold `count` times. Copy k reads the arrays of `batched` from the slots at `slot + k * len(batched)`."""
 
-    def copies(fold: Fold) -> list[Fold]:
-        def leaf_of(leaf: Node, copy: int) -> Node:
-            if leaf.attr.slot not in batched:
-                return leaf
-            return graph.moved(leaf, slot + copy * len(batched) + batched.index(leaf.attr.slot), leaf.axes)
+    def copy_of(fold: Fold, copy: int) -> Fold:
+        first = slot + copy * len(batched)
+        leaves = (leaf for leaf in original.inputs if leaf.attr.slot in batched)
+        moved = {leaf: graph.moved(leaf, first + batched.index(leaf.attr.slot), leaf.axes) for leaf in leaves}
+        return replace(fold, values=graph.substitute(fold.values, moved))
 
-        values = (graph.replace_inputs(fold.values, lambda leaf, k=k: leaf_of(leaf, k)) for k in range(count))  # type: ignore[misc]
-        return [replace(fold, values=each) for each in values]
-
-    return program(*(copy for fold in original.folds for copy in copies(fold)), conditions=original.conditions)
+    copies = (copy_of(fold, copy) for fold in original.folds for copy in range(count))
+    return program(*copies, conditions=original.conditions)
 
 
 @cache

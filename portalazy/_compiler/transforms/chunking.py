@@ -94,13 +94,13 @@ class _Rewrite:
         whole, new = self._whole, self._new
         # One array may serve as both rows and columns. All others keep their slots, and so perhaps their kernel.
         shared = {leaf.attr.slot for leaf in whole.inputs if leaf.axes == ROW}
-        for node in whole.nodes:
+
+        def rule(node: Node, args: tuple[Node, ...]) -> Node:
             if node.op == "input" and node.axes == COLUMN and node.attr.slot in shared:
-                new[node] = graph.moved(node, self._slot("slice", node), COLUMN)
-            elif node in self._cut:
-                new[node] = graph.with_args(node, self._operands(node))
-            else:
-                new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+                return graph.moved(node, self._slot("slice", node), COLUMN)
+            return graph.with_args(node, self._operands(node) if node in self._cut else args)
+
+        graph.rewrite(whole.roots, rule, done=new)
 
         sinks: list[Sink] = [replace(fold, values=tuple(new[value] for value in fold.values)) for fold in whole.folds]
         scatters = []

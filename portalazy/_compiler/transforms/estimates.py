@@ -3,14 +3,14 @@
 Each is off by an ulp or two, so the rewrites ask only where `Care` allows that. See templates/math_*estimates.mako.
 """
 
-from portalazy._compiler.analysis.ranges import EXPONENTIALS, FORMATS, Ranges
+from portalazy._compiler.analysis import underflow
+from portalazy._compiler.analysis.ranges import FORMATS, Ranges
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import UNIFORM, Node
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.ops import apply, eq, mul, where
-
-# These round their result for all but a few operands, and the next keep the rounding error of an operand.
-_ROUND = EXPONENTIALS | {"reduce", "contract", "square", "sqrt_estimate", "rsqrt_estimate", "div_estimate"}
-_PASS_ON = frozenset({"add", "sub", "mul", "fma", "neg", "abs", "minimum", "maximum", "where"})
+from portalazy._compiler.ir.program import Program
 
 
 def estimated(node: Node, ranges: Ranges) -> Node:
@@ -33,6 +33,16 @@ def estimated(node: Node, ranges: Ranges) -> Node:
     return apply("log_flushed" if _is_normal(x, ranges) else "log_of_rounded", x)
 
 
+def without_guards(original: Program, ranges: Ranges) -> Program:
+    """The Program with the bare instruction for each square root whose subnormal operands cannot matter."""
+    bare = set(underflow.roots_needing_no_guard(original, ranges))
+    if not bare:
+        return original
+    return original.rewritten(
+        lambda node, args: apply("sqrt_flushed", *args) if node in bare else graph.with_args(node, args)
+    )
+
+
 def _is_normal(x: Node, ranges: Ranges, margin: int = 0) -> bool:
     return ranges.least(x) >= margin - FORMATS[x.dtype].largest
 
@@ -43,9 +53,11 @@ def _inverse_root(x: Node, ranges: Ranges) -> Node:
 
 def _has_rounding_error(x: Node) -> bool:
     """Then its logarithm near 1 has an absolute error anyway, and a GPU's instruction adds one of the same size."""
-    parts = graph.walk([x], lambda node: node.axes == x.axes and node.dtype.is_float and node.op in _PASS_ON)
+    parts = graph.walk(
+        [x], lambda node: node.axes == x.axes and node.dtype.is_float and has_trait(node, Trait.KEEPS_ROUNDING)
+    )
     return any(
-        each.op in _ROUND and each.axes == x.axes and each.attr not in ("minimum", "maximum")
+        has_trait(each, Trait.ROUNDS) and each.axes == x.axes and each.attr not in ("minimum", "maximum")
         for each in (x, *(arg for part in parts for arg in part.args))
     )
 

@@ -141,12 +141,14 @@ def factored(original: Program, slot: int) -> Factored | None:
         return None
     new: dict[Node, Node] = {}
     sums: list[Fold] = []
-    for node in graph.walk(found.outer for found in pulled.values()):
-        if node.op == "sum":
-            new[node] = graph.array_input(slot + len(sums), node.dtype.label, node.width, ROW)
-            sums.append(Fold(Sum(), (node.attr,)))
-        else:
-            new[node] = graph.with_args(node, tuple(new[arg] for arg in node.args))
+
+    def read_sum(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op != "sum":
+            return graph.with_args(node, args)
+        sums.append(Fold(Sum(), (node.attr,)))
+        return graph.array_input(slot + len(sums) - 1, node.dtype.label, node.width, ROW)
+
+    graph.rewrite((found.outer for found in pulled.values()), read_sum, done=new)
     others = [sink for number, sink in enumerate(original.sinks) if number not in pulled]
     inner = program(*sums, *others, conditions=original.conditions)
     if _work(inner) > _MOST_COST * _work(original):
@@ -181,14 +183,16 @@ def _may_cancel(outer: Node) -> bool:
 
 def _excess_cancellation(outer: Node, new: dict[Node, Node]) -> Node:
     """Only its total over all rows is judged, since a few entries always cancel by chance."""
-    size: dict[Node, Node] = {}
-    for node in _after_sums([outer]):
-        args = tuple(size.get(arg) or apply("abs", arg) for arg in node.args)
+    after_sums = set(_after_sums([outer]))
+
+    def magnitude(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op == "sum":
-            size[node] = apply("abs", new[node])
-        else:
-            size[node] = args[0] if node.op == "neg" else graph.with_args(node, args)
-    return sub(div(reduce(size[outer]), _MOST_CANCELLATION), reduce(apply("abs", new[outer])))
+            return apply("abs", new[node])
+        args = tuple(arg if old in after_sums else apply("abs", old) for old, arg in zip(node.args, args, strict=True))
+        return args[0] if node.op == "neg" else graph.with_args(node, args)
+
+    (size,) = graph.rewrite([outer], magnitude, after_sums.__contains__)
+    return sub(div(reduce(size), _MOST_CANCELLATION), reduce(apply("abs", new[outer])))
 
 
 def _work(whole: Program) -> int:

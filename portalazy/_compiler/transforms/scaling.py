@@ -15,11 +15,12 @@ from typing import NamedTuple
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import PAIR, Node
 from portalazy._compiler.ir.monoids import ScaledSoftmaxAverage, SoftmaxAverage, Sum
+from portalazy._compiler.ir.op_facts import Trait
+from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.ops import SCALE, apply, mul
 from portalazy._compiler.ir.program import Fold, Program, program
 
 _SOURCES = ("exp", "sigmoid")
-_LINEAR = frozenset({"add", "sub", "neg", "expand", "extract", "concat", "permute"})  # In all operands together.
 
 
 class Scaled(NamedTuple):
@@ -42,20 +43,20 @@ def scaled(original: Program) -> Scaled | None:
         return None
 
     def rebuilt(shared: set[Node]) -> Program:
-        new: dict[Node, Node] = {}
-        for node, operands in carriers.items():
+        def scale(node: Node, large: tuple[Node, ...]) -> Node:
             if node.width == 1 and node.op in ("mul", "square") and all(arg in carriers for arg in node.args):
-                large = new[node.args[0]]
-                new[node] = mul(large, apply("unless_vanishing", large, node.args[-1]))
-            elif operands:
-                args = tuple(
-                    (new.get(arg) or mul(arg, SCALE)) if k in operands else arg for k, arg in enumerate(node.args)
-                )
-                new[node] = graph.with_args(node, args)
-            elif node.op == "exp":
-                new[node] = apply("scaled_exp_from", node) if node in shared else apply("scaled_exp", *node.args)
-            else:
-                new[node] = mul(node, SCALE)
+                return mul(large[0], apply("unless_vanishing", large[0], node.args[-1]))
+            if carriers[node]:
+                args = list(node.args)
+                for k in carriers[node]:
+                    args[k] = large[k] if args[k] in carriers else mul(args[k], SCALE)
+                return graph.with_args(node, tuple(args))
+            if node.op == "exp":
+                return apply("scaled_exp_from", node) if node in shared else apply("scaled_exp", *node.args)
+            return mul(node, SCALE)
+
+        new: dict[Node, Node] = {}
+        graph.rewrite((fold.values[0] for fold in chosen), scale, carriers.__contains__, new)
         sinks = (replace(sink, values=(new[sink.values[0]],)) if sink in chosen else sink for sink in original.sinks)
         return program(*sinks, conditions=original.conditions)
 
@@ -84,7 +85,7 @@ def _carriers(node: Node, known: dict[Node, tuple[int, ...]]) -> tuple[int, ...]
         return next(((k,) for k in range(1 if node.op == "div" else 2) if node.args[k] in known), None)
     if node.op in ("add", "sub") and any(arg in known and arg.op not in _SOURCES for arg in node.args):
         return (0, 1)  # The other term is multiplied by the scale. That is not worth it for `1 + exp(x)`.
-    if node.op in _LINEAR or node.op == "where" or (node.op, node.attr) == ("reduce", "add"):
+    if has_trait(node, Trait.LINEAR) or node.op == "where" or (node.op, node.attr) == ("reduce", "add"):
         terms = [k for k in range(node.op == "where", len(node.args)) if not _is_zero(node.args[k])]
         return tuple(terms) if terms and all(node.args[k] in known for k in terms) else None
     return None

@@ -9,32 +9,16 @@ the forward kernel's maximum from a value that it computes again, and the two mu
 
 import math
 
-from portalazy._compiler.analysis import underflow
 from portalazy._compiler.analysis.ranges import FORMATS, Ranges
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import PAIR, UNIFORM, Node
-from portalazy._compiler.ir.ops import OPS, Care, apply, div, lt, mul, neg, where
+from portalazy._compiler.ir.op_facts import Care, Trait
+from portalazy._compiler.ir.op_table import has_trait, op_of
+from portalazy._compiler.ir.ops import apply, div, lt, mul, neg, where
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.transforms.estimates import estimated
+from portalazy._compiler.transforms.estimates import estimated, without_guards
 
 _ROOM_FOR_FACTORS = 34  # A binary exponent: that of one Python number, and of a few constants.
-_KEEP_RELATIVE_ERROR = frozenset(
-    {
-        "mul",
-        "div",
-        "neg",
-        "square",
-        "abs",
-        "sqrt",
-        "rsqrt",
-        "exp2",
-        "scaled_exp2",
-        "cast",
-        "expand",
-        "extract",
-        "concat",
-    }
-)
 
 _Rewritten = dict[Node, tuple[Care, Node]]
 
@@ -48,22 +32,21 @@ def rewritten(original: Program, ranges: Ranges) -> Program:
             alone = _Rewriter(ranges.of_part(written)).rewrite([node.args[0]], {})
             settled = alone | settled | {node: (Care.EXACT, graph.with_args(node, (alone[node.args[0]][1],)))}
     done = _Rewriter(ranges).rewrite(spelled, settled)
-    return underflow.without_guards(original.with_roots(done[root][1] for root in spelled), ranges)
+    return without_guards(original.with_roots(done[root][1] for root in spelled), ranges)
 
 
 def _spelled_out(roots: list[Node]) -> list[Node]:
     """The same formulas, in operations that have C."""
     done: dict[Node, Node] = {}
 
-    def spell(root: Node) -> Node:
-        for node in graph.walk([root], lambda node: node not in done):
-            args = tuple(done[arg] for arg in node.args)
-            done.update(zip(args, args, strict=True))
-            spelling = OPS[node.op].code if node.op in OPS else ""
-            done[node] = graph.with_args(node, args) if isinstance(spelling, str) else spell(spelling(*args))
-        return done[root]
+    def spell(node: Node, args: tuple[Node, ...]) -> Node:
+        done.update(zip(args, args, strict=True))  # So that the walk of a spelling stops at its operands.
+        spelling = op_of(node).code
+        if isinstance(spelling, str):
+            return graph.with_args(node, args)
+        return graph.rewrite([spelling(*args)], spell, done=done)[0]
 
-    return list(map(spell, roots))
+    return [graph.rewrite([root], spell, done=done)[0] for root in roots]
 
 
 class _Rewriter:
@@ -91,15 +74,15 @@ class _Rewriter:
         return done
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:
-        jumps = node.op == "check" or (node.op == "cast" and not node.dtype.is_float)
+        jumps = node.op == "cast" and not node.dtype.is_float
         if jumps or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
             care = Care.EXACT
-        own = OPS[node.op].care if node.op in OPS else ()
+        own = op_of(node).care
         return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
 
     def _keeps_relative_error(self, node: Node) -> bool:
         """False wherever terms may cancel, since `1 - x * (1 / x)` can come out below zero."""
-        return node.op in _KEEP_RELATIVE_ERROR or self._ranges.sign(node) != 0
+        return has_trait(node, Trait.KEEPS_RELATIVE_ERROR) or self._ranges.sign(node) != 0
 
     def _improve(self, node: Node, cares: list[Care]) -> Node:
         if node.op == "exact":

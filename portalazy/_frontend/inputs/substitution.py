@@ -204,35 +204,33 @@ def _categories(handle: int, slot: int) -> tuple[int, ...]:
 def _retyped(handle: int, leaves: tuple[tuple[int, int], ...], is_wide: bool) -> int:
     """A formula is built on float32 placeholders. Its constants keep all their digits, so it can be widened."""
     given = {slot: NODES[leaf] for slot, leaf in leaves}
-    new: dict[Node, Node] = {}
-    for node in graph.walk([NODES[handle]]):
+
+    def retyped(node: Node, args: tuple[Node, ...]) -> Node:
         dtype = DType.FLOAT64 if is_wide and node.dtype.is_float else node.dtype
-        args = tuple(new[arg] for arg in node.args)
         if node.op == "input" and node.attr.slot in given:
-            new[node] = cast(graph.moved(given[node.attr.slot], node.attr.slot, node.axes), dtype, FIRM)
-        elif node.op == "input" and node.attr.storage != NUMBER:
-            new[node] = node if node.attr.is_table else cast(node, dtype)
-        elif node.op == "cast" and args[0].op == "cast" and node.args[0].op == "input" and dtype.is_float:
-            new[node] = cast(args[0].args[0], dtype, node.promotion_rank)  # An integer does not go by way of float32.
-        elif node.op == "gather":
-            new[node] = cast(graph.with_args(node, args), dtype)
-        else:
-            new[node] = graph.make(
-                node.op, args, dtype, node.width, node.attr, axes=node.axes, promotion_rank=node.promotion_rank
-            )
-    return exact_on_integers(new[NODES[handle]]).handle
+            return cast(graph.moved(given[node.attr.slot], node.attr.slot, node.axes), dtype, FIRM)
+        if node.op == "input" and node.attr.storage != NUMBER:
+            return node if node.attr.is_table else cast(node, dtype)
+        if node.op == "cast" and args[0].op == "cast" and node.args[0].op == "input" and dtype.is_float:
+            return cast(args[0].args[0], dtype, node.promotion_rank)  # An integer does not go by way of float32.
+        if node.op == "gather":
+            return cast(graph.with_args(node, args), dtype)
+        return graph.make(
+            node.op, args, dtype, node.width, node.attr, axes=node.axes, promotion_rank=node.promotion_rank
+        )
+
+    return exact_on_integers(*graph.rewrite([NODES[handle]], retyped)).handle
 
 
 def exact_on_integers(root: Node) -> Node:
     """Integer arguments become floats, which would merge labels and times beyond 2^24. This compares them first."""
-    new: dict[Node, Node] = {}
-    for node in graph.walk([root]):
-        args = tuple(new[arg] for arg in node.args)
+
+    def compared_as_integers(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op in _ON_LABELS and all(arg.op == "cast" and _is_integer_input(arg.args[0]) for arg in args):
-            new[node] = cast(ops.apply(node.op, *(arg.args[0] for arg in args)), node.dtype, node.promotion_rank)
-        else:
-            new[node] = graph.with_args(node, args)
-    return new[root]
+            return cast(ops.apply(node.op, *(arg.args[0] for arg in args)), node.dtype, node.promotion_rank)
+        return graph.with_args(node, args)
+
+    return graph.rewrite([root], compared_as_integers)[0]
 
 
 def _is_integer_input(node: Node) -> bool:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from portalazy._compiler.analysis import underflow
 from portalazy._compiler.analysis.ranges import Ranges, classed_inputs
 from portalazy._compiler.codegen.kernels import DOMAIN, Lowered, lower
-from portalazy._compiler.ir.domains import Walk, along_edges, free_slot
+from portalazy._compiler.ir.domains import Walk, free_slot
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import gpu_tiles
 from portalazy._compiler.planning.planner import Plan
@@ -17,6 +17,7 @@ from portalazy._compiler.planning.target import Limits, PlanOverrides, Source
 from portalazy._compiler.signature import Signature
 from portalazy._compiler.transforms import scaling, simplify
 from portalazy._compiler.transforms.argument_packing import Packs, packed
+from portalazy._compiler.transforms.edge_lists import along_edges
 from portalazy._runtime import forks
 from portalazy._runtime.launch import tuned_plans
 from portalazy.backends.interface import Backend, GroupTooLarge, Kernel

@@ -188,7 +188,7 @@ class _AlreadyReduced(torch.autograd.Function):
         call, (fold,) = job.call, job.call.program.folds
         memory: Any = call.memory
         zero = torch.zeros((), dtype=getattr(torch, fold.dtype.label), device=memory.device)
-        return tuple(zero.expand(*call.batch, call.rows, field.slots * fold.channels) for field in fold.results)
+        return tuple(map(zero.expand, fold.result_shapes(call.batch, call.rows, call.columns)))
 
     @staticmethod
     @untraced

@@ -15,9 +15,6 @@ class _Context:
     in_registers: bool  # Whether values are vectors of rows in a work-item's memory, or scalars in global memory.
 
     def __init__(self, fold: Fold, code: KernelBuilder) -> None:
-        from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
-
-        self.emitter = emitter_of(fold.monoid)
         self.fold = fold
         self.code = code
         self.type = code.type(fold.dtype, self.in_registers)
