@@ -1,4 +1,4 @@
-"""Where tensors live, and queues that take and return them."""
+"""Where tensors live, and the queues through which kernels read tensors and return them."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from portalazy._runtime.devices.location import HOST, Location
 from portalazy.backends.cuda import CudaBackend
 from portalazy.backends.interface import Backend, Buffer, Kernel, Queue
+from portalazy.torch._internals import is_zero_tensor
 
 _CPU = torch.device("cpu")
 
@@ -27,7 +28,7 @@ def location_of(tensor: torch.Tensor) -> Location:
 
 
 def queue_for(backend: Backend, device: torch.device) -> Queue:
-    """A queue of `backend` that reads tensors on `device`, and whose results are tensors there."""
+    """Return a queue of `backend` that reads tensors on `device`, and puts its results there."""
     if isinstance(backend, CudaBackend):
         stream = _shared_stream(backend, device)
         if stream is not None:
@@ -36,15 +37,15 @@ def queue_for(backend: Backend, device: torch.device) -> Queue:
 
 
 def _shared_stream(backend: CudaBackend, device: torch.device) -> int | None:
-    """Torch's current stream, if `backend` is the very GPU that holds the tensors."""
+    """Return torch's current CUDA stream if `backend` is the GPU that holds the tensors, and otherwise None."""
     if backend.name != str(device) or torch.version.hip:
         return None
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """A negated view leaves the sign out of its memory, and autograd's zero tensors have no memory at all."""
-    return not (tensor.is_neg() or tensor._is_zerotensor())
+    """Whether the memory holds the values. A negated view's lacks the sign, and autograd's zero tensors have none."""
+    return not (tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def _plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -52,6 +53,8 @@ def _plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class _TorchMemory:
+    """Lets the CUDA backend read tensors in place, and take its memory from torch's allocator."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -76,6 +79,7 @@ class _Export:
 
 
 def on_host(tensor: torch.Tensor) -> NDArray[Any]:
+    """Return the tensor as a NumPy array, which is a view if the tensor is on the CPU."""
     if not (tensor.is_cpu and _is_plain(tensor)):
         tensor = _plain_copy(tensor, _CPU)
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type, and a kernel needs only the bits.
@@ -84,7 +88,7 @@ def on_host(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 class _ThroughHost(Queue):
-    """Tensors as NumPy arrays: views of those on the CPU, copies of the others."""
+    """Adapts a queue of NumPy arrays to tensors. It reads those on the CPU in place, and copies the others."""
 
     def __init__(self, queue: Queue, device: torch.device) -> None:
         self._queue = queue

@@ -1,6 +1,7 @@
-"""Keeps a formula's views on their tensors when those get new memory.
+"""Lets a formula follow a tensor that gets new memory.
 
-`p.data = other`, which `vector_to_parameters` and many hand-written optimisers use, leaves every view of `p` behind.
+A formula holds views of the user's tensors. `p.data = other`, which `vector_to_parameters` and many hand-written
+optimisers use, leaves every view of `p` on the old memory. So each view has an anchor, from which it is taken again.
 """
 
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from portalazy.torch._internals import base_of, has_storage
+
 _PLAIN = (Tensor, torch.nn.Parameter)
-_has_storage = torch._C._has_storage
 _new_tuple = tuple.__new__
 
-# A tensor with the address, the shape and the strides that it had.
+# A tensor with the address, the shape and the strides that it had when the view was taken.
 _Owner = tuple[Tensor, int, torch.Size, tuple[int, ...]]
 
 
@@ -23,10 +25,10 @@ class Anchor(tuple[_Owner, ...]):
     __slots__ = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy has memory of its own.
+        return type(None), ()  # A copied or unpickled view has memory of its own, and so needs no anchor.
 
     def followed(self, view: Tensor) -> Tensor:
-        """The same entries of the tensor as it is now."""
+        """Return the view, or the same entries in the new memory if its tensor's data has been replaced."""
         for owner in self:
             tensor, address = owner[:2]
             if tensor.data_ptr() != address:
@@ -38,12 +40,12 @@ class Anchor(tuple[_Owner, ...]):
 
 
 def anchored(view: Tensor, source: Tensor) -> Tensor:
-    """`view` is a new view of `source`, which is a user's tensor or a view that is anchored already."""
+    """Attach an Anchor to a new `view` of `source`, which is a user's tensor or a view that has one already."""
     anchor = getattr(source, "_anchor", None)
     if anchor is None:
-        if type(source) not in _PLAIN or not _has_storage(source):
+        if type(source) not in _PLAIN or not has_storage(source):
             return view  # It is being traced or transformed.
-        own, base = (source, source.data_ptr(), source.shape, source.stride()), source._base
+        own, base = (source, source.data_ptr(), source.shape, source.stride()), base_of(source)
         if base is not None and type(base) in _PLAIN and (base.requires_grad or not source.requires_grad):
             anchor = _new_tuple(Anchor, (own, (base, base.data_ptr(), base.shape, base.stride())))
         else:
@@ -53,7 +55,7 @@ def anchored(view: Tensor, source: Tensor) -> Tensor:
 
 
 def detached(view: Tensor) -> Tensor:
-    """`view.detach()`. It keeps only the anchors that hold no history alive."""
+    """Return `view.detach()`, anchored only to those tensors that keep no autograd history alive."""
     result = view.detach()
     owners = [owner for owner in getattr(view, "_anchor", None) or () if not owner[0].requires_grad or owner[0].is_leaf]
     if owners:
@@ -62,7 +64,7 @@ def detached(view: Tensor) -> Tensor:
 
 
 def check_in_place(views: Sequence[Tensor]) -> None:
-    """For a compiled graph, whose inputs are the views themselves, so that it cannot take them again."""
+    """Raise if a view's tensor has new memory. A compiled graph gets only the views, and cannot take them again."""
     for view in views:
         if (anchor := getattr(view, "_anchor", None)) and anchor.followed(view) is not view:
             raise RuntimeError(
@@ -72,6 +74,7 @@ def check_in_place(views: Sequence[Tensor]) -> None:
 
 
 def _taken_again(view: Tensor, owner: _Owner) -> Tensor:
+    """Return the entries that `view` had in the owner's old memory, from its new memory."""
     tensor, address, shape, strides = owner
     dtype = tensor.dtype if view.is_complex() else tensor.dtype.to_real()
     was_expanded = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
@@ -91,5 +94,5 @@ def _taken_again(view: Tensor, owner: _Owner) -> Tensor:
     start = tensor.storage_offset() + (view.data_ptr() - address) // view.itemsize
     found = tensor.as_strided(view.shape, view.stride(), start)
     found = -found if view.is_neg() else found
-    vars(found).update(vars(view), _anchor=None)  # What else the front end has noted on the view.
+    vars(found).update(vars(view), _anchor=None)  # Keeps the other attributes that the front end has set.
     return found

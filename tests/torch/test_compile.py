@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import portalazy
 from portalazy import masks
 from portalazy.torch import ComplexLazyTensor, Genred, LazyTensor, Vi, Vij, Vj
+from portalazy.torch._internals import dynamo_patches
 from portalazy.torch.cluster import from_matrix
 
 pytestmark = [
@@ -31,7 +32,7 @@ needs_one_graph = pytest.mark.skipif(not MAKES_ONE_GRAPH, reason="fullgraph=True
 
 
 @pytest.fixture(autouse=True)
-def afresh():
+def fresh_dynamo_on_cpu():
     torch._dynamo.reset()
     with portalazy.use("cpu"):
         yield
@@ -280,12 +281,68 @@ def test_no_tracer_takes_a_reduction_for_a_constant():
             torch.jit.trace(function, x)
 
 
-def test_dynamo_is_fixed_when_it_is_imported_and_no_sooner():
-    script = """
+@pytest.mark.parametrize("imports_dynamo_first", [False, True])
+def test_dynamo_is_neither_imported_nor_patched_until_it_meets_a_lazy_tensor(imports_dynamo_first):
+    script = f"""
 import sys, torch
-from portalazy.torch import Vi, _dynamo_fixes
-assert Vi(torch.ones(3, 1)).exp().shape == (3, 1) and "torch._dynamo" not in sys.modules
-import torch._dynamo
-assert _dynamo_fixes.keeps_operand_order
+if {imports_dynamo_first}:
+    import torch._dynamo
+finders = list(sys.meta_path)
+from portalazy.torch import Vi, Vj
+x = torch.ones(3, 1)
+K = Vi(x) * Vj(x)
+assert K.shape == (3, 3) and ("torch._dynamo" in sys.modules) == {imports_dynamo_first}
+assert not [finder for finder in sys.meta_path if finder not in finders and "portalazy" in type(finder).__module__]
+if {imports_dynamo_first}:
+    def is_patched():
+        return "portalazy" in torch._dynamo.variables.BuiltinVariable.call_function.__module__
+    torch.compile(lambda x: -x, backend="eager")(x)
+    assert K.exp().shape == (3, 3) and not is_patched()
+    found = torch.compile(lambda x: -K @ x, backend="eager", fullgraph={MAKES_ONE_GRAPH})(x)
+    assert found.tolist() == [[-3.0]] * 3 and (is_patched() or not {MAKES_ONE_GRAPH})
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def unpatched_dynamo(monkeypatch):
+    """Dynamo as a process's first compilation finds it."""
+    torch.compile(lambda x, K: x + isinstance(K, ComplexLazyTensor), backend="eager")(torch.ones(1), Vi(points(1, 1)))
+    builtin, module = torch._dynamo.variables.BuiltinVariable, torch._dynamo.variables.torch_function
+    monkeypatch.setattr(builtin, "call_function", builtin.call_function.__wrapped__)
+    if hasattr(module, "_flatten_vts"):
+        monkeypatch.setattr(module, "_flatten_vts", module._flatten_vts.__wrapped__)
+    comparisons = getattr(torch._dynamo.symbolic_convert, "compare_op_handlers", {})
+    for symbol, handler in comparisons.items():
+        if isinstance(getattr(handler, "__self__", None), builtin):
+            monkeypatch.setitem(comparisons, symbol, handler.__self__.call_function)
+    monkeypatch.setattr(dynamo_patches, "_is_applied", False)
+    monkeypatch.setattr(dynamo_patches, "_are_operators_patched", False)
+
+
+FIRST_OPERATIONS = {
+    "a constructor": lambda x, given: dots(x, x) @ x,
+    "a negation": lambda x, given: -given.K @ x,
+    "a product with a tensor": lambda x, given: given.K @ x,
+    "a tensor on the left": lambda x, given: x.T @ given.K,
+    "a product of two": lambda x, given: given.K @ given.K @ x,
+    "a lazy product": lambda x, given: -given.product @ x,
+    "a comparison": lambda x, given: (given.K < 0.5).sum(dim=1),
+    "a tuple": lambda x, given: torch.cat(given.pair, -1).sum(dim=1),
+    "a lookup": lambda x, given: x[given.i, given.j].sum(dim=1),
+    "a pattern from outside": lambda x, given: (lambda mask: given.K.masked(mask) @ x)(~given.pattern),
+    "a new pattern": lambda x, given: (lambda mask: given.K.masked(mask) @ x)(~masks.causal()),
+}
+
+
+@pytest.mark.parametrize("function", FIRST_OPERATIONS.values(), ids=FIRST_OPERATIONS)
+def test_the_first_compilation_works_whatever_it_starts_with(function, unpatched_dynamo):
+    x, labels = torch.randn(4, 2), torch.tensor([[0], [1]])
+    K = dots(x, x.cos())
+    given = SimpleNamespace(K=K, pair=(K, -K), product=K @ K, i=Vi(labels), j=Vj(labels), pattern=masks.causal())
+    assert_close(torch.compile(function, backend="eager", fullgraph=MAKES_ONE_GRAPH)(x, given), function(x, given))
+
+
+def test_the_first_compilation_guards_isinstance(unpatched_dynamo):
+    compiled, x = torch.compile(lambda x, K: x + isinstance(K, ComplexLazyTensor), backend="eager"), torch.zeros(1, 1)
+    assert [compiled(x, K).item() for K in (Vi(x), Vi(x.cfloat()))] == [0, 1]

@@ -1,1 +1,1 @@
-"""Programs and solves under torch's autograd and torch.func."""
+"""Reductions and solves under torch's autograd and torch.func."""

@@ -1,8 +1,9 @@
-"""Launches the Programs of gradients, whose kernels would store far more than the gradients hold.
+"""Launches the Programs of gradients within a memory budget.
 
-A kernel gives a result for every batch entry, also where the batch shares the input. And for a selection's gradient it
-reads a copy of each row's winning columns. So such a call runs a few batch entries at a time, and its results are added
-up as they come. This happens below autograd, so derivatives of every order take as little memory.
+Run in one go, such a kernel can store far more than the gradient holds. It writes a result for every batch entry, even
+for an input that the batch shares. And for the gradient of a top-k, it reads a copy of each row's winning columns. So
+these calls run in chunks of a few batch entries, whose results are added up as they come. This happens below autograd,
+so derivatives of every order get the same saving.
 """
 
 import math
@@ -26,38 +27,39 @@ from portalazy._runtime.partition.region import Region
 from portalazy._runtime.partition.strategy import Launched
 from portalazy._runtime.strategies import dispatch
 
-# What a launch may always store. A GPU needs more work than a CPU to be busy.
+# The smallest memory budget of a launch. A GPU's is larger, because it needs more work than a CPU to be busy.
 _LEAST_HOST_BYTES, _LEAST_DEVICE_BYTES = 2**23, 2**27
 _COPIES_OF_COLUMN_SUMS = 3  # A CPU keeps a partial sum and its rounding error beside the result.
-_MOST_TERMS = 32  # In one running sum, which bounds its rounding error.
+_MOST_TERMS = 32  # How many chunks one running sum may add up. This bounds its rounding error.
 
 
-class _Lowered(NamedTuple):
-    """A Program with a result for every batch entry, whose chosen columns have been copied into arrays of rows."""
+class _Rewritten(NamedTuple):
+    """A Program changed to give a result for every batch entry, and to read winning columns from per-row copies."""
 
     program: Program
-    copied: tuple[tuple[int, int], ...]  # For each new slot, those of the table and of the indices.
+    copied: tuple[tuple[int, int], ...]  # For each new slot: the slots of the table and of the indices to copy by.
     # For each result of the original: its position here, and the slot of its indices if it is still to be scattered.
     sources: tuple[tuple[int, int | None], ...]
-    row_bytes: int  # Of the copies and the results.
+    row_bytes: int  # The bytes that one row takes in the copies and the results.
 
 
 def launch(call: Call, values: Sequence[Any]) -> Launched:
-    """As `dispatch.launch`, for tensors."""
-    lowered = _lowered(call.program, len(values))
-    if lowered is None:
+    """Do what `dispatch.launch` does, in chunks of batch entries if the call would otherwise store too much."""
+    rewritten = _rewritten(call.program, len(values))
+    if rewritten is None:
         return dispatch.launch(call, values)
-    plain = lowered.program
-    entry = call.rows * lowered.row_bytes + _COPIES_OF_COLUMN_SUMS * call.columns * plain.column_bytes
-    room = _LEAST_HOST_BYTES if call.memory.location == HOST else _LEAST_DEVICE_BYTES
-    if (entry + plain.total_bytes) * math.prod(call.batch) > room:
+    plain = rewritten.program
+    entry_bytes = call.rows * rewritten.row_bytes + _COPIES_OF_COLUMN_SUMS * call.columns * plain.column_bytes
+    budget = _LEAST_HOST_BYTES if call.memory.location == HOST else _LEAST_DEVICE_BYTES
+    if (entry_bytes + plain.total_bytes) * math.prod(call.batch) > budget:
         results = zip(result_shapes(call, values), call.program.results, strict=True)
         needed = sum(math.prod(shape) * field.dtype.size for shape, field in results)
-        room = max(room, 2 * (needed + sum(values[slot].nbytes for slot in call.program.array_slots)))
-    return _in_parts(call, values, lowered, max(1, room // max(1, entry + plain.total_bytes)))
+        budget = max(budget, 2 * (needed + sum(values[slot].nbytes for slot in call.program.array_slots)))
+    return _in_parts(call, values, rewritten, max(1, budget // max(1, entry_bytes + plain.total_bytes)))
 
 
 def result_shapes(call: Call, values: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Return the shape of each of the call's results."""
     shapes: list[tuple[int, ...]] = []
     for fold in call.program.folds:
         axes = enumerate(call.batch, -len(call.batch))
@@ -68,32 +70,36 @@ def result_shapes(call: Call, values: Sequence[Any]) -> list[tuple[int, ...]]:
 
 
 def gather(array: Tensor, indices: Tensor) -> Tensor:
-    """From (..., N, D) and (..., M), with broadcast batches, the points (..., M, D)."""
+    """Pick the points (..., M, D) from `array` (..., N, D) at `indices` (..., M). Batch axes broadcast."""
     # Indexing the flattened points keeps the gradient the size of `array`; expanding it to the batch would not.
     chosen, width = _positions(array, indices), array.shape[-1]
     return array.reshape(-1, width).index_select(0, chosen.reshape(-1)).reshape(*chosen.shape, width)
 
 
 def _positions(array: Tensor, indices: Tensor) -> Tensor:
+    """Turn indices within each batch entry into indices of the array's points with its batch axes flattened."""
     *batch, points, _ = array.shape
     if math.prod(batch) == 1 and len(batch) < indices.ndim:
         return indices
     return torch.arange(math.prod(batch), device=array.device).view(*batch, 1) * points + indices
 
 
-def _is_chosen_column(node: Node) -> bool:
-    """A read at indices that are an input of the rows. Those that users write go through a check."""
+def _is_winner_read(node: Node) -> bool:
+    """Whether the node reads the columns that won a top-k, at indices that are an input of the rows.
+
+    A user's lookup never looks like this, because its indices first go through a bounds check.
+    """
     return node.op == "gather" and len(node.args) == 3 and node.args[1].op == "input" and node.axes == ROW
 
 
 @cache
-def _lowered(whole: Program, first_slot: int) -> _Lowered | None:
-    """None if the Program runs as it is."""
-    if not any(map(_is_chosen_column, whole.nodes)) and not any(fold.summed_axes for fold in whole.folds):
+def _rewritten(whole: Program, first_slot: int) -> _Rewritten | None:
+    """Rewrite a Program to launch in chunks, with new slots from `first_slot`. Returns None if it runs as it is."""
+    if not any(map(_is_winner_read, whole.nodes)) and not any(fold.summed_axes for fold in whole.folds):
         return None
     folds: list[Sink] = [replace(fold, summed_axes=()) for fold in whole.folds]
     sources: list[tuple[int, int | None]] = [(number, None) for number in range(len(folds))]
-    scatters = [scatter for scatter in whole.scatters if not _is_chosen_column(scatter.values[0])]
+    scatters = [scatter for scatter in whole.scatters if not _is_winner_read(scatter.values[0])]
     first_scatter = len(whole.sinks) - len(scatters)
     for scatter in whole.scatters:
         if scatter in scatters:
@@ -104,7 +110,7 @@ def _lowered(whole: Program, first_slot: int) -> _Lowered | None:
             folds.append(Fold(Sum(), (value,)))
     unscattered = program(*folds, *scatters, conditions=whole.conditions)
 
-    reads = list(filter(_is_chosen_column, unscattered.nodes))
+    reads = list(filter(_is_winner_read, unscattered.nodes))
     copies = {
         node: graph.array_input(slot, node.args[0].attr.storage, node.width, ROW)
         for slot, node in enumerate(reads, first_slot)
@@ -112,14 +118,14 @@ def _lowered(whole: Program, first_slot: int) -> _Lowered | None:
     plain = unscattered.with_replaced(copies)
     copied = tuple((node.args[0].attr.slot, node.args[1].attr.slot) for node in reads)
     row_bytes = plain.row_bytes + sum(node.width * node.dtype.size for node in reads)
-    return _Lowered(plain, copied, tuple(sources), row_bytes)
+    return _Rewritten(plain, copied, tuple(sources), row_bytes)
 
 
-def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -> Launched:
-    """In launches of at most this many batch entries."""
+def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: int) -> Launched:
+    """Launch the call in chunks of at most `most` batch entries, and combine their results."""
     entries = math.prod(call.batch)
     if entries <= most:
-        return _at_once(call, values, lowered)
+        return _launch_whole(call, values, rewritten)
     call, size = ready_for_cutting(call, size_classes(call, values)), max(call.batch)
     axis, count = call.batch.index(size), min(size, -(-entries // most), _MOST_TERMS)
     whole = Region(tuple(map(range, (*call.batch, call.rows, call.columns))), len(call.batch))
@@ -131,7 +137,7 @@ def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -
             value[region.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)
         ]
         found, backend = _in_parts(
-            call._replace(batch=tuple(map(len, region.batch)), domain=domain), own, lowered, most
+            call._replace(batch=tuple(map(len, region.batch)), domain=domain), own, rewritten, most
         )
         if not number:
             totals = [part.new_empty(shape) for part, shape in zip(found, result_shapes(call, values), strict=True)]
@@ -142,11 +148,12 @@ def _in_parts(call: Call, values: Sequence[Any], lowered: _Lowered, most: int) -
     return totals, backend
 
 
-def _at_once(call: Call, values: Sequence[Any], lowered: _Lowered) -> Launched:
-    copies = [gather(values[table], values[indices][..., 0]) for table, indices in lowered.copied]
-    found, backend = dispatch.launch(call._replace(program=lowered.program), (*values, *copies))
+def _launch_whole(call: Call, values: Sequence[Any], rewritten: _Rewritten) -> Launched:
+    """Launch the rewritten Program once, and turn its results into those of the original."""
+    copies = [gather(values[table], values[indices][..., 0]) for table, indices in rewritten.copied]
+    found, backend = dispatch.launch(call._replace(program=rewritten.program), (*values, *copies))
     results = []
-    for shape, (position, indices) in zip(result_shapes(call, values), lowered.sources, strict=True):
+    for shape, (position, indices) in zip(result_shapes(call, values), rewritten.sources, strict=True):
         terms = found[position]
         if indices is None:
             results.append(terms if terms.shape == shape else terms.sum_to_size(shape))
@@ -156,7 +163,10 @@ def _at_once(call: Call, values: Sequence[Any], lowered: _Lowered) -> Launched:
 
 
 def _scattered(terms: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The adjoint of `gather`. Millions of rows may choose one column, and float32 would lose the later ones."""
+    """Add the terms into a table of zeros at `indices`. This is the adjoint of `gather`.
+
+    It adds in float64: millions of rows may choose one column, and float32 would lose the later terms.
+    """
     dtype = torch.float64 if terms.is_cpu or terms.is_cuda else terms.dtype  # Other devices may lack it.
     table, width = terms.new_zeros(shape, dtype=dtype), shape[-1]
     targets = _positions(table, indices).expand(terms.shape[:-1])

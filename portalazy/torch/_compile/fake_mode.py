@@ -1,4 +1,4 @@
-"""Whether torch is tracing a graph, and what becomes of work that needs its tensors' values while it is."""
+"""Lets the front end run on fake tensors, which have shapes and no values, by skipping the work that needs values."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,42 +6,37 @@ from contextvars import ContextVar
 
 import torch
 
-_MODES = torch._C._TorchDispatchModeKey
+from portalazy.torch._internals import is_tracing as is_tracing
 
 
-class Sketch:
-    """A result that is rough has the right shape and dtype, and the wrong values."""
+class FakeRun:
+    """What is known about one run of the front end on fake tensors."""
 
-    is_rough = False
-    inherited: Sequence[torch.Tensor] = ()  # The views in the lazy tensors that entered the graph from outside.
-
-
-_SKETCH: ContextVar[Sketch | None] = ContextVar("portalazy.sketch", default=None)
+    has_skipped_work = False  # If so, its results have the right shapes and dtypes, but would have the wrong values.
+    outside_views: Sequence[torch.Tensor] = ()  # The views held by lazy tensors that entered the graph from outside.
 
 
-def is_tracing() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
-        torch._C._get_dispatch_mode(mode) for mode in (_MODES.FAKE, _MODES.PROXY, _MODES.FUNCTIONAL)
-    )
+_CURRENT: ContextVar[FakeRun | None] = ContextVar("portalazy.fake_run", default=None)
 
 
 @contextmanager
-def sketching() -> Iterator[Sketch]:
-    token = _SKETCH.set(sketch := Sketch())
+def fake_run() -> Iterator[FakeRun]:
+    """Allow `leave_out` in the block. If work was skipped, the caller must compute the results in another way."""
+    token = _CURRENT.set(run := FakeRun())
     try:
-        yield sketch
+        yield run
     finally:
-        _SKETCH.reset(token)
+        _CURRENT.reset(token)
 
 
-def inherited_views() -> Sequence[torch.Tensor]:
-    sketch = _SKETCH.get()
-    return () if sketch is None else sketch.inherited
+def outside_views() -> Sequence[torch.Tensor]:
+    run = _CURRENT.get()
+    return () if run is None else run.outside_views
 
 
 def leave_out(work: str) -> None:
-    """Skip work that cannot be traced. Only a caller that will compute the result in another way allows that."""
-    sketch = _SKETCH.get()
-    if sketch is None:
+    """Note that the named work is being skipped because it needs values. Outside a `fake_run`, that is an error."""
+    run = _CURRENT.get()
+    if run is None:
         raise NotImplementedError(f"{work} reads its tensors' values, and so can be traced only by torch.compile.")
-    sketch.is_rough = True
+    run.has_skipped_work = True

@@ -1,6 +1,7 @@
-"""A launch as the operator `portalazy::fold`, for when torch is tracing a graph and tensors may have no values.
+"""The custom operator `portalazy::fold`, which stands for one launch in a traced graph.
 
-Derivatives are taken above it, by the same rules as in eager mode, so a traced backward pass is more of these.
+Derivatives are taken above this operator, by the same rules as in eager mode. A traced backward pass is therefore made
+of more calls to it.
 """
 
 import hashlib
@@ -17,18 +18,18 @@ from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
 from portalazy.torch._autograd.launching import launch, result_shapes
-from portalazy.torch._compile.fake_mode import inherited_views
+from portalazy.torch._compile.fake_mode import outside_views
 from portalazy.torch._compile.guards import define_operator
 from portalazy.torch._rebinding import check_in_place
 
-_ARRAY, _REAL, _WHOLE = "array", "real", "whole"
+_ARRAY, _FLOAT, _INTEGER = "array", "float", "integer"
 TRACED_ELSEWHERE = "A graph with lazy tensors runs only in the process that traced it. Trace it again here."
 
 
 class DeviceToken(NamedTuple):
-    """Stands for the device that a traced launch will have run on."""
+    """A tensor in a traced graph that will say, when the graph runs, which device a launch ran on."""
 
-    number: Tensor
+    number: Tensor  # An index in `_USED`.
 
     @property
     def backend(self) -> Device | None:
@@ -36,10 +37,10 @@ class DeviceToken(NamedTuple):
 
 
 class _Template(NamedTuple):
-    """A call without its sizes, its tensors and the numbers that may change."""
+    """The part of a call that is fixed in a graph: all but its sizes, its tensors and its symbolic numbers."""
 
     call: Call
-    slots: tuple[Any, ...]  # Each says which argument it is read from, or is None, or is a constant number.
+    slots: tuple[Any, ...]  # For each slot: the kind of argument that fills it, a constant number, or None.
 
 
 _TEMPLATES: dict[str, _Template] = {}
@@ -47,20 +48,22 @@ _USED: list[Device | None] = []
 
 
 def token_for(backend: Device | None) -> Tensor:
+    """Return the tensor of a `DeviceToken` for this device."""
     if backend not in _USED:
         _USED.append(backend)
     return torch.tensor(_USED.index(backend), device="cpu")
 
 
 def as_tensor(number: Any) -> Tensor:
-    """torch compiles again for each value of a float, unless all that the float does is to scale tensors."""
+    """Wrap a float for an operator. torch recompiles for each value of a float unless it only scales tensors."""
     return torch.ones((), dtype=torch.float64, device="cpu") * number  # type: ignore[no-any-return]
 
 
-def traced(call: Call, values: Sequence[Any]) -> tuple[list[Tensor], DeviceToken]:
+def traced_launch(call: Call, values: Sequence[Any]) -> tuple[list[Tensor], DeviceToken]:
+    """Add a launch to the graph that is being traced. Returns its results, and a token for its device."""
     arrays: list[Tensor] = []
-    reals: list[Tensor] = []
-    wholes: list[Any] = [*call.batch, call.rows, call.columns]
+    floats: list[Tensor] = []
+    integers: list[Any] = [*call.batch, call.rows, call.columns]
     slots: list[Any] = []
     for value in values:
         number = value.value if isinstance(value, Number) else None
@@ -68,25 +71,31 @@ def traced(call: Call, values: Sequence[Any]) -> tuple[list[Tensor], DeviceToken
             arrays.append(value if call.program.results[0].differentiable else value.detach())
             slots.append(_ARRAY)
         elif isinstance(number, torch.SymFloat):
-            reals.append(as_tensor(number))
-            slots.append(_REAL)
+            floats.append(as_tensor(number))
+            slots.append(_FLOAT)
         elif isinstance(number, torch.SymInt):
-            wholes.append(number)
-            slots.append(_WHOLE)
+            integers.append(number)
+            slots.append(_INTEGER)
         else:
             slots.append(number)
     token = call.device if isinstance(call.device, DeviceToken) else None
-    bare = call._replace(batch=(0,) * len(call.batch), rows=0, columns=0, device=None if token else call.device)
-    name = _named(_Template(bare, tuple(slots)))
-    # The launch only checks these, and they must not tie its results to their history.
-    inherited = inherited_views()
-    with torch.no_grad() if inherited else nullcontext():
-        *results, used = torch.ops.portalazy.fold(name, [*arrays, *inherited], reals, wholes, token and token.number)
+    without_sizes = call._replace(
+        batch=(0,) * len(call.batch), rows=0, columns=0, device=None if token else call.device
+    )
+    name = _register(_Template(without_sizes, tuple(slots)))
+    # These views are passed only for `check_in_place`, so autograd must not link the results to them.
+    outside = outside_views()
+    with torch.no_grad() if outside else nullcontext():
+        *results, used = torch.ops.portalazy.fold(name, [*arrays, *outside], floats, integers, token and token.number)
     return results, DeviceToken(used)
 
 
-def _named(template: _Template) -> str:
-    """By its content: torch's caches outlive the process, and know an operator by its arguments."""
+def _register(template: _Template) -> str:
+    """Store the template and return its name.
+
+    The name is a hash of the content, because torch's caches outlive the process and know an operator only by its
+    arguments.
+    """
     call, slots = template
     content = (_structure(call.program), slots, len(call.batch), str(call.memory), call.checks_input)
     name = hashlib.sha256(repr(content).encode()).hexdigest()[:32]
@@ -96,33 +105,37 @@ def _named(template: _Template) -> str:
 
 
 def _structure(program: Program) -> list[Any]:
+    """Describe a Program in a way that is the same in every process."""
     numbers = {node: number for number, node in enumerate(program.nodes)}
     nodes = [(node.op, node.attr, node.dtype, node.width, node.axes, *map(numbers.get, node.args)) for node in numbers]
     sinks = [(replace(sink, values=()), *map(numbers.get, sink.values)) for sink in program.sinks]
     return [nodes, sinks, *map(numbers.get, program.conditions)]
 
 
-def _filled(name: str, arrays: list[Tensor], reals: list[Any], wholes: list[int]) -> tuple[Call, list[Any]]:
+def _instantiated(name: str, arrays: list[Tensor], floats: list[Any], integers: list[int]) -> tuple[Call, list[Any]]:
+    """Rebuild a call and its values from a template's name and the operator's arguments."""
     if name not in _TEMPLATES:
         raise RuntimeError(TRACED_ELSEWHERE)
     call, slots = _TEMPLATES[name]
     rank = len(call.batch)
-    sources = {_ARRAY: iter(arrays), _REAL: map(Number, reals), _WHOLE: map(Number, wholes[rank + 2 :])}
+    sources = {_ARRAY: iter(arrays), _FLOAT: map(Number, floats), _INTEGER: map(Number, integers[rank + 2 :])}
     values = [next(sources[slot]) if slot in sources else None if slot is None else Number(slot) for slot in slots]
-    return call._replace(batch=tuple(wholes[:rank]), rows=wholes[rank], columns=wholes[rank + 1]), values
+    return call._replace(batch=tuple(integers[:rank]), rows=integers[rank], columns=integers[rank + 1]), values
 
 
-def _launch(name: str, arrays: list[Tensor], reals: list[Tensor], wholes: list[int], token: Tensor | None) -> Any:
-    if token is None:  # A gradient uses what its forward call saw.
+def _launch(name: str, arrays: list[Tensor], floats: list[Tensor], integers: list[int], token: Tensor | None) -> Any:
+    if token is None:  # Only a forward call is checked: a gradient must read the tensors that its forward call read.
         check_in_place(arrays)
-    call, values = _filled(name, arrays, [real.item() for real in reals], wholes)
+    call, values = _instantiated(name, arrays, [number.item() for number in floats], integers)
     call = call._replace(device=(explicit.selected() or call.device) if token is None else DeviceToken(token).backend)
     results, backend = launch(call, values)
     return [*results, token_for(backend)]
 
 
-def _shapes(name: str, arrays: list[Tensor], reals: list[Tensor], wholes: list[int], token: Tensor | None) -> Any:
-    call, values = _filled(name, arrays, reals, wholes)
+def _fake_launch(
+    name: str, arrays: list[Tensor], floats: list[Tensor], integers: list[int], token: Tensor | None
+) -> Any:
+    call, values = _instantiated(name, arrays, floats, integers)
     results = [
         torch.empty(shape, dtype=getattr(torch, field.dtype.label), device=str(call.memory))
         for shape, field in zip(result_shapes(call, values), call.program.results, strict=True)
@@ -134,5 +147,7 @@ def _no_derivative(ctx: Any, *adjoints: Any) -> NoReturn:
     raise RuntimeError("An exported graph has lost the derivatives of its lazy tensors. Use torch.compile to train.")
 
 
-define_operator("fold", "str name, Tensor[] arrays, Tensor[] reals, SymInt[] wholes, Tensor? ticket", _launch, _shapes)
+define_operator(
+    "fold", "str name, Tensor[] arrays, Tensor[] floats, SymInt[] integers, Tensor? token", _launch, _fake_launch
+)
 torch.library.register_autograd("portalazy::fold", _no_derivative)

@@ -1,11 +1,13 @@
-"""A record lists the calls that made a lazy tensor, so that they can be made again on other tensors.
+"""A record is the list of calls that made a lazy tensor, in a form that can be replayed on other tensors.
 
-It holds no tensor and no number that may change: those are its leaves. An argument is described by a tagged tuple:
+A record holds no tensor and no number that may change. Those are its leaves, and are given to each replay. Each
+argument of a call is described by a tagged tuple:
 
-    ("leaf", position)                    ("constant", value, its repr)
-    ("made", statement, pick, attributes) a lazy tensor among those that an earlier statement took or gave
-    ("object", type, attributes)          a pattern, a lazy tensor from outside the record, or a part of one
-    ("items", type, items)                a sequence, a slice or a dict
+    ("leaf", position)                      one of the leaves
+    ("constant", value, its repr)           a value that is fixed in the graph
+    ("made", statement, index, attributes)  one of the lazy tensors that an earlier statement took or returned
+    ("object", type, attributes)            a pattern, a lazy tensor from outside the record, or a part of either
+    ("items", type, items)                  a sequence, a slice or a dict
 """
 
 import operator
@@ -15,17 +17,19 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
+from portalazy.torch._internals import at_least_dual_level, torch_function_enabled
 
 Description = tuple[Any, ...]
 _SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Statement(NamedTuple):
-    call: Description  # Of the function, its options and its arguments.
+    """One call in a record, with the autograd modes that it was made in."""
+
+    call: Description  # Describes the function, its keyword arguments and then each positional argument.
     has_grad: bool
     dual_level: int
 
@@ -34,15 +38,16 @@ Record = tuple[Statement, ...]
 
 
 class Effect(NamedTuple):
-    """What a statement did. It worked on copies of its operands, so that an edit in place changes no earlier one."""
+    """The outcome of a statement. It ran on copies of its lazy operands, so in-place edits change no earlier Effect."""
 
     result: Any
     operands: list[Symbolic]
-    edited: list[int]
+    edited: list[int]  # The indices of the operands that it edited in place.
 
     @property
     def lazies(self) -> list[Symbolic]:
-        return [*self.operands, *(part for part in parts(self.result) if isinstance(part, Symbolic))]
+        """The lazy operands, and then the lazy tensors in the result. A "made" description indexes this list."""
+        return [*self.operands, *(part for part in flattened(self.result) if isinstance(part, Symbolic))]
 
 
 RECORDS: dict[str, Record] = {}
@@ -50,18 +55,19 @@ _KEYS: dict[Record, str] = {}
 
 
 def key_of(record: Record) -> str:
-    """No other process has the same key, so no cached graph can mistake it."""
+    """Store the record and return its key. The key is random, so a graph cached by another process cannot match it."""
     key = _KEYS.setdefault(record, uuid.uuid4().hex)
     RECORDS[key] = record
     return key
 
 
-def parts(result: Any) -> Iterator[Any]:
+def flattened(result: Any) -> Iterator[Any]:
+    """Yield the items of a result, which may be a nest of tuples, lists and lazy products."""
     if isinstance(result, LazyProduct):
-        yield from parts((result._factors, result._batch))
+        yield from flattened((result._factors, result._batch))
     elif isinstance(result, tuple | list):
         for item in result:
-            yield from parts(item)
+            yield from flattened(item)
     else:
         yield result
 
@@ -71,7 +77,7 @@ def _assembled(kind: Any, items: list[Any]) -> Any:
 
 
 def rewritten(description: Description, change: Callable[[Description], Description]) -> Description:
-    """With `change` applied to each part, innermost first and from left to right."""
+    """Apply `change` to each part of a description, innermost first and from left to right."""
     tag, *rest = description
     if tag == "items":
         rest[-1] = tuple(rewritten(item, change) for item in rest[-1])
@@ -81,7 +87,7 @@ def rewritten(description: Description, change: Callable[[Description], Descript
 
 
 def leaves_within(record: Record, kind: type) -> set[int]:
-    """The positions of the leaves that belong to an object of this class."""
+    """Return the positions of the leaves that belong to an object of the class `kind`."""
     positions = set()
 
     def note_leaf(part: Description) -> Description:
@@ -98,6 +104,7 @@ def leaves_within(record: Record, kind: type) -> set[int]:
 
 
 def replay(record: Record, leaves: Sequence[Any]) -> Effect:
+    """Make the record's calls on these leaves, and return the outcome of the last one."""
     effects: dict[int, Effect] = {}
     for number, statement in enumerate(record):
         effects[number] = execute(statement, leaves, effects)
@@ -105,30 +112,30 @@ def replay(record: Record, leaves: Sequence[Any]) -> Effect:
 
 
 def execute(statement: Statement, leaves: Sequence[Any], earlier: Mapping[int, Effect]) -> Effect:
+    """Make one call. `earlier` has the outcomes of the statements that it refers to."""
     has_symbols = any(isinstance(leaf, _SYMBOLIC_NUMBERS) for leaf in leaves)
-    with _as_recorded(statement):
+    with _in_recorded_modes(statement):
         if has_symbols and not _is_power(statement.call):
-            # Numbers that shape a formula, such as an axis or the order of a norm, fail here and need a value.
+            # Try with symbolic numbers first. One that shapes the formula, such as an axis or a norm's order, fails.
             with suppress(TypeError, ValueError):
                 return _execute(statement.call, leaves, earlier, False)
         return _execute(statement.call, leaves, earlier, has_symbols)
 
 
 @contextmanager
-def _as_recorded(statement: Statement) -> Iterator[None]:
-    # Dynamo's graphs enter forward mode without telling Python, and tangents would be dropped.
-    level = forward_ad._current_level
-    forward_ad._current_level = max(level, statement.dual_level)
-    try:
+def _in_recorded_modes(statement: Statement) -> Iterator[None]:
+    with (
+        # Dynamo's graphs enter forward mode without telling Python, and tangents would be dropped.
+        at_least_dual_level(statement.dual_level),
+        torch.set_grad_enabled(statement.has_grad),
         # A compiled graph runs with `__torch_function__` off, since Dynamo takes it to have been traced away.
-        with torch.set_grad_enabled(statement.has_grad), torch._C._EnableTorchFunction():
-            yield
-    finally:
-        forward_ad._current_level = level
+        torch_function_enabled(),
+    ):
+        yield
 
 
 def _is_power(call: Description) -> bool:
-    """An exponent that may change would work, but `x ** 2` would be many times slower."""
+    """Whether the call is a power. Its exponent is specialised, as `x ** 2` is many times slower with a symbolic 2."""
     names = []
 
     def note(part: Description) -> Description:
@@ -140,8 +147,10 @@ def _is_power(call: Description) -> bool:
     return any(name.strip("_") in ("pow", "power", "ipow") for name in names)
 
 
-def _execute(call: Description, leaves: Sequence[Any], earlier: Mapping[int, Effect], fixes_numbers: bool) -> Effect:
-    builder = _Builder(leaves, earlier, fixes_numbers, [])
+def _execute(
+    call: Description, leaves: Sequence[Any], earlier: Mapping[int, Effect], specialises_numbers: bool
+) -> Effect:
+    builder = _Builder(leaves, earlier, specialises_numbers, [])
     function, options, *arguments = builder.built(call)
     operands = builder.operands
     before = [vars(operand).get("_formula") for operand in operands]
@@ -150,23 +159,23 @@ def _execute(call: Description, leaves: Sequence[Any], earlier: Mapping[int, Eff
 
 
 class _Builder(NamedTuple):
-    """Makes arguments from their descriptions. A recursive closure would leave its tensors in a reference cycle."""
+    """Builds arguments from their descriptions. A recursive closure would keep tensors alive in a reference cycle."""
 
     leaves: Sequence[Any]
     earlier: Mapping[int, Effect]
-    fixes_numbers: bool
+    specialises_numbers: bool
     operands: list[Symbolic]  # The lazy tensors that it has made.
 
     def built(self, description: Description) -> Any:
         match description:
             case ("leaf", position):
-                return _fixed(self.leaves[position]) if self.fixes_numbers else self.leaves[position]
+                return _specialised(self.leaves[position]) if self.specialises_numbers else self.leaves[position]
             case ("constant", value, _):
                 return value
             case ("items", kind, items):
                 return _assembled(kind, [self.built(item) for item in items])
-            case ("made", statement, pick, attributes):
-                source = self.earlier[statement].lazies[pick]
+            case ("made", statement, index, attributes):
+                source = self.earlier[statement].lazies[index]
                 kind, state = type(source), vars(source) | self.built(attributes)
             case _:
                 kind, state = description[1], self.built(description[2])
@@ -178,8 +187,8 @@ class _Builder(NamedTuple):
         return made
 
 
-def _fixed(leaf: Any) -> Any:
-    """Reading a symbolic number makes the graph hold for that value alone."""
+def _specialised(leaf: Any) -> Any:
+    """Replace a symbolic number by its value, which guards the graph on that value."""
     if isinstance(leaf, torch.SymInt):
         return operator.index(leaf)
     return float(leaf) if isinstance(leaf, torch.SymFloat) else bool(leaf) if isinstance(leaf, torch.SymBool) else leaf

@@ -1,4 +1,4 @@
-"""What runs while Dynamo traces an operation on lazy tensors: the real front end, on Dynamo's fake tensors."""
+"""Finds what an operation on lazy tensors returns while Dynamo traces it, by running it on Dynamo's fake tensors."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.autograd import forward_ad
 
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.devices import explicit
-from portalazy.torch._compile.fake_mode import is_tracing, sketching
+from portalazy.torch._compile.fake_mode import fake_run
 from portalazy.torch._compile.records import (
     RECORDS,
     Description,
@@ -20,81 +19,80 @@ from portalazy.torch._compile.records import (
     Record,
     Statement,
     execute,
+    flattened,
     key_of,
     leaves_within,
-    parts,
     replay,
     rewritten,
 )
-from portalazy.torch._compile.replay_op import deferred
+from portalazy.torch._compile.replay_op import replay_at_run_time
+from portalazy.torch._internals import are_transforms_active, dual_level, dynamo, dynamo_patches, is_tracing, is_wrapped
 
 PLAIN = (type(None), bool, str, type(...), torch.dtype, torch.device)
 SEQUENCES: tuple[Any, ...] = (tuple, list, torch.Size, torch.return_types.min, torch.return_types.max)
 _SIZES = (int, torch.SymInt)
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-_PINNED: list[Any] = []
-# For each graph being traced: the last effect of each record on its leaves. A chain of operations is then linear.
+# For each graph being traced, the outcome of each record on its leaves. Without this cache, every operation in a chain
+# would replay all those before it.
 _EFFECTS: WeakKeyDictionary[Any, dict[tuple[Any, ...], Effect]] = WeakKeyDictionary()
 
 
-class Answer(NamedTuple):
-    refusal: str = ""
-    key: str = ""  # Of the record that ends with this operation.
-    kept: tuple[int, ...] = ()  # The positions of the record's leaves among the operands'.
+class Inference(NamedTuple):
+    """What the traced code needs to know about an operation. Dynamo takes it as a constant."""
+
+    break_reason: str = ""  # Why the operation cannot be traced, if it cannot.
+    key: str = ""  # The key of the record that ends with this operation.
+    kept: tuple[int, ...] = ()  # The positions of the record's leaves among the leaves of the operands.
     result: Description = ()
-    edited: tuple[int, ...] = ()  # The lazy operands that change.
-    is_computed: bool = False  # Whether the result has tensors or sizes.
+    edited: tuple[int, ...] = ()  # The indices of the lazy operands that it edits in place.
+    needs_node: bool = False  # Whether the result has tensors or sizes, which a node of the graph must compute.
 
 
-def pin(value: Any) -> int:
-    """A number that stands for this object in a description."""
-    if not any(known is value for known in _PINNED):
-        _PINNED.append(value)
-    return next(number for number, known in enumerate(_PINNED) if known is value)
+def infer(arguments: Sequence[Description], traced_leaves: Sequence[Any]) -> Inference:
+    """Run one operation on fake tensors, and return its record and a description of its result.
 
-
-def examine(arguments: Sequence[Description], traced_leaves: Sequence[Any]) -> Answer:
-    """`arguments` describe a function, its options and its arguments. Leaves are numbers, or nodes of the graph."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    torch.compiler.allow_in_graph(computed)  # type: ignore[no-untyped-call]
-    context: Any = torch._guards.TracingContext.get()
+    `arguments` describe a function, its keyword arguments and each positional argument. Each leaf is a number or the
+    proxy of a node of the graph.
+    """
+    dynamo_patches.apply_if_tracing()
+    torch.compiler.allow_in_graph(evaluate_record)  # type: ignore[no-untyped-call]
     linker = _Linker(traced_leaves)
     statements = linker.link(("items", tuple, tuple(arguments)))
     nodes = [traced_leaves[position].node for position in linker.kept]
-    with context.fake_mode, enable_python_dispatcher(), sketching() as sketch:
+    with dynamo.on_fake_tensors() as graph, fake_run() as run:
         try:
-            known = _EFFECTS.setdefault(context, {})
+            known = _EFFECTS.setdefault(graph, {})
             earlier = {number: _effect(known, *source) for number, source in linker.operands.items()}
-            effect = execute(statements[-1], _examples(nodes), earlier)
-            if sketch.is_rough and (torch._C._are_functorch_transforms_active() or statements[-1].dual_level >= 0):
-                return Answer("portalazy cannot trace a sparsity pattern or a solve under torch.func or forward mode.")
+            effect = execute(statements[-1], list(map(dynamo.example_value, nodes)), earlier)
+            if run.has_skipped_work and (are_transforms_active() or statements[-1].dual_level >= 0):
+                return Inference(
+                    "portalazy cannot trace a sparsity pattern or a solve under torch.func or forward mode."
+                )
             known[(key_of(statements), *nodes)] = effect
-            return _answer(effect, statements, tuple(linker.kept))
+            return _inference(effect, statements, tuple(linker.kept))
         except Exception as error:  # If it is the user's mistake, eager mode will raise it.
-            return Answer(f"portalazy cannot trace this operation. {type(error).__name__}: {error}")
+            return Inference(f"portalazy cannot trace this operation. {type(error).__name__}: {error}")
 
 
 def _effect(known: dict[tuple[Any, ...], Effect], key: str, leaves: Sequence[Any]) -> Effect:
+    """Return the outcome of a record on these leaves, from the cache if it is there."""
     nodes = [leaf.node if isinstance(leaf, torch.fx.Proxy) else leaf for leaf in leaves]
-    return known.get((key, *nodes)) or replay(RECORDS[key], _examples(nodes))
+    return known.get((key, *nodes)) or replay(RECORDS[key], list(map(dynamo.example_value, nodes)))
 
 
-def _examples(nodes: Sequence[Any]) -> list[Any]:
-    return [node.meta["example_value"] if isinstance(node, torch.fx.Node) else node for node in nodes]
+def evaluate_record(key: str, *leaves: Any) -> tuple[torch.Tensor, ...]:
+    """Replay a record, and return its flattened results as tensors. A size n becomes an empty tensor of shape (n, 0).
 
-
-def computed(key: str, *leaves: Any) -> tuple[torch.Tensor, ...]:
-    """A node of Dynamo's graph, which the next stage traces through. A size is returned as an empty tensor's."""
-    # The device that is named when the graph runs counts, and not the one that is named now.
-    with sketching() as sketch, explicit.use(None) if is_tracing() else nullcontext():
+    This is one node of Dynamo's graph. AOTAutograd traces through it, and the eager backend runs it.
+    """
+    # The device is the one that `portalazy.use` selects when the graph runs, and not the one that it selects now.
+    with fake_run() as run, explicit.use(None) if is_tracing() else nullcontext():
         if is_tracing():
-            inherited = (leaves[position] for position in sorted(leaves_within(RECORDS[key], Symbolic)))
-            sketch.inherited = [leaf for leaf in inherited if isinstance(leaf, torch.Tensor) and not _is_wrapped(leaf)]
-        results = list(parts(replay(RECORDS[key], leaves).result))
-    if sketch.is_rough:
-        return tuple(deferred(key, leaves, results))
-    # Each part keeps its position, since a size that was symbolic when it was examined may be fixed by now.
+            outside = (leaves[position] for position in sorted(leaves_within(RECORDS[key], Symbolic)))
+            run.outside_views = [leaf for leaf in outside if isinstance(leaf, torch.Tensor) and not is_wrapped(leaf)]
+        results = list(flattened(replay(RECORDS[key], leaves).result))
+    if run.has_skipped_work:
+        return tuple(replay_at_run_time(key, leaves, results))
+    # Each part keeps its position, since a size that was symbolic when it was inferred may be fixed by now.
     return tuple(
         part if isinstance(part, torch.Tensor) else torch.empty((part if type(part) in _SIZES else 0, 0))
         for part in results
@@ -109,24 +107,27 @@ class _Linker:
         self._statements: dict[Statement, int] = {}
         self._positions: dict[Any, int] = {}
         self.kept: list[int] = []
-        self.operands: dict[int, tuple[str, Sequence[Any]]] = {}  # By last statement: a record, and its leaves.
+        # The key and the leaves of each operand's record, by the number of its last statement in the joined record.
+        self.operands: dict[int, tuple[str, Sequence[Any]]] = {}
 
     def link(self, call: Description) -> Record:
-        last = Statement(rewritten(call, self._resolved), torch.is_grad_enabled(), forward_ad._current_level)
+        """Return the statements of all the call's operands, followed by the call itself."""
+        last = Statement(rewritten(call, self._resolved), torch.is_grad_enabled(), dual_level())
         return *self._statements, last
 
     def _resolved(self, part: Description) -> Description:
+        """Turn a part of a description from `tracing.py` into the form that records hold."""
         match part:
             case ("leaf", position):
                 return self._leaf(position)
             case ("constant", value):
                 return "constant", value, repr(value)
             case ("constant", "pinned", number):
-                return "constant", _PINNED[number], str(number)
-            case ("recorded", key, pick, first, end, attributes):
+                return "constant", dynamo.PINNED[number], str(number)
+            case ("recorded", key, index, first, end, attributes):
                 number = self._include(RECORDS[key], first)
                 self.operands[number] = key, self._leaves[first:end]
-                return "made", number, pick, attributes
+                return "made", number, index, attributes
         return part
 
     def _leaf(self, position: int) -> Description:
@@ -139,6 +140,7 @@ class _Linker:
         return "leaf", self._positions[found.node]
 
     def _include(self, record: Record, first_leaf: int) -> int:
+        """Add a record's statements, renumbered, and return the new number of its last one."""
         numbers: list[int] = []
 
         def moved(part: Description) -> Description:
@@ -152,8 +154,9 @@ class _Linker:
         return numbers[-1]
 
 
-def _answer(effect: Effect, statements: Record, kept: tuple[int, ...]) -> Answer:
-    picks = {id(lazy): pick for pick, lazy in reversed(list(enumerate(effect.lazies)))}
+def _inference(effect: Effect, statements: Record, kept: tuple[int, ...]) -> Inference:
+    """Describe an operation's result in constants, from which `tracing.py` builds it."""
+    indices = {id(lazy): index for index, lazy in reversed(list(enumerate(effect.lazies)))}
     positions = itertools.count()
 
     def described(value: Any) -> Description:
@@ -163,13 +166,13 @@ def _answer(effect: Effect, statements: Record, kept: tuple[int, ...]) -> Answer
             return "items", SEQUENCES.index(type(value)), tuple(map(described, value))
         position = next(positions)
         if isinstance(value, Symbolic):
-            pick = picks[id(value)]
-            return "operand" if pick < len(effect.operands) else "recorded", pick
+            index = indices[id(value)]
+            return "operand" if index < len(effect.operands) else "recorded", index
         if isinstance(value, torch.Tensor | torch.SymInt):
             return "tensor" if isinstance(value, torch.Tensor) else "size", position
         if value is NotImplemented or isinstance(value, (*PLAIN, int, float)):
             return "constant", value
         raise TypeError(f"Its result is a {type(value).__name__}.")
 
-    is_computed = any(isinstance(part, torch.Tensor | torch.SymInt) for part in parts(effect.result))
-    return Answer("", key_of(statements), kept, described(effect.result), tuple(effect.edited), is_computed)
+    needs_node = any(isinstance(part, torch.Tensor | torch.SymInt) for part in flattened(effect.result))
+    return Inference("", key_of(statements), kept, described(effect.result), tuple(effect.edited), needs_node)

@@ -1,7 +1,7 @@
-"""Lazy tensors under torch.compile. This file is all of portalazy that Dynamo traces.
+"""Lazy tensors under torch.compile. Dynamo traces this module in place of the front end.
 
-While it does, a lazy tensor holds a record of the calls that made it, in place of a formula. A call whose result is a
-tensor becomes one node of Dynamo's graph, which replays the record. Dynamo therefore need not understand the front end.
+While it does, a lazy tensor holds a record of the calls that made it, and no formula. A call whose result is a tensor
+becomes one node of Dynamo's graph, which replays the record. Dynamo therefore need not understand the front end.
 """
 
 import inspect
@@ -22,18 +22,20 @@ from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.masking import Condition
 from portalazy._runtime.call import Number
-from portalazy.torch._compile import dynamo_patches, older_dynamo, shape_inference
-from portalazy.torch._compile.fake_mode import is_tracing
-from portalazy.torch._compile.guards import (
-    CAN_RECORD,
-    RELEASE,
-    Function,
-    constant_folded,
-    is_watching,
-    never_compiled_alone,
-    untraced,
-)
+from portalazy.torch._compile import shape_inference
+from portalazy.torch._compile.guards import untraced
 from portalazy.torch._compile.records import RECORDS, Description, replay
+from portalazy.torch._internals import dynamo_patches, is_tracing
+from portalazy.torch._internals.dynamo import (
+    CAN_RECORD,
+    Function,
+    at_compile_time,
+    attributes_of,
+    frame_callback,
+    graph_break,
+    never_compiled_alone,
+    pinned_index,
+)
 
 _Class = TypeVar("_Class", bound=type)
 _CONSTANTS = (
@@ -45,16 +47,20 @@ _CONSTANTS = (
     MethodDescriptorType,
     WrapperDescriptorType,
 )
-_LEFT_ALONE = ("__getattr__", "__hash__", "__init__", "__reduce_ex__", "__setstate__")
-_NOTHING = "items", dict, ()
+_NOT_RECORDED = ("__getattr__", "__hash__", "__init__", "__reduce_ex__", "__setstate__")
+_EMPTY_DICT = "items", dict, ()
 _CLASSES: list[Any] = []
-_ANSWERS: list[tuple[Any, ...]] = []  # Dynamo traces one function at a time.
 
-dynamo_patches.install()
+dynamo_patches.apply_on_first_use()
 
 
 def recorded(function: Function) -> Function:
-    """Under torch.compile, a call is recorded. It must have no effect but its result, and edits of lazy operands."""
+    """Make torch.compile record calls of the function, and not trace into it.
+
+    The function must have no effect other than returning its result and editing its lazy operands.
+    """
+    if not CAN_RECORD:
+        return untraced(dynamo_patches.applied_before(function))
     eagerly = untraced(function)
 
     @wraps(function)
@@ -62,15 +68,15 @@ def recorded(function: Function) -> Function:
     def call(*arguments: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
             return _record(function, arguments, options)
-        if is_watching() is None:
+        if frame_callback() is None:
             return function(*arguments, **options)
         return eagerly(*arguments, **options)
 
-    return cast(Function, call) if CAN_RECORD else eagerly
+    return cast(Function, call)
 
 
 def with_recorded_methods(kind: _Class) -> _Class:
-    """Every public method, operator and property of a lazy tensor's class and of its products, and its constructor."""
+    """Apply `recorded` to the constructor and the public members of a lazy tensor's class, and to LazyProduct's."""
     _record_methods(kind)
     _record_methods(LazyProduct)
     kind.__init__ = recorded(kind.__init__)  # type: ignore[misc]
@@ -81,7 +87,7 @@ def with_recorded_methods(kind: _Class) -> _Class:
 def _record_methods(kind: type) -> None:
     for name in dir(kind):
         member = inspect.getattr_static(kind, name)
-        if name in _LEFT_ALONE or (name.startswith("_") and not name.endswith("__")):
+        if name in _NOT_RECORDED or (name.startswith("_") and not name.endswith("__")):
             continue
         if isinstance(member, FunctionType):
             setattr(kind, name, recorded(member))
@@ -96,88 +102,52 @@ def _record_methods(kind: type) -> None:
 def restore(lazy: Symbolic) -> None:
     """Give a formula to a lazy tensor that has outlived the graph that recorded it."""
     state = vars(lazy)
-    key, pick, leaves = state["_record"]
-    state.update(vars(replay(RECORDS[key], leaves).lazies[operator.index(pick)]) | state)
+    key, index, leaves = state["_record"]
+    state.update(vars(replay(RECORDS[key], leaves).lazies[operator.index(index)]) | state)
     del state["_record"]
 
 
 def record_torch_function(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The record has the function itself: Dynamo skips its Python wrapper, which puts the arguments in order."""
-    if not dynamo_patches.keeps_operand_order:
-        torch._dynamo.graph_break()
+    """Record a call of a torch function that has reached `__torch_function__`.
+
+    The record holds the function itself, and not our handler: Dynamo skips the function's Python wrapper, which puts
+    the arguments in order, so the replay must run it.
+    """
+    if not dynamo_patches.keeps_operand_order():
+        graph_break("portalazy cannot trace torch's functions on lazy tensors with this release of torch.")
     return _record(function, arguments, options)
 
 
 def _record(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    from torch._dynamo.comptime import comptime
-
+    """Record one call, and return what stands for its result in the graph."""
     leaves: list[Any] = []
     lazies: list[Any] = []
-    call = [("constant", function), _described(options, leaves, lazies) if options else _NOTHING]
+    call = [("constant", function), _described(options, leaves, lazies) if options else _EMPTY_DICT]
     for argument in arguments:
         call.append(_described(argument, leaves, lazies))
     if options.get("out") is not None:
-        torch._dynamo.graph_break(msg="portalazy cannot trace out=. Use the value that the call returns.")
-    comptime(_examine)
-    refusal, key, positions, result, edited, is_computed = _last_answer()
-    if refusal:
-        torch._dynamo.graph_break(msg=refusal)
+        graph_break("portalazy cannot trace out=. Use the value that the call returns.")
+    break_reason, key, positions, result, edited, needs_node = at_compile_time(shape_inference.infer, call, leaves)
+    if break_reason:
+        graph_break(break_reason)
     kept = tuple([leaves[position] for position in positions])
-    for pick in edited:
-        if "_formula" in lazies[pick].__dict__:
-            del lazies[pick]._formula
-        lazies[pick]._record = key, pick, kept
-    return _built(result, lazies, key, kept, shape_inference.computed(key, *kept) if is_computed else ())
-
-
-def _examine(context: Any) -> None:
-    """Dynamo runs this, and does not trace it."""
-    call, leaves = context.get_local("call").as_python_constant(), context.get_local("leaves").as_proxy()
-    _ANSWERS[:] = [shape_inference.examine(call, leaves)]
-
-
-@constant_folded
-def _last_answer() -> tuple[Any, ...]:
-    return tuple(_ANSWERS.pop())
-
-
-if RELEASE >= (2, 12):
-
-    @constant_folded
-    def _pinned(value: Any) -> int:
-        """The graph then holds for this very object."""
-        return shape_inference.pin(value)
-
-    def _attributes(value: Any) -> dict[str, Any]:
-        return dict(value.__dict__)
-
-else:
-
-    def _pinned(value: Any) -> int:
-        from torch._dynamo.comptime import comptime
-
-        comptime(_pin)
-        return _last_answer()[0]  # type: ignore[no-any-return]
-
-    def _attributes(value: Any) -> dict[str, Any]:
-        from torch._dynamo.comptime import comptime
-
-        comptime(_list_attributes)
-        return {name: getattr(value, name) for name in _last_answer()}
-
-    def _pin(context: Any) -> None:
-        _ANSWERS[:] = [(shape_inference.pin(older_dynamo.very_object(context)),)]
-
-    def _list_attributes(context: Any) -> None:
-        _ANSWERS[:] = [older_dynamo.attribute_names(context)]
+    for index in edited:
+        if "_formula" in lazies[index].__dict__:
+            del lazies[index]._formula
+        lazies[index]._record = key, index, kept
+    return _built(result, lazies, key, kept, shape_inference.evaluate_record(key, *kept) if needs_node else ())
 
 
 def _described(value: Any, leaves: list[Any], lazies: list[Any], in_object: bool = False) -> Description:
-    """Dynamo spends a millisecond on every few lines, so the usual cases come first."""
+    """Describe an argument as `records.py` does, and append its leaves and its lazy tensors to the two lists.
+
+    A lazy tensor that has a record becomes ("recorded", key, index, first leaf, end of leaves, attributes). Dynamo
+    spends a millisecond on every few lines, so the usual cases come first.
+    """
     if isinstance(value, Symbolic):
-        state = _attributes(value)
+        state = attributes_of(value)
         record = state.pop("_record", None)
-        attributes = _described(state, leaves, lazies, True) if state else _NOTHING
+        attributes = _described(state, leaves, lazies, True) if state else _EMPTY_DICT
         lazies.append(value)
         if record is None:
             return "object", type(value), attributes
@@ -197,19 +167,19 @@ def _described(value: Any, leaves: list[Any], lazies: list[Any], in_object: bool
     if isinstance(value, partial) and not value.keywords:
         return "items", _partial_of, _described((value.func, *value.args), leaves, lazies)[2]
     if isinstance(value, (Number, Pattern, Condition, PairArray, LazyProduct)):
-        state = {"value": value.value} if isinstance(value, Number) else _attributes(value)
+        state = {"value": value.value} if isinstance(value, Number) else attributes_of(value)
         return "object", type(value), _described(state, leaves, lazies, True)
-    if isinstance(value, np.ndarray) and value.ndim == 0:  # So Dynamo sees NumPy's scalars.
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # Dynamo presents NumPy's scalars as such arrays.
         return _described(value.item(), leaves, lazies)
     if isinstance(value, np.ndarray) and in_object:
         return "items", _array_of, (_described(torch.from_numpy(value), leaves, lazies),)
     if not type(value).__module__.startswith("portalazy."):
-        torch._dynamo.graph_break(msg=f"portalazy cannot trace an argument of type {type(value).__name__}.")
-    return "constant", "pinned", _pinned(value)
+        graph_break(f"portalazy cannot trace an argument of type {type(value).__name__}.")
+    return "constant", "pinned", pinned_index(value)
 
 
 def _array_of(items: list[torch.Tensor]) -> Any:
-    """A graph takes a pattern's NumPy array as a tensor."""
+    """Turn a tensor back into a pattern's NumPy array, which the graph took as a tensor."""
     return items[0] if is_tracing() else items[0].numpy()
 
 
@@ -218,6 +188,7 @@ def _partial_of(items: list[Any]) -> Callable[..., Any]:
 
 
 def _built(result: Description, lazies: list[Any], key: str, leaves: tuple[Any, ...], outputs: Any) -> Any:
+    """Build a call's result from the description that `shape_inference.infer` gave, and the node's `outputs`."""
     tag, detail = result[:2]
     if tag == "recorded":
         # Dynamo cannot guard a class that comes from a folded constant.

@@ -8,11 +8,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
-from portalazy.torch._compile.guards import CAN_RECORD, never_compiled_alone, untraced
+from portalazy.torch._compile.guards import untraced
 from portalazy.torch._compile.tracing import record_torch_function, recorded, restore
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported
 from portalazy.torch._functions.registry import METHODS
+from portalazy.torch._internals.dynamo import CAN_RECORD, never_compiled_alone
 
 _dispatch = untraced(dispatch)
 _NO_AXIS = (bool, tuple, list, torch.Tensor, GenericLazyTensor)
