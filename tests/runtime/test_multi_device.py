@@ -150,7 +150,7 @@ def test_explain_has_a_line_for_each_rung_that_a_call_takes():
     small = SmallDevice("a", largest=16384).variant(overrides=PlanOverrides(shortcuts=True))
     with portalazy.use({small: 1, SmallDevice("b"): 1}):
         plan = (Vi(X[:1000]).sqdist(Vj(X[:200])).exp() * Vj(np.ones((4, 200, 1)))).explain()
-    assert {line.split()[0] for line in str(plan).splitlines()} >= {"sharing", "chunks", "shortcut"}
+    assert [line.split()[0] for line in str(plan).splitlines()[1:4]] == ["sharing", "chunks", "shortcut"]
     assert plan.device == "a,b" and not small.calls
 
 

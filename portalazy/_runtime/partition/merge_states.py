@@ -1,4 +1,4 @@
-"""Joins the states that calls over different pairs have left, with the kernel that joins one call's splits."""
+"""Merges the fold states of calls over different pairs, with the kernel that merges the splits of one call."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.signature import Values
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import discovery
+from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.host import HOST_MEMORY
 from portalazy._runtime.launch.kernel_cache import Executable, executable
 from portalazy._runtime.launch.launch_plan import merge_cost, merge_sizes
@@ -24,7 +25,7 @@ from portalazy.backends.interface import Backend
 
 @cache
 def unfinished(whole: Program) -> Program:
-    """The Program whose results are its folds' states. It is `whole` itself where those are the same."""
+    """The Program that returns its folds' states in place of their results. It is `whole` if those are the same."""
     sinks = (_unfinished(sink) if isinstance(sink, Fold) else sink for sink in whole.sinks)
     return program(*sinks, conditions=whole.conditions)
 
@@ -34,7 +35,7 @@ def _unfinished(fold: Fold) -> Fold:
 
 
 def renumbered(fold: Fold, state: Sequence[Any], first_column: int) -> list[Any]:
-    """The state of a call whose column 0 is the whole's `first_column`. An empty slot stays at -1."""
+    """Add `first_column` to the column numbers in a state. An empty entry stays at -1."""
     if not (fold.counts_columns and first_column):
         return list(state)
     named = zip(fold.state, state, strict=True)
@@ -42,14 +43,18 @@ def renumbered(fold: Fold, state: Sequence[Any], first_column: int) -> list[Any]
 
 
 def merged(
-    fold: Fold, states: Sequence[Sequence[Any]], shape: tuple[int, ...], memory: Memory, backend: Backend
+    fold: Fold, states: Sequence[Sequence[Any]], shape: tuple[int, ...], memory: Memory, device: Device
 ) -> list[Any]:
-    """`fold.results` from states of the `shape` (*batch, points), in any order. With none, this is the identity.
+    """Merge states of the `shape` (*batch, points), in any order, into `fold.results`. No states give the identity.
 
-    `backend` made the states. It merges them only if they lie in its memory: it may be small, or several devices.
+    `device` made the states. It also merges them if they lie in its memory. Otherwise cpu does, since the device may be
+    small, or may be several.
     """
-    backend = backend if backend.name == memory.location.name else discovery.backend("cpu")
-    compiled = _compiled(_stand_in(fold), backend)
+    if isinstance(device, Backend) and device.name == memory.location.name:
+        backend = device
+    else:
+        backend = discovery.backend("cpu")
+    compiled = _compiled(_merge_program(fold), backend)
     lowered, rows = compiled.generated.lowered, math.prod(shape)
     with memory.queue(backend) as queue:
         parts = [
@@ -64,8 +69,11 @@ def merged(
 
 
 @cache
-def _stand_in(fold: Fold) -> Program:
-    """A merge knows nothing of the formula and takes the channels as an argument, so that one serves many folds."""
+def _merge_program(fold: Fold) -> Program:
+    """A minimal Program with the same merge kernel as the fold.
+
+    That kernel knows nothing of the formula and takes the number of channels as an argument, so one serves many folds.
+    """
     values = (
         graph.array_input(slot, value.dtype.label, max(1, value.width // fold.channels), COLUMN)
         for slot, value in enumerate(fold.values)
@@ -73,6 +81,6 @@ def _stand_in(fold: Fold) -> Program:
     return program(Fold(fold.monoid, tuple(values), finishes=fold.finishes))
 
 
-def _compiled(stand_in: Program, backend: Backend) -> Executable:
-    values = [np.empty((0, leaf.width), leaf.attr.storage) for leaf in stand_in.inputs]
-    return executable(stand_in, prepare(Call(stand_in, (), 0, 0, HOST_MEMORY, backend), values).known, backend)
+def _compiled(merging: Program, backend: Backend) -> Executable:
+    values = [np.empty((0, leaf.width), leaf.attr.storage) for leaf in merging.inputs]
+    return executable(merging, prepare(Call(merging, (), 0, 0, HOST_MEMORY, backend), values).known, backend)

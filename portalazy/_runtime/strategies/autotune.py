@@ -17,20 +17,22 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Backend
 
-_LEAST_WORK = 1e8  # A smaller call's time is not its kernel's.
+_LEAST_WORK = 1e8  # A smaller call's time is mostly overhead.
 _LEAST_GAIN = 1.05
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_PER_RACE = 3, 15, 0.3
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_PER_COMPARISON = 3, 15, 0.3
 _AGREEMENT = 1e-4
 
 
 class Finding(NamedTuple):
+    """The outcome of tuning one kernel. `gain` is the speed-up over the planner's plan."""
+
     call: Call
     overrides: PlanOverrides  # Empty if the planner's own choice stands.
     gain: float
 
 
 def tuning(device: Backend, report: Callable[[Finding], None]) -> Backend:
-    """The device, which now tunes each large kernel before it first runs it."""
+    """A variant of the device that tunes each large kernel before its first run, and reports what it finds."""
     seen = set()
 
     def tune(call: Call, values: Sequence[Any], prepared: Prepared) -> None:
@@ -45,7 +47,7 @@ def tuning(device: Backend, report: Callable[[Finding], None]) -> Backend:
 
 
 def _alternatives(plan: Plan, limits: Limits) -> Iterator[tuple[str, Sequence[Any]]]:
-    """No tile is longer than the planner's longest, which bounds the rounding of a sum."""
+    """The values to try for each choice. No tile exceeds the planner's longest, which bounds a sum's rounding."""
     if limits.is_gpu:
         yield "tiles", TILES if limits.tensor_cores else TILES[:2]
     yield "unroll", (1, 2, 4, 8) if limits.is_gpu else (1, 2, 3, 4, 6)
@@ -59,7 +61,7 @@ def _alternatives(plan: Plan, limits: Limits) -> Iterator[tuple[str, Sequence[An
 
 
 class _Search:
-    """One choice at a time: each alternative races the best plan so far."""
+    """A greedy search, one choice at a time: each alternative is timed against the best plan so far."""
 
     def __init__(self, device: Backend, call: Call, values: Sequence[Any], prepared: Prepared) -> None:
         self._device, self._call, self._values, self._prepared = device, call, values, prepared
@@ -67,18 +69,18 @@ class _Search:
     def run(self) -> Finding:
         device, program, known = self._device, self._call.program, self._prepared.known
         default = as_planned(program, known, device, device.limits, PlanOverrides())
-        # With a choice forced, even the planner's own, no stored plan takes its place.
+        # Overriding any choice, even with the planner's own, keeps a plan that was stored earlier from being used.
         first = best = device.variant(overrides=PlanOverrides(unroll=default.plan.unroll))
         expected, sources = self._results(first), {default.lowered.source}
         for name, choices in _alternatives(default.plan, device.limits):
             for choice in choices:
-                rival = device.variant(overrides=replace(best.overrides, **{name: choice}))
-                generated = as_planned(program, known, device, device.limits, rival.overrides)
+                candidate = device.variant(overrides=replace(best.overrides, **{name: choice}))
+                generated = as_planned(program, known, device, device.limits, candidate.overrides)
                 if generated.lowered.source not in sources and not generated.plan.refusal:
                     sources.add(generated.lowered.source)
-                    if self._agrees(rival, expected) and self._gain(best, rival) > _LEAST_GAIN:
-                        best = rival
-        # A second race, since the best of many noisy ones may have been luck.
+                    if self._agrees(candidate, expected) and self._gain(best, candidate) > _LEAST_GAIN:
+                        best = candidate
+        # Compare once more, since the winner of many noisy comparisons may have been lucky.
         gain = 1.0 if best is first else self._gain(first, best)
         found = (
             Finding(self._call, best.overrides, gain)
@@ -92,22 +94,22 @@ class _Search:
         prepared = self._prepared._replace(backend=device, arrays=dict(self._prepared.arrays))
         return list(map(self._call.memory.inspect, traverse(self._call, self._values, prepared)))
 
-    def _agrees(self, rival: Backend, expected: list[Any]) -> bool:
+    def _agrees(self, candidate: Backend, expected: list[Any]) -> bool:
         try:
-            found = self._results(rival)
+            found = self._results(candidate)
         except (RuntimeError, MemoryError):  # The driver cannot build or hold this plan.
             return False
         compared = zip(self._call.program.results, found, expected, strict=True)
         # A sum of exponentials may be split between its shift and its total in any way.
         return all(_is_close(ours, theirs) for field, ours, theirs in compared if field.name not in ("shift", "total"))
 
-    def _gain(self, holder: Backend, rival: Backend) -> float:
-        """The two take turns, and each counts its best time."""
+    def _gain(self, current: Backend, candidate: Backend) -> float:
+        """How many times faster the candidate is. The two take turns, and the best time of each counts."""
         times, start = [math.inf, math.inf], time.perf_counter()
         for number in range(_MOST_ROUNDS):
-            if number >= _LEAST_ROUNDS and time.perf_counter() - start > _SECONDS_PER_RACE:
+            if number >= _LEAST_ROUNDS and time.perf_counter() - start > _SECONDS_PER_COMPARISON:
                 break
-            for side, device in enumerate((holder, rival)):
+            for side, device in enumerate((current, candidate)):
                 times[side] = min(times[side], self._seconds(device))
         return times[0] / times[1]
 

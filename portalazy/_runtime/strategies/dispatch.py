@@ -51,17 +51,3 @@ def launch(call: Call, values: Sequence[Any], prepared: Prepared | None = None, 
         return traverse(call, values, prepared), prepared.backend
     strategy, rung = decision
     return strategy.run(partial(launch, top=rung + 1))
-
-
-def outline(call: Call, values: Sequence[Any]) -> tuple[Any, list[str], Call, Sequence[Any]]:
-    """For `explain`: the device, a line for each strategy above the shortcuts, and the part to describe further."""
-    prepared, top, lines, device = prepare(call, values), DEVICES, [], None
-    while (decision := decide(call, values, prepared, top)) and decision[1] < SHORTCUTS:
-        strategy, rung = decision
-        label, text, call, values = strategy.describe()
-        if text:
-            lines.append(f"{label:<8} {text}")
-        if isinstance(strategy, multi_device.Shared):
-            device = strategy.devices
-        prepared, top = prepare(call, values), rung + 1
-    return device or prepared.backend, lines, call, values

@@ -1,4 +1,4 @@
-"""What `LazyTensor.explain` returns."""
+"""Describes how a call would run, for `LazyTensor.explain`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from portalazy._runtime.launch import domain_tables
 from portalazy._runtime.launch.kernel_cache import generate
 from portalazy._runtime.launch.launch_plan import table_cache_lengths
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.strategies import dispatch, shortcuts
+from portalazy._runtime.partition.multi_device import Shared
+from portalazy._runtime.strategies import dispatch
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,16 +35,27 @@ class Explanation:
 
 
 def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, parts: Sequence[Call]) -> Explanation:
-    """`parts` are the calls that come first, to compute some of the inputs."""
+    """Describe the strategies that `dispatch` chooses for the call, and then the kernel of one of its parts.
+
+    `parts` are the calls that run first, to compute some of the inputs.
+    """
     heading = f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else "")
-    device, arrangement, call, values = dispatch.outline(call, values)
-    backend, known, *_ = prepared = prepare(call, values)
+    prepared, top, strategies, device = prepare(call, values), dispatch.DEVICES, [], None
+    while decision := dispatch.decide(call, values, prepared, top):
+        strategy, rung = decision
+        label, text, call, values = strategy.describe()
+        if text:
+            strategies.append(f"{label:<8} {text}")
+        if isinstance(strategy, Shared):
+            device = strategy.devices
+        prepared, top = prepare(call, values), rung + 1
+    backend, known, *_ = prepared
     plan, lowered, packs, _ = generated = generate(call.program, known, backend, backend.limits)
     extent = domain_tables.route(call, plan).extent
     grid = grids.schedule(call.program, plan, backend.limits, backend.overrides, extent)
     lines = [
         heading,
-        *arrangement,
+        *strategies,
         f"device   {backend.name} ({backend.description})",
         f"rows     {plan.rows_per_group} per group: {plan.group_size} work-items x {plan.unroll} x {plan.lanes} lanes",
         f"columns  tiles of {plan.tile}, in {grid.splits} splits",
@@ -54,14 +66,16 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         lines.append(f"pairs    {call.domain.pairs:.0f} in the pattern; a walk by {plan.walk} computes {visited:.0f}")
     if call.program.conditions:
         lines.append(f"mask     {len(call.program.conditions)} conditions, tested pair by pair")
-    shelves, workspace_bytes = table_cache_lengths(generated, values, min(grid.span, int(extent.mean)), backend.limits)
+    cache_lengths, workspace_bytes = table_cache_lengths(
+        generated, values, min(grid.span, int(extent.mean)), backend.limits
+    )
     if workspace_bytes:
         lines.append(f"         each with {workspace_bytes} bytes of its own arrays, too many for private memory")
-    lines += [f"table    a tile of rows first copies its lines of {length} entries" for length in shelves if length]
+    lines += [
+        f"table    a tile of rows first copies its lines of {length} entries" for length in cache_lengths if length
+    ]
     if isinstance(plan, TiledPlan):
         lines.append(f"tiles    {plan.summary}")
-    if shortcut := shortcuts.choose(call, values, prepared):
-        lines.append(f"shortcut {shortcut.description}; the rest describes the plain way")
     for part in parts:
         lines.append(f"first    {part.program.folds[0].channels} values, once for each of {part.rows} points")
     for slot, members in packs.items():
@@ -72,4 +86,4 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         lines.append(
             f"input    {input_name(leaf)}: {kind} {roles.get(leaf.axes, 'shared')}, in {memory} memory: {reason}"
         )
-    return Explanation(device.name, lowered.source.text, plan, "\n".join(lines))
+    return Explanation((device or backend).name, lowered.source.text, plan, "\n".join(lines))

@@ -29,7 +29,7 @@ class Shortcut(NamedTuple):
     call: Call
     values: Sequence[Any]
     prepared: Prepared
-    description: str
+    summary: str
     take: Callable[[Run], list[Any] | None]
 
     def run(self, run_part: RunPart) -> Launched:
@@ -37,7 +37,7 @@ class Shortcut(NamedTuple):
         return (results, self.prepared.backend) if results else run_part(self.call, self.values, self.prepared)
 
     def describe(self) -> Description:
-        return Description("shortcut", f"{self.description}; the rest describes the plain way", self.call, self.values)
+        return Description("shortcut", f"{self.summary}; the rest describes the plain way", self.call, self.values)
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Shortcut | None:
