@@ -1,4 +1,4 @@
-"""The values of a sparse tensor in the order of its edges, with their gradient."""
+"""Reads the values of a sparse tensor in the order of its edges, differentiably."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,12 +11,16 @@ from portalazy._runtime.call import Memory
 from portalazy._runtime.launch.domain_tables import adopted
 from portalazy._sparsity.csr import Edges
 from portalazy._sparsity.ragged import Integers
+from portalazy.torch._internals import uncoalesced_values
 
 _GUARDED = "portalazy.guarded"
 
 
 def edge_values(matrix: torch.Tensor, structure: Edges, numbers: Integers | None, memory: Memory) -> torch.Tensor:
-    """`numbers` has each stored entry's edge, unless the entries are the edges."""
+    """Return one value for each edge of `structure`.
+
+    `numbers` gives the edge of each stored entry. It is None if the entries are already the edges, in order.
+    """
     if matrix.layout is not torch.sparse_coo or matrix.is_coalesced():
         stored = matrix.values()
         _guard(stored.grad_fn)
@@ -27,10 +31,10 @@ def edge_values(matrix: torch.Tensor, structure: Edges, numbers: Integers | None
 
 
 def _guard(node: Any) -> None:
-    """Make a derivative of this autograd node's gradient raise, if torch would silently leave it out.
+    """Make a second derivative through this autograd node raise, where torch would silently drop it.
 
-    The gradient of a sparse tensor's constructor has no history. The guard finds such nodes by following sparse
-    gradients, and only in a backward pass that is recorded.
+    The gradient of a sparse tensor's constructor has no history. A hook finds such nodes by following sparse gradients
+    back, and acts only in a backward pass with `create_graph=True`.
     """
     if node is not None and _GUARDED not in node.metadata:
         node.metadata[_GUARDED] = True
@@ -38,6 +42,7 @@ def _guard(node: Any) -> None:
 
 
 def _after_backward(earlier: Sequence[Any], gradients: Sequence[Any], adjoints: Sequence[Any]) -> Any:
+    """The hook of `_guard`. It guards the `earlier` nodes in turn, and marks each gradient that lost its history."""
     tracked = [adjoint for adjoint in adjoints if adjoint is not None and adjoint.requires_grad]
     if not tracked or not torch.is_grad_enabled():
         return None
@@ -46,13 +51,13 @@ def _after_backward(earlier: Sequence[Any], gradients: Sequence[Any], adjoints: 
         if gradient is not None and gradient.layout is not torch.strided:
             _guard(node)
             _guard(gradient.grad_fn)
-        is_cut = gradient is not None and not gradient.requires_grad
-        checked.append(_NotDifferentiable.apply(gradient, *tracked) if is_cut else gradient)  # type: ignore[no-untyped-call]
+        has_lost_history = gradient is not None and not gradient.requires_grad
+        checked.append(_NotDifferentiable.apply(gradient, *tracked) if has_lost_history else gradient)  # type: ignore[no-untyped-call]
     return tuple(checked)
 
 
 class _NotDifferentiable(torch.autograd.Function):
-    """A gradient, tied again to the adjoints that it was computed from."""
+    """Links a gradient to the adjoints that it was computed from, and raises if it is differentiated."""
 
     @staticmethod
     def forward(ctx: Any, gradient: torch.Tensor, *adjoints: torch.Tensor) -> torch.Tensor:
@@ -67,6 +72,7 @@ class _NotDifferentiable(torch.autograd.Function):
 
 
 def by_edge(stored: torch.Tensor, structure: Edges, numbers: Integers | None, memory: Memory) -> torch.Tensor:
+    """Put stored entries in the order of the edges, adding up those of the same edge."""
     if numbers is None:
         return stored
     (positions,) = adopted(structure, "numbers", memory, lambda: [numbers])
@@ -79,7 +85,7 @@ class _Coalesced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: torch.Tensor, structure: Edges, numbers: Any, memory: Memory) -> torch.Tensor:
         ctx.structure, ctx.memory, ctx.shape = structure, memory, matrix.shape
-        return by_edge(matrix._values().clone(), structure, numbers, memory)
+        return by_edge(uncoalesced_values(matrix).clone(), structure, numbers, memory)
 
     @staticmethod
     def backward(ctx: Any, adjoint: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -59,12 +59,12 @@ def test_a_lazy_tensor_follows_an_optimiser():
         optimiser.step()
 
 
-def test_a_flat_formula_has_zero_gradient():
+def test_a_piecewise_constant_formula_has_zero_gradient():
     x = points(4, 2)
     assert_close(torch.autograd.grad(Vi(x).sign().sum(dim=0).sum(), x)[0], torch.zeros_like(x))
 
 
-def test_backward_is_one_pass_or_two(spy):
+def test_backward_takes_one_kernel_or_two(spy):
     x, y, weights = points(4, 2), points(5, 2), [points(1) for _ in range(3)]
     result = (Vi(x).sqdist(Vj(y)) * weights[0] + weights[1]).sin() * weights[2]
     result.sum(dim=1).sum().backward()

@@ -34,7 +34,7 @@ def dense_loss(weights, x):
 
 
 def derivative(loss, *inputs):
-    """In each input in turn. The added terms keep torch from noticing a gradient that has lost its history."""
+    """Differentiate in each input in turn. The added terms keep torch from noticing a gradient with no history."""
     for each in inputs:
         (gradient,) = torch.autograd.grad(loss, each, create_graph=True)
         loss = gradient.square().sum() + sum(other.square().sum() for other in inputs)
@@ -57,7 +57,7 @@ def test_one_derivative_in_the_values_is_right(kind, order, inputs):
 
 @pytest.mark.parametrize("order", ["ww", "wx", "www"])
 @pytest.mark.parametrize("kind", MATRICES)
-def test_a_further_one_is_right_or_raises(kind, order, inputs):
+def test_a_higher_derivative_is_right_or_raises(kind, order, inputs):
     w, x = inputs
     chosen = [{"w": w, "x": x}[name] for name in order]
     try:

@@ -165,7 +165,7 @@ def test_elementwise_functions_keep_their_relative_accuracy_and_special_values(d
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_logarithms_of_powers_are_whole(dtype):
+def test_logarithms_of_powers_are_integers(dtype):
     exponents = torch.arange(11, dtype=dtype)
     h = Vi(torch.stack([2 ** (9 * exponents - 40), 10**exponents], -1))
     found = torch.cat([torch.log2(h[0]), torch.log10(h[1])], -1).sum(dim=1)
@@ -234,7 +234,7 @@ def test_layers_and_the_derivatives_of_their_weights():
 
 
 @pytest.mark.parametrize("padding", [None, 2, -1])
-def test_embedding_and_the_row_that_it_keeps_still(padding):
+def test_embedding_and_its_padding_row(padding):
     table, i, j = draw(6, 3).requires_grad_(), torch.arange(5) % 4, torch.arange(7) % 3
     lazy = F.embedding(Vi(i[:, None]) + Vj(j[:, None]), table, padding)
     assert_same_derivatives(lazy.sin(), F.embedding(i[:, None] + j, table, padding).sin(), [table])
@@ -277,7 +277,7 @@ def test_ties_zeros_and_infinities_along_the_vector_axis():
     assert_same(apply(Vi(x)).sum(dim=1), apply(x))
 
 
-def test_a_dim_of_points_is_the_real_reduction():
+def test_a_dim_of_i_or_j_computes_a_reduction():
     h, dense, _ = pairs()
     assert_same(torch.sum(h, dim=1), dense.sum(1))
     assert_same(torch.mean(h, 0), dense.mean(0))
@@ -391,12 +391,12 @@ W = torch.ones(4, 4)
         (lambda: torch.floor_divide(H.long(), 0), ZeroDivisionError, "zero"),
     ],
 )
-def test_mistakes_name_the_way_out(mistake, error, words):
+def test_errors_say_what_to_write_instead(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
 
 
-def test_what_is_allowed_at_the_edge_of_those_mistakes():
+def test_valid_calls_that_resemble_those_errors():
     assert nn.Dropout(0)(H) is H
     assert K.sum(-1).shape == torch.sum(K, dim=2).shape == K.squeeze(-1).shape == (5, 7)
     assert K.size() == (5, 7, 1)

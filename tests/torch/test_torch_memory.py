@@ -34,7 +34,7 @@ def as_read(tensor):
         ("mps", None, Location("mps", 0)),
     ],
 )
-def test_homes(device, hip, location, monkeypatch):
+def test_locations(device, hip, location, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     assert location_of(SimpleNamespace(is_cpu=device == "cpu", device=torch.device(device))) == location
 
@@ -45,13 +45,13 @@ def test_meta_tensors_are_refused():
 
 
 @pytest.mark.parametrize("dtype", sorted(STORAGE.keys() - {"bfloat16"}))
-def test_cpu_tensors_are_read_where_they_lie(dtype):
+def test_cpu_tensors_are_read_in_place(dtype):
     tensor = torch.arange(12).reshape(3, 4).to(getattr(torch, dtype))[1:]
     array = as_read(tensor)
     assert (array.ctypes.data, array.dtype, array.tolist()) == (tensor.data_ptr(), dtype, tensor.tolist())
 
 
-def test_awkward_tensors():
+def test_strided_empty_negated_and_zero_tensors_are_read():
     values = torch.arange(12.0).reshape(3, 4).requires_grad_()
     for tensor in (values, values.t(), values[:1].expand(5, 4), values[:0], values[1, 2], torch._neg_view(values)):
         np.testing.assert_array_equal(as_read(tensor), (tensor + 0).detach().numpy(), strict=True)
@@ -87,7 +87,7 @@ def test_only_the_gpu_that_holds_the_tensors_runs_in_place(device, hip, in_place
     assert [call.args[0] for call in gpu.queue_in_place.mock_calls] == [71] * in_place
 
 
-def test_the_cpu_device_takes_the_address_of_a_plain_tensor_alone():
+def test_the_cpu_device_takes_addresses_only_of_plain_tensors():
     whole, bytes_ = torch.arange(6.0), bytearray(9)
     queue = queue_for(backend("cpu"), CPU)
     assert queue.read(whole[1:]) == whole[1:].data_ptr()

@@ -167,7 +167,7 @@ def test_a_network_by_functional_call():
     assert_close(*(jvp(curvature(f), (weights,), (weights,)) for f in (lazy, dense)))
 
 
-def test_tangents_that_are_flat_or_of_another_dtype():
+def test_tangents_that_are_zero_or_of_another_dtype():
     x, y = points(4, 2), points(5, 2)
     with forward_ad.dual_level():
         x_i = Vi(forward_ad.make_dual(x, x.float()))
@@ -176,7 +176,7 @@ def test_tangents_that_are_flat_or_of_another_dtype():
     assert_close(linear, x.float() * y.sum(0))
 
 
-def test_forward_mode_passes_a_sparse_tensor_by():
+def test_forward_mode_accepts_a_sparse_tensor_without_a_tangent():
     x, stored = torch.randn(4, 2), torch.eye(4).flip(0)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x.cos())

@@ -1,4 +1,4 @@
-"""torch's functions on lazy tensors. Importing a module of handlers registers them."""
+"""Implements torch's functions on lazy tensors. Importing a module of handlers registers them."""
 
 from portalazy.torch._functions import axes, complexes, conversions, elementwise, layers
 

@@ -1,4 +1,4 @@
-"""torch's functions that take a `dim`. Along the vector axis they are lazy; a few also reduce over i or j."""
+"""Implements torch's functions that take a `dim`. Along the vector axis they stay lazy; some also reduce i or j."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from portalazy.torch._functions.registry import Handler, as_lazy, combine, first
 
 
 def _one_axis(input: Lazy, dim: Any, name: str) -> int:
+    """Return `dim` as an integer, or raise unless it names exactly one axis, with no ambiguity."""
     if isinstance(dim, tuple | list) and len(dim) == 1:
         dim = dim[0]
     if dim is None or isinstance(dim, tuple | list | bool):
@@ -33,7 +34,7 @@ def _one_axis(input: Lazy, dim: Any, name: str) -> int:
 
 
 def along_vector(input: Lazy, dim: Any, name: str, instead: str = "") -> Lazy:
-    """The input, once `dim` is known to be its vector axis."""
+    """Return the input after checking that `dim` is its vector axis. `instead` is the advice for i and j."""
     if not input._is_vector_axis(_one_axis(input, dim, name)):
         raise ValueError(
             f"{name} works on the vector axis of a lazy tensor, dim=-1, and not on dim={dim} of {input._shape}."
@@ -42,16 +43,18 @@ def along_vector(input: Lazy, dim: Any, name: str, instead: str = "") -> Lazy:
     return input
 
 
-def _kept(result: torch.Tensor, axis: int, keepdim: bool) -> torch.Tensor:
-    """With `keepdim`, a reduction over j is (..., M, 1, D), and so can join a formula as its rows."""
+def _with_keepdim(result: torch.Tensor, axis: int, keepdim: bool) -> torch.Tensor:
+    """Put the reduced axis back if asked to. A result (..., M, 1, D) can then join a formula as its rows."""
     return result.unsqueeze(axis) if keepdim else result
 
 
 def _reduction(name: str, build: Callable[..., Node], *settings: str) -> Handler:
+    """Make the handler of a reduction over any axis. `build` makes its formula along the vector axis."""
+
     def handler(input: Lazy, dim: Any = None, keepdim: bool = False, *, group: Any = None) -> Any:
         axis = _one_axis(input, dim, name)
         result = input._reduce_any_axis(name, axis, {} if group is None else {"group": group}, build, *settings)
-        return result if input._is_vector_axis(axis) else _kept(result, axis, keepdim)
+        return result if input._is_vector_axis(axis) else _with_keepdim(result, axis, keepdim)
 
     return handler
 
@@ -64,18 +67,21 @@ implements("argmax")(_reduction("argmax", composites.extreme_position, "maximum"
 
 
 def _extreme(name: str, operation: str) -> Handler:
+    """Make the handler of `min` or `max`: values and indices along an axis, or the extreme of two operands."""
     pair = getattr(torch.return_types, name)
 
     def handler(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None, group: Any = None) -> Any:
         if group is not None:
             axis = _one_axis(input, dim, name)
-            return pair([_kept(each, axis, keepdim) for each in input._reduce(f"{name}_arg{name}", axis, group=group)])
+            return pair(
+                [_with_keepdim(each, axis, keepdim) for each in input._reduce(f"{name}_arg{name}", axis, group=group)]
+            )
         if other is not None or isinstance(dim, torch.Tensor | Lazy):
             return combine(operation, input, dim if other is None else other)
         axis = _one_axis(input, dim, name)
         if input._is_vector_axis(axis):
             return pair([input._map(build, operation) for build in (composites.extreme, composites.extreme_position)])
-        return pair([_kept(result, axis, keepdim) for result in input._reduce(f"{name}_arg{name}", axis)])
+        return pair([_with_keepdim(result, axis, keepdim) for result in input._reduce(f"{name}_arg{name}", axis)])
 
     return handler
 
@@ -85,6 +91,7 @@ implements("max")(_extreme("max", "maximum"))
 
 
 def _vector_reduction(name: str, instead: str, build: Callable[..., Node], *settings: str) -> Handler:
+    """Make the handler of a reduction that works only along the vector axis."""
     return lambda input, dim=None, keepdim=False: along_vector(input, dim, name, instead)._map(build, *settings)
 
 
@@ -96,7 +103,7 @@ implements("all")(_vector_reduction("all", "K.min(dim)", statistics.all_true))
 
 
 def _divisor(input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> Any:
-    """Of the sum of squares in a variance."""
+    """Return the number by which a variance divides its sum of squares."""
     along_vector(input, dim, "A variance", "the means of K and of its squared deviations")
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
@@ -177,7 +184,7 @@ def log_softmax(input: Lazy, dim: Any = None) -> Lazy:
 
 @implements("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Any], dim: int = 0) -> Lazy:
-    # No formula is two scalar ones side by side along j, so here dim=-1 has one meaning.
+    # Formulas cannot be joined along j, so dim=-1 is not ambiguous here, even for scalar ones.
     joined = combine(vector_ops.concat, *tensors)
     joined._require_vector_axis(dim, "cat")
     return joined
@@ -218,7 +225,7 @@ def unbind(input: Lazy, dim: Any = 0) -> tuple[Lazy, ...]:
 
 @implements("squeeze")
 def squeeze(input: Lazy, dim: Any = None) -> Lazy:
-    """A scalar formula is both (..., M, N) and (..., M, N, 1), so this and `unsqueeze` have nothing to do."""
+    """Return the input. A scalar formula is both (..., M, N) and (..., M, N, 1), so there is nothing to remove."""
     input._require_vector_axis(dim, "squeeze")
     return input
 

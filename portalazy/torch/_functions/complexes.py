@@ -1,4 +1,4 @@
-"""torch's functions that make complex values and take them apart."""
+"""Implements torch's functions that make complex values and take them apart, on lazy tensors."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The Tensor methods that change how values are held, and not what they are."""
+"""Implements `to`, `clone`, `detach`, `size` and the dtype conversions of Tensor on lazy tensors."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def _converted(input: Lazy, dtype: torch.dtype | str) -> Lazy:
     if name not in _DTYPES:
         raise ValueError(f"A lazy tensor cannot be converted to {dtype}. Use one of: {', '.join(_DTYPES)}.")
     result = input._map(elementary.halved, name) if name in HALVES else input._map(elementary.converted, _DTYPES[name])
-    # As in torch, where a later in-place edit then shows under both names.
+    # Like torch, return the input itself if nothing changes, so that a later in-place edit shows under both names.
     return input if result._formula.handle == input._formula.handle else result
 
 
@@ -82,7 +82,7 @@ def _detached(value: Any) -> Any:
 
 
 def size(input: Lazy, dim: int | None = None) -> Any:
-    """Like `dim()`, and unlike `shape`, this counts the vector axis even when its length is 1."""
+    """Return the shape. Like `dim()`, and unlike `shape`, this counts the vector axis even when its length is 1."""
     return torch.Size(input._shape) if dim is None else input._shape[dim]
 
 

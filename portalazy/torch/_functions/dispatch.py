@@ -1,4 +1,4 @@
-"""Sends a call of a torch function to its handler, and explains the calls that have none."""
+"""Sends a call of a torch function to its handler, or explains what to write if it has none."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -35,6 +35,7 @@ _ALTERNATIVES = {
 
 
 def unsupported(name: str) -> str:
+    """Return the error message for a function that has no handler, with advice on what to write in its place."""
     advice = _ALTERNATIVES.get(name.rpartition(".")[2], "Spell it with the functions in docs/networks.md")
     return (
         f"{name} is not supported on a lazy tensor. {advice}. "
@@ -43,6 +44,7 @@ def unsupported(name: str) -> str:
 
 
 def dispatch(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Call the handler that is registered for a torch function."""
     handler = HANDLERS.get(function)
     if handler is None:
         raise TypeError(unsupported(_name_of(function)))
@@ -50,23 +52,27 @@ def dispatch(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]
 
 
 def call(function: Any, handler: Handler, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """`function` is only for messages, and may be a name."""
+    """Call a handler, after translating torch's keyword aliases and `inplace=`.
+
+    `function` is the torch function or its name, and is used only in error messages.
+    """
     options = {
         name if _ALIASES.get(name) in options else _ALIASES.get(name, name): value
         for name, value in options.items()
         if name != "_stacklevel" and not (value is None and name in _UNSET)
     }
     # torch.nn.functional passes this by name, and only for the functions that have it.
-    edits = options.pop("inplace", False)
+    is_in_place = options.pop("inplace", False)
     try:
         result = handler(*arguments, **options)
     except TypeError:
         _check_signature(function, handler, arguments, options)
         raise
-    return overwrite(arguments[0], result) if edits else result
+    return overwrite(arguments[0], result) if is_in_place else result
 
 
 def _check_signature(function: Any, handler: Handler, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """Raise a TypeError that lists the handler's parameters if the arguments do not fit them."""
     signature = inspect.signature(handler)
     try:
         signature.bind(*arguments, **options)

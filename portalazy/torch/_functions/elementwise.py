@@ -1,4 +1,4 @@
-"""torch's entry-by-entry functions."""
+"""Implements torch's elementwise functions on lazy tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from portalazy.torch._functions.registry import HANDLERS, METHODS, as_lazy, comb
 
 _Operation = str | Callable[..., Node]
 
-# By the names that torch gives to one function.
+# Each key lists torch's names for one function, separated by spaces.
 _UNARY: dict[str, _Operation] = {
     **{name: name for name in ("square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
     **{name: name for name in ("sigmoid", "erf", "floor", "relu")},
@@ -89,8 +89,9 @@ implements(torch.special.expit)(_unary("sigmoid"))
 implements(torch.special.xlogy)(_binary(elementary.xlogy))
 
 
-def _scaled(value: Any, factor: Any, beside: Any) -> Any:
-    return value if type(factor) is int and factor == 1 else as_lazy(value, beside) * factor
+def _scaled(value: Any, factor: Any, other: Any) -> Any:
+    """Return `value * factor`, leaving out the default factor of 1. One of `value` and `other` is lazy."""
+    return value if type(factor) is int and factor == 1 else as_lazy(value, other) * factor
 
 
 @implements("add")

@@ -1,4 +1,4 @@
-"""The layers of torch.nn, by the functions that their modules call."""
+"""Implements the functions that the modules of torch.nn call, so that those modules accept lazy tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from portalazy.torch._functions.registry import Handler, as_lazy, combine, first
 
 
 def _check_shape(layer: str, name: str, array: Any, *allowed: tuple[int, ...]) -> None:
-    """Flat weights and broadcasting would let many a wrong shape through."""
+    """Raise unless a weight or bias has an allowed shape. Once flattened or broadcast, a wrong one could pass."""
     if isinstance(array, Lazy):
         raise TypeError(
             f"The {name} of {layer} must be a tensor. For one that varies with i or j, write the layer out, "
@@ -29,7 +29,7 @@ def _check_shape(layer: str, name: str, array: Any, *allowed: tuple[int, ...]) -
         )
 
 
-def _biased(layer: str, result: Lazy, bias: Any) -> Lazy:
+def _add_bias(layer: str, result: Lazy, bias: Any) -> Lazy:
     _check_shape(layer, "bias", bias, (result.ndim,), (1,), ())
     return result if bias is None else result + bias
 
@@ -40,11 +40,12 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Lazy:
     _check_shape("linear", "weight", weight, (*weight.shape[-2:-1], input.ndim))
     if weight.ndim == 2 and weight.stride(0) < weight.stride(1) and 1 not in weight.shape:
         # A transposed matrix is read in its own order: flattening would copy it.
-        return _biased("linear", input.vecmatmult(_flat(input, weight, is_transposed=True)), bias)
-    return _biased("linear", _flat(input, weight).matvecmult(input), bias)
+        return _add_bias("linear", input.vecmatmult(_flat_weight(input, weight, is_transposed=True)), bias)
+    return _add_bias("linear", _flat_weight(input, weight).matvecmult(input), bias)
 
 
-def _flat(input: Lazy, weight: torch.Tensor, is_transposed: bool = False) -> Lazy:
+def _flat_weight(input: Lazy, weight: torch.Tensor, is_transposed: bool = False) -> Lazy:
+    """Return a weight as a lazy parameter, with all its entries on the vector axis."""
     return input._of(of_weights(input._library, weight, weight.ndim, is_transposed))
 
 
@@ -52,7 +53,7 @@ def _flat(input: Lazy, weight: torch.Tensor, is_transposed: bool = False) -> Laz
 def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Lazy:
     input1, input2 = as_lazy(input1, input2), as_lazy(input2, input1)
     _check_shape("bilinear", "weight", weight, (*weight.shape[:1], input1.ndim, input2.ndim))
-    return _biased("bilinear", _flat(input2, weight).matvecmult(input2).matvecmult(input1), bias)
+    return _add_bias("bilinear", _flat_weight(input2, weight).matvecmult(input2).matvecmult(input1), bias)
 
 
 @implements(torch.Tensor.__getitem__)
@@ -85,12 +86,12 @@ def embedding(
     return combine("where", input == padding_idx % len(weight), padding, rows)
 
 
-def _affine(layer: str, result: Lazy, weight: Any, bias: Any) -> Lazy:
+def _scale_and_shift(layer: str, result: Lazy, weight: Any, bias: Any) -> Lazy:
     _check_shape(layer, "weight", weight, (result.ndim,))
-    return _biased(layer, result if weight is None else result * weight, bias)
+    return _add_bias(layer, result if weight is None else result * weight, bias)
 
 
-def _normalized(layer: str, input: Any, shape: Sequence[int]) -> Lazy:
+def _check_normalized_shape(layer: str, input: Any, shape: Sequence[int]) -> Lazy:
     lazy = first_lazy(input)
     if tuple(shape) != (lazy.ndim,):
         raise ValueError(
@@ -104,16 +105,16 @@ def _normalized(layer: str, input: Any, shape: Sequence[int]) -> Lazy:
 def layer_norm(
     input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Lazy:
-    input = _normalized("layer_norm", input, normalized_shape)
-    return _affine("layer_norm", combine(statistics.layer_norm, input, eps), weight, bias)
+    input = _check_normalized_shape("layer_norm", input, normalized_shape)
+    return _scale_and_shift("layer_norm", combine(statistics.layer_norm, input, eps), weight, bias)
 
 
 @implements(F.rms_norm)
 def rms_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Lazy:
-    input = _normalized("rms_norm", input, normalized_shape)
+    input = _check_normalized_shape("rms_norm", input, normalized_shape)
     if eps is None:
         eps = torch.finfo(torch.float64 if input.dtype == "float64" else torch.float32).eps
-    return _affine("rms_norm", combine(statistics.rms_norm, input, eps), weight, None)
+    return _scale_and_shift("rms_norm", combine(statistics.rms_norm, input, eps), weight, None)
 
 
 @implements(F.batch_norm)
@@ -134,7 +135,9 @@ def batch_norm(
         )
     for name, array in (("running_mean", running_mean), ("running_var", running_var)):
         _check_shape("batch_norm", name, array, (first_lazy(input).ndim,))
-    return _affine("batch_norm", combine(statistics.standardized, input, running_mean, running_var, eps), weight, bias)
+    return _scale_and_shift(
+        "batch_norm", combine(statistics.standardized, input, running_mean, running_var, eps), weight, bias
+    )
 
 
 @implements(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
@@ -149,7 +152,7 @@ def dropout(input: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
     return input
 
 
-def _plain(build: Any) -> Handler:
+def _unary(build: Any) -> Handler:
     return lambda input: combine(build, input)
 
 
@@ -165,7 +168,7 @@ for _function, _build in {
     F.softsign: activations.softsign,
     F.tanhshrink: activations.tanhshrink,
 }.items():
-    implements(_function)(_plain(_build))
+    implements(_function)(_unary(_build))
 
 
 @implements(F.leaky_relu)
@@ -250,4 +253,4 @@ def glu(input: Lazy, dim: int = -1) -> Lazy:
 implements(F.leaky_relu_)(in_place(leaky_relu))
 implements(F.hardtanh_)(in_place(hardtanh))
 implements(F.elu_)(in_place(elu))
-implements(F.selu_)(in_place(_plain(activations.selu)))
+implements(F.selu_)(in_place(_unary(activations.selu)))

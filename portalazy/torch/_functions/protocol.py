@@ -1,4 +1,4 @@
-"""What lets a lazy tensor stand in for a Tensor inside a module."""
+"""Lets a lazy tensor stand in for a Tensor, as inside an `nn.Module`, through `__torch_function__` and methods."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from portalazy.torch._functions.registry import METHODS
 from portalazy.torch._internals.dynamo import CAN_RECORD, never_compiled_alone
 
 _dispatch = untraced(dispatch)
-_NO_AXIS = (bool, tuple, list, torch.Tensor, GenericLazyTensor)
+_NOT_AN_AXIS = (bool, tuple, list, torch.Tensor, GenericLazyTensor)
 
 
 @recorded
@@ -24,37 +24,41 @@ def _method(name: str, /, *arguments: Any, **options: Any) -> Any:
     return call(f"Tensor.{name}", METHODS[name], arguments, options)
 
 
-def _either_spelling(name: str, is_own: Callable[..., bool]) -> Any:
-    """A method that PyKeOps and torch both have. It is PyKeOps's wherever `is_own` says that the arguments fit that."""
-    own = getattr(GenericLazyTensor, name)
+def _overloaded(name: str, is_keops_form: Callable[..., bool]) -> Any:
+    """Build a method that PyKeOps and torch both have. It is PyKeOps's if `is_keops_form` accepts the arguments."""
+    keops_method = getattr(GenericLazyTensor, name)
 
     def method(self: GenericLazyTensor, *arguments: Any, **options: Any) -> Any:
-        if is_own(self, arguments, options):
-            return own(self, *arguments, **options)
+        if is_keops_form(self, arguments, options):
+            return keops_method(self, *arguments, **options)
         return _method(name, self, *arguments, **options)
 
-    method.__name__, method.__doc__ = name, f"{own.__doc__}\n\nIt also takes the arguments of `Tensor.{name}`."
+    method.__name__ = name
+    method.__doc__ = f"{keops_method.__doc__}\n\nIt also takes the arguments of `Tensor.{name}`."
     return method
 
 
 def _is_plain_reduction(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
-    """Not `h.sum(-1, True)`, `h.sum((-1,))` or `h.max(other)`."""
+    """Whether the call has none of torch's forms, such as `h.sum(-1, True)`, `h.sum((-1,))` or `h.max(other)`."""
     given = (*arguments, options.get("dim"))
-    return "keepdim" not in options and "keepdims" not in options and not any(isinstance(x, _NO_AXIS) for x in given)
+    return (
+        "keepdim" not in options and "keepdims" not in options and not any(isinstance(x, _NOT_AN_AXIS) for x in given)
+    )
 
 
-def _is_over_points(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+def _is_over_i_or_j(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Whether the call is PyKeOps's reduction over rows or columns, with or without a weight."""
     axis = arguments[0] if arguments else options.get("dim", options.get("axis"))
     is_weighted = len(arguments) > 2 or "weight" in options
     return is_weighted or (_is_plain_reduction(lazy, arguments, options) and not lazy._is_vector_axis(axis))
 
 
 def _is_plain_norm(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
-    """In `h.norm(2, dim=-1)`, the 2 is the order."""
+    """Whether the only argument is the axis. In torch's `h.norm(2, dim=-1)`, the 2 is the order."""
     return len(arguments) + len(options) <= 1 and options.keys() <= {"dim"}
 
 
-def _lacks(*keywords: str) -> Callable[..., bool]:
+def _has_none_of(*keywords: str) -> Callable[..., bool]:
     return lambda lazy, arguments, options: options.keys().isdisjoint(keywords)
 
 
@@ -70,7 +74,7 @@ class TensorLike(GenericLazyTensor):
 
     @never_compiled_alone
     def __getattr__(self, name: str) -> Any:
-        """A supported function that is a method of Tensor is a method here too."""
+        """Offer each supported method of Tensor, and rebuild the formula of a lazy tensor that left a graph."""
         if name == "_formula" and "_record" in self.__dict__:
             restore(self)
             return self._formula
@@ -85,13 +89,13 @@ class TensorLike(GenericLazyTensor):
         """Where the formula's tensors are."""
         return device_of(self)
 
-    sum = _either_spelling("sum", _is_plain_reduction)
-    mean = _either_spelling("mean", _is_over_points)
-    min = _either_spelling("min", _is_plain_reduction)
-    max = _either_spelling("max", _is_plain_reduction)
-    argmin = _either_spelling("argmin", _is_plain_reduction)
-    argmax = _either_spelling("argmax", _is_plain_reduction)
-    logsumexp = _either_spelling("logsumexp", _is_over_points)
-    norm = _either_spelling("norm", _is_plain_norm)
-    clamp = _either_spelling("clamp", _lacks("min", "max"))
-    round = _either_spelling("round", _lacks("decimals"))
+    sum = _overloaded("sum", _is_plain_reduction)
+    mean = _overloaded("mean", _is_over_i_or_j)
+    min = _overloaded("min", _is_plain_reduction)
+    max = _overloaded("max", _is_plain_reduction)
+    argmin = _overloaded("argmin", _is_plain_reduction)
+    argmax = _overloaded("argmax", _is_plain_reduction)
+    logsumexp = _overloaded("logsumexp", _is_over_i_or_j)
+    norm = _overloaded("norm", _is_plain_norm)
+    clamp = _overloaded("clamp", _has_none_of("min", "max"))
+    round = _overloaded("round", _has_none_of("decimals"))

@@ -1,4 +1,4 @@
-"""The table from torch's functions to their lazy versions, and what those versions share."""
+"""The table that maps torch's functions to their handlers for lazy tensors, and the helpers that handlers share."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -13,7 +13,7 @@ from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 Handler = Callable[..., Any]
 _Handler = TypeVar("_Handler", bound=Handler)
 
-# A handler has the parameter names of its torch function, and lacks those that it cannot honour.
+# A handler has the parameter names of its torch function, and omits those that it does not support.
 HANDLERS: dict[Any, Handler] = {}
 # The handlers that a lazy tensor also has as methods.
 METHODS: dict[str, Handler] = {}
@@ -42,6 +42,8 @@ def _register_name(name: str, handler: Handler) -> None:
 
 
 def in_place(handler: Handler) -> Handler:
+    """Make the handler of `name_` from that of `name`."""
+
     @wraps(handler)
     def edit(input: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(input, Lazy):
@@ -71,6 +73,7 @@ def overwrite(target: Lazy, result: Lazy) -> Lazy:
 
 
 def first_lazy(*operands: Any) -> Lazy:
+    """Return the first operand that is a lazy tensor, or raise if there is none."""
     for operand in operands:
         if isinstance(operand, Lazy):
             return operand
@@ -78,7 +81,7 @@ def first_lazy(*operands: Any) -> Lazy:
 
 
 def as_lazy(operand: Any, *others: Any) -> Lazy:
-    """The operand, as a lazy tensor of the same class as one of the others."""
+    """Return the operand as a lazy tensor, taking the class from the first lazy one among `others`."""
     if isinstance(operand, Lazy):
         return operand
     model = first_lazy(*others)
@@ -86,4 +89,5 @@ def as_lazy(operand: Any, *others: Any) -> Lazy:
 
 
 def combine(operation: str | Callable[..., Node], *operands: Any) -> Lazy:
+    """Apply an operation, given by name or as a function of nodes, to operands of which one or more is lazy."""
     return first_lazy(*operands)._combine(builder(operation), *operands)

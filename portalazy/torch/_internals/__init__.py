@@ -9,7 +9,7 @@ own functions, because a Python wrapper would slow down every small call.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -20,8 +20,9 @@ from torch.autograd import forward_ad
 
 
 def _raise_missing(path: str, *arguments: Any, **options: Any) -> NoReturn:
+    name = path.replace(":", ".")
     raise RuntimeError(
-        f"portalazy needs torch.{path} for this, and torch {torch.__version__} does not have it. "
+        f"portalazy needs torch.{name} for this, and torch {torch.__version__} does not have it. "
         "Upgrade portalazy, or install one of the releases of torch that its docs/portability.md lists."
     )
 
@@ -34,15 +35,16 @@ def optional(path: str) -> Any:
         return None
 
 
+@cache
 def required(path: str) -> Any:
     """Return `torch.<path>`, or raise an error that names this release of torch."""
     found = optional(path)
-    return _raise_missing(path.replace(":", ".")) if found is None else found
+    return _raise_missing(path) if found is None else found
 
 
 def _function(path: str) -> Callable[..., Any]:
     """Return the function `torch.<path>`. If it is missing, only a call raises, so other features still work."""
-    return optional(path) or partial(_raise_missing, path.replace(":", "."))
+    return optional(path) or partial(_raise_missing, path)
 
 
 def _getter(path: str) -> Callable[[Any], Any]:
