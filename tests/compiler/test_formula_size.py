@@ -60,12 +60,12 @@ def test_a_long_chain_compiles_as_short_functions(spy, chain, steps, width):
 
 
 @pytest.fixture
-def cut_finely(monkeypatch):
+def small_outlined_functions(monkeypatch):
     for name, value in {"_MOST_VALUES": 0, "_MOST_INLINED_CALLS": 0, "_LONGEST_RUN": 12, "_SHORTEST_RUN": 1}.items():
         monkeypatch.setattr(outlining, name, value)
 
 
-def test_chains_that_feed_each_other(cut_finely, spy):
+def test_chains_that_feed_each_other(small_outlined_functions, spy):
     assert_like_torch(integrator, 20, 1)
 
 
@@ -75,19 +75,19 @@ def opencl(missing):
     return backend(names[0]) if names else missing("no OpenCL device")
 
 
-def test_a_chain_too_short_to_be_cut_leaves_the_stack_of_a_driver_whole(opencl):
+def test_a_chain_too_short_to_be_outlined_does_not_overflow_the_drivers_stack(opencl):
     x = torch.rand(3, 1, dtype=torch.float64)
     with portalazy.use(opencl):
         assert_close(sines(Vi(x), None, 2800).sum(dim=1), sines(x, None, 2800))
 
 
-def test_a_cut_kernel_runs_in_work_groups(cut_finely, opencl):
+def test_an_outlined_kernel_runs_in_work_groups(small_outlined_functions, opencl):
     plan = PlanOverrides(lanes=1, unroll=2, group_size=4, stage=True, unroll_width=2, private_bytes=64)
     with portalazy.use(opencl.variant(overrides=plan)):
         assert_like_torch(rescaled, 2, 3)
 
 
-def test_a_cut_kernel_compiles_for_cuda(cut_finely, missing):
+def test_an_outlined_kernel_compiles_for_cuda(small_outlined_functions, missing):
     gpu = backend("cpu").variant(limits=H100)
     gpu.dialect = CUDA
     with portalazy.use(gpu):

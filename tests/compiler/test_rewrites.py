@@ -38,7 +38,7 @@ def test_the_clamp_goes_only_when_the_sign_is_known():
 
 
 @pytest.mark.parametrize("bandwidth", [0.5, -4.0, -1e-3, 1e-20, 1e20, 0.0, -0.0, math.inf, math.nan, 2, -5])
-def test_any_bandwidth(bandwidth):
+def test_a_gaussian_is_right_at_any_bandwidth(bandwidth):
     # On the narrowest vectors, where an exponential without its clamp goes wrong.
     with portalazy.use(CpuBackend("x86-64") if "sse2" in CpuBackend()._toolchain.features else "cpu"):
         found = (-D / bandwidth).exp().sum(dim=1)
@@ -105,7 +105,7 @@ def test_long_sums_round_alike_in_the_gradient():
     assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_a_very_long_distance_has_the_same_bits_in_a_panel():
+def test_a_very_long_distance_has_the_same_bits_in_a_register_tile():
     x, y = torch.randn(5, 1100), torch.randn(21, 1100)
     results = []
     for register_tile in (0, 8):

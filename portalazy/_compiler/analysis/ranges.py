@@ -19,15 +19,15 @@ from portalazy._compiler.ir.op_facts import Trait
 from portalazy._compiler.ir.op_table import has_trait, op_of
 from portalazy._compiler.ir.program import Program
 
-# The classes: no promise; or a moderate size, with this sign. An array's class leaves out the sign, so that a learned
-# parameter can cross zero without a new kernel.
+# The size classes. All but UNKNOWN promise a moderate size, from 2^-30 to 2^30. An array's class leaves out the sign,
+# so that a learned parameter can cross zero without a new kernel.
 UNKNOWN, POSITIVE, NEGATIVE, MODERATE = 0, 1, -1, 2
-_MODERATE = 30
-_SMALLEST, _LARGEST = 2.0**-_MODERATE, 2.0**_MODERATE
+_MODERATE_EXPONENT = 30
+_SMALLEST, _LARGEST = 2.0**-_MODERATE_EXPONENT, 2.0**_MODERATE_EXPONENT
 
 
 class Format(NamedTuple):
-    """Of a type of float."""
+    """The precision and the range of a float type."""
 
     digits: int
     largest: int  # Numbers from 2^-largest to 2^largest are normal, and so are their reciprocals.
@@ -40,10 +40,12 @@ FORMATS = {
 
 
 def size_class(number: float) -> int:
+    """POSITIVE or NEGATIVE for a number of moderate size, and UNKNOWN for any other."""
     return POSITIVE if _SMALLEST <= number <= _LARGEST else NEGATIVE if _SMALLEST <= -number <= _LARGEST else UNKNOWN
 
 
 def array_class(array: NDArray[Any]) -> int:
+    """MODERATE if every entry has a moderate size, or else UNKNOWN."""
     if array.size == 1:
         return MODERATE if size_class(array.item()) else UNKNOWN
     sizes = np.abs(array)
@@ -70,7 +72,7 @@ def _classed_among(nodes: list[Node]) -> tuple[Node, ...]:
 
 
 class Ranges:
-    """Facts about nodes, given the class of each slot."""
+    """Bounds on the sign and the size of nodes, from each slot's class and the rules in the table of operations."""
 
     def __init__(self, classes: Mapping[int, int]) -> None:
         self._classes = classes
@@ -79,19 +81,22 @@ class Ranges:
         self._least: dict[Node, float] = {}
 
     def of_part(self, root: Node) -> "Ranges":
-        """Only what any Program with this formula in it knows. A gradient has more factors, and so more classes."""
+        """The Ranges that know only the classes which this formula itself needs.
+
+        A gradient has more factors, and so more classes. Without them, a formula is rewritten alike in every Program.
+        """
         slots = {leaf.attr.slot for leaf in _classed_among(graph.walk([root]))}
         return Ranges({slot: size for slot, size in self._classes.items() if slot in slots})
 
     def exponent(self, root: Node) -> float:
-        """A bound on |log2 |value||, or infinity. Only factors that are the same for all pairs have one."""
+        """An upper bound on |log2 |value||, or infinity. Only values that are the same for all pairs have one."""
         if root.axes != UNIFORM:
             return math.inf
         for node in graph.walk([root], lambda node: node not in self._exponents):
             if node.op == "constant":
                 bound = abs(math.log2(abs(float(node.attr)))) if 0 < abs(float(node.attr)) < math.inf else math.inf
             elif node.op == "input":
-                bound = _MODERATE if self._classes.get(node.attr.slot) else math.inf
+                bound = _MODERATE_EXPONENT if self._classes.get(node.attr.slot) else math.inf
             elif (rule := op_of(node).exponent) and (node.dtype.is_float or node.op == "neg"):
                 bound = rule([self._exponents[arg] for arg in node.args])
             else:
@@ -114,7 +119,7 @@ class Ranges:
             return math.log2(abs(float(node.attr))) if 0 < abs(float(node.attr)) < math.inf else -math.inf
         if node.op == "input":
             is_classed = node.axes == UNIFORM and self._classes.get(node.attr.slot)
-            return -math.inf if not is_classed else -_MODERATE if node.dtype.is_float else 0
+            return -math.inf if not is_classed else -_MODERATE_EXPONENT if node.dtype.is_float else 0
         rule = op_of(node).least
         if rule is None or not node.dtype.is_float:
             return -math.inf

@@ -19,14 +19,14 @@ from portalazy._compiler.ir.program import Fold, Program
 
 
 class Slack(NamedTuple):
-    """How wrong a value may be."""
+    """How wrong a value may be without changing any result, as binary exponents."""
 
     error: float  # It may be off by this much, whatever its size.
     vanishing: float  # It may be taken for zero if it is below this size.
 
 
 _NONE, _ANY = Slack(-math.inf, -math.inf), Slack(math.inf, math.inf)
-_OF_A_LOGIT = Slack(-60, -60)  # Far below the rounding of the sum that it goes into.
+_LOGIT_SLACK = Slack(-60, -60)  # Far below the rounding of the sum that it goes into.
 
 
 def roots_needing_no_guard(program: Program, ranges: Ranges) -> list[Node]:
@@ -42,17 +42,18 @@ def roots_needing_no_guard(program: Program, ranges: Ranges) -> list[Node]:
 
 def may_flush(program: Program, ranges: Ranges) -> bool:
     """Whether a kernel with exponentials can run in flush-to-zero mode, which saves each of them an instruction."""
-    too_large: set[Node] = set()  # See scaling.py. What is subnormal even so is 0 as the user wrote it.
+    # The values that transforms/scaling.py has scaled up. If one is still subnormal, the user's unscaled value is 0.
+    scaled: set[Node] = set()
     for node in program.nodes:
-        if node.op.startswith("scaled_exp") or not too_large.isdisjoint(node.args):
-            too_large.add(node)
+        if node.op.startswith("scaled_exp") or not scaled.isdisjoint(node.args):
+            scaled.add(node)
     roots = dict.fromkeys(program.conditions, _NONE)
     for sink in program.sinks:
         value, *others = sink.values
         if isinstance(sink, Fold) and isinstance(sink.monoid, LogSumExp) and not others:
             # The Program that only merges states has a bare input in place of the `rounded` node.
-            roots.setdefault(value.args[0] if value.args else value, _OF_A_LOGIT)
-        elif value in too_large:
+            roots.setdefault(value.args[0] if value.args else value, _LOGIT_SLACK)
+        elif value in scaled:
             roots[value] = _NONE
         else:
             return False
@@ -60,7 +61,7 @@ def may_flush(program: Program, ranges: Ranges) -> bool:
     return all(
         has_trait(node, Trait.SELECTS)
         or has_trait(node, Trait.NEVER_UNDERFLOWS)
-        or node in too_large
+        or node in scaled
         or not node.dtype.is_float
         or ranges.exponent(node) < math.inf
         or max(slack[node].vanishing, ranges.least(node)) >= -FORMATS[node.dtype].largest
@@ -69,18 +70,20 @@ def may_flush(program: Program, ranges: Ranges) -> bool:
 
 
 def _slacks(roots: Mapping[Node, Slack], ranges: Ranges) -> dict[Node, Slack]:
+    """Each node's slack, which is the least that any of its users allows."""
     slack: dict[Node, Slack] = defaultdict(lambda: _ANY, roots)
     for node in reversed(graph.walk(roots)):
         for position, arg in enumerate(node.args):
-            error, vanishing = _of_operand(node, position, slack[node], ranges) if node.dtype.is_float else _NONE
+            error, vanishing = _operand_slack(node, position, slack[node], ranges) if node.dtype.is_float else _NONE
             slack[arg] = Slack(min(slack[arg].error, error), min(slack[arg].vanishing, max(error, vanishing)))
     return slack
 
 
-def _of_operand(node: Node, position: int, slack: Slack, ranges: Ranges) -> Slack:
-    unseen = -FORMATS[node.dtype].digits - 2  # Beside 1.
+def _operand_slack(node: Node, position: int, slack: Slack, ranges: Ranges) -> Slack:
+    """The slack that a node with this slack allows its operand at `position`. An unlisted operation allows none."""
+    negligible = -FORMATS[node.dtype].digits - 2  # A term of this size is lost in rounding when it is added to 1.
     if has_trait(node, Trait.EXPONENTIAL):
-        return Slack(unseen, unseen)
+        return Slack(negligible, negligible)
     if has_trait(node, Trait.SELECTS):
         return slack if node.op not in ("minimum", "maximum") else Slack(slack.error, slack.error)
     if node.op in ("sqrt_estimate", "sqrt_flushed"):
@@ -91,11 +94,11 @@ def _of_operand(node: Node, position: int, slack: Slack, ranges: Ranges) -> Slac
         factor = ranges.exponent(node.args[1 - position])
         return Slack(slack.error - factor, slack.vanishing - factor) if factor < math.inf else _NONE
     if node.op in ("add", "sub"):
-        error = max(slack.error, ranges.least(node.args[1 - position]) + unseen)
+        error = max(slack.error, ranges.least(node.args[1 - position]) + negligible)
     elif node.op == "fma" and position == 2:
         error = slack.error
     elif node.op == "fma" and (factor := ranges.exponent(node.args[1 - position])) < math.inf:
-        error = max(slack.error, ranges.least(node.args[2]) + unseen) - factor
+        error = max(slack.error, ranges.least(node.args[2]) + negligible) - factor
     elif node.op == "reduce":
         error = slack.error - math.log2(node.args[0].width)
     else:

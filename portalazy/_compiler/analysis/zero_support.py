@@ -1,4 +1,4 @@
-"""Where a formula of sparse matrices is sure to be zero."""
+"""Finds the pairs at which a formula of sparse matrices is sure to be zero, so that a reduction can skip them."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ Support = frozenset[frozenset[Node]]
 
 _ANYWHERE: Support = frozenset()
 _NOWHERE: Support = frozenset([frozenset()])
-_MOST_SETS = 8  # Leaving a set out only makes the support larger than it need be.
+_MAX_SETS = 8  # Leaving a set out only makes the support larger than it need be.
 _SMALLEST = 1e-30  # Nearer to zero, a number might round to it.
 
 
@@ -30,12 +30,13 @@ def zeroed_by(node: Node) -> tuple[tuple[Node, ...], bool]:
 
 
 def sign_of(number: float) -> int | None:
+    """-1, 0 or 1, or None for NaN and for a number so small that it might round to zero."""
     return 0 if number == 0 else 1 if number > _SMALLEST else -1 if number < -_SMALLEST else None
 
 
 @cache
 def support(root: Node, signs: tuple[int | None, ...]) -> Support:
-    """`signs` has the `sign_of` the number in each slot."""
+    """Where the formula may be nonzero. `signs` has the `sign_of` the number in each slot."""
     found: dict[Node, Support] = {}
     known: dict[Node, int | None] = {}
     for node in graph.walk([root]):
@@ -51,28 +52,31 @@ def support(root: Node, signs: tuple[int | None, ...]) -> Support:
             found[node] = _NOWHERE if known.get(node) == 0 else _ANYWHERE
         else:
             # A product with the number 0 may be NaN, so only what is not stored counts as empty.
-            found[node] = _of_node(node, [found[arg] for arg in node.args], list(map(known.get, node.args))) - _NOWHERE
+            found[node] = (
+                _node_support(node, [found[arg] for arg in node.args], list(map(known.get, node.args))) - _NOWHERE
+            )
     return found[root] - _NOWHERE
 
 
-def _of_node(node: Node, below: list[Support], signs: list[int | None]) -> Support:
+def _node_support(node: Node, below: list[Support], signs: list[int | None]) -> Support:
+    """A node's support, from the supports of its operands and the signs of those that are numbers."""
     if node.op == "input":
         return frozenset([frozenset([node])]) if node.attr.is_sparse else _ANYWHERE
     if is_nonzero := op_of(node).nonzero_by_sign:
         is_zero = not is_nonzero(*(sign or 0 for sign in signs))
-        return (
-            _either([each for each, sign in zip(below, signs, strict=True) if sign is None]) if is_zero else _ANYWHERE
-        )
+        return _union([each for each, sign in zip(below, signs, strict=True) if sign is None]) if is_zero else _ANYWHERE
     if node.op == "where":
-        return _fewest(_either(below[1:]) | _either(below[::2]))
+        return _pruned(_union(below[1:]) | _union(below[::2]))
     operands, one_is_enough = zeroed_by(node)
-    return _fewest(itertools.chain(*below[: len(operands)])) if one_is_enough else _either(below)
+    return _pruned(itertools.chain(*below[: len(operands)])) if one_is_enough else _union(below)
 
 
-def _either(supports: Sequence[Support]) -> Support:
-    choices = itertools.islice(itertools.product(*supports), _MOST_SETS)
-    return _fewest(frozenset().union(*chosen) for chosen in choices)
+def _union(supports: Sequence[Support]) -> Support:
+    """A support that covers the union of these."""
+    choices = itertools.islice(itertools.product(*supports), _MAX_SETS)
+    return _pruned(frozenset().union(*chosen) for chosen in choices)
 
 
-def _fewest(sets: Iterable[frozenset[Node]]) -> Support:
-    return frozenset(sorted(set(sets), key=len)[:_MOST_SETS])
+def _pruned(sets: Iterable[frozenset[Node]]) -> Support:
+    """The support made of the smallest few of these sets, which say the most."""
+    return frozenset(sorted(set(sets), key=len)[:_MAX_SETS])

@@ -36,19 +36,19 @@ def tangents(roots: Iterable[Node], seeds: Mapping[Node, Node]) -> list[Node | N
             continue
         tangent = seeds.get(node)
         if tangent is None and not found.keys().isdisjoint(node.args):
-            tangent = _pushed(node, [found.get(arg) for arg in node.args])
+            tangent = _tangent_of(node, [found.get(arg) for arg in node.args])
         if tangent is not None:
             found[node] = expand(cast(promote(tangent, node.dtype), node.dtype, node.promotion_rank), node.width)
     return [found.get(root) for root in roots]
 
 
-def _pushed(node: Node, given: list[Node | None]) -> Node | None:
+def _tangent_of(node: Node, given: list[Node | None]) -> Node | None:
     """A node's tangent, from those of its arguments."""
     if node.op == "gather":
         return given[0] and graph.with_args(node, (given[0], *node.args[1:]))
     if node.op == "cast":
         return given[0]
-    if node.op == "concat":  # In one piece: the general way would pad each part to the whole width.
+    if node.op == "concat":  # The general way would pad each part to the whole width.
         zero = graph.constant(0, node.dtype)
         return concat(*(tangent or expand(zero, arg.width) for arg, tangent in zip(node.args, given, strict=True)))
     rule = op_of(node).derivative
@@ -57,28 +57,32 @@ def _pushed(node: Node, given: list[Node | None]) -> Node | None:
     if op_of(node).kind is Kind.VECTOR:
         probe = _probe(node.dtype, node.width, node.axes)
         pulled = rule(probe, node, *node.args)
-        return _transposed(probe, zip(node.args, pulled, given, strict=True))
+        return _transposed_rule(probe, zip(node.args, pulled, given, strict=True))
     terms = [term for k, tangent in enumerate(given) if tangent and (term := rule(tangent, node, *node.args)[k])]
     return functools.reduce(add, terms) if terms else None
 
 
-def _transposed(probe: Node, args: Iterable[tuple[Node, Node | None, Node | None]]) -> Node | None:
-    """A result's tangent, from each of its arguments with the adjoint that `probe` gives it, and its tangent."""
+def _transposed_rule(probe: Node, args: Iterable[tuple[Node, Node | None, Node | None]]) -> Node | None:
+    """A result's tangent, by reversing a reverse rule.
+
+    `args` has each argument of the result, the adjoint that the rule gives it from `probe`, and its tangent.
+    """
     seeds = [(expand(adjoint, arg.width), tangent) for arg, adjoint, tangent in args if adjoint and tangent]
     return adjoints(seeds, frozenset([_NO_SLOT])).get(probe)
 
 
 def _probe(dtype: DType, width: int, axes: int) -> Node:
-    """Stands for the adjoint of a result."""
+    """A placeholder input for a result's adjoint."""
     return graph.array_input(_NO_SLOT, dtype.label, width, axes)
 
 
 @functools.cache
 def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[Program, tuple[int, ...]]:
-    """The tangents of the results when the `seeded` slots have tangents, and the result that each adds to.
+    """The Program that computes the results' tangents from those of the `seeded` slots, and each sink's result.
 
-    The Program reads the primal one's `slot_count` slots, then one slot for each of its results, then one for the
-    tangent of each of its slots. Whatever a monoid is, the tangent of its result is a sum.
+    Several sinks may add to the tangent of one result. The Program reads the primal one's `slot_count` slots, then one
+    slot for each of its results, then one for the tangent of each of its slots. Whatever a monoid is, the tangent of
+    its result is a sum.
     """
     first_tangent = slot_count + len(primal.results)
     leaves = [leaf for leaf in primal.inputs if leaf.attr.slot in seeded and leaf.attr.storage != NUMBER]
@@ -97,7 +101,7 @@ def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[P
             if field.differentiable and field.dtype.is_float:
                 probe = _probe(field.dtype, *layouts[field.name])
                 pulled = fold.monoid.adjoints(fold.values, results, {field.name: probe})
-                if term := _transposed(probe, ((value, adjoint, rates[value]) for value, adjoint in pulled)):
+                if term := _transposed_rule(probe, ((value, adjoint, rates[value]) for value, adjoint in pulled)):
                     terms = outer_products_apart(term) if fold.keeps == UNIFORM else [term]
                     sinks += [(replace(fold, monoid=Sum(), values=(part,)), number) for part in terms]
             number += 1

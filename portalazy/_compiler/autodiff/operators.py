@@ -15,43 +15,43 @@ from portalazy._compiler.ir.ops import add, eq
 from portalazy._compiler.ir.promotion import cast, common_dtype, promote
 from portalazy._compiler.ir.vector_ops import concat, expand, extract, iota, permute, reduce
 
-# Slots that no value has, for inputs that stand in for other nodes while a derivative is taken. -1 is `tangents`'s.
+# Slots that no value has, for inputs that stand in for other nodes while a derivative is taken. forward.py uses -1.
 _FOR_NUMBERS, _FIRST_FOR_SCALARS = -2, -3
 
 
 def grad(f: Node, variable: Node, seed: Node) -> Node:
     """`seed` times the Jacobian: a vector as long as the variable."""
     _check_length(seed, f, "grad", "the formula")
-    return _derived(f, variable, lambda f, x: _pulled(f, x, seed), seed)
+    return _with_variable_as_input(f, variable, lambda f, x: _vjp(f, x, seed), seed)
 
 
 def diff(f: Node, variable: Node, direction: Node) -> Node:
     """The Jacobian times `direction`: a vector as long as the formula."""
     _check_length(direction, variable, "diff", "the variable")
-    return _derived(f, variable, lambda f, x: _pushed(f, x, direction), direction)
+    return _with_variable_as_input(f, variable, lambda f, x: _jvp(f, x, direction), direction)
 
 
 def jacobian(f: Node, variable: Node) -> Node:
-    """Row-major, with a row for each entry of the formula."""
+    """The Jacobian as a row-major matrix, with a row for each entry of the formula."""
 
     def by_the_shorter_side(f: Node, x: Node) -> Node:
         _check_size(f, min(f.width, x.width))
         if f.width <= x.width:
-            return concat(*(_pulled(extract(f, k, 1), x, constant(1, f.dtype)) for k in range(f.width)))
-        columns = concat(*(_pushed(f, x, eq(iota(x.width), k)) for k in range(x.width)))
+            return concat(*(_vjp(extract(f, k, 1), x, constant(1, f.dtype)) for k in range(f.width)))
+        columns = concat(*(_jvp(f, x, eq(iota(x.width), k)) for k in range(x.width)))
         return permute(columns, (x.width, f.width), (1, 0))
 
-    return _derived(f, variable, by_the_shorter_side)
+    return _with_variable_as_input(f, variable, by_the_shorter_side)
 
 
 def divergence(f: Node, variable: Node) -> Node:
     if f.width != variable.width:
         raise ValueError(f"A divergence needs a formula as long as its variable, not {f.width} and {variable.width}.")
-    return _derived(f, variable, _trace)
+    return _with_variable_as_input(f, variable, _jacobian_trace)
 
 
 def trace(f: Node, variable: Node) -> Node:
-    """Of a formula that is linear in the variable, whose values the result therefore does not read."""
+    """The trace of a formula that is linear in the variable. The result does not read the variable's values."""
     result = divergence(f, variable)
     if not set(_leaves(variable)).isdisjoint(graph.inputs([result])):
         raise ValueError("trace_operator needs a formula that is linear in the variable. For others, use divergence.")
@@ -59,14 +59,14 @@ def trace(f: Node, variable: Node) -> Node:
 
 
 def laplacian(f: Node, variable: Node) -> Node:
-    """Of each entry of the formula."""
+    """The Laplacian of each entry of the formula."""
     _check_size(f, f.width)
     entries = [extract(f, k, 1) for k in range(f.width)]
     return concat(*(divergence(jacobian(entry, variable), variable) for entry in entries))
 
 
 def _check_size(f: Node, derivatives: int = 1) -> None:
-    """Each is about as large as the formula, so nested derivatives grow exponentially."""
+    """Refuse derivatives that would be too large. Each is about as large as `f`, so nested ones grow exponentially."""
     size_limits.check_operations(derivatives * len(graph.walk([f])))
 
 
@@ -76,7 +76,7 @@ def _check_length(given: Node, model: Node, name: str, described: str) -> None:
 
 
 def _leaves(variable: Node) -> tuple[Node, ...]:
-    """An array's input, or those of a list of numbers."""
+    """The input nodes of a variable: one for an array, or one for each entry of a list of numbers."""
     leaves = variable.args if variable.op == "concat" else (variable,)
     if not variable.dtype.is_float or any(leaf.op == "cast" and not leaf.args[0].dtype.is_float for leaf in leaves):
         raise TypeError("A derivative needs a variable of floats, and this one holds integers or conditions.")
@@ -88,7 +88,7 @@ def _leaves(variable: Node) -> tuple[Node, ...]:
     return leaves
 
 
-def _derived(f: Node, variable: Node, derive: Callable[[Node, Node], Node], *others: Node) -> Node:
+def _with_variable_as_input(f: Node, variable: Node, derive: Callable[[Node, Node], Node], *others: Node) -> Node:
     """`derive(f, x)`, where x is one array input that stands for the variable."""
     _check_size(f)
     leaves = _leaves(variable)
@@ -117,17 +117,19 @@ def _zeros(model: Node, width: int) -> Node:
     return expand(constant(0, model.dtype), width)
 
 
-def _pulled(f: Node, x: Node, seed: Node) -> Node:
+def _vjp(f: Node, x: Node, seed: Node) -> Node:
     return adjoints([(f, promote(seed, f.dtype))], frozenset([x.attr.slot])).get(x) or _zeros(x, x.width)
 
 
-def _pushed(f: Node, x: Node, direction: Node) -> Node:
+def _jvp(f: Node, x: Node, direction: Node) -> Node:
     return tangents([f], {x: direction})[0] or _zeros(f, f.width)
 
 
-def _trace(f: Node, x: Node) -> Node:
-    """Most vector fields are entrywise in x and a few scalars, such as a distance. The Jacobian is then a diagonal
-    plus an outer product for each scalar, and its trace takes O(D) operations where a sum of derivatives takes O(D^2).
+def _jacobian_trace(f: Node, x: Node) -> Node:
+    """The trace of the Jacobian of `f` in `x`.
+
+    Most vector fields are entrywise in x and a few scalars, such as a distance. The Jacobian is then a diagonal plus an
+    outer product for each scalar, and its trace takes O(D) operations where a sum of derivatives takes O(D^2).
     """
     active: set[Node] = set()
     for node in graph.walk([f]):
@@ -137,7 +139,7 @@ def _trace(f: Node, x: Node) -> Node:
     scalars = list(dict.fromkeys(arg for node in vectors for arg in node.args if arg in active and arg.width == 1))
     if x.width == 1 or len(scalars) >= x.width or any(op_of(node).kind is Kind.VECTOR for node in vectors):
         _check_size(f, x.width)
-        return _sum(extract(_pushed(f, x, eq(iota(x.width), k)), k, 1) for k in range(x.width))
+        return _sum(extract(_jvp(f, x, eq(iota(x.width), k)), k, 1) for k in range(x.width))
 
     stand_ins = {
         scalar: graph.array_input(_FIRST_FOR_SCALARS - k, scalar.dtype.label, 1, scalar.axes, scalar.promotion_rank)
@@ -146,10 +148,10 @@ def _trace(f: Node, x: Node) -> Node:
     entrywise, one = graph.substitute([f], stand_ins)[0], constant(1, DType.FLOAT32)
     originals = {stand_in.attr.slot: scalar for scalar, stand_in in stand_ins.items()}
     diagonal, *slopes = graph.replace_inputs(
-        [_pushed(entrywise, leaf, one) for leaf in (x, *stand_ins.values())],
+        [_jvp(entrywise, leaf, one) for leaf in (x, *stand_ins.values())],
         lambda leaf: promote(originals[leaf.attr.slot], leaf.dtype) if leaf.attr.slot in originals else leaf,
     )
-    return _sum([reduce(diagonal), *(_pushed(scalar, x, slope) for scalar, slope in zip(scalars, slopes, strict=True))])
+    return _sum([reduce(diagonal), *(_jvp(scalar, x, slope) for scalar, slope in zip(scalars, slopes, strict=True))])
 
 
 def _sum(terms: Iterable[Node]) -> Node:

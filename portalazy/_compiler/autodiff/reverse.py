@@ -56,7 +56,7 @@ def adjoints(seeds: Iterable[tuple[Node, Node]], slots: frozenset[int]) -> dict[
 
 
 class Wanted(NamedTuple):
-    """A slot that needs its gradient."""
+    """A slot whose gradient is asked for."""
 
     slot: int
     is_batched: bool  # Whether its array has more than one batch entry.
@@ -67,10 +67,11 @@ class Wanted(NamedTuple):
 def backward(
     forward: Program, slot_count: int, wanted: tuple[Wanted, ...], seeded: tuple[bool, ...]
 ) -> tuple[Program, tuple[int, ...]]:
-    """The gradients of the `wanted` slots when the `seeded` results have adjoints, and the slot that each adds to.
+    """The Program that computes the `wanted` gradients from the adjoints of the `seeded` results, and each sink's slot.
 
-    The Program reads the forward one's `slot_count` slots, then one slot for each of its results, then one for each
-    result's adjoint. How an input is read decides its sink: a sum keeps the input's own axis, and a table scatters.
+    Several sinks may add to the gradient of one slot. The Program reads the forward one's `slot_count` slots, then one
+    slot for each of its results, then one for each result's adjoint. How an input is read decides its sink: a sum keeps
+    the input's own axis, and a table scatters.
     """
     folds: list[tuple[Sink, int]] = []
     by_table: dict[Node, list[Node]] = defaultdict(list)
@@ -90,6 +91,7 @@ def backward(
 
 
 def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[tuple[Node, Node]]:
+    """Each value of the forward Program's sinks, with its adjoint at one pair."""
     seeds: list[tuple[Node, Node]] = []
     number = 0
     for fold in forward.folds:
@@ -112,19 +114,19 @@ def _seeds(forward: Program, slot_count: int, seeded: tuple[bool, ...]) -> list[
 
 
 def outer_products_apart(total: Node) -> list[Node]:
-    """A sum as terms, with each outer product alone: those have a faster way to be summed over the pairs."""
+    """Split a sum into its outer products and the rest, since those have a faster way to be summed over the pairs."""
     outer, others, stack = [], [], [total]
-    holders: set[Node] = set()
+    with_outer: set[Node] = set()
     for node in graph.walk([total], lambda node: node.op in ("add", "contract") and node.width == total.width):
-        if is_outer_product(node) or (node.op == "add" and not holders.isdisjoint(node.args)):
-            holders.add(node)
+        if is_outer_product(node) or (node.op == "add" and not with_outer.isdisjoint(node.args)):
+            with_outer.add(node)
     while stack:
         node = stack.pop()
-        if node not in holders:
+        if node not in with_outer:
             others.append(expand(node, total.width))
         elif node.op == "add":
             stack += node.args
         else:
             outer.append(node)
-        holders.discard(node)  # A term that is shared is taken apart once, or a DAG would unfold into a tree.
+        with_outer.discard(node)  # A term that is shared is taken apart once, or a DAG would unfold into a tree.
     return outer + ([functools.reduce(add, others)] if others else [])

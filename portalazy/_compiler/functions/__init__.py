@@ -1,1 +1,1 @@
-"""Functions that are spelled with the primitive operations."""
+"""Functions that are built from the primitive operations."""

@@ -56,7 +56,7 @@ def softsign(x: Node) -> Node:
 
 
 def elu(x: Node, alpha: Operand) -> Node:
-    """At 0, torch has the slope of the left side and the curvature of the right."""
+    """At 0 this has the slope of the left side and the curvature of the right, as in torch."""
     x = settled(x)
     curved = mul(apply("expm1", where(lt(x, 0), x, 0)), alpha)
     return where(lt(x, 0), curved, where(eq(x, 0), mul(where(eq(x, 0), x, 0), alpha), x))
@@ -75,7 +75,7 @@ def softplus(x: Node, beta: Node, edge: Node) -> Node:
     x = settled(x)
     scaled = mul(x, beta)
     linear = lt(edge, scaled)
-    # At the edge itself, torch has the curve's value and slope, and no curvature: that is the tangent.
+    # At the threshold itself, torch gives the curve's value and slope but no curvature, so the tangent line is used.
     gap = sub(scaled, edge)
     touches = eq(gap, 0)
     curved = apply("log1p", exp(where(linear, 0, where(touches, edge, scaled))))
@@ -102,7 +102,10 @@ def gelu(x: Node) -> Node:
 
 
 def gelu_tanh(x: Node) -> Node:
-    """(1 + tanh(u)) / 2 is sigmoid(2 u). It is 0 or 1 long before |x| is 30, and beyond that the cube can overflow."""
+    """GELU's tanh approximation, using (1 + tanh(u)) / 2 = sigmoid(2 u).
+
+    The sigmoid is 0 or 1 long before |x| is 30, so x is clamped there, which keeps its cube from overflowing.
+    """
     x = settled(x)
     bounded = hardtanh(x, -30, 30)
     cubic = mul(bounded, add(1, mul(square(bounded), 0.044715)))

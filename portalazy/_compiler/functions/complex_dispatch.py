@@ -19,7 +19,7 @@ from portalazy._compiler.ir.half_types import half_type, labelled
 from portalazy._compiler.ir.promotion import cast
 
 Build = Callable[..., Node]
-Form = Callable[..., Complex | Node]
+Form = Callable[..., Complex | Node]  # An operation's counterpart for complex operands.
 
 
 def is_complex(node: Node) -> bool:
@@ -27,20 +27,21 @@ def is_complex(node: Node) -> bool:
 
 
 def _uncast(node: Node) -> Node:
-    """Whatever widens a formula, such as torch's default dtype of float64, casts its root."""
+    """The node under any casts. Widening a formula, as torch's default dtype of float64 does, casts its root."""
     while node.op == "cast":
         node = node.args[0]
     return node
 
 
 def parts(node: Node) -> Complex:
+    """The real and imaginary parts of a node, which may be real."""
     if not is_complex(node):
         return complex_math.of_parts(node)
     return Complex(*(cast(part, node.dtype, node.promotion_rank) for part in _uncast(node).args))
 
 
 def joined(z: Complex) -> Node:
-    """There are no complex half types."""
+    """The "complex" node with these parts. Half types become float32, since there are no complex ones."""
     args = tuple(labelled(part, "float32", part.promotion_rank) if half_type([part]) else part for part in z)
     return make("complex", args, z.real.dtype, z.real.width)
 
@@ -62,6 +63,7 @@ def built(build: Build, nodes: Sequence[Node], settings: Sequence[Hashable]) -> 
 
 
 def configured(build: Build, settings: tuple[Hashable, ...], *nodes: Node) -> Node:
+    """`build(*nodes, *settings)`. `built` can look inside a `partial` of this, to find the complex form of `build`."""
     return build(*nodes, *settings)
 
 
@@ -69,7 +71,7 @@ _TAKE_ANY: set[Build] = set()
 
 
 def takes_complex(build: Build) -> Build:
-    """Marks a function of nodes that is right for a "complex" node as it stands."""
+    """Marks a function that handles "complex" nodes itself, so that `built` passes them on whole."""
     _TAKE_ANY.add(build)
     return build
 
@@ -116,6 +118,7 @@ def converted(z: Node, dtype: DType) -> Node:
 
 @takes_complex
 def planar(z: Node) -> Node:
+    """A real vector of all the real parts, then all the imaginary ones."""
     return complex_math.planar(parts(z))
 
 
@@ -135,6 +138,7 @@ def from_parts(real: Node, imag: Node) -> Node:
 
 
 def _either_part(test: Build, combine: Build) -> Form:
+    """The complex form of a test, which `combine`s its answers for the two parts."""
     return lambda z: combine(*map(test, z))
 
 

@@ -1,4 +1,4 @@
-"""Complex arithmetic, spelled with real nodes. Kernels and derivatives therefore know nothing of it.
+"""Complex arithmetic, built from real nodes. Kernels and derivatives therefore know nothing of it.
 
 A part that is the constant 0 stays one and takes no arithmetic: `exp(1j * x)` is a cosine and a sine and no more.
 """
@@ -17,7 +17,7 @@ from portalazy._compiler.ir.promotion import Operand, cast, common_dtype, promot
 
 
 class Complex(NamedTuple):
-    """Make one with `of_parts`, so that the two have one type and one width."""
+    """A complex value. Make one with `of_parts`, so that both parts have one type and one width."""
 
     real: Node
     imag: Node
@@ -67,13 +67,14 @@ def _is_zero(x: Node) -> bool:
     return x.op == "constant" and float(x.attr) == 0
 
 
-def _in_place_of(whole: Node, part: Node) -> Node:
+def _shaped_like(whole: Node, part: Node) -> Node:
+    """`part` with the type and the width of `whole`, which it equals."""
     return vector_ops.expand(cast(promote(part, whole.dtype), whole.dtype, whole.promotion_rank), whole.width)
 
 
 def _plus(a: Node, b: Node) -> Node:
     total = ops.add(a, b)
-    return _in_place_of(total, b) if _is_zero(a) else _in_place_of(total, a) if _is_zero(b) else total
+    return _shaped_like(total, b) if _is_zero(a) else _shaped_like(total, a) if _is_zero(b) else total
 
 
 def _minus(a: Node, b: Node) -> Node:
@@ -81,8 +82,9 @@ def _minus(a: Node, b: Node) -> Node:
 
 
 def _product(build: Callable[..., Node], *factors: Node) -> Node:
+    """`build(*factors)`, or the constant 0 if a factor is."""
     product = build(*factors)
-    return _in_place_of(product, _ZERO) if any(map(_is_zero, factors)) else product
+    return _shaped_like(product, _ZERO) if any(map(_is_zero, factors)) else product
 
 
 def _times(a: Node, b: Node) -> Node:
@@ -94,9 +96,9 @@ def _scaled(size: Node, factor: Node) -> Node:
     return _times(where(both(elementary.isinf(size), eq(factor, 0)), 0, size), factor)
 
 
-def _unless(is_moot: Node, angle: Node) -> Node:
-    """0 in place of an angle that no longer matters, whose sine might be NaN."""
-    return angle if _is_zero(angle) else where(is_moot, 0, angle)
+def _angle_unless(is_irrelevant: Node, angle: Node) -> Node:
+    """The angle, or 0 where it no longer matters, since its sine might be NaN."""
+    return angle if _is_zero(angle) else where(is_irrelevant, 0, angle)
 
 
 def linear(build: Callable[..., Node]) -> Callable[..., Complex]:
@@ -124,6 +126,7 @@ def bilinear(build: Callable[..., Node]) -> Callable[..., Complex]:
 
 
 def partwise(build: Callable[..., Node]) -> Callable[..., Complex]:
+    """The complex form of an operation that acts on the real parts and on the imaginary parts separately."""
     return lambda *values: of_parts(*(build(*parts) for parts in zip(*map(as_complex, values), strict=True)))
 
 
@@ -151,7 +154,7 @@ def div(z: Value, w: Value) -> Complex:
         return linear(ops.div)(z, c)
     # The divisor is scaled to near 1, or its square would overflow early. The quotient does not depend on the scale.
     size = apply("frozen", apply("maximum", apply("abs", c), apply("abs", d)))
-    # Any other factor would do for a divisor that is 0 or infinite, where this one is NaN.
+    # For a divisor that is 0 or infinite, that scaling gives NaN. Any finite multiple of its direction serves instead.
     is_extreme = either(eq(size, 0), eq(size, math.inf))
     scaled = linear(ops.div)(conj(Complex(c, d)), where(is_extreme, 1, size))
     scaled = choose(is_extreme, of_parts(where(eq(size, 0), 1, apply("sign", c)), ops.neg(apply("sign", d))), scaled)
@@ -186,19 +189,19 @@ def sign(z: Complex) -> Complex:
 
 
 def exp1j(x: Node) -> Complex:
-    return of_parts(_in_place_of(x, _ONE)) if _is_zero(x) else of_parts(apply("cos", x), apply("sin", x))
+    return of_parts(_shaped_like(x, _ONE)) if _is_zero(x) else of_parts(apply("cos", x), apply("sin", x))
 
 
 def exp(z: Complex) -> Complex:
     if _is_zero(z.real):
         return exp1j(z.imag)
     size = ops.exp(z.real)
-    cosine, sine = exp1j(_unless(eq(z.real, -math.inf), z.imag))
+    cosine, sine = exp1j(_angle_unless(eq(z.real, -math.inf), z.imag))
     return of_parts(_times(size, cosine), _scaled(size, sine))
 
 
 def expm1(z: Complex) -> Complex:
-    """cos(b) - 1 is -2 sin(b / 2)^2, which does not cancel."""
+    """The real part uses cos(b) - 1 = -2 sin(b / 2)^2, which does not cancel."""
     a, b = z
     versine = ops.mul(ops.square(apply("sin", ops.mul(b, 0.5))), 2)
     return of_parts(ops.sub(ops.mul(apply("expm1", a), apply("cos", b)), versine), exp(z).imag)
@@ -209,7 +212,7 @@ def log(z: Complex) -> Complex:
 
 
 def sqrt(z: Complex) -> Complex:
-    """The larger part comes from a sum that cannot cancel, and the smaller from that."""
+    """The larger part comes from a sum that cannot cancel, and the smaller is computed from the larger."""
     a, b = map(elementary.settled, z)
     # Negations stand in for abs, which has no slope at 0. The sign of a zero chooses the side of the cut.
     is_left, is_below = lt(a, 0), either(lt(b, 0), lt(ops.div(1, b), 0))
@@ -251,8 +254,8 @@ def cosh(z: Complex) -> Complex:
 
 
 def tanh(z: Complex) -> Complex:
-    """From the real tanh, since sinh and cosh overflow."""
-    (cosine, sine), t = exp1j(_unless(elementary.isinf(z.real), z.imag)), apply("tanh", z.real)
+    """Computed from the real tanh, since sinh and cosh overflow."""
+    (cosine, sine), t = exp1j(_angle_unless(elementary.isinf(z.real), z.imag)), apply("tanh", z.real)
     top = of_parts(t, ops.mul(ops.mul(sine, cosine), ops.sub(1, ops.square(t))))
     return div(top, ops.add(ops.square(cosine), ops.square(ops.mul(t, sine))))
 

@@ -1,4 +1,4 @@
-"""Operations that are spelled with others, and so need neither C nor a derivative of their own."""
+"""Operations that are built from others, and so need neither C nor a derivative of their own."""
 
 import math
 
@@ -29,6 +29,7 @@ def _real(x: Node) -> Node:
 
 
 def _typed_like(value: Node, model: Node) -> Node:
+    """`value` in the type that it would have in arithmetic with `model`."""
     dtype = common_dtype([value, model], DType.INT64)
     return cast_like(promote(value, dtype), dtype, model)
 
@@ -38,6 +39,7 @@ def step(x: Node) -> Node:
 
 
 def ifelse(x: Node, then: Node, otherwise: Node) -> Node:
+    """`then` where `x` holds or is not negative, and `otherwise` elsewhere."""
     holds = x if x.dtype == DType.BOOL else le(0, x)
     chosen = where(holds, then, otherwise)
     # Plain numbers take the precision of `x`, as they would in arithmetic with it.
@@ -90,6 +92,7 @@ def has_fixed_form(exponent: float) -> bool:
 
 
 def fixed_power(x: Node, exponent: float, real: bool) -> Node:
+    """A power whose exponent `has_fixed_form`. Integers stay integers, unless `real` is set or it is negative."""
     x = _real(x) if real or exponent < 0 else _numeric(x)
     if abs(exponent) == 0.5:
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
@@ -103,9 +106,11 @@ def fixed_power(x: Node, exponent: float, real: bool) -> Node:
 
 
 def power(x: Node, exponent: Node) -> Node:
+    """`x ** exponent`. Integers are raised exactly, by repeated squaring."""
     if common_dtype([x, exponent]).is_float:
         return apply("pow", x, exponent)
-    # Only 0, 1 and -1 have a power beyond 63 in int64, or a negative one that is not 0, and parity settles those.
+    # A power above 63 fits in int64, and a negative one is nonzero, only for a base of 0, 1 or -1. For those, only the
+    # exponent's parity matters.
     small = where(either(lt(exponent, 0), lt(63, exponent)), add(62, apply("bitand", exponent, 1)), exponent)
     result, factor = constant(1, DType.INT64), _numeric(x)
     for bit in range(6):
@@ -120,6 +125,7 @@ def dot(a: Node, b: Node) -> Node:
 
 
 def dot_or_either(a: Node, b: Node) -> Node:
+    """The operator `|`: logical or for two scalar conditions, and else the dot product."""
     return either(a, b) if a.dtype == b.dtype == DType.BOOL and a.width == b.width == 1 else dot(a, b)
 
 
@@ -128,7 +134,7 @@ def sqnorm(x: Node) -> Node:
 
 
 def norm(x: Node) -> Node:
-    """A root like any other, with a mark that gives it a derivative of its own: see `vector_under_norm`."""
+    """The Euclidean norm. Its root is marked, so that it gets a derivative of its own: see `vector_under_norm`."""
     root = apply("sqrt", sqnorm(x))
     return make("sqrt", root.args, root.dtype, 1, NORM)
 
@@ -138,6 +144,7 @@ def normalize(x: Node) -> Node:
 
 
 def weighted_sqnorm(x: Node, weights: Node) -> Node:
+    """The squared norm under one weight, a weight for each entry, or a matrix."""
     if weights.width == 1:
         return mul(sqnorm(x), weights)
     if weights.width == x.width:
@@ -156,6 +163,7 @@ def weighted_sqdist(x: Node, y: Node, weights: Node) -> Node:
 
 
 def extreme(x: Node, combine: str) -> Node:
+    """A vector's `minimum` or `maximum`. That of conditions is a condition."""
     found = reduce(x, combine)
     return ne(found, 0) if x.dtype == DType.BOOL else found
 
@@ -165,13 +173,14 @@ def extreme_position(x: Node, combine: str) -> Node:
 
 
 def section(x: Node, start: int, width: int) -> Node:
+    """`x[start : start + width]`, with its bounds checked."""
     if width < 1 or not 0 <= start <= x.width - width:
         raise IndexError(f"Entries {start}:{start + width} are not a part of a vector of length {x.width}.")
     return extract(x, start, width)
 
 
 def padded(x: Node, start: int, width: int) -> Node:
-    """The adjoint of `section`."""
+    """A vector of `width` zeros with `x` at `start`: the adjoint of `section`."""
     if not 0 <= start <= width - x.width:
         raise IndexError(f"Entries {start}:{start + x.width} are not a part of a vector of length {width}.")
     before, after = (expand(constant(0, x.dtype), count) for count in (start, width - start - x.width))
@@ -179,7 +188,7 @@ def padded(x: Node, start: int, width: int) -> Node:
 
 
 def repeated(x: Node, width: int) -> Node:
-    """The adjoint of a vector's sum."""
+    """A scalar repeated `width` times: the adjoint of a vector's sum."""
     if x.width != 1 or width < 1:
         raise ValueError(f"sumT repeats a scalar at least once, not a vector of length {x.width}, {width} times.")
     return expand(x, width)
@@ -210,5 +219,6 @@ def tensorprod(a: Node, b: Node) -> Node:
 
 
 def outer_difference(a: Node, b: Node) -> Node:
+    """The row-major matrix of `a[i] - b[j]`."""
     one = constant(1, DType.INT64)
     return sub(tensorprod(a, expand(one, b.width)), tensorprod(expand(one, a.width), b))

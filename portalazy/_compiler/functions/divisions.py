@@ -9,11 +9,15 @@ from portalazy._compiler.ir.graph import Node, constant, make
 from portalazy._compiler.ir.ops import add, ne
 from portalazy._compiler.ir.promotion import common_dtype
 
-DIVISOR = -1  # In a check's report, it stands where a bad index has the size of its axis.
+# A failed check reports a bad index and the size of its axis. This value, in place of the size, means a divisor of 0.
+DIVISOR = -1
 
 
 def checked_divisor(divisor: Node, *others: Node) -> Node:
-    """The divisor, in a form that reports a 0 as a bad index is reported: only for the pairs that the masks keep."""
+    """An integer divisor with a check that reports a 0, for the pairs that the masks keep. Floats need none.
+
+    `others` are the division's other operands, which decide its type.
+    """
     if common_dtype([divisor, *others]).is_float:
         return divisor
     zero, valid = constant(0, DType.INT64), ne(divisor, 0)

@@ -1,4 +1,4 @@
-"""The elementwise functions of torch and NumPy that the table of operations can spell accurately.
+"""The elementwise functions of torch and NumPy that can be built accurately from the table of operations.
 
 A `where` passes a zero adjoint to the branch that it drops, and 0 * inf is NaN. So the operand of a branch that can
 overflow is itself replaced by a harmless value wherever that branch is dropped.
@@ -15,11 +15,12 @@ from portalazy._compiler.ir.vector_ops import expand
 
 
 def settled(x: Node) -> Node:
-    """`x` as a float that is computed once. A value that is both compared and used would be rewritten twice."""
+    """`x` as a float whose rounding is fixed, so that a comparison and the arithmetic beside it see one value."""
     return apply("exact", promote(x, common_dtype([x], DType.FLOAT32)))
 
 
 def converted(x: Node, dtype: DType) -> Node:
+    """`x.to(dtype)`."""
     if dtype == DType.BOOL:
         return truth(x)
     return labelled(promote(x, dtype), "float32") if dtype == DType.FLOAT32 else cast(promote(x, dtype), dtype, FIRM)
@@ -36,6 +37,7 @@ def full_like(model: Node, value: Node) -> Node:
 
 
 def truth(x: Node) -> Node:
+    """`x` as a condition."""
     return x if x.dtype == DType.BOOL else ne(x, 0)
 
 
@@ -114,7 +116,7 @@ def trunc_divide(a: Node, b: Node) -> Node:
 
 
 def floor_divide(a: Node, b: Node) -> Node:
-    """From the remainder, as in Python: `floor(a / b)` is one too high when the quotient rounds up."""
+    """Computed from the remainder, as in Python: `floor(a / b)` is one too high when the quotient rounds up."""
     rest = apply("fmod", a, b)
     borrow = both(ne(rest, 0), ne(lt(rest, 0), lt(b, 0)))
     if not rest.dtype.is_float:
@@ -123,7 +125,10 @@ def floor_divide(a: Node, b: Node) -> Node:
 
 
 def _whole_quotient(multiple: Node, divisor: Node) -> Node:
-    """Exact in int64 with float32 division alone, which finds 22 more bits in each round. 0 for a divisor of 0."""
+    """`multiple / divisor` in int64, where that is whole, or 0 for a divisor of 0.
+
+    It uses float32 division alone, which finds 22 more bits in each round.
+    """
     safe = where(eq(divisor, 0), 1, divisor)
     quotient, rest = constant(0, DType.INT64), multiple
     for _ in range(4):
@@ -145,7 +150,7 @@ def degrees(x: Node) -> Node:
 
 
 def lerp(start: Node, end: Node, weight: Node) -> Node:
-    """From the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     near = lt(apply("abs", weight), 0.5)
     return add(where(near, start, end), mul(where(near, weight, sub(weight, 1)), sub(end, start)))
 

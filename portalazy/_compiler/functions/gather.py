@@ -23,7 +23,10 @@ def checked(index: Node, size: Node, wraps: bool = True) -> Node:
 
 
 def look_up(table: Node, *operands: Node, width: int, wraps: bool) -> Node:
-    """The entries of `width` values at some indices, then the sizes of their axes. Vector indices go end to end."""
+    """Read entries of `width` values from a table. `operands` are an index for each axis, then the axes' sizes.
+
+    An index that is a vector reads several entries, which are concatenated.
+    """
     indices, sizes = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     entries = []
     for k in range(max(index.width for index in indices)):
@@ -34,14 +37,14 @@ def look_up(table: Node, *operands: Node, width: int, wraps: bool) -> Node:
 
 
 def pick(vector: Node, index: Node, size: Node) -> Node:
-    """Entries of a vector that is computed, or differs between points, and so is no table."""
+    """`vector[index]`, by comparing with every position: for a vector that is computed or differs between points."""
     chosen = (eq(iota(vector.width), checked(extract(index, k, 1), size)) for k in range(index.width))
     picked = concat(*(reduce(where(mask, vector, 0)) for mask in chosen))
     return apply("ne", picked, 0) if vector.dtype == DType.BOOL else picked
 
 
 class Address(NamedTuple):
-    """Where a gather's entry starts, as `by_row + shared`: only the first differs between a work-item's rows."""
+    """The offset of a gather's entry, as `by_row + shared`. Only `by_row` differs between a work-item's rows."""
 
     by_row: Node | None
     shared: Node
@@ -59,7 +62,7 @@ def address(gather: Node) -> Address:
         stride = mul(stride, size)
 
     def offset(*varying: int) -> Node:
-        # In this order, each partial sum is computed at the outermost stage that it can be.
+        # In this order, each partial sum is computed in the outermost loop that it can be.
         terms = [mul(index, stride) for each in varying for index, _, stride in axes if index.axes == each]
         total = terms[0] if terms else constant(0, DType.INT64)
         for term in terms[1:]:

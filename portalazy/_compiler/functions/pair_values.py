@@ -1,6 +1,7 @@
-"""Inputs with a value for each pair, and what follows from a sparse one's being zero.
+"""Inputs with a value for each pair: dense and sparse matrices.
 
-While a formula is built, such an input is a leaf that varies over both axes. A reduction puts reads in its place.
+While a formula is built, such an input is a leaf that varies over both axes. A reduction replaces the leaf with a read
+from memory.
 """
 
 import functools
@@ -19,11 +20,15 @@ ALWAYS = constant(1, DType.BOOL)
 
 @cache
 def pair_leaves(root: Node) -> tuple[Node, ...]:
+    """The formula's inputs that have a value for each pair."""
     return tuple(node for node in graph.walk([root], lambda node: node.axes == PAIR) if node.op == "input")
 
 
 def substituted(root: Node, *parts: Node) -> Node:
-    """`parts` are, for each of the root's `pair_leaves`, its value and then whether that is stored."""
+    """The formula with reads in place of its `pair_leaves`.
+
+    `parts` has two nodes for each leaf: its value, then the condition that a value is stored at this pair.
+    """
     leaves = pair_leaves(root)
     stored = {leaf: part for leaf, part in zip(leaves, parts[1::2], strict=True) if part is not ALWAYS}
 
@@ -33,7 +38,7 @@ def substituted(root: Node, *parts: Node) -> Node:
         if known and (one_is_enough or all(operand in stored for operand in operands)):
             stored[node] = functools.reduce(both if one_is_enough else either, known)
         if node in stored and node.op in ("mul", "div", "contract") and node.dtype.is_float:
-            # What is not stored annihilates the product, even against NaN, and does so in its gradients too.
+            # A value that is not stored makes the product and its gradients 0, even if the other factor is NaN.
             gated = [
                 arg if stored.get(old) is stored[node] else _gated(arg, stored[node])
                 for old, arg in zip(node.args, args, strict=True)
@@ -60,15 +65,17 @@ def _gated(root: Node, condition: Node) -> Node:
 
 
 def at_pair(table: Node, row: Node, column: Node, rows: Node, columns: Node) -> Node:
+    """A dense matrix's value at the pair."""
     return make("gather", (table, row, column, rows, columns), table.dtype, table.width, True)
 
 
 def at_edge(values: Node) -> Node:
+    """A sparse matrix's value at the current edge, in a kernel that follows the matrix's own edges."""
     return entry(values, EDGE, values.width, distinct=True)
 
 
 def _rank(span: Node, column: Node, bounds: Node) -> Node:
-    """The position in a row's sorted `span` of the `bounds` that follows all that are not above `column`."""
+    """A binary search: the first position in the row's `span` of the sorted `bounds` whose value is above `column`."""
     return make("rank", (bounds, extract(span, 0, 1), extract(span, 1, 1), column), DType.INT64, 1)
 
 
@@ -80,7 +87,7 @@ def is_listed(span: Node, column: Node, bounds: Node | None = None) -> Node:
 
 
 def if_listed(values: Node, span: Node, column: Node, bounds: Node) -> Node:
-    """A sparse matrix's value at the pair, found by search."""
+    """A sparse matrix's value at the pair, found by binary search, or 0 if none is stored."""
     is_stored = is_listed(span, column, bounds)
     position = where(is_stored, apply("halve", add(_rank(span, column, bounds), -1)), 0)
     value = entry(values, position, values.width, distinct=True)

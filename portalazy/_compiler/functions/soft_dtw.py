@@ -22,11 +22,11 @@ def soft_dtw(x: Node, y: Node, gamma: Node) -> Node:
 
 
 class DtwShape(NamedTuple):
-    """Cell (i, j) is `(x[i] - y[j]) ** 2` plus the soft minimum of the three cells before it."""
+    """The table of soft DTW. Cell (i, j) is `(x[i] - y[j]) ** 2` plus the soft minimum of the three cells before it."""
 
     rows: int
     columns: int
-    keeps_table: bool  # Or else only the last cell, for which two rows are memory enough.
+    keeps_table: bool  # If not, the result is the last cell alone, and two rows of memory are enough.
 
     @property
     def cost(self) -> int:
@@ -39,14 +39,14 @@ class DtwShape(NamedTuple):
         exists = has_left, has_above, both(has_left, has_above)
         shares, entropy = _softmin_slopes(_delayed(table, offsets), exists, gamma)
         seed = expand(g, cells) if self.keeps_table else padded(g, cells - 1, cells)
-        visits = _recurrence(Sweep(cells, offsets, is_backward=True), cells, seed, *shares)
-        pulls, two = mul(visits, outer_difference(x, y)), constant(2, result.dtype)
-        to_x, to_y = matvecmult(pulls, expand(two, y.width)), vecmatmult(expand(two, x.width), pulls)
-        return to_x, mul(to_y, -1), mul(reduce(mul(visits, entropy)), -1)
+        to_cells = _recurrence(Sweep(cells, offsets, is_backward=True), cells, seed, *shares)
+        to_differences, two = mul(to_cells, outer_difference(x, y)), constant(2, result.dtype)
+        to_x, to_y = matvecmult(to_differences, expand(two, y.width)), vecmatmult(expand(two, x.width), to_differences)
+        return to_x, mul(to_y, -1), mul(reduce(mul(to_cells, entropy)), -1)
 
 
 class Sweep(NamedTuple):
-    """Solves `out[k] = b[k] + the sum over d of weights[d][k] * out[k - offsets[d]]`, or backwards its transpose."""
+    """A linear recurrence: `out[k] = b[k] + sum(weights[d][k] * out[k - offsets[d]])`, or its transpose if backward."""
 
     length: int
     offsets: tuple[int, ...]
@@ -69,20 +69,21 @@ def _recurrence(kind: DtwShape | Sweep, width: int, *operands: Node) -> Node:
 
 
 def _delayed(x: Node, offsets: tuple[int, ...]) -> list[Node]:
-    """`x[k - offset]`, and 0 before the start."""
+    """For each offset, the vector of `x[k - offset]`, with 0 before the start."""
     longest = max(offsets)
     whole = padded(x, longest, longest + x.width)
     return [extract(whole, longest - offset, x.width) for offset in offsets]
 
 
-def _softmin_slopes(ways: list[Node], exists: tuple[Node, ...], gamma: Node) -> tuple[list[Node], Node]:
-    """Each way's share in their soft minimum, and the entropy of the shares, which is minus its slope in gamma."""
+def _softmin_slopes(predecessors: list[Node], exists: tuple[Node, ...], gamma: Node) -> tuple[list[Node], Node]:
+    """The derivatives of a soft minimum: each predecessor's share, and the shares' entropy (minus that in gamma)."""
     least = constant(float("inf"), gamma.dtype)
-    for way, is_there in zip(ways, exists, strict=True):
-        least = where(both(is_there, lt(way, least)), way, least)
+    for value, is_there in zip(predecessors, exists, strict=True):
+        least = where(both(is_there, lt(value, least)), value, least)
     least = apply("frozen", least)
     logits = [
-        mul(where(is_there, sub(least, way), 0), div(1, gamma)) for way, is_there in zip(ways, exists, strict=True)
+        mul(where(is_there, sub(least, value), 0), div(1, gamma))
+        for value, is_there in zip(predecessors, exists, strict=True)
     ]
     terms = [where(is_there, exp(logit), 0) for logit, is_there in zip(logits, exists, strict=True)]
     total = functools.reduce(add, terms)

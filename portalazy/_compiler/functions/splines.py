@@ -1,4 +1,4 @@
-"""B-splines, one degree at a time on the whole vector."""
+"""B-spline basis functions."""
 
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node
@@ -9,7 +9,7 @@ from portalazy._compiler.ir.vector_ops import extract
 
 
 def bspline(knots: Node, x: Node, degree: int) -> Node:
-    """Cox and de Boor's recursion. An interval holds its left end, and not its right."""
+    """All the basis functions at `x`, by the Cox-de Boor recursion. An interval holds its left end, not its right."""
     if x.width != 1:
         raise ValueError(f"B-splines are evaluated at a scalar, not at a vector of length {x.width}.")
     if not 0 <= degree <= knots.width - 2:

@@ -19,7 +19,7 @@ def variance(x: Node, divisor: Node) -> Node:
 
 
 def standard_deviation(x: Node, divisor: Node) -> Node:
-    """The variance leaves the range of floats long before its root does."""
+    """`x` is scaled first, since the variance overflows or underflows long before its root does."""
     x = settled(x)
     scale = scale_for_squares(reduce(apply("abs", x), "maximum"))
     return div(apply("sqrt", variance(mul(x, scale), divisor)), scale)
@@ -34,7 +34,10 @@ def all_true(x: Node) -> Node:
 
 
 def shared_extreme(x: Node, combine: str) -> Node:
-    """The extreme plus a zero, whose derivative shares the gradient evenly among ties, as `torch.amax` does."""
+    """A vector's `minimum` or `maximum`, whose gradient is shared evenly among ties, as in `torch.amax`.
+
+    The term added to the extreme is zero. It is there for its derivative.
+    """
     if not x.dtype.is_float:
         return extreme(x, combine)
     x = settled(x)
@@ -59,7 +62,7 @@ def power_norm(x: Node, order: Node) -> Node:
 
 
 def _flat_power(x: Node, exponent: Node) -> Node:
-    """For a positive exponent. Its derivatives at 0 are 0, where they could be infinite."""
+    """`x ** exponent` for a positive exponent, with derivatives of 0 at 0, where they could be infinite."""
     x = settled(x)
     return where(eq(x, 0), 0, apply("pow", where(eq(x, 0), 1, x), exponent))
 
@@ -96,5 +99,5 @@ def layer_norm(x: Node, epsilon: Node) -> Node:
 
 
 def standardized(x: Node, centre: Node, spread: Node, epsilon: Node) -> Node:
-    """With a given mean and variance."""
+    """`x` normalised by a given mean, `centre`, and variance, `spread`."""
     return mul(sub(x, centre), div(1, apply("sqrt", add(spread, epsilon))))

@@ -11,7 +11,7 @@ Sizes = tuple[int, ...]
 def tensordot(
     a: Node, b: Node, a_shape: Sizes, b_shape: Sizes, a_summed: Sizes, b_summed: Sizes, places: Sizes | None = None
 ) -> Node:
-    """The axes of `a` that are not summed, then those of `b`. Axis k of that moves to `places[k]`."""
+    """NumPy's `tensordot`. The result has the remaining axes of `a`, then those of `b`; axis k moves to `places[k]`."""
     a_kept, b_kept = _kept_axes(a, a_shape, a_summed), _kept_axes(b, b_shape, b_summed)
     inner = _picked(a_shape, a_summed)
     if inner != _picked(b_shape, b_summed):
@@ -52,6 +52,6 @@ def _kept_axes(x: Node, shape: Sizes, summed: Sizes) -> Sizes:
 
 
 def _as_matrix(x: Node, shape: Sizes, rows: Sizes, columns: Sizes) -> tuple[Node, bool]:
-    """The values, and whether they are stored column by column: a product reads that order at no cost."""
+    """The tensor as a matrix, and whether that is column-major, which a product can read without a copy."""
     straight = permute(x, shape, rows + columns)
     return (x, True) if straight is not x and permute(x, shape, columns + rows) is x else (straight, False)

@@ -1,4 +1,4 @@
-"""The ways in which a kernel goes through its pairs, and the rewrite that follows a graph's edges."""
+"""The ways in which a kernel visits its pairs, and the nodes that read a sparse graph's edge lists."""
 
 from typing import Literal
 
@@ -6,20 +6,23 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import PAIR, Node, constant, make
 from portalazy._compiler.ir.program import Program
 
-# "dense": every row meets every column. "block_sparse": a tile of rows meets some ranges of columns, with a bit for
-# each pair. "edges": each row goes through a list of its own.
+# "dense": every row meets every column.
+# "tiles": block-sparse. A tile of rows meets some ranges of columns, and a bit says whether each pair is kept.
+# "edges": each row has its own list of columns.
 Walk = Literal["dense", "block_sparse", "edges"]
 
-# Entries of the lists that a walk along edges reads. An edge's number does not change in a transpose.
+# The current edge's number, which a transpose does not change, and its column.
 EDGE, EDGE_TARGET = (make("listed", (), DType.INT64, 1, name, axes=PAIR) for name in ("numbers", "targets"))
-# How far ahead a CPU asks for a column, and for what it reads in order. The lists are longer by the greater.
+# How many edges ahead a CPU prefetches a column's data, and data that it reads in edge order. The edge lists are
+# padded by the greater.
 COLUMN_STEPS_AHEAD, STEPS_AHEAD = 3, 32
 
 
 def entry(table: Node, index: Node, width: int, distinct: bool = False) -> Node:
-    """A read at an index that is known to be good. `distinct` promises that no two pairs read one entry."""
+    """A table's entry, at an index that needs no check. `distinct` promises that no two pairs read one entry."""
     return make("gather", (table, index, constant(0, DType.INT64)), table.dtype, width, distinct or None)
 
 
 def free_slot(original: Program) -> int:
+    """The first slot after all that the Program reads."""
     return 1 + max((leaf.attr.slot for leaf in original.inputs), default=0)

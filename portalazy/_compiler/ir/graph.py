@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from portalazy._compiler.ir.dtypes import STORAGE, DType
 from portalazy._compiler.ir.size_limits import check_depth, check_width
 
-# The axes that a value varies over, as bits.
+# The axes that a value varies over, as bits: none, the rows (i), the columns (j), or both.
 UNIFORM, ROW, COLUMN, PAIR = 0, 1, 2, 3
 
-# How firmly a float holds its precision in promotion, as in torch: an array outranks a 0-d array, which
-# outranks a value made of Python numbers and integers alone.
+# Promotion ranks. As in torch, mixed floats take the precision of those with the highest rank: an array outranks
+# a 0-d array, which outranks a value made of Python numbers and integers alone.
 FLEXIBLE, ZERO_DIM, FIRM = 0, 1, 2
 
 NUMBER = "number"  # The storage of a Python number, which is passed by value.
@@ -21,9 +21,9 @@ NUMBER = "number"  # The storage of a Python number, which is passed by value.
 class Leaf(NamedTuple):
     """Where an input comes from. Graphs name slots and never arrays, so no cache holds a user's memory."""
 
-    slot: int
-    storage: str
-    placement: str | None = None  # The memory that the user asked for.
+    slot: int  # The position of its value among a call's arguments.
+    storage: str  # The array's element type, or NUMBER.
+    placement: str | None = None  # The kind of device memory that the user asked for.
     is_table: bool = False  # It has any number of entries of the node's width, and only gathers read it.
     # For a value that is stored for each pair:
     is_sparse: bool = False
@@ -32,17 +32,17 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Node:
-    """A vector of `width` values for each pair. Equal nodes are the same object."""
+    """An operation that gives a vector of `width` values for each pair. Equal nodes are the same object."""
 
     op: str
     args: tuple["Node", ...]
-    attr: Any
+    attr: Any  # The operation's settings, such as an input's `Leaf` or the start of an `extract`.
     dtype: DType
     width: int
     axes: int
     promotion_rank: int
-    depth: int
-    handle: int
+    depth: int  # The length of the longest path down to a leaf.
+    handle: int  # Its key in `NODES`.
 
     def __repr__(self) -> str:
         return f"<{self.op} #{self.handle}: {self.dtype.label}[{self.width}]>"
@@ -50,7 +50,7 @@ class Node:
 
 _INTERNED: dict[Hashable, Node] = {}
 _HANDLES = itertools.count()
-NODES: dict[int, Node] = {}
+NODES: dict[int, Node] = {}  # By handle. The front end holds handles, since torch.compile can trace an int.
 
 
 def make(
@@ -63,7 +63,7 @@ def make(
     axes: int = UNIFORM,
     promotion_rank: int = FLEXIBLE,
 ) -> Node:
-    """The one node with these parts. It also varies over its arguments' axes, and is as firm as they are."""
+    """The unique node with these fields. `axes` and `promotion_rank` are raised to cover those of the arguments."""
     for arg in args:
         axes |= arg.axes
         promotion_rank = max(promotion_rank, arg.promotion_rank)
@@ -88,6 +88,7 @@ def make(
 def array_input(
     slot: int, storage: str, width: int, axes: int, promotion_rank: int = FIRM, placement: str | None = None
 ) -> Node:
+    """An input that reads `width` values for each row or column, or once for all pairs."""
     return make(
         "input",
         (),
@@ -100,15 +101,18 @@ def array_input(
 
 
 def table_input(slot: int, storage: str, width: int) -> Node:
+    """An input that only gathers read, `width` values at a time."""
     return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, is_table=True), promotion_rank=FIRM)
 
 
 def pair_input(storage: str, width: int, is_sparse: bool) -> Node:
+    """An input with a value for each pair: see functions/pair_values.py."""
     leaf = Leaf(0, storage, is_sparse=is_sparse)
     return make("input", (), STORAGE[storage][1], width, leaf, axes=PAIR, promotion_rank=FIRM)
 
 
 def number_input(slot: int, dtype: DType) -> Node:
+    """An input for a Python number. Its value is an argument of the kernel, so a new one compiles nothing."""
     return make("input", (), dtype, 1, Leaf(slot, NUMBER))
 
 
@@ -118,6 +122,7 @@ def constant(value: float, dtype: DType) -> Node:
 
 
 def with_args(node: Node, args: tuple[Node, ...]) -> Node:
+    """The same operation on other arguments, which must have the same types and widths."""
     return (
         node
         if args == node.args
@@ -142,6 +147,7 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> 
 
 
 def inputs(roots: Iterable[Node]) -> list[Node]:
+    """The input nodes under the roots."""
     return [node for node in walk(roots) if node.op == "input"]
 
 
@@ -178,7 +184,7 @@ def replace_inputs(roots: Iterable[Node], replace: Callable[[Node], Node]) -> tu
 
 
 def moved(leaf: Node, slot: int, axes: int) -> Node:
-    """An input read from another slot, or along another axis."""
+    """The same input, read from another slot or along another axis."""
     return make(
         "input",
         (),
@@ -191,10 +197,12 @@ def moved(leaf: Node, slot: int, axes: int) -> Node:
 
 
 def transposed(roots: Iterable[Node]) -> tuple[Node, ...]:
-    def turned(leaf: Node) -> Node:
+    """The same formulas with rows and columns exchanged."""
+
+    def transposed_input(leaf: Node) -> Node:
         if leaf.axes != PAIR:
             return moved(leaf, leaf.attr.slot, {UNIFORM: UNIFORM, ROW: COLUMN, COLUMN: ROW}[leaf.axes])
         flipped = leaf.attr._replace(is_flipped=not leaf.attr.is_flipped)
         return make("input", (), leaf.dtype, leaf.width, flipped, axes=PAIR, promotion_rank=leaf.promotion_rank)
 
-    return replace_inputs(roots, turned)
+    return replace_inputs(roots, transposed_input)

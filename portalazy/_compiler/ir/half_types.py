@@ -13,7 +13,7 @@ _FOUND: dict[Node, str | None] = {}
 
 
 def half_type(nodes: Iterable[Node]) -> str | None:
-    """The half type that these values combine in, if it is one."""
+    """ "float16" or "bfloat16" if these values combine in that type, or else None."""
     nodes = tuple(nodes)
     for node in walk(nodes, lambda node: node not in _FOUND):
         if node.dtype != DType.FLOAT32:
@@ -27,19 +27,19 @@ def half_type(nodes: Iterable[Node]) -> str | None:
 
 
 def _combined(nodes: tuple[Node, ...]) -> str | None:
-    """Only the firmest floats have a say, and two different half types make float32."""
-    firmest = max((node.promotion_rank for node in nodes), default=FLEXIBLE)
-    names = {_FOUND[node] for node in nodes if node.promotion_rank == firmest}
+    """Only the floats of the highest promotion rank count, and two different half types combine in float32."""
+    highest = max((node.promotion_rank for node in nodes), default=FLEXIBLE)
+    names = {_FOUND[node] for node in nodes if node.promotion_rank == highest}
     return names.pop() if len(names) == 1 else None
 
 
 def labelled(node: Node, name: str, promotion_rank: int = FIRM) -> Node:
-    """The same values, as ones of a half type or of float32."""
+    """The same float32 values, marked as having the type `name`: a half type or "float32". Nothing is rounded."""
     node = cast(node, DType.FLOAT32, promotion_rank)
     return node if (half_type([node]) or "float32") == name else make("cast", (node,), node.dtype, node.width, name)
 
 
 def cast_like(node: Node, dtype: DType, model: Node) -> Node:
-    """`node` in `dtype`, which then promotes as `model` does."""
+    """`node` cast to `dtype`, with the promotion rank and the half type of `model`."""
     name = half_type([model]) if dtype == DType.FLOAT32 and node.promotion_rank < model.promotion_rank else None
     return labelled(node, name, model.promotion_rank) if name else cast(node, dtype, model.promotion_rank)

@@ -1,4 +1,8 @@
-"""The elementwise operations: one row each, with its types, its C and its derivative."""
+"""The elementwise rows of the table of operations. op_facts.py describes the columns; op_table.py has the other rows.
+
+A new operation is one row: `Op(kind, code, derivative, cost, care)`, and then whichever facts hold for it. In a
+derivative, `g` is the result's adjoint and `y` is the result.
+"""
 
 import math
 import operator
@@ -33,6 +37,7 @@ def apply(name: str, *operands: Operand) -> Node:
 
 
 def common_width(*nodes: Node) -> int:
+    """The width that the nodes broadcast to."""
     widths = {node.width for node in nodes} - {1}
     if len(widths) > 1:
         listed = " and ".join(str(node.width) for node in nodes)
@@ -53,6 +58,7 @@ where, exp, log = (partial(apply, name) for name in ("where", "exp", "log"))
 
 
 def _shared_at_ties(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """The derivative of `minimum` and `maximum`. Equal operands get half of the adjoint each, as in torch."""
     share = where(eq(a, b), mul(g, 0.5), g)
     return where(both(eq(y, b), ne(a, b)), 0, share), where(both(eq(y, a), ne(a, b)), 0, share)
 
@@ -91,7 +97,7 @@ def _hypot(a: Node, b: Node) -> Node:
 
 
 def _hypot_derivative(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    """The adjoint meets only a unit vector, since the scale would take it out of range."""
+    """The adjoint multiplies the finished unit vector, since multiplying it by the scale could overflow."""
     scale = _scale_for_hypot(a, b)
     inverse = apply("reciprocal_or_zero", mul(y, scale))
     return mul(g, mul(mul(a, scale), inverse)), mul(g, mul(mul(b, scale), inverse))
@@ -107,7 +113,7 @@ def _remainder(x: Node, modulus: Node) -> Node:
 
 
 def _leading_bits(x: Node, count: int) -> Node:
-    """Veltkamp's split of a float32, which rounds to nearest and to even."""
+    """A float32 rounded to `count` significant bits, to nearest and to even, by Veltkamp's split."""
     spread = mul(x, 2.0 ** (24 - count) + 1)
     return sub(spread, sub(spread, x))
 
@@ -126,7 +132,7 @@ def _to_bfloat16(x: Node) -> Node:
     return apply("exact", where(eq(size, math.inf), x, finite))
 
 
-SCALE = 2.0**56  # Of `scaled_exp`.
+SCALE = 2.0**56  # `scaled_exp(x)` is `SCALE * exp(x)`.
 
 # Short names, for the table.
 NUMERIC, REAL, COMPARISON, LOGIC, CHOICE = Kind.NUMERIC, Kind.REAL, Kind.COMPARISON, Kind.LOGIC, Kind.CHOICE
@@ -209,10 +215,11 @@ OPS: dict[str, Op] = {
                 traits=SELECTS | KEEPS_ROUNDING | KEEPS_INFINITY),
 
     # The compiler's own operations.
+    # Marks a value whose rounding no rewrite may change.
     "exact": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, _JUMP, zero=FIRST, sign=same_sign),
-    # Its operand has the same bits in any kernel.
+    # Marks a value that must have the same bits in every kernel, such as the forward and the backward one.
     "rounded": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0, zero=FIRST),
-    "estimate": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Nothing relies on its last bits.
+    "estimate": Op(NUMERIC, "{0}", lambda g, y, x: (g,), 0),  # Marks a value whose last bits do not matter.
     "frozen": Op(NUMERIC, "{0}", None, 0),  # For a shift or a scale that cancels, and so needs no derivative.
     "reciprocal_or_zero": Op(REAL, "{0} == {zero} ? {zero} : {one} / {0}",
                              lambda g, y, x: (neg(mul(mul(g, y), y)),), 14, _EDGE),
@@ -233,7 +240,7 @@ OPS: dict[str, Op] = {
     "scaled_exp": Op(REAL, lambda x: apply("scaled_exp2", mul(x, math.log2(math.e))), cost=9),
     "scaled_exp2": Op(REAL, "scaled_exp2_{T}({0})", cost=8, sign=positive, traits=_EXP2 | KEEPS_RELATIVE_ERROR),
     "scaled_exp2_nonpositive": Op(REAL, "scaled_exp2_nonpositive_{T}({0})", cost=7, sign=positive, traits=_EXP2),
-    "scaled_exp_from": Op(REAL, f"{{0}} * {SCALE.hex()}f"),  # From the exponential itself, where that is needed too.
+    "scaled_exp_from": Op(REAL, f"{{0}} * {SCALE.hex()}f"),  # Scales an `exp` that is also needed unscaled.
     # The second factor of a scaled product, or 0 if the product is 0 without the scale.
     "unless_vanishing": Op(REAL, "unless_vanishing_{T}({0}, {1})", cost=0),
     # An ulp or two off: see transforms/estimates.py. `flushed` ones may take a subnormal operand or result for zero.
@@ -252,7 +259,7 @@ OPS: dict[str, Op] = {
                          unguarded_code="{0} == {zero} ? {zero} : rsqrt_flushed_{T}({0})", traits=ROUNDS),
     "rsqrt_flushed": Op(REAL, "rsqrt_flushed_{T}({0})", cost=8),
     "log_estimate": Op(REAL, "log_estimate_{T}({0})", cost=16, traits=POLYNOMIAL),
-    # Near 1 its error may be absolute, as in the next.
+    # The last two may have an absolute error near 1, which is harmless if their operand has been rounded.
     "log_of_rounded": Op(REAL, "log_of_rounded_{T}({0})", cost=16,
                          unguarded_code="log_flushed_{T}({0})", traits=POLYNOMIAL),
     "log_flushed": Op(REAL, "log_flushed_{T}({0})", cost=16, traits=POLYNOMIAL),

@@ -1,4 +1,4 @@
-"""A Program is what one kernel computes: sinks that formulas over all pairs flow into."""
+"""A Program is what one kernel computes: formulas over all pairs, and the sinks that reduce or scatter their values."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from portalazy._compiler.ir.op_table import op_of
 
 @dataclass(frozen=True)
 class Fold:
-    """A monoid over the columns. Each entry of the first value is a channel, reduced apart from the others."""
+    """A sink that reduces its values with a monoid. Each entry of the first value is a channel, reduced by itself."""
 
     monoid: Monoid
     values: tuple[Node, ...]
-    keeps: int = ROW  # Only a sum can keep the COLUMN, or be UNIFORM as a parameter's gradient is.
+    # The axis that the result keeps. Only a sum can keep COLUMN, or neither (UNIFORM), as a parameter's gradient does.
+    keeps: int = ROW
     keeps_batch: bool = True  # A UNIFORM sum may run over the batch too; its result's batch axes then have size 1.
     finishes: bool = True  # If not, its results are its state, to be merged with that of other pairs.
     # Batch axes, counted from the last, that a gradient's sum also runs over. No kernel does that: see
@@ -36,7 +37,7 @@ class Fold:
 
     @property
     def counts_columns(self) -> bool:
-        """Whether its results name columns, and no value says what a column is called."""
+        """Whether the results hold column indices that come from the loop counter, and not from a second value."""
         return self.monoid.names_columns and len(self.values) == 1
 
     @cached_property
@@ -57,12 +58,16 @@ class Fold:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Adds values, for every pair, to the entries that gathers of one table read. The result has the table's shape."""
+    """A sink that adds each pair's values to the table entries that some gathers read: the gradient of those gathers.
+
+    The result has the table's shape.
+    """
 
     values: tuple[Node, ...]  # A gather, which is not evaluated, and its value; then the next gather, and so on.
 
     @property
     def additions(self) -> list[tuple[Node, Node]]:
+        """Each gather, with the value to add at its entry."""
         return list(zip(self.values[::2], self.values[1::2], strict=True))
 
     @property
@@ -70,7 +75,7 @@ class Scatter:
         return self.values[0].args[0]
 
     def is_exclusive(self, batch_axes: tuple[bool, ...]) -> bool:
-        """Whether each entry gets one pair's value at most, in a table that has these of the call's batch axes."""
+        """Whether no two pairs add to one entry. `batch_axes` says which of the call's batch axes the table has."""
         return len(self.values) == 2 and bool(self.values[0].attr) and all(batch_axes)
 
 
@@ -79,10 +84,12 @@ Sink = Fold | Scatter
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Make one with `program`, so that equal Programs are one object and quick to look up.
+    """Sinks, and the conditions under which a pair reaches them.
 
-    Its inputs are slots. An array in a slot has the shape (..., points, width), with one point if it is uniform;
-    a result has the shape (..., rows, slots * channels). The folds' results come first, and then the scatters'.
+    Make one with `program`, so that equal Programs are one object and quick to look up.
+
+    Its inputs are slots. An array in a slot has the shape (..., points, width), with one point if it is uniform; a
+    result has the shape (..., rows, slots * channels). The folds' results come first, and then the scatters'.
     """
 
     sinks: tuple[Sink, ...]
@@ -111,12 +118,12 @@ class Program:
         return [*self.conditions, *self.values]
 
     def with_roots(self, roots: Iterable[Node]) -> Program:
-        """As `with_values`, for `self.roots`."""
+        """The same sinks over other conditions and values, one for each of `self.roots`."""
         roots, count = tuple(roots), len(self.conditions)
         return program(*self.sinks, conditions=roots[:count]).with_values(roots[count:])
 
     def with_replaced(self, replacements: Mapping[Node, Node]) -> Program:
-        """The same sinks and conditions, with some nodes in the places of others."""
+        """The same sinks and conditions, with some nodes replaced by others."""
         return self.with_roots(graph.substitute(self.roots, replacements)) if replacements else self
 
     def rewritten(self, rule: graph.Rule) -> Program:
@@ -134,15 +141,17 @@ class Program:
 
     @cached_property
     def tables(self) -> set[Node]:
+        """The inputs that gathers read."""
         return {node.args[0] for node in self.nodes if node.op == "gather"}
 
     @cached_property
     def constant_slots(self) -> tuple[int, ...]:
-        """Those that the user wants in constant memory."""
+        """The slots that the user wants in constant memory."""
         return tuple(leaf.attr.slot for leaf in self.inputs if leaf.attr.placement == "constant")
 
     @cached_property
     def nodes(self) -> list[Node]:
+        """Every node, arguments first. This raises if the Program is too large to compile."""
         nodes = graph.walk(self.roots)
         size_limits.check_width(max((root.width for root in self.roots), default=1))
         size_limits.check_operations(sum(min(node.width, size_limits.MOST_COUNTED_ENTRIES) for node in nodes))
@@ -158,7 +167,7 @@ class Program:
 
     @cached_property
     def half_type(self) -> str | None:
-        """The type that users get the results of a reduction in, if it is narrower than the kernel's."""
+        """ "float16" or "bfloat16" if users get the results in that type, although the kernel computes in float32."""
         return half_types.half_type(self.values)
 
     @cached_property
@@ -167,6 +176,7 @@ class Program:
 
     @cached_property
     def has_totals(self) -> bool:
+        """Whether a fold sums over all pairs."""
         return any(fold.keeps == UNIFORM for fold in self.folds)
 
     @cached_property
@@ -201,8 +211,9 @@ class Program:
 
 
 def program(*sinks: Sink, conditions: tuple[Node, ...] = ()) -> Program:
+    """The unique Program with these sinks and conditions."""
     key = sinks, conditions
-    return _INTERNED.get(key) or _INTERNED.setdefault(key, Program(*key))  # A `cache` gives racing threads one each.
+    return _INTERNED.get(key) or _INTERNED.setdefault(key, Program(*key))  # A `cache` would give racing threads two.
 
 
 _INTERNED: dict[tuple[tuple[Sink, ...], tuple[Node, ...]], Program] = {}

@@ -1,8 +1,8 @@
 """How large a formula may be. Beyond these, compiling it would take minutes, or an index would overflow."""
 
 MOST_DEPTH = 50_000
-MOST_OPERATIONS = 300_000  # One on a vector counts once for each entry, up to `MOST_COUNTED_ENTRIES`.
-MOST_COUNTED_ENTRIES = 16  # A longer vector is a loop.
+MOST_OPERATIONS = 300_000  # An operation counts once per entry of its result, up to `MOST_COUNTED_ENTRIES`.
+MOST_COUNTED_ENTRIES = 16  # A longer vector is computed by a loop, whose text does not grow.
 MOST_INPUTS = 10_000
 MOST_WIDTH = 2**31 - 1  # Kernels count entries in an int.
 MOST_CHARACTERS = 200_000

@@ -23,12 +23,12 @@ class MatmulShape(NamedTuple):
 
     @property
     def left_strides(self) -> tuple[int, int]:
-        """Along rows, then along the inner axis."""
+        """The left matrix's strides along its rows, then along the inner axis."""
         return (1, self.rows) if self.left_flipped else (self.inner, 1)
 
     @property
     def right_strides(self) -> tuple[int, int]:
-        """Along columns, then along the inner axis."""
+        """The right matrix's strides along its columns, then along the inner axis."""
         return (self.inner, 1) if self.right_flipped else (1, self.columns)
 
 
@@ -45,7 +45,7 @@ class Permutation(NamedTuple):
 
     @property
     def digits(self) -> list[tuple[int, int, int]]:
-        """Entry k comes from the sum of `k // step % size * stride` over these."""
+        """A `(step, size, stride)` per axis. Entry k comes from the index `sum(k // step % size * stride)`."""
         sizes = self.inverse.shape
         return [
             (math.prod(sizes[place + 1 :]), self.shape[axis], math.prod(self.shape[axis + 1 :]))
@@ -56,18 +56,22 @@ class Permutation(NamedTuple):
         return sum(index // step % size * stride for step, size, stride in self.digits)
 
     def source_text(self, index: str) -> str:
+        """`source` as a C expression."""
         return " + ".join(f"({index}) / {step} % {size} * {stride}" for step, size, stride in self.digits)
 
 
 def expand(x: Node, width: int) -> Node:
+    """A scalar repeated `width` times. A vector of that width is returned as it is."""
     return x if x.width == width else make("expand", (x,), x.dtype, width)
 
 
 def iota(width: int) -> Node:
+    """The vector 0, 1, ..., width - 1."""
     return make("iota", (), DType.INT64, width)
 
 
 def extract(x: Node, start: int, width: int) -> Node:
+    """`x[start : start + width]`."""
     if x.op == "extract":
         x, start = x.args[0], start + x.attr
     return x if width == x.width else make("extract", (x,), x.dtype, width, start)
@@ -76,8 +80,8 @@ def extract(x: Node, start: int, width: int) -> Node:
 def concat(*parts: Node) -> Node:
     dtype = common_dtype(parts)
     promoted = [promote(part, dtype) for part in parts]
-    # Flattened, or a vector built piece by piece would be copied once per piece.
-    args = tuple(piece for part in promoted for piece in (part.args if part.op == "concat" else (part,)))
+    # Flattened, or a vector built by repeated concatenation would be copied at each step.
+    args = tuple(arg for part in promoted for arg in (part.args if part.op == "concat" else (part,)))
     return args[0] if len(args) == 1 else make("concat", args, dtype, sum(arg.width for arg in args))
 
 
@@ -98,7 +102,7 @@ def reduce(x: Node, combine: str = "add") -> Node:
 
 
 def sum_block(count: int) -> int:
-    """For a sum so long that it needs two levels, the terms in each block of the lower: a power of two. Else 0."""
+    """The block length, a power of two, in which a long sum is added up to limit its error. 0 for a short sum."""
     return 1 << count.bit_length() // 2 if count > _LONGEST_PLAIN_SUM else 0
 
 
@@ -109,6 +113,7 @@ def position(x: Node, combine: str) -> Node:
 
 
 def contract(left: Node, right: Node, product: MatmulShape) -> Node:
+    """The matrix product of two vectors that hold matrices."""
     dtype = common_dtype([left, right], DType.INT64)
     args = (promote(left, dtype), promote(right, dtype))
     if product.inner == 1 and 1 in (product.rows, product.columns):

@@ -13,6 +13,7 @@ Packs = dict[int, tuple[Node, ...]]  # A new slot, and the inputs that it holds,
 
 
 def packed(original: Program, batch_axes: Mapping[int, tuple[bool, ...]]) -> tuple[Program, Packs]:
+    """The Program with inputs of one type, axis and batch shape read from one array, and what each new array holds."""
     alike = defaultdict(list)
     for leaf in original.inputs:
         if not leaf.attr.is_table and leaf not in original.tables:

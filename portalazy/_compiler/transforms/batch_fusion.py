@@ -1,4 +1,4 @@
-"""Several batch entries in one traversal, so that they share work: `K` in `K @ b`, for a batch of `b`."""
+"""Computes several batch entries in one traversal, so that they share work: `K` in `K @ b`, for a batch of `b`."""
 
 from dataclasses import replace
 from functools import cache
@@ -7,14 +7,17 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.ir.program import Fold, Program, program
 
-_MOST_ENTRIES = 8
-_MOST_COST = 0.6  # For each entry, of what it costs alone.
-_MOST_INPUTS, _MOST_NODES = 64, 1000
+_MAX_ENTRIES = 8
+_MAX_COST = 0.6  # Fused, an entry may cost at most this fraction of what it costs alone.
+_MAX_INPUTS, _MAX_NODES = 64, 1000
 
 
 @cache
 def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: int) -> Program:
-    """Each fold `count` times. Copy k reads the arrays of `batched` from the slots at `slot + k * len(batched)`."""
+    """The Program with `count` copies of each fold.
+
+    Copy k reads the arrays of the `batched` slots from the slots that start at `slot + k * len(batched)`.
+    """
 
     def copy_of(fold: Fold, copy: int) -> Fold:
         first = slot + copy * len(batched)
@@ -28,7 +31,7 @@ def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: 
 
 @cache
 def most_together(original: Program, batched: tuple[int, ...], slot: int) -> int:
-    """How many entries are worth one traversal; 1 if they share too little."""
+    """How many batch entries are worth computing in one traversal; 1 if they share too little work."""
     if original.scatters or any(fold.keeps != ROW for fold in original.folds):
         return 1
     if any(leaf.attr.slot in batched for leaf in graph.inputs(original.conditions)):
@@ -37,6 +40,6 @@ def most_together(original: Program, batched: tuple[int, ...], slot: int) -> int
         return 1
     two = side_by_side(original, batched, slot, 2)
     own_cost, own_nodes = two.pair_cost - original.pair_cost, len(two.nodes) - len(original.nodes)
-    count = min(_MOST_ENTRIES // len(original.folds), _MOST_INPUTS // len(batched), _MOST_NODES // max(1, own_nodes))
-    is_worthwhile = count > 1 and original.pair_cost + (count - 1) * own_cost <= _MOST_COST * count * original.pair_cost
+    count = min(_MAX_ENTRIES // len(original.folds), _MAX_INPUTS // len(batched), _MAX_NODES // max(1, own_nodes))
+    is_worthwhile = count > 1 and original.pair_cost + (count - 1) * own_cost <= _MAX_COST * count * original.pair_cost
     return count if is_worthwhile else 1

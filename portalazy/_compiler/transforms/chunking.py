@@ -1,13 +1,13 @@
-"""A Program for one piece of a call, which reads only that piece's part of each input.
+"""Rewrites a Program for one chunk of a call, so that it reads only that chunk's part of each input.
 
-Rows and columns need no rewrite, as a piece takes a slice of them. A table that is cut becomes a smaller one for each
-read, and the read's indices follow:
+Rows and columns need no rewrite, since a chunk takes a slice of them. A table that is cut becomes a smaller table for
+each read, and the read's indices change to match:
 
-- An index that depends on one point is worked out beforehand. The piece gets the lines of the table that its points
-  name, and each point's position among those.
-- An index that depends on the pair may name any line. The piece gets a window of lines, and leaves out the pairs that
-  fall outside it. Those belong to other pieces, just as other columns do.
-- A sparse matrix's values go with the edges, or with the lists that are searched, of the piece's own rows.
+- An index that depends on one point is worked out beforehand. The chunk gets the lines of the table that its points
+  use, and each point's position among those.
+- An index that depends on the pair may use any line. The chunk gets a window of lines, and leaves out the pairs that
+  fall outside it. Those belong to other chunks, just as other columns do.
+- A sparse matrix's values go with the edges, or with the searched lists, of the chunk's own rows.
 """
 
 from dataclasses import replace
@@ -22,33 +22,40 @@ from portalazy._compiler.ir.ops import both, le, lt, sub, where
 from portalazy._compiler.ir.program import Program, Scatter, Sink, program
 from portalazy._compiler.ir.vector_ops import extract
 
-# Of an input: its slice. Of a gather or a search: its part of the table. Of an index: each point's position in that
-# part, the count of lines, and a window's first. Of a search: each point's list, as its first and its end.
-_Kind = Literal["slice", "part", "position", "count", "first", "span"]
+_Kind = Literal[
+    "slice",  # The chunk's slice of an input.
+    "part",  # The part of the table that a gather or a search reads.
+    "position",  # For an index, each point's position in that part.
+    "count",  # For an index, the number of lines in that part.
+    "first",  # For an index, the first line of its window.
+    "span",  # For a search, the start and the end of each point's list.
+]
 
 
 class Need(NamedTuple):
-    """What a piece puts in a slot, about a node of the whole Program."""
+    """What a chunk must put in one slot: a kind of data, about one node of the whole Program."""
 
     kind: _Kind
     node: Node
 
 
 class Cutting(NamedTuple):
+    """The Program that every chunk of a call runs, and what a chunk must supply to it."""
+
     program: Program
     needs: dict[int, Need]  # For each slot but those of the call's own numbers.
-    windows: tuple[Node, ...]  # The indices that have one.
-    scatters: tuple[tuple[int, Need], ...]  # For each, the whole Program's that it adds to, and its table.
+    windows: tuple[Node, ...]  # The indices that are limited to a window.
+    scatters: tuple[tuple[int, Need], ...]  # For each scatter, its position in the whole Program, and its table.
 
 
 def indices_of(gather: Node) -> list[tuple[Node, Node]]:
-    """Each with the size of its axis."""
+    """A gather's indices, each with the size of its axis."""
     count = len(gather.args) // 2
     return list(zip(gather.args[1 : 1 + count], gather.args[1 + count :], strict=True))
 
 
 def search_of(read: Node) -> Node | None:
-    """The search that a read is, or that finds the value which it takes from a sparse matrix."""
+    """The binary search behind a read: the read itself, or the search that finds its value in a sparse matrix."""
     if read.op == "rank":
         return read
     is_sparse = read.attr and len(read.args) == 3
@@ -56,19 +63,23 @@ def search_of(read: Node) -> Node | None:
 
 
 def reads(whole: Program) -> list[Node]:
+    """The gathers and binary searches that read a table."""
     return [node for node in whole.nodes if node.op in ("gather", "rank") and node.args[0].attr.is_table]
 
 
 @cache
 def stored_by(whole: Program) -> int | None:
-    """ROW or COLUMN, if there are stored pair values: a cut along that axis leaves them in one run of memory."""
+    """The leading axis, ROW or COLUMN, of any dense pair values. Chunks along it are contiguous in memory."""
     leading = (read.args[1].axes for read in reads(whole) if read.attr)
     return next((axes for axes in leading if axes in (ROW, COLUMN)), None)
 
 
 @cache
 def cutting(whole: Program, slot_count: int, large: frozenset[Node] | None, has_windows: bool) -> Cutting:
-    """Values that are stored for each pair are cut, and other tables if they are `large`. With None, nothing is."""
+    """The Program for a chunk. Pair values and the `large` tables are cut; if `large` is None, no table is.
+
+    `has_windows` allows a table to be cut along an axis whose index depends on the pair.
+    """
     if large is None:
         return _Rewrite(whole, slot_count, set(), False).result()
     searches = {search_of(read) for read in reads(whole) if read.args[0] in large}
@@ -92,7 +103,8 @@ class _Rewrite:
 
     def result(self) -> Cutting:
         whole, new = self._whole, self._new
-        # One array may serve as both rows and columns. All others keep their slots, and so perhaps their kernel.
+        # An array that serves as both rows and columns needs a second slot. Other inputs keep theirs, so that the
+        # Program may stay the same and need no new kernel.
         shared = {leaf.attr.slot for leaf in whole.inputs if leaf.axes == ROW}
 
         def rule(node: Node, args: tuple[Node, ...]) -> Node:
@@ -123,7 +135,7 @@ class _Rewrite:
         return Cutting(built, needs, tuple(self._in_window), tuple(scatters))
 
     def _conditions(self) -> tuple[Node, ...]:
-        """A window's test comes after the conditions that guard its index, and ahead of whatever reads through it."""
+        """The conditions, with each window's test after those that guard its index and before any read through it."""
 
         def tests(*roots: Node) -> list[Node]:
             return [self._in_window[node] for node in graph.walk(roots) if node in self._in_window]
@@ -132,6 +144,7 @@ class _Rewrite:
         return tuple(dict.fromkeys(found + tests(*self._whole.values)))
 
     def _operands(self, read: Node) -> tuple[Node, ...]:
+        """The operands with which a read finds its entry in the chunk's part of the table."""
         table = read.args[0]
         part = graph.moved(table, self._slot("part", read), table.axes)
         if read.op == "rank":
@@ -143,6 +156,7 @@ class _Rewrite:
         return part, *indices, *sizes
 
     def _axis(self, index: Node, size: Node) -> tuple[Node, Node]:
+        """The index and the size that replace these, for one axis of a table that is cut."""
         computed = self._new[index]
         if index.axes == PAIR and not self._has_windows:
             return computed, size

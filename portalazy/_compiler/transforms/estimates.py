@@ -14,7 +14,7 @@ from portalazy._compiler.ir.program import Program
 
 
 def estimated(node: Node, ranges: Ranges) -> Node:
-    """`node`, or the same value by estimates."""
+    """The node computed by hardware estimates, or the node itself if it has no such form."""
     if node.op == "div":
         return _quotient(node.args[0], node.args[1], ranges)
     if node.op not in ("sqrt", "rsqrt", "log", "reciprocal_or_zero"):
@@ -44,6 +44,7 @@ def without_guards(original: Program, ranges: Ranges) -> Program:
 
 
 def _is_normal(x: Node, ranges: Ranges, margin: int = 0) -> bool:
+    """Whether `x` is sure to be at least `2 ** margin` times the smallest normal number."""
     return ranges.least(x) >= margin - FORMATS[x.dtype].largest
 
 
@@ -52,7 +53,10 @@ def _inverse_root(x: Node, ranges: Ranges) -> Node:
 
 
 def _has_rounding_error(x: Node) -> bool:
-    """Then its logarithm near 1 has an absolute error anyway, and a GPU's instruction adds one of the same size."""
+    """Whether `x` has been rounded.
+
+    Its logarithm near 1 then has an absolute error anyway, and a GPU's instruction only adds one of the same size.
+    """
     parts = graph.walk(
         [x], lambda node: node.axes == x.axes and node.dtype.is_float and has_trait(node, Trait.KEEPS_ROUNDING)
     )
@@ -63,7 +67,7 @@ def _has_rounding_error(x: Node) -> bool:
 
 
 def _quotient(x: Node, y: Node, ranges: Ranges) -> Node:
-    """x times the reciprocal of y, where that cannot leave the range before the quotient does."""
+    """`x / y` as x times the reciprocal of y, if that stays in range whenever the quotient does. Else a division."""
     is_moderate = ranges.exponent(x) <= FORMATS[x.dtype].largest - 2
     if _is_normal(y, ranges, margin=2):
         # A quarter of any number has a normal reciprocal, and both quarters usually cost nothing.
@@ -76,6 +80,7 @@ def _quotient(x: Node, y: Node, ranges: Ranges) -> Node:
 
 
 def _quarter(y: Node, ranges: Ranges) -> Node:
+    """`y / 4`, folded into the sum that computes `y` where that costs nothing for each pair."""
     if y.op == "add":
         term, offset = sorted(y.args, key=lambda arg: arg.axes == UNIFORM)
         if offset.axes == UNIFORM:

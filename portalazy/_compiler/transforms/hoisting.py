@@ -15,13 +15,13 @@ from portalazy._compiler.ir.ops import le
 from portalazy._compiler.ir.program import Program, cost, program
 
 # A product is worth a launch and an array if it has this many terms, and several for each value that it stores.
-_LEAST_COST = 64
-_LEAST_COST_PER_VALUE = 2
+_MIN_COST = 64
+_MIN_COST_PER_VALUE = 2
 _LONGEST_WHOLE_PARAMETER = 16
 
 
 class Hoisted(NamedTuple):
-    """Slots go on from the original's: first the `sections`, then the `parts`, which may read the sections."""
+    """A Program with new inputs after the original's: first the `sections`, then the `parts`, which may read those."""
 
     program: Program
     sections: tuple[Node, ...]  # Slices of long parameters, which are views of their arrays.
@@ -30,7 +30,11 @@ class Hoisted(NamedTuple):
 
 @cache
 def hoist(original: Program, slot_count: int, is_masked: bool) -> Hoisted:
-    """If `is_masked`, the parts may hold bad indices that no pair uses. The Program still reports the others."""
+    """Replace slices of long parameters, and costly subformulas of one point, with new inputs.
+
+    If `is_masked`, the parts may hold bad indices that no pair uses. The Program still reports those that a pair does
+    use.
+    """
     # Read as a slice, one layer of flat weights would have a gradient as long as all of them, for every pair.
     sections = [node for node in original.nodes if node.op == "extract" and _is_long_parameter(node.args[0])]
     views = {
@@ -45,11 +49,11 @@ def hoist(original: Program, slot_count: int, is_masked: bool) -> Hoisted:
         for slot, node in enumerate(parts, slot_count + len(sections))
     }
     remaining = sectioned.with_replaced(stored)
-    return Hoisted(_guarded(remaining, sectioned, parts) if is_masked else remaining, tuple(sections), tuple(parts))
+    return Hoisted(_with_checks(remaining, sectioned, parts) if is_masked else remaining, tuple(sections), tuple(parts))
 
 
-def _guarded(remaining: Program, whole: Program, parts: list[Node]) -> Program:
-    """The checks that left with the parts come back as conditions that always hold, ahead of what needed them."""
+def _with_checks(remaining: Program, whole: Program, parts: list[Node]) -> Program:
+    """`remaining`, with the parts' index checks put back as conditions that always hold, ahead of their users."""
     gone = {node for node in graph.walk(parts) if node.op == "check"}
 
     def guards(roots: Iterable[Node]) -> list[Node]:
@@ -67,22 +71,23 @@ def _is_long_parameter(node: Node) -> bool:
 def _costly_parts(whole: Program) -> list[Node]:
     """The largest subformulas of one point that hold a lookup or a sizeable product, or that compute weights.
 
-    What a sparse factor gates is taken too, however cheap: only then can its gradient leave out points with no entry.
+    A value that a sparse factor gates is taken too, however cheap: only then can its gradient leave out points with no
+    entry.
     """
     gated = {node.args[1] for node in whole.nodes if node.op == "gate" and node.args[1].axes in (ROW, COLUMN)}
     heaviest: dict[Node, int] = {}
     for node in whole.nodes:
         own = cost(node) if node.op == "contract" else 0
         if node.op == "gather" or (node.axes == UNIFORM and node.op not in ("input", "expand", "iota")):
-            own = _LEAST_COST * node.width if node.op == "gather" or _holds_long_parameter(node, heaviest) else own
+            own = _MIN_COST * node.width if node.op == "gather" or _holds_long_parameter(node, heaviest) else own
         elif node in gated and node.op != "input":
-            own = _LEAST_COST * node.width
+            own = _MIN_COST * node.width
         heaviest[node] = max([own, *(heaviest[arg] for arg in node.args)])
 
     parts: list[Node] = []
 
     def enter(node: Node) -> bool:
-        is_costly = heaviest[node] >= max(_LEAST_COST, _LEAST_COST_PER_VALUE * node.width)
+        is_costly = heaviest[node] >= max(_MIN_COST, _MIN_COST_PER_VALUE * node.width)
         if node.axes != PAIR and is_costly and node.dtype != DType.BOOL and node.op not in ("exact", "check"):
             if node not in parts:
                 parts.append(node)
@@ -94,6 +99,7 @@ def _costly_parts(whole: Program) -> list[Node]:
 
 
 def _holds_long_parameter(node: Node, heaviest: dict[Node, int]) -> bool:
+    """Whether the node is computed from a long parameter, as normalised weights are."""
     return node.promotion_rank == FIRM and any(
-        arg.width >= _LEAST_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
+        arg.width >= _MIN_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
     )

@@ -5,7 +5,7 @@ with ordinary numbers. Flushing those to zero would also lose values that a late
 comes out `SCALE` times too large, at no cost, and the runner scales the sum back. A power of two changes no rounding.
 If a scaled sum overflows, it is not finite, and the call runs again as it was written.
 
-No scale is enough for a product of two exponentials, so that is set to 0 wherever it is 0 as the user wrote it.
+A product of two exponentials can be subnormal under any scale, so it is set to 0 wherever the unscaled product is 0.
 """
 
 from dataclasses import replace
@@ -20,43 +20,48 @@ from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.ops import SCALE, apply, mul
 from portalazy._compiler.ir.program import Fold, Program, program
 
-_SOURCES = ("exp", "sigmoid")
+_EXPONENTIALS = ("exp", "sigmoid")
 
 
 class Scaled(NamedTuple):
+    """A Program some of whose results are `SCALE` times too large."""
+
     program: Program
-    results: tuple[int, ...]  # The positions of those that are too large.
-    averages: tuple[int, ...]  # And of those in which the scale cancels, unless a sum has overflowed.
+    results: tuple[int, ...]  # The positions of the results to scale back.
+    averages: tuple[int, ...]  # The positions of the results in which the scale cancels, unless a sum overflowed.
 
 
 @cache
 def scaled(original: Program) -> Scaled | None:
-    """None if no sum is linear in an exponential, or if too much would be computed both with the scale and without."""
+    """The Program with its exponentials scaled up.
+
+    None if no sum is linear in an exponential, or if too much would be computed both with the scale and without.
+    """
     if all(fold.monoid == SoftmaxAverage() for fold in original.folds) and not original.scatters:
         return _scaled_softmax(original)
-    carriers: dict[Node, tuple[int, ...]] = {}  # For each node that can be scaled, the operands that are then scaled.
+    scalable: dict[Node, tuple[int, ...]] = {}  # For each node that can be scaled, the operands that are then scaled.
     for node in original.nodes:
-        if node.axes == PAIR and node.dtype.is_float and (operands := _carriers(node, carriers)) is not None:
-            carriers[node] = operands
-    chosen = [fold for fold in original.folds if isinstance(fold.monoid, Sum) and fold.values[0] in carriers]
+        if node.axes == PAIR and node.dtype.is_float and (operands := _operands_to_scale(node, scalable)) is not None:
+            scalable[node] = operands
+    chosen = [fold for fold in original.folds if isinstance(fold.monoid, Sum) and fold.values[0] in scalable]
     if not chosen:
         return None
 
     def rebuilt(shared: set[Node]) -> Program:
         def scale(node: Node, large: tuple[Node, ...]) -> Node:
-            if node.width == 1 and node.op in ("mul", "square") and all(arg in carriers for arg in node.args):
+            if node.width == 1 and node.op in ("mul", "square") and all(arg in scalable for arg in node.args):
                 return mul(large[0], apply("unless_vanishing", large[0], node.args[-1]))
-            if carriers[node]:
+            if scalable[node]:
                 args = list(node.args)
-                for k in carriers[node]:
-                    args[k] = large[k] if args[k] in carriers else mul(args[k], SCALE)
+                for k in scalable[node]:
+                    args[k] = large[k] if args[k] in scalable else mul(args[k], SCALE)
                 return graph.with_args(node, tuple(args))
             if node.op == "exp":
                 return apply("scaled_exp_from", node) if node in shared else apply("scaled_exp", *node.args)
             return mul(node, SCALE)
 
         new: dict[Node, Node] = {}
-        graph.rewrite((fold.values[0] for fold in chosen), scale, carriers.__contains__, new)
+        graph.rewrite((fold.values[0] for fold in chosen), scale, scalable.__contains__, new)
         sinks = (replace(sink, values=(new[sink.values[0]],)) if sink in chosen else sink for sink in original.sinks)
         return program(*sinks, conditions=original.conditions)
 
@@ -75,15 +80,18 @@ def _scaled_softmax(original: Program) -> Scaled:
     return Scaled(program(*folds, conditions=original.conditions), sums, averages)
 
 
-def _carriers(node: Node, known: dict[Node, tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The positions of the operands whose scaling scales the node. None if there are no such."""
-    if node.op in _SOURCES:
+def _operands_to_scale(node: Node, known: dict[Node, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The positions of the operands to scale so that the node is scaled, or None if it cannot be.
+
+    `known` has the nodes that can be scaled. An exponential scales itself, and needs no operand.
+    """
+    if node.op in _EXPONENTIALS:
         return ()
     if node.op == "square":
         return (0,) if node.width == 1 and node.args[0] in known else None
     if node.op in ("mul", "contract", "div"):
         return next(((k,) for k in range(1 if node.op == "div" else 2) if node.args[k] in known), None)
-    if node.op in ("add", "sub") and any(arg in known and arg.op not in _SOURCES for arg in node.args):
+    if node.op in ("add", "sub") and any(arg in known and arg.op not in _EXPONENTIALS for arg in node.args):
         return (0, 1)  # The other term is multiplied by the scale. That is not worth it for `1 + exp(x)`.
     if has_trait(node, Trait.LINEAR) or node.op == "where" or (node.op, node.attr) == ("reduce", "add"):
         terms = [k for k in range(node.op == "where", len(node.args)) if not _is_zero(node.args[k])]

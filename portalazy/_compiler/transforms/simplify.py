@@ -18,12 +18,13 @@ from portalazy._compiler.ir.ops import apply, div, lt, mul, neg, where
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.transforms.estimates import estimated, without_guards
 
-_ROOM_FOR_FACTORS = 34  # A binary exponent: that of one Python number, and of a few constants.
+_ROOM_FOR_FACTORS = 34  # A binary exponent that covers one moderate Python number and a few constants.
 
-_Rewritten = dict[Node, tuple[Care, Node]]
+_Rewritten = dict[Node, tuple[Care, Node]]  # For each node, the care that it was rewritten with, and the result.
 
 
 def rewritten(original: Program, ranges: Ranges) -> Program:
+    """The Program in operations that have C, with every rewrite applied that `ranges` shows to be safe."""
     spelled = _spelled_out(original.roots)
     settled: _Rewritten = {}
     for written in original.nodes:
@@ -36,7 +37,7 @@ def rewritten(original: Program, ranges: Ranges) -> Program:
 
 
 def _spelled_out(roots: list[Node]) -> list[Node]:
-    """The same formulas, in operations that have C."""
+    """The same formulas, with each operation that has no C of its own built from ones that do."""
     done: dict[Node, Node] = {}
 
     def spell(node: Node, args: tuple[Node, ...]) -> Node:
@@ -54,7 +55,10 @@ class _Rewriter:
         self._ranges = ranges
 
     def rewrite(self, roots: list[Node], settled: _Rewritten) -> _Rewritten:
-        """Each node once, with the most care that any of its users needs. `settled` ones serve where they have it."""
+        """Rewrite each node once, with the most care that any of its users needs.
+
+        A node in `settled` is taken from there, if it was rewritten with enough care.
+        """
         done: _Rewritten = {}
         needed, operand_cares = dict.fromkeys(roots, Care.LOOSE), {}
         for node in reversed(graph.walk(roots)):
@@ -74,6 +78,7 @@ class _Rewriter:
         return done
 
     def _operand_cares(self, node: Node, care: Care) -> list[Care]:
+        """The care that each operand needs, if the node itself needs `care`."""
         jumps = node.op == "cast" and not node.dtype.is_float
         if jumps or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
             care = Care.EXACT
@@ -81,10 +86,11 @@ class _Rewriter:
         return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
 
     def _keeps_relative_error(self, node: Node) -> bool:
-        """False wherever terms may cancel, since `1 - x * (1 / x)` can come out below zero."""
+        """Whether small relative errors stay small. Not where terms may cancel: `1 - x * (1 / x)` can be negative."""
         return has_trait(node, Trait.KEEPS_RELATIVE_ERROR) or self._ranges.sign(node) != 0
 
     def _improve(self, node: Node, cares: list[Care]) -> Node:
+        """A faster form of one node, whose operands have been rewritten with these cares."""
         if node.op == "exact":
             return node.args[0]
         if node.op == "gate":
@@ -113,7 +119,7 @@ class _Rewriter:
         return mul(x, factor)
 
     def _quotient(self, x: Node, divisor: Node) -> Node:
-        """A product with the reciprocal. That of an extreme divisor is out of range, so both are scaled first."""
+        """`x / divisor` as a product with the reciprocal. If that might be out of range, both are scaled first."""
         if self._ranges.exponent(divisor) < math.inf:
             return self._product(x, div(1, divisor))
         digits, largest = FORMATS[x.dtype]
@@ -122,7 +128,7 @@ class _Rewriter:
         scale = where(lt(size, 2.0**-edge), up, where(lt(2.0**edge, size), down, one))
         inverse = div(1, mul(divisor, scale))
         self._ranges.promise(inverse, edge)
-        # The scale and the rest then move x the same way, so x is in range after each if it is after both.
+        # The scale and the inverse both enlarge x or both shrink it, so the first product is in range if the result is.
         core, earlier = _factors(x)
         if earlier is not None and self._ranges.exponent(earlier) <= _ROOM_FOR_FACTORS:
             return mul(mul(core, scale), mul(earlier, inverse))
@@ -130,7 +136,7 @@ class _Rewriter:
 
 
 def _factors(x: Node) -> tuple[Node, Node | None]:
-    """A rewritten product as what varies, and the factor that is the same for all pairs."""
+    """Split a rewritten product into the part that varies and the factor that is the same for all pairs, if any."""
     return (x.args[0], x.args[1]) if x.op == "mul" and x.args[1].axes == UNIFORM else (x, None)
 
 

@@ -1,4 +1,4 @@
-"""A Program with sums for both rows and columns, as the one or two traversals of the pairs that compute it."""
+"""Splits a Program that sums over both rows and columns into the one or two traversals of the pairs that compute it."""
 
 from dataclasses import replace
 from functools import cache
@@ -8,26 +8,31 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
 
-# Summing a value across the lanes costs a few instructions per pair; beyond this, a second pass is no slower.
-_MOST_FUSED_CHANNELS = 16
-_MOST_FUSED_FOLDS = 4
+# Summing a value across the lanes costs a few instructions per pair; beyond this, two traversals are no slower.
+_MAX_FUSED_CHANNELS = 16
+_MAX_FUSED_FOLDS = 4
 
 
 class Traversal(NamedTuple):
+    """One loop over all pairs, which computes some of a Program's sinks."""
+
     program: Program
     transposed: bool
-    sinks: tuple[int, ...]  # The positions of its sinks in the whole Program, all of which have one result.
+    sinks: tuple[int, ...]  # The positions of its sinks in the whole Program. Each sink has one result.
 
 
 @cache
 def passes(whole: Program, may_fuse: bool) -> tuple[Traversal, ...]:
-    """Nothing, if `whole` runs as it is. A work-item can sum over its own rows only if it is alone in its group."""
+    """The traversals that compute `whole`, or none if it runs as it is.
+
+    `may_fuse` says that one kernel can sum along both axes, which needs a work-item that is alone in its group.
+    """
     keeps = [sink.keeps if isinstance(sink, Fold) else UNIFORM for sink in whole.sinks]
     by_column = [fold for fold in whole.folds if fold.keeps == COLUMN]
-    is_narrow = len(by_column) <= _MOST_FUSED_FOLDS and sum(fold.channels for fold in by_column) <= _MOST_FUSED_CHANNELS
+    is_narrow = len(by_column) <= _MAX_FUSED_FOLDS and sum(fold.channels for fold in by_column) <= _MAX_FUSED_CHANNELS
     if not by_column or (may_fuse and is_narrow and ROW in keeps):
         return ()
-    # The sums over every pair ride along with whichever pass there is.
+    # Sums over all pairs go in the traversal by rows if there is one, and else in the transposed one.
     turned = [axes == COLUMN or ROW not in keeps for axes in keeps]
     found = []
     for transposed in sorted(set(turned)):
