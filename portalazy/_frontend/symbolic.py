@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 from portalazy._compiler.functions.complex_dispatch import is_complex
-from portalazy._compiler.ir.graph import COLUMN, FLEXIBLE, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, ROW, SCALAR_RANK, Node
 from portalazy._compiler.ir.half_types import half_type
 from portalazy._frontend.inputs import arrays, formula, placeholders, reading, variables
 from portalazy._frontend.inputs.formula import Formula
@@ -90,7 +90,7 @@ class Symbolic:
     def dtype(self) -> str:
         """One of "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64" and "bool"."""
         node = self._formula.node
-        undecided = node.dtype.is_float and node.promotion_rank == FLEXIBLE
+        undecided = node.dtype.is_float and node.promotion_rank == SCALAR_RANK
         dtype = self._library.default_float() if undecided else node.dtype
         return f"complex{16 * dtype.size}" if is_complex(node) else half_type([node]) or dtype.label
 

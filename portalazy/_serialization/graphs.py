@@ -14,7 +14,7 @@ from portalazy._compiler.ir.vector_ops import MatmulShape, Permutation
 from portalazy._serialization.stream import Data
 
 _AXES = {"": graph.UNIFORM, "i": graph.ROW, "j": graph.COLUMN, "ij": graph.PAIR}
-_PROMOTION_RANKS = {"number": graph.FLEXIBLE, "0-d array": graph.ZERO_DIM, "array": graph.FIRM}
+_PROMOTION_RANKS = {"number": graph.SCALAR_RANK, "0-d array": graph.ZERO_DIM_RANK, "array": graph.ARRAY_RANK}
 _AXES_NAMES, _RANK_NAMES = ({value: name for name, value in table.items()} for table in (_AXES, _PROMOTION_RANKS))
 
 # The settings of an operation that are records: each tag's class, and the stored names of its fields, in their order.

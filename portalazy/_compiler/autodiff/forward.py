@@ -86,7 +86,7 @@ def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[P
     """
     first_tangent = slot_count + len(primal.results)
     leaves = [leaf for leaf in primal.inputs if leaf.attr.slot in seeded and leaf.attr.storage != NUMBER]
-    seeds = {leaf: graph.moved(leaf, first_tangent + leaf.attr.slot, leaf.axes) for leaf in leaves}
+    seeds = {leaf: graph.moved_input(leaf, first_tangent + leaf.attr.slot, leaf.axes) for leaf in leaves}
     rates = dict(zip(primal.values, tangents(primal.values, seeds), strict=True))
 
     sinks: list[tuple[Sink, int]] = []

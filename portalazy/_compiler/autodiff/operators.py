@@ -8,7 +8,7 @@ from portalazy._compiler.autodiff.reverse import adjoints
 from portalazy._compiler.ir import graph, size_limits
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Leaf, Node, constant
-from portalazy._compiler.ir.half_types import half_type, labelled
+from portalazy._compiler.ir.half_types import half_type, with_float_type
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.ops import add, eq
@@ -110,7 +110,11 @@ def _with_variable_as_input(f: Node, variable: Node, derive: Callable[[Node, Nod
             [derive(f, x)], lambda leaf: promote(variable, leaf.dtype) if leaf.attr.slot == _FOR_NUMBERS else leaf
         )
     result, promotion_rank = promote(result, dtype), max(node.promotion_rank for node in typed)
-    return labelled(result, half, promotion_rank) if (half := half_type(typed)) else cast(result, dtype, promotion_rank)
+    return (
+        with_float_type(result, half, promotion_rank)
+        if (half := half_type(typed))
+        else cast(result, dtype, promotion_rank)
+    )
 
 
 def _zeros(model: Node, width: int) -> Node:

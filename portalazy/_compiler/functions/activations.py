@@ -2,7 +2,7 @@
 
 import math
 
-from portalazy._compiler.functions.elementary import settled
+from portalazy._compiler.functions.elementary import exact_float
 from portalazy._compiler.ir.graph import Node
 from portalazy._compiler.ir.ops import add, apply, div, eq, exp, le, lt, mul, neg, square, sub, where
 from portalazy._compiler.ir.promotion import Operand
@@ -12,7 +12,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def leaky_relu(x: Node, slope: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     # The inner `where` keeps an infinite x out of the slope's gradient.
     return where(lt(0, x), x, mul(where(lt(0, x), 0, x), slope))
 
@@ -33,17 +33,17 @@ def hardsigmoid(x: Node) -> Node:
 
 
 def hardswish(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return where(le(3, x), x, mul(x, hardsigmoid(x)))
 
 
 def hardshrink(x: Node, width: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return where(le(apply("abs", x), width), 0, x)
 
 
 def softshrink(x: Node, width: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return where(le(apply("abs", x), width), 0, sub(x, where(lt(x, 0), neg(width), width)))
 
 
@@ -57,7 +57,7 @@ def softsign(x: Node) -> Node:
 
 def elu(x: Node, alpha: Operand) -> Node:
     """At 0 this has the slope of the left side and the curvature of the right, as in torch."""
-    x = settled(x)
+    x = exact_float(x)
     curved = mul(apply("expm1", where(lt(x, 0), x, 0)), alpha)
     return where(lt(x, 0), curved, where(eq(x, 0), mul(where(eq(x, 0), x, 0), alpha), x))
 
@@ -67,12 +67,12 @@ def selu(x: Node) -> Node:
 
 
 def celu(x: Node, alpha: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return where(lt(x, 0), mul(apply("expm1", div(where(lt(x, 0), x, 0), alpha)), alpha), x)
 
 
 def softplus(x: Node, beta: Node, edge: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     scaled = mul(x, beta)
     linear = lt(edge, scaled)
     # At the threshold itself, torch gives the curve's value and slope but no curvature, so the tangent line is used.
@@ -84,7 +84,7 @@ def softplus(x: Node, beta: Node, edge: Node) -> Node:
 
 def log_sigmoid(x: Node) -> Node:
     # Both sides are the same smooth function. `minimum` and `abs` would put kinks at 0 that spoil its curvature.
-    x = settled(x)
+    x = exact_float(x)
     return sub(where(lt(x, 0), x, 0), apply("log1p", exp(where(lt(x, 0), x, neg(x)))))
 
 
@@ -93,7 +93,7 @@ def silu(x: Node) -> Node:
 
 
 def mish(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return mul(x, apply("tanh", neg(log_sigmoid(neg(x)))))
 
 
@@ -106,7 +106,7 @@ def gelu_tanh(x: Node) -> Node:
 
     The sigmoid is 0 or 1 long before |x| is 30, so x is clamped there, which keeps its cube from overflowing.
     """
-    x = settled(x)
+    x = exact_float(x)
     bounded = hardtanh(x, -30, 30)
     cubic = mul(bounded, add(1, mul(square(bounded), 0.044715)))
     return mul(x, apply("sigmoid", mul(cubic, math.sqrt(8 / math.pi))))

@@ -15,7 +15,7 @@ from portalazy._compiler.functions.complex_math import Complex, as_complex, bili
 from portalazy._compiler.ir import ops, vector_ops
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node, make
-from portalazy._compiler.ir.half_types import half_type, labelled
+from portalazy._compiler.ir.half_types import half_type, with_float_type
 from portalazy._compiler.ir.promotion import cast
 
 Build = Callable[..., Node]
@@ -40,13 +40,13 @@ def parts(node: Node) -> Complex:
     return Complex(*(cast(part, node.dtype, node.promotion_rank) for part in _uncast(node).args))
 
 
-def joined(z: Complex) -> Node:
+def complex_node(z: Complex) -> Node:
     """The "complex" node with these parts. Half types become float32, since there are no complex ones."""
-    args = tuple(labelled(part, "float32", part.promotion_rank) if half_type([part]) else part for part in z)
+    args = tuple(with_float_type(part, "float32", part.promotion_rank) if half_type([part]) else part for part in z)
     return make("complex", args, z.real.dtype, z.real.width)
 
 
-def built(build: Build, nodes: Sequence[Node], settings: Sequence[Hashable]) -> Node:
+def dispatch(build: Build, nodes: Sequence[Node], settings: Sequence[Hashable]) -> Node:
     """`build(*nodes, *settings)`, whether or not the nodes are complex."""
     if build in _TAKE_ANY or not any(map(is_complex, nodes)):
         return build(*nodes, *settings)
@@ -59,11 +59,11 @@ def built(build: Build, nodes: Sequence[Node], settings: Sequence[Hashable]) -> 
         name = key if isinstance(key, str) else getattr(key, "__name__", "This operation")
         raise TypeError(f"{name} does not take complex values. Apply it to z.real, z.imag or z.abs().")
     result = _FORMS[key](*(parts(node) if is_complex(node) else node for node in nodes), *settings)
-    return joined(result) if isinstance(result, Complex) else result
+    return complex_node(result) if isinstance(result, Complex) else result
 
 
 def configured(build: Build, settings: tuple[Hashable, ...], *nodes: Node) -> Node:
-    """`build(*nodes, *settings)`. `built` can look inside a `partial` of this, to find the complex form of `build`."""
+    """`build(*nodes, *settings)`. `dispatch` looks inside a `partial` of this to find the complex form of `build`."""
     return build(*nodes, *settings)
 
 
@@ -71,7 +71,7 @@ _TAKE_ANY: set[Build] = set()
 
 
 def takes_complex(build: Build) -> Build:
-    """Marks a function that handles "complex" nodes itself, so that `built` passes them on whole."""
+    """Marks a function that handles "complex" nodes itself, so that `dispatch` passes them on whole."""
     _TAKE_ANY.add(build)
     return build
 
@@ -88,7 +88,7 @@ def imag(z: Node) -> Node:
 
 @takes_complex
 def conj(z: Node) -> Node:
-    return joined(complex_math.conj(parts(z))) if is_complex(z) else z
+    return complex_node(complex_math.conj(parts(z))) if is_complex(z) else z
 
 
 @takes_complex
@@ -98,22 +98,22 @@ def angle(z: Node) -> Node:
 
 @takes_complex
 def from_real(z: Node) -> Node:
-    return joined(parts(z))
+    return complex_node(parts(z))
 
 
 @takes_complex
 def times_i(z: Node) -> Node:
-    return joined(complex_math.times_i(parts(z)))
+    return complex_node(complex_math.times_i(parts(z)))
 
 
 @takes_complex
 def exp1j(z: Node) -> Node:
-    return joined(complex_math.exp(complex_math.times_i(parts(z))))
+    return complex_node(complex_math.exp(complex_math.times_i(parts(z))))
 
 
 @takes_complex
 def converted(z: Node, dtype: DType) -> Node:
-    return joined(linear(elementary.converted)(parts(z), dtype))
+    return complex_node(linear(elementary.converted)(parts(z), dtype))
 
 
 @takes_complex
@@ -130,11 +130,11 @@ def view_as_real(z: Node) -> Node:
 
 
 def view_as_complex(x: Node) -> Node:
-    return joined(complex_math.from_interleaved(x))
+    return complex_node(complex_math.from_interleaved(x))
 
 
 def from_parts(real: Node, imag: Node) -> Node:
-    return joined(complex_math.of_parts(real, imag))
+    return complex_node(complex_math.of_parts(real, imag))
 
 
 def _either_part(test: Build, combine: Build) -> Form:

@@ -213,7 +213,7 @@ def log(z: Complex) -> Complex:
 
 def sqrt(z: Complex) -> Complex:
     """The larger part comes from a sum that cannot cancel, and the smaller is computed from the larger."""
-    a, b = map(elementary.settled, z)
+    a, b = map(elementary.exact_float, z)
     # Negations stand in for abs, which has no slope at 0. The sign of a zero chooses the side of the cut.
     is_left, is_below = lt(a, 0), either(lt(b, 0), lt(ops.div(1, b), 0))
     large = apply("sqrt", ops.add(ops.mul(where(is_left, ops.neg(a), a), 0.5), ops.mul(elementary.hypot(a, b), 0.5)))

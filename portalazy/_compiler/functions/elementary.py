@@ -7,14 +7,14 @@ overflow is itself replaced by a harmless value wherever that branch is dropped.
 import math
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FIRM, Node, constant
-from portalazy._compiler.ir.half_types import cast_like, half_type, labelled
+from portalazy._compiler.ir.graph import ARRAY_RANK, Node, constant
+from portalazy._compiler.ir.half_types import cast_like, half_type, with_float_type
 from portalazy._compiler.ir.ops import add, apply, both, div, either, eq, exp, log, lt, mul, ne, neg, square, sub, where
 from portalazy._compiler.ir.promotion import cast, common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand
 
 
-def settled(x: Node) -> Node:
+def exact_float(x: Node) -> Node:
     """`x` as a float whose rounding is fixed, so that a comparison and the arithmetic beside it see one value."""
     return apply("exact", promote(x, common_dtype([x], DType.FLOAT32)))
 
@@ -23,12 +23,16 @@ def converted(x: Node, dtype: DType) -> Node:
     """`x.to(dtype)`."""
     if dtype == DType.BOOL:
         return truth(x)
-    return labelled(promote(x, dtype), "float32") if dtype == DType.FLOAT32 else cast(promote(x, dtype), dtype, FIRM)
+    return (
+        with_float_type(promote(x, dtype), "float32")
+        if dtype == DType.FLOAT32
+        else cast(promote(x, dtype), dtype, ARRAY_RANK)
+    )
 
 
-def halved(x: Node, name: str) -> Node:
+def rounded_to_half(x: Node, name: str) -> Node:
     """`x` rounded to float16 or bfloat16."""
-    return labelled(x if half_type([x]) == name else apply(f"to_{name}", promote(x, DType.FLOAT32)), name)
+    return with_float_type(x if half_type([x]) == name else apply(f"to_{name}", promote(x, DType.FLOAT32)), name)
 
 
 def full_like(model: Node, value: Node) -> Node:
@@ -156,7 +160,7 @@ def lerp(start: Node, end: Node, weight: Node) -> Node:
 
 
 def hypot(a: Node, b: Node) -> Node:
-    return apply("hypot", settled(a), settled(b))
+    return apply("hypot", exact_float(a), exact_float(b))
 
 
 def exp2(x: Node) -> Node:
@@ -165,7 +169,7 @@ def exp2(x: Node) -> Node:
 
 def _logarithm(x: Node, base: int) -> Node:
     """The nearest power is divided out first, so that `floor(log2(8))` is 3."""
-    x = settled(x)
+    x = exact_float(x)
     limit = int(math.log(1e300 if x.dtype == DType.FLOAT64 else 1e37, base))
     whole = apply("rint", apply("clamp", mul(log(x), 1 / math.log(base)), -limit, limit))
     whole = where(isnan(whole), 0, whole)
@@ -189,7 +193,7 @@ def xlogy(x: Node, y: Node) -> Node:
 
 
 def logaddexp(a: Node, b: Node) -> Node:
-    a, b = settled(a), settled(b)
+    a, b = exact_float(a), exact_float(b)
     high, low = where(lt(a, b), b, a), where(lt(a, b), a, b)
     return add(high, apply("log1p", exp(where(both(isinf(a), eq(a, b)), 0, sub(low, high)))))
 
@@ -210,18 +214,18 @@ def _hyperbolic_parts(x: Node) -> tuple[Node, Node, Node]:
 
 
 def sinh(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     far, near, half = _hyperbolic_parts(x)
     return where(far, where(lt(x, 0), neg(half), half), _moderate_sinh(near))
 
 
 def cosh(x: Node) -> Node:
-    far, near, half = _hyperbolic_parts(settled(x))
+    far, near, half = _hyperbolic_parts(exact_float(x))
     return where(far, half, add(1, mul(square(_moderate_sinh(mul(near, 0.5))), 2)))
 
 
 def asinh(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     size = where(lt(x, 0), neg(x), x)  # Unlike abs, this has a slope at 0.
     far = lt(1e9 if x.dtype == DType.FLOAT64 else 1e4, size)  # Beyond it, the 1 under the root is lost in rounding.
     near = where(far, 0, size)
@@ -231,7 +235,7 @@ def asinh(x: Node) -> Node:
 
 
 def acosh(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     far = lt(1e9, x)
     above = sub(where(far, 2, x), 1)
     moderate = apply("log1p", add(above, mul(apply("sqrt", above), apply("sqrt", add(above, 2)))))

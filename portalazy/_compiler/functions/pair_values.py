@@ -9,9 +9,9 @@ from functools import cache
 
 from portalazy._compiler.analysis.zero_support import zeroed_by
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.domains import EDGE, entry
+from portalazy._compiler.ir.domains import EDGE, unchecked_gather
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FLEXIBLE, PAIR, Node, constant, make
+from portalazy._compiler.ir.graph import PAIR, SCALAR_RANK, Node, constant, make
 from portalazy._compiler.ir.ops import add, apply, both, either, eq, le, lt, where
 from portalazy._compiler.ir.vector_ops import extract
 
@@ -54,7 +54,7 @@ def _gated(root: Node, condition: Node) -> Node:
     new: dict[Node, Node] = {}
 
     def gate(node: Node) -> Node:
-        is_differentiable = node.dtype.is_float and node.promotion_rank > FLEXIBLE
+        is_differentiable = node.dtype.is_float and node.promotion_rank > SCALAR_RANK
         return new.get(node) or (apply("gate", condition, node) if is_differentiable else node)
 
     def is_inner(node: Node) -> bool:
@@ -71,7 +71,7 @@ def at_pair(table: Node, row: Node, column: Node, rows: Node, columns: Node) -> 
 
 def at_edge(values: Node) -> Node:
     """A sparse matrix's value at the current edge, in a kernel that follows the matrix's own edges."""
-    return entry(values, EDGE, values.width, distinct=True)
+    return unchecked_gather(values, EDGE, values.width, distinct=True)
 
 
 def _rank(span: Node, column: Node, bounds: Node) -> Node:
@@ -86,9 +86,9 @@ def is_listed(span: Node, column: Node, bounds: Node | None = None) -> Node:
     return eq(apply("bitand", _rank(span, column, bounds), 1), 1)
 
 
-def if_listed(values: Node, span: Node, column: Node, bounds: Node) -> Node:
+def searched_value(values: Node, span: Node, column: Node, bounds: Node) -> Node:
     """A sparse matrix's value at the pair, found by binary search, or 0 if none is stored."""
     is_stored = is_listed(span, column, bounds)
     position = where(is_stored, apply("halve", add(_rank(span, column, bounds), -1)), 0)
-    value = entry(values, position, values.width, distinct=True)
+    value = unchecked_gather(values, position, values.width, distinct=True)
     return both(is_stored, value) if values.dtype == DType.BOOL else where(is_stored, value, 0)

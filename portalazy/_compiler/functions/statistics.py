@@ -3,7 +3,7 @@
 import math
 
 from portalazy._compiler.functions.composites import extreme, norm, sqnorm
-from portalazy._compiler.functions.elementary import isfinite, isinf, settled, truth
+from portalazy._compiler.functions.elementary import exact_float, isfinite, isinf, truth
 from portalazy._compiler.ir.graph import Node
 from portalazy._compiler.ir.half_types import cast_like
 from portalazy._compiler.ir.ops import add, apply, both, div, eq, exp, log, mul, ne, scale_for_squares, sub, where
@@ -20,7 +20,7 @@ def variance(x: Node, divisor: Node) -> Node:
 
 def standard_deviation(x: Node, divisor: Node) -> Node:
     """`x` is scaled first, since the variance overflows or underflows long before its root does."""
-    x = settled(x)
+    x = exact_float(x)
     scale = scale_for_squares(reduce(apply("abs", x), "maximum"))
     return div(apply("sqrt", variance(mul(x, scale), divisor)), scale)
 
@@ -40,7 +40,7 @@ def shared_extreme(x: Node, combine: str) -> Node:
     """
     if not x.dtype.is_float:
         return extreme(x, combine)
-    x = settled(x)
+    x = exact_float(x)
     best = reduce(x, combine)
     ties = both(eq(x, best), isfinite(best))
     return add(best, div(reduce(where(ties, sub(x, best), 0)), apply("maximum", reduce(ties), 1)))
@@ -63,12 +63,12 @@ def power_norm(x: Node, order: Node) -> Node:
 
 def _flat_power(x: Node, exponent: Node) -> Node:
     """`x ** exponent` for a positive exponent, with derivatives of 0 at 0, where they could be infinite."""
-    x = settled(x)
+    x = exact_float(x)
     return where(eq(x, 0), 0, apply("pow", where(eq(x, 0), 1, x), exponent))
 
 
 def _below_maximum(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     return sub(x, reduce(x, "maximum"))
 
 
@@ -83,7 +83,7 @@ def log_softmax(x: Node) -> Node:
 
 
 def logsumexp(x: Node) -> Node:
-    x = settled(x)
+    x = exact_float(x)
     largest = reduce(x, "maximum")
     shift = where(isinf(largest), 0, largest)
     return add(shift, log(reduce(exp(sub(x, shift)))))

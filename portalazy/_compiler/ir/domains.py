@@ -18,7 +18,7 @@ EDGE, EDGE_TARGET = (make("listed", (), DType.INT64, 1, name, axes=PAIR) for nam
 COLUMN_STEPS_AHEAD, STEPS_AHEAD = 3, 32
 
 
-def entry(table: Node, index: Node, width: int, distinct: bool = False) -> Node:
+def unchecked_gather(table: Node, index: Node, width: int, distinct: bool = False) -> Node:
     """A table's entry, at an index that needs no check. `distinct` promises that no two pairs read one entry."""
     return make("gather", (table, index, constant(0, DType.INT64)), table.dtype, width, distinct or None)
 

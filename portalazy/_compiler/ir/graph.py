@@ -13,7 +13,7 @@ UNIFORM, ROW, COLUMN, PAIR = 0, 1, 2, 3
 
 # Promotion ranks. As in torch, mixed floats take the precision of those with the highest rank: an array outranks
 # a 0-d array, which outranks a value made of Python numbers and integers alone.
-FLEXIBLE, ZERO_DIM, FIRM = 0, 1, 2
+SCALAR_RANK, ZERO_DIM_RANK, ARRAY_RANK = 0, 1, 2
 
 NUMBER = "number"  # The storage of a Python number, which is passed by value.
 
@@ -61,16 +61,16 @@ def make(
     attr: Hashable = None,
     *,
     axes: int = UNIFORM,
-    promotion_rank: int = FLEXIBLE,
+    promotion_rank: int = SCALAR_RANK,
 ) -> Node:
     """The unique node with these fields. `axes` and `promotion_rank` are raised to cover those of the arguments."""
     for arg in args:
         axes |= arg.axes
         promotion_rank = max(promotion_rank, arg.promotion_rank)
     if not dtype.is_float:
-        promotion_rank = FLEXIBLE
-    elif promotion_rank == ZERO_DIM and axes != UNIFORM:
-        promotion_rank = FIRM
+        promotion_rank = SCALAR_RANK
+    elif promotion_rank == ZERO_DIM_RANK and axes != UNIFORM:
+        promotion_rank = ARRAY_RANK
     key = (op, args, attr, dtype, width, axes, promotion_rank)
     found = _INTERNED.get(key)
     if found is None:
@@ -86,7 +86,7 @@ def make(
 
 
 def array_input(
-    slot: int, storage: str, width: int, axes: int, promotion_rank: int = FIRM, placement: str | None = None
+    slot: int, storage: str, width: int, axes: int, promotion_rank: int = ARRAY_RANK, placement: str | None = None
 ) -> Node:
     """An input that reads `width` values for each row or column, or once for all pairs."""
     return make(
@@ -102,13 +102,13 @@ def array_input(
 
 def table_input(slot: int, storage: str, width: int) -> Node:
     """An input that only gathers read, `width` values at a time."""
-    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, is_table=True), promotion_rank=FIRM)
+    return make("input", (), STORAGE[storage][1], width, Leaf(slot, storage, is_table=True), promotion_rank=ARRAY_RANK)
 
 
 def pair_input(storage: str, width: int, is_sparse: bool) -> Node:
     """An input with a value for each pair: see functions/pair_values.py."""
     leaf = Leaf(0, storage, is_sparse=is_sparse)
-    return make("input", (), STORAGE[storage][1], width, leaf, axes=PAIR, promotion_rank=FIRM)
+    return make("input", (), STORAGE[storage][1], width, leaf, axes=PAIR, promotion_rank=ARRAY_RANK)
 
 
 def number_input(slot: int, dtype: DType) -> Node:
@@ -183,7 +183,7 @@ def replace_inputs(roots: Iterable[Node], replace: Callable[[Node], Node]) -> tu
     return rewrite(roots, lambda node, args: replace(node) if node.op == "input" else with_args(node, args))
 
 
-def moved(leaf: Node, slot: int, axes: int) -> Node:
+def moved_input(leaf: Node, slot: int, axes: int) -> Node:
     """The same input, read from another slot or along another axis."""
     return make(
         "input",
@@ -201,7 +201,7 @@ def transposed(roots: Iterable[Node]) -> tuple[Node, ...]:
 
     def transposed_input(leaf: Node) -> Node:
         if leaf.axes != PAIR:
-            return moved(leaf, leaf.attr.slot, {UNIFORM: UNIFORM, ROW: COLUMN, COLUMN: ROW}[leaf.axes])
+            return moved_input(leaf, leaf.attr.slot, {UNIFORM: UNIFORM, ROW: COLUMN, COLUMN: ROW}[leaf.axes])
         flipped = leaf.attr._replace(is_flipped=not leaf.attr.is_flipped)
         return make("input", (), leaf.dtype, leaf.width, flipped, axes=PAIR, promotion_rank=leaf.promotion_rank)
 

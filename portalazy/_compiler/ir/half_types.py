@@ -6,7 +6,7 @@ A value's type, as users see it, follows from its leaves by torch's promotion. A
 from collections.abc import Iterable
 
 from portalazy._compiler.ir.dtypes import HALVES, DType
-from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, make, walk
+from portalazy._compiler.ir.graph import ARRAY_RANK, SCALAR_RANK, Node, make, walk
 from portalazy._compiler.ir.promotion import cast
 
 _FOUND: dict[Node, str | None] = {}
@@ -28,12 +28,12 @@ def half_type(nodes: Iterable[Node]) -> str | None:
 
 def _combined(nodes: tuple[Node, ...]) -> str | None:
     """Only the floats of the highest promotion rank count, and two different half types combine in float32."""
-    highest = max((node.promotion_rank for node in nodes), default=FLEXIBLE)
+    highest = max((node.promotion_rank for node in nodes), default=SCALAR_RANK)
     names = {_FOUND[node] for node in nodes if node.promotion_rank == highest}
     return names.pop() if len(names) == 1 else None
 
 
-def labelled(node: Node, name: str, promotion_rank: int = FIRM) -> Node:
+def with_float_type(node: Node, name: str, promotion_rank: int = ARRAY_RANK) -> Node:
     """The same float32 values, marked as having the type `name`: a half type or "float32". Nothing is rounded."""
     node = cast(node, DType.FLOAT32, promotion_rank)
     return node if (half_type([node]) or "float32") == name else make("cast", (node,), node.dtype, node.width, name)
@@ -42,4 +42,4 @@ def labelled(node: Node, name: str, promotion_rank: int = FIRM) -> Node:
 def cast_like(node: Node, dtype: DType, model: Node) -> Node:
     """`node` cast to `dtype`, with the promotion rank and the half type of `model`."""
     name = half_type([model]) if dtype == DType.FLOAT32 and node.promotion_rank < model.promotion_rank else None
-    return labelled(node, name, model.promotion_rank) if name else cast(node, dtype, model.promotion_rank)
+    return with_float_type(node, name, model.promotion_rank) if name else cast(node, dtype, model.promotion_rank)

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FIRM, FLEXIBLE, Node, constant, make, rewrite, with_args
+from portalazy._compiler.ir.graph import ARRAY_RANK, SCALAR_RANK, Node, constant, make, rewrite, with_args
 
 Operand = Node | float
 
 
 def common_dtype(operands: Iterable[Operand], at_least: DType = DType.BOOL) -> DType:
     """The type that the operands combine in. Among floats, only those of the highest promotion rank count."""
-    promotion_rank, dtype = FLEXIBLE, at_least
+    promotion_rank, dtype = SCALAR_RANK, at_least
     for operand in operands:
         if isinstance(operand, Node):
             promotion_rank, dtype = max((promotion_rank, dtype), (operand.promotion_rank, operand.dtype))
         else:
             literal = DType.FLOAT32 if isinstance(operand, float) else DType.INT64
-            promotion_rank, dtype = max((promotion_rank, dtype), (FLEXIBLE, literal))
+            promotion_rank, dtype = max((promotion_rank, dtype), (SCALAR_RANK, literal))
     return dtype
 
 
@@ -29,7 +29,7 @@ def promote(operand: Operand, dtype: DType) -> Node:
     return cast(operand, dtype)
 
 
-def cast(node: Node, dtype: DType, promotion_rank: int = FLEXIBLE) -> Node:
+def cast(node: Node, dtype: DType, promotion_rank: int = SCALAR_RANK) -> Node:
     """The node converted to `dtype`, with at least this promotion rank."""
     if node.dtype == dtype and (node.promotion_rank >= promotion_rank or not dtype.is_float):
         return node
@@ -50,12 +50,12 @@ def defaulting_to_float64(root: Node, operands: Iterable[Node]) -> Node:
         return with_args(node, args)
 
     (root,) = rewrite([root], widened, lambda node: node not in given)
-    return cast(promote(root, DType.FLOAT64), DType.FLOAT64, FIRM) if _is_weak_float(root) else root
+    return cast(promote(root, DType.FLOAT64), DType.FLOAT64, ARRAY_RANK) if _is_weak_float(root) else root
 
 
 def _is_weak_float(node: Node) -> bool:
     """Whether the node is a float made of Python numbers and integers alone, so that it has no precision of its own."""
-    return node.dtype.is_float and node.promotion_rank == FLEXIBLE
+    return node.dtype.is_float and node.promotion_rank == SCALAR_RANK
 
 
 def _recomputed(root: Node, dtype: DType) -> Node:

@@ -33,7 +33,7 @@ def renumbered(root: Node, slots: Sequence[int]) -> Node:
 
     for node in graph.walk([root], lambda node: key(node) not in _MOVED):
         if node.op == "input":
-            _MOVED[key(node)] = graph.moved(node, slots[node.attr.slot], node.axes)
+            _MOVED[key(node)] = graph.moved_input(node, slots[node.attr.slot], node.axes)
         else:
             _MOVED[key(node)] = graph.with_args(node, tuple(_MOVED[key(arg)] for arg in node.args))
     return _MOVED[key(root)]

@@ -13,7 +13,7 @@ _MAX_INPUTS, _MAX_NODES = 64, 1000
 
 
 @cache
-def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: int) -> Program:
+def with_fused_entries(original: Program, batched: tuple[int, ...], slot: int, count: int) -> Program:
     """The Program with `count` copies of each fold.
 
     Copy k reads the arrays of the `batched` slots from the slots that start at `slot + k * len(batched)`.
@@ -22,7 +22,7 @@ def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: 
     def copy_of(fold: Fold, copy: int) -> Fold:
         first = slot + copy * len(batched)
         leaves = (leaf for leaf in original.inputs if leaf.attr.slot in batched)
-        moved = {leaf: graph.moved(leaf, first + batched.index(leaf.attr.slot), leaf.axes) for leaf in leaves}
+        moved = {leaf: graph.moved_input(leaf, first + batched.index(leaf.attr.slot), leaf.axes) for leaf in leaves}
         return replace(fold, values=graph.substitute(fold.values, moved))
 
     copies = (copy_of(fold, copy) for fold in original.folds for copy in range(count))
@@ -30,7 +30,7 @@ def side_by_side(original: Program, batched: tuple[int, ...], slot: int, count: 
 
 
 @cache
-def most_together(original: Program, batched: tuple[int, ...], slot: int) -> int:
+def entries_to_fuse(original: Program, batched: tuple[int, ...], slot: int) -> int:
     """How many batch entries are worth computing in one traversal; 1 if they share too little work."""
     if original.scatters or any(fold.keeps != ROW for fold in original.folds):
         return 1
@@ -38,7 +38,7 @@ def most_together(original: Program, batched: tuple[int, ...], slot: int) -> int
         return 1
     if any(leaf.attr.placement for leaf in original.inputs if leaf.attr.slot in batched):
         return 1
-    two = side_by_side(original, batched, slot, 2)
+    two = with_fused_entries(original, batched, slot, 2)
     own_cost, own_nodes = two.pair_cost - original.pair_cost, len(two.nodes) - len(original.nodes)
     count = min(_MAX_ENTRIES // len(original.folds), _MAX_INPUTS // len(batched), _MAX_NODES // max(1, own_nodes))
     is_worthwhile = count > 1 and original.pair_cost + (count - 1) * own_cost <= _MAX_COST * count * original.pair_cost

@@ -39,7 +39,7 @@ class Need(NamedTuple):
     node: Node
 
 
-class Cutting(NamedTuple):
+class ChunkProgram(NamedTuple):
     """The Program that every chunk of a call runs, and what a chunk must supply to it."""
 
     program: Program
@@ -62,30 +62,30 @@ def search_of(read: Node) -> Node | None:
     return next((node for node in graph.walk(read.args[1:2]) if node.op == "rank"), None) if is_sparse else None
 
 
-def reads(whole: Program) -> list[Node]:
+def table_reads(whole: Program) -> list[Node]:
     """The gathers and binary searches that read a table."""
     return [node for node in whole.nodes if node.op in ("gather", "rank") and node.args[0].attr.is_table]
 
 
 @cache
-def stored_by(whole: Program) -> int | None:
+def pair_values_axis(whole: Program) -> int | None:
     """The leading axis, ROW or COLUMN, of any dense pair values. Chunks along it are contiguous in memory."""
-    leading = (read.args[1].axes for read in reads(whole) if read.attr)
+    leading = (read.args[1].axes for read in table_reads(whole) if read.attr)
     return next((axes for axes in leading if axes in (ROW, COLUMN)), None)
 
 
 @cache
-def cutting(whole: Program, slot_count: int, large: frozenset[Node] | None, has_windows: bool) -> Cutting:
+def chunk_program(whole: Program, slot_count: int, large: frozenset[Node] | None, has_windows: bool) -> ChunkProgram:
     """The Program for a chunk. Pair values and the `large` tables are cut; if `large` is None, no table is.
 
     `has_windows` allows a table to be cut along an axis whose index depends on the pair.
     """
     if large is None:
         return _Rewrite(whole, slot_count, set(), False).result()
-    searches = {search_of(read) for read in reads(whole) if read.args[0] in large}
+    searches = {search_of(read) for read in table_reads(whole) if read.args[0] in large}
     cut = {
         read
-        for read in reads(whole)
+        for read in table_reads(whole)
         if (search in searches if (search := search_of(read)) else read.attr or read.args[0] in large)
     }
     return _Rewrite(whole, slot_count, cut, has_windows).result()
@@ -101,7 +101,7 @@ class _Rewrite:
     def _slot(self, kind: _Kind, node: Node) -> int:
         return self._slots.setdefault(Need(kind, node), self._slot_count + len(self._slots))
 
-    def result(self) -> Cutting:
+    def result(self) -> ChunkProgram:
         whole, new = self._whole, self._new
         # An array that serves as both rows and columns needs a second slot. Other inputs keep theirs, so that the
         # Program may stay the same and need no new kernel.
@@ -109,7 +109,7 @@ class _Rewrite:
 
         def rule(node: Node, args: tuple[Node, ...]) -> Node:
             if node.op == "input" and node.axes == COLUMN and node.attr.slot in shared:
-                return graph.moved(node, self._slot("slice", node), COLUMN)
+                return graph.moved_input(node, self._slot("slice", node), COLUMN)
             return graph.with_args(node, self._operands(node) if node in self._cut else args)
 
         graph.rewrite(whole.roots, rule, done=new)
@@ -132,7 +132,7 @@ class _Rewrite:
             for leaf in built.inputs
             if leaf.attr.slot in added or leaf.attr.storage != NUMBER
         }
-        return Cutting(built, needs, tuple(self._in_window), tuple(scatters))
+        return ChunkProgram(built, needs, tuple(self._in_window), tuple(scatters))
 
     def _conditions(self) -> tuple[Node, ...]:
         """The conditions, with each window's test after those that guard its index and before any read through it."""
@@ -146,7 +146,7 @@ class _Rewrite:
     def _operands(self, read: Node) -> tuple[Node, ...]:
         """The operands with which a read finds its entry in the chunk's part of the table."""
         table = read.args[0]
-        part = graph.moved(table, self._slot("part", read), table.axes)
+        part = graph.moved_input(table, self._slot("part", read), table.axes)
         if read.op == "rank":
             span = graph.array_input(self._slot("span", read), "int64", 2, read.args[1].axes)
             return part, extract(span, 0, 1), extract(span, 1, 1), self._new[read.args[3]]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.domains import EDGE_TARGET, entry
+from portalazy._compiler.ir.domains import EDGE_TARGET, unchecked_gather
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.ops import lt
@@ -25,7 +25,7 @@ def along_edges(original: Program, slot: int) -> Program:
         if leaf.axes not in (ROW, COLUMN):
             return leaf
         table = graph.table_input(leaf.attr.slot, leaf.attr.storage, leaf.width)
-        return entry(table, row if leaf.axes == ROW else EDGE_TARGET, leaf.width)
+        return unchecked_gather(table, row if leaf.axes == ROW else EDGE_TARGET, leaf.width)
 
     moved = original.with_replaced({leaf: from_table(leaf) for leaf in original.inputs})
     sinks = (

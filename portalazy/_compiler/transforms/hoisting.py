@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, FIRM, PAIR, ROW, UNIFORM, Node
+from portalazy._compiler.ir.graph import ARRAY_RANK, COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.ops import le
 from portalazy._compiler.ir.program import Program, cost, program
 
@@ -100,6 +100,6 @@ def _costly_parts(whole: Program) -> list[Node]:
 
 def _holds_long_parameter(node: Node, heaviest: dict[Node, int]) -> bool:
     """Whether the node is computed from a long parameter, as normalised weights are."""
-    return node.promotion_rank == FIRM and any(
+    return node.promotion_rank == ARRAY_RANK and any(
         arg.width >= _MIN_COST and (arg.op == "input" or heaviest[arg]) for arg in node.args
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from portalazy._compiler.functions.composites import dot, sqnorm
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.domains import entry
+from portalazy._compiler.ir.domains import unchecked_gather
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.monoids import Sum, TopK
@@ -59,13 +59,13 @@ def filter_for(original: Program, on_tensor_cores: bool = False) -> Filter | Non
         return None
 
     count = monoid.count + max(_MIN_SPARE_CANDIDATES, monoid.count // 8)
-    row, column = graph.moved(x, 0, ROW), graph.moved(y, 1, COLUMN)
+    row, column = graph.moved_input(x, 0, ROW), graph.moved_input(y, 1, COLUMN)
     score = sub(mul(graph.array_input(2, x.dtype.label, 1, COLUMN), 0.5), apply("estimate", dot(row, column)))
     place = add(graph.array_input(3, "int64", 1, ROW), graph.array_input(4, "int64", 1, COLUMN))
-    name = entry(graph.table_input(2, "int64", 1), place, 1)
-    candidate = entry(graph.table_input(1, y.attr.storage, y.width), name, y.width)
+    name = unchecked_gather(graph.table_input(2, "int64", 1), place, 1)
+    candidate = unchecked_gather(graph.table_input(1, y.attr.storage, y.width), name, y.width)
     (value,) = graph.replace_inputs(fold.values, lambda leaf: row if leaf is x else candidate)
-    of_x, of_y = (program(Fold(Sum(), (sqnorm(graph.moved(leaf, 0, ROW)),))) for leaf in (x, y))
+    of_x, of_y = (program(Fold(Sum(), (sqnorm(graph.moved_input(leaf, 0, ROW)),))) for leaf in (x, y))
     block = sum_block(x.width) or x.width
     # On tensor cores, a product of high and low parts loses 10 eps of |x| |y|, and the longest chain of truncated sums
     # loses 96. A score counts half of that.

@@ -22,7 +22,7 @@ class Traversal(NamedTuple):
 
 
 @cache
-def passes(whole: Program, may_fuse: bool) -> tuple[Traversal, ...]:
+def traversals_of(whole: Program, may_fuse: bool) -> tuple[Traversal, ...]:
     """The traversals that compute `whole`, or none if it runs as it is.
 
     `may_fuse` says that one kernel can sum along both axes, which needs a work-item that is alone in its group.

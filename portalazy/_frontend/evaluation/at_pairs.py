@@ -11,7 +11,7 @@ from typing import Any
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.functions.composites import tensorprod
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.domains import EDGE, entry
+from portalazy._compiler.ir.domains import EDGE, unchecked_gather
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Sum
@@ -100,7 +100,7 @@ def _with_chosen_columns(whole: Program, are_columns: tuple[bool, ...], slot: in
     index = graph.array_input(slot, "int64", 1, ROW)
     leaves = [leaf for leaf in whole.inputs if leaf.axes == ROW and are_columns[leaf.attr.slot]]
     tables = {leaf: graph.table_input(leaf.attr.slot, leaf.attr.storage, leaf.width) for leaf in leaves}
-    return whole.with_replaced({leaf: entry(table, index, leaf.width) for leaf, table in tables.items()})
+    return whole.with_replaced({leaf: unchecked_gather(table, index, leaf.width) for leaf, table in tables.items()})
 
 
 @cache
@@ -125,7 +125,7 @@ def _evaluation(whole: Program, rows_become: int, one_channel: bool) -> tuple[Pr
     slots = {leaf: slot for slot, leaf in enumerate(leaves)}
     roles = {UNIFORM: UNIFORM, ROW: rows_become, COLUMN: ROW}
     *conditions, value = graph.replace_inputs(
-        whole.roots, lambda leaf: graph.moved(leaf, slots[leaf], roles[leaf.axes])
+        whole.roots, lambda leaf: graph.moved_input(leaf, slots[leaf], roles[leaf.axes])
     )
     if one_channel:
         value = reduce(where(eq(iota(value.width), graph.array_input(len(leaves), "int64", 1, UNIFORM)), value, 0))

@@ -213,7 +213,7 @@ class _Binder:
                 parts += [formula.apply(pair_values.at_edge, [table]), _ALWAYS]
             else:
                 listing = self._listing(structure, by)
-                value = formula.apply(pair_values.if_listed, [table, *listing])
+                value = formula.apply(pair_values.searched_value, [table, *listing])
                 parts += [value, formula.apply(pair_values.is_listed, listing)]
         return formula.apply(pair_values.substituted, [operand, *parts]) if parts else operand
 

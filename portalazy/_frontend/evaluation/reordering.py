@@ -29,5 +29,5 @@ def fold(
 def _with_own_slots(original: Program, first: int) -> tuple[Program, list[Node]]:
     """One array may serve as both rows and columns, whose orders differ."""
     leaves = [leaf for leaf in original.inputs if leaf.axes in (ROW, COLUMN)]
-    new = {leaf: graph.moved(leaf, slot, leaf.axes) for slot, leaf in enumerate(leaves, first)}
+    new = {leaf: graph.moved_input(leaf, slot, leaf.axes) for slot, leaf in enumerate(leaves, first)}
     return original.with_roots(graph.replace_inputs(original.roots, lambda leaf: new.get(leaf, leaf))), leaves

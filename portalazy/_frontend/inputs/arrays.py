@@ -9,7 +9,7 @@ import numpy as np
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import STORAGE
-from portalazy._compiler.ir.graph import COLUMN, FIRM, ROW, UNIFORM, ZERO_DIM
+from portalazy._compiler.ir.graph import ARRAY_RANK, COLUMN, ROW, UNIFORM, ZERO_DIM_RANK
 from portalazy._frontend.inputs import array_cache, complex_arrays, reading
 from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
 from portalazy._frontend.inputs.library import Library
@@ -103,7 +103,9 @@ def _role(
     if shape and shape[-1] == 0:
         raise ValueError(f"The last axis is the vector axis, and cannot be empty: the shape is {shape}.")
     axes, batch, points = _layout(shape, axis)
-    leaf = graph.array_input(0, storage, int(shape[-1]) if shape else 1, axes, FIRM if shape else ZERO_DIM, placement)
+    leaf = graph.array_input(
+        0, storage, int(shape[-1]) if shape else 1, axes, ARRAY_RANK if shape else ZERO_DIM_RANK, placement
+    )
     frame = Frame(batch, points if axes == ROW else None, points if axes == COLUMN else None, memory)
     spare = (-3 if axes == COLUMN else -2) if len(shape) >= 3 and axis is None else max(0, 2 - len(shape))
     return leaf.handle, frame, spare

@@ -74,7 +74,7 @@ def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Ha
     if built is None:
         size_limits.check_inputs(len(values))
         nodes = nodes_of(layouts)
-        node = complex_dispatch.built(build, nodes, settings)
+        node = complex_dispatch.dispatch(build, nodes, settings)
         built = _BUILT[key] = (defaulting_to_float64(node, nodes) if is_wide else node).handle
     return new_tuple(Formula, (built, values, frame))
 

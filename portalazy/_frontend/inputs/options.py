@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from portalazy._compiler.functions import complex_dispatch
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FIRM, Node
+from portalazy._compiler.ir.graph import ARRAY_RANK, Node
 from portalazy._compiler.ir.promotion import cast, promote
 from portalazy._frontend.inputs.formula import Frame
 from portalazy._frontend.inputs.library import Library
@@ -87,7 +87,7 @@ def device_for(options: Options, frame: Frame) -> AbstractContextManager[None]:
 
 @complex_dispatch.takes_complex
 def widened(node: Node) -> Node:
-    return cast(promote(node, DType.FLOAT64), DType.FLOAT64, FIRM)
+    return cast(promote(node, DType.FLOAT64), DType.FLOAT64, ARRAY_RANK)
 
 
 def module_of(library: Library) -> Any:

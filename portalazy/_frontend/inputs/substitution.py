@@ -7,7 +7,7 @@ from typing import Any
 
 from portalazy._compiler.ir import graph, ops
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import FIRM, NODES, NUMBER, Node
+from portalazy._compiler.ir.graph import ARRAY_RANK, NODES, NUMBER, Node
 from portalazy._compiler.ir.promotion import cast
 from portalazy._frontend.inputs import variables
 from portalazy._frontend.inputs.formula import Formula, Frame, share_slots
@@ -179,7 +179,7 @@ def _float_type(library: Library, formulas: Sequence[Formula], given: Sequence[F
         leaf.dtype
         for formula in formulas
         for leaf in graph.inputs([formula.node])
-        if leaf.promotion_rank == FIRM and type(formula.values[leaf.attr.slot]) is not Placeholder
+        if leaf.promotion_rank == ARRAY_RANK and type(formula.values[leaf.attr.slot]) is not Placeholder
     ]
     return max(own, default=library.default_float())
 
@@ -208,7 +208,7 @@ def _retyped(handle: int, leaves: tuple[tuple[int, int], ...], is_wide: bool) ->
     def retyped(node: Node, args: tuple[Node, ...]) -> Node:
         dtype = DType.FLOAT64 if is_wide and node.dtype.is_float else node.dtype
         if node.op == "input" and node.attr.slot in given:
-            return cast(graph.moved(given[node.attr.slot], node.attr.slot, node.axes), dtype, FIRM)
+            return cast(graph.moved_input(given[node.attr.slot], node.attr.slot, node.axes), dtype, ARRAY_RANK)
         if node.op == "input" and node.attr.storage != NUMBER:
             return node if node.attr.is_table else cast(node, dtype)
         if node.op == "cast" and args[0].op == "cast" and node.args[0].op == "input" and dtype.is_float:

@@ -87,7 +87,7 @@ class LinearOperator(NamedTuple):
 def _transposed(handle: int, slot: int, kept: int) -> tuple[int, int]:
     node = NODES[handle]
     (leaf,) = _readers(node, slot)
-    seed = cast(graph.moved(leaf, slot, kept), node.dtype)
+    seed = cast(graph.moved_input(leaf, slot, kept), node.dtype)
     return reverse.adjoints([(node, seed)], frozenset([slot]))[leaf].handle, leaf.axes
 
 

@@ -31,7 +31,7 @@ def _beside(formula: Node, variable: Node) -> Node:
     """The same values, from a graph that has the variable in it."""
     never, entry = graph.constant(False, DType.BOOL), composites.section(variable, 0, 1)
     if complex_dispatch.is_complex(formula):
-        return complex_dispatch.joined(complex_math.choose(never, entry, complex_dispatch.parts(formula)))
+        return complex_dispatch.complex_node(complex_math.choose(never, entry, complex_dispatch.parts(formula)))
     return ops.where(never, entry, formula)
 
 
@@ -112,7 +112,7 @@ class Calculus(Elementwise):
         kept = _placeholders_read(result._formula)
         for (value, axes), leaf in _placeholders_read(self._formula).items():
             if (value, axes) not in kept and not (build is operators.trace and value is own[0]):
-                dropped = self._of(Formula(graph.moved(leaf, 0, axes).handle, (value,), NO_FRAME))
+                dropped = self._of(Formula(graph.moved_input(leaf, 0, axes).handle, (value,), NO_FRAME))
                 result = self._combine(_beside, result, dropped)
         return result
 
@@ -127,7 +127,7 @@ class Calculus(Elementwise):
             other = _place(self._library, held.values[leaf.attr.slot])
             if leaf.attr.is_table and other and other[0] == place[0]:
                 raise ValueError("A symbolic derivative cannot reach a variable that is indexed lazily. Use autograd.")
-            if other == place and graph.moved(leaf, 0, leaf.axes) is given.node:
+            if other == place and graph.moved_input(leaf, 0, leaf.axes) is given.node:
                 twins.append(leaf)
         if len(twins) > 1:
             raise ValueError(

@@ -159,7 +159,7 @@ def _with_a_slot_per_reading(root: Node, cut_axes: int) -> tuple[Node, list[tupl
 
     def moved(leaf: Node) -> Node:
         use = leaf.attr.slot, leaf.axes if leaf.axes & cut_axes else 0, leaf.attr.is_flipped
-        return graph.moved(leaf, slots.setdefault(use, len(slots)), leaf.axes)
+        return graph.moved_input(leaf, slots.setdefault(use, len(slots)), leaf.axes)
 
     return graph.replace_inputs([root], moved)[0], list(slots)
 

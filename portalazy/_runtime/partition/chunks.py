@@ -15,7 +15,7 @@ from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._compiler.ir.vector_ops import concat
-from portalazy._compiler.transforms.chunking import Need, cutting, indices_of, search_of
+from portalazy._compiler.transforms.chunking import Need, chunk_program, indices_of, search_of
 from portalazy._runtime.call import Call, Memory, Number
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.host import HOST_MEMORY, HostMemory
@@ -82,7 +82,7 @@ class Chunker:
         self, call: Call, values: Sequence[Any], large: frozenset[Node] | None = frozenset(), has_windows: bool = False
     ) -> None:
         self.call, self.values = call, values
-        self.cutting = cutting(call.program, len(values), large, has_windows)
+        self.cutting = chunk_program(call.program, len(values), large, has_windows)
         # The index of a window is a "check" node, whose last argument is the size of its axis.
         windows = (self._number(index.args[-1]) for index in self.cutting.windows)
         self.whole = Region(tuple(map(range, (*call.batch, call.rows, call.columns, *windows))), len(call.batch))

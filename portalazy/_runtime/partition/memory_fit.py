@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from portalazy._compiler.ir.graph import COLUMN
-from portalazy._compiler.transforms.chunking import reads, stored_by
+from portalazy._compiler.transforms.chunking import pair_values_axis, table_reads
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.out_of_memory import readable
 from portalazy._runtime.partition import subdomains
@@ -54,7 +54,7 @@ def footprint(chunker: Chunker, region: Region) -> list[int]:
 
 def cut_to_fit(call: Call, values: Sequence[Any], room: Room, backend: Backend) -> Fit:
     """Partition the call, whose `values` must hold NumPy arrays. Raises MemoryError if one pair does not fit."""
-    tables = {read.args[0] for read in reads(call.program)}
+    tables = {read.args[0] for read in table_reads(call.program)}
     # A gradient adds two buffers for each table. Tables of this size then still leave half of the room.
     ample = min(room.largest, room.total // (6 * max(1, len(tables))))
     large = frozenset(table for table in tables if values[table.attr.slot].size * table.dtype.size > ample)
@@ -81,7 +81,7 @@ class _Halver:
     def __init__(self, chunker: Chunker, room: Room, backend: Backend) -> None:
         self._chunker, self._room, self._backend = chunker, room, backend
         rank = chunker.whole.rank
-        points = (rank + 1, rank) if stored_by(chunker.call.program) == COLUMN else (rank, rank + 1)
+        points = (rank + 1, rank) if pair_values_axis(chunker.call.program) == COLUMN else (rank, rank + 1)
         self._axes = [*range(rank), *points]
 
     def cut(self, region: Region, repeats: int = 1) -> Partition:

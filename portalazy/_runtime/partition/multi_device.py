@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from portalazy._compiler.ir.graph import COLUMN, ROW
-from portalazy._compiler.transforms.chunking import stored_by
+from portalazy._compiler.transforms.chunking import pair_values_axis
 from portalazy._progress import Progress, Stopped
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import automatic, discovery
@@ -121,7 +121,7 @@ def _axis_to_share(call: Call, devices: DeviceSet) -> int:
     longest_batch = max(list(lengths)[:-2], key=lengths.__getitem__, default=None)
     if longest_batch is not None and lengths[longest_batch] >= _ENOUGH_ENTRIES * len(devices.members):
         return longest_batch
-    stored = {ROW: _ROWS, COLUMN: _COLUMNS, None: None}[stored_by(call.program)]
+    stored = {ROW: _ROWS, COLUMN: _COLUMNS, None: None}[pair_values_axis(call.program)]
     if stored and lengths[stored] >= _ENOUGH_ENTRIES * len(devices.members):
         return stored
     return _ROWS if call.rows >= _ENOUGH_ROWS * len(devices.members) else max(lengths, key=lengths.__getitem__)

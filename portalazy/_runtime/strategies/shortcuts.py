@@ -53,7 +53,7 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Shortcut | 
     batched = tuple(number for number, array in prepared.arrays.items() if math.prod(array.shape[:-2]) > 1)
     # If the batch collapses to one axis, each array has either the whole batch or none of it.
     if batched and len(prepared.batch_sizes) == 1 and not any(prepared.known.batch_axes[-1]):
-        count = min(batch_fusion.most_together(program, batched, slot), *prepared.batch_sizes)
+        count = min(batch_fusion.entries_to_fuse(program, batched, slot), *prepared.batch_sizes)
         if count > 1:
             take = partial(_with_fused_entries, call, values, prepared, batched, count)
             return shortcut(f"up to {count} batch entries share what does not depend on the batch", take)
@@ -108,7 +108,7 @@ def _with_fused_entries(
             continue
         firsts = range(start, start + copies * length, length)
         views = [shared[slot][first : first + length] for first in firsts for slot in batched]
-        together = batch_fusion.side_by_side(program, batched, len(values), copies)
+        together = batch_fusion.with_fused_entries(program, batched, len(values), copies)
         unclassed = {slot for slot, source in enumerate(batched * copies, len(values)) if source in call.unclassed}
         part = call._replace(program=together, batch=(length,), unclassed=call.unclassed | unclassed)
         results = iter(run(part, (*shared, *views)))

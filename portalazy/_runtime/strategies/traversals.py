@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from portalazy._compiler.planning import planner
-from portalazy._compiler.transforms.traversals import passes
+from portalazy._compiler.transforms.traversals import traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
@@ -33,7 +33,7 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Traversals 
     # Such a kernel keeps a sum for every column, which does not pay under a pattern: a row then meets few columns.
     may_fuse = call.domain is None and planner.can_keep_columns(backend.limits, backend.overrides)
     parts = []
-    for program, transposed, sinks in passes(call.program, may_fuse):
+    for program, transposed, sinks in traversals_of(call.program, may_fuse):
         rows, columns = (call.columns, call.rows) if transposed else (call.rows, call.columns)
         domain = call.domain.transposed if call.domain and transposed else call.domain
         parts.append((call._replace(program=program, rows=rows, columns=columns, device=backend, domain=domain), sinks))

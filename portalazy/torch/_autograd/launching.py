@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._compiler.ir.graph import ROW, Node
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
 from portalazy._runtime.call import Call
@@ -60,12 +60,7 @@ def launch(call: Call, values: Sequence[Any]) -> Launched:
 
 def result_shapes(call: Call, values: Sequence[Any]) -> list[tuple[int, ...]]:
     """Return the shape of each of the call's results."""
-    shapes: list[tuple[int, ...]] = []
-    for fold in call.program.folds:
-        axes = enumerate(call.batch, -len(call.batch))
-        batch = [size if fold.keeps_batch and axis not in fold.summed_axes else 1 for axis, size in axes]
-        points = {ROW: call.rows, COLUMN: call.columns}.get(fold.keeps, 1)
-        shapes += [(*batch, points, field.slots * fold.channels) for field in fold.results]
+    shapes = call.program.result_shapes(call.batch, call.rows, call.columns)
     return shapes + [tuple(values[scatter.table.attr.slot].shape) for scatter in call.program.scatters]
 
 

@@ -74,7 +74,7 @@ def joined(texts: tuple[str, ...], own_roots: tuple[Node, ...]) -> Joint | Misma
         known = next((axes for axes in reading.seen_as if axes != UNIFORM), UNIFORM)
         if (position := _first_other([axes or known for axes in reading.seen_as])) is not None:
             return Mismatch(position)
-        new[places] = graph.moved(node, slots.setdefault(reading, len(slots)), known)
+        new[places] = graph.moved_input(node, slots.setdefault(reading, len(slots)), known)
     return Joint(tuple(new[places] for places in zip(*roots, strict=True)), tuple(slots))
 
 

@@ -37,7 +37,11 @@ def _converted(input: Lazy, dtype: torch.dtype | str) -> Lazy:
         return input._map(complex_dispatch.converted, _DTYPES[name])
     if name not in _DTYPES:
         raise ValueError(f"A lazy tensor cannot be converted to {dtype}. Use one of: {', '.join(_DTYPES)}.")
-    result = input._map(elementary.halved, name) if name in HALVES else input._map(elementary.converted, _DTYPES[name])
+    result = (
+        input._map(elementary.rounded_to_half, name)
+        if name in HALVES
+        else input._map(elementary.converted, _DTYPES[name])
+    )
     # Like torch, return the input itself if nothing changes, so that a later in-place edit shows under both names.
     return input if result._formula.handle == input._formula.handle else result
 
