@@ -73,7 +73,7 @@ def drop_the_tables():
 
 
 def test_a_cuda_graph_keeps_its_tables():
-    """Those of the first size are made before the capture, and those of the second inside it."""
+    """The tables of the first size are made before the capture, and those of the second inside it."""
     points = [torch.rand(size, 1, device="cuda", dtype=torch.float64) for size in (300, 301)]
     causal(points[0])
     graph = torch.cuda.CUDAGraph()
@@ -142,7 +142,7 @@ for _ in range(2):
 
 
 def test_a_replay_fails_once_its_labels_have_changed():
-    """In a process of its own, since CUDA cannot go on after a device-side assertion."""
+    """This runs in a process of its own, since CUDA cannot go on after a device-side assertion."""
     done = subprocess.run([sys.executable, "-c", CHANGED_LABELS], capture_output=True, text=True)
     assert done.returncode and done.stdout.split()[:1] == ["30"] and done.stdout.split()[1:2] != ["30"], done
     assert "device-side assert" in done.stderr

@@ -126,7 +126,7 @@ def test_a_failed_build_shows_its_log(device):
 
 
 def test_an_error_at_the_making_of_a_kernel_is_a_failed_build(device, tmp_path, monkeypatch):
-    """As on Apple's driver. Nothing is cached then, and a cached binary that fails so is built again."""
+    """Apple's driver fails in this way. Nothing is cached then, and a cached binary that fails is built again."""
 
     def refusing(*arguments):
         if refusals:

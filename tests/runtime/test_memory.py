@@ -29,7 +29,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def measured(function):
-    """The result, and a peak: that of NumPy, which holds patterns and kernels' results, plus torch's largest tensor."""
+    """The result, and the peak memory: NumPy's (patterns and kernels' results) plus torch's largest tensor."""
     with LargestTensor():
         function()  # Compiling takes memory of its own, and so do the imports of the first mode.
     tracemalloc.start()
@@ -208,7 +208,7 @@ def test_a_radius_sorts_columns_that_a_batch_shares_once():
 
 @pytest.fixture
 def little_room(monkeypatch):
-    """Small calls are then cut as large ones are."""
+    """Makes small calls run in parts, as large ones do."""
     monkeypatch.setattr(launching, "_LEAST_HOST_BYTES", 0)
 
 

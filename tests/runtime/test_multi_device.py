@@ -32,7 +32,7 @@ def products(x=X, y=Y):
 
 
 def rows_of(device):
-    """In its last call."""
+    """The number of rows in the device's last call."""
     return device.calls[-1][-2][-2]
 
 
@@ -41,7 +41,7 @@ class Clock(threading.local):
 
 
 class TimedDevice(SmallDevice):
-    """Its launches take their work over its speed, on a clock of the thread's own."""
+    """A device whose launches each advance the thread's own clock by their work divided by its speed."""
 
     clock = Clock()
 

@@ -145,7 +145,7 @@ FACTORED = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("formula", FACTORED.values(), ids=FACTORED)
 def test_a_factored_sum_is_accurate_in_any_units(formula, dtype):
-    """Entry by entry, wherever dense torch is."""
+    """Each entry must be accurate wherever that of dense torch is."""
     random, limits = np.random.default_rng(0), torch.finfo(dtype)
     x, y, s, t, u, v = (1 + torch.rand(shape, dtype=dtype) for shape in [(3, 1), *[(20, 1)] * 3, (3, 24), (3, 24)])
     unscaled = formula(x.double()[:, None] + y, s.double(), t.double(), u.double()[:, None], v.double()[:, None]).sum(1)

@@ -9,7 +9,7 @@ from portalazy._sparsity.radius import Near
 
 
 def random_mask(random, batch, rows, columns):
-    """With runs of like rows and columns, as real patterns have."""
+    """A random mask in which neighbouring rows and columns are often equal, as in real patterns."""
     coarse = random.random((*batch, rows, columns)) < random.choice([0, 0.05, 0.5, 0.95, 1])
     i, j = (np.sort(random.integers(0, max(1, n // random.choice([1, 3, 40])), n)) for n in (rows, columns))
     return coarse[..., i, :][..., j]
