@@ -1,13 +1,19 @@
 import os
+import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
 import torch
-from hard_conditions import pocl  # noqa: F401 - a fixture
+from cuda_shim.process import Simulator
+from hard_conditions import GPU
 from spies import SpyBackend
 
 import portalazy
+from portalazy._runtime.devices.discovery import backend
+from portalazy.backends import opencl
+from portalazy.backends.cuda import nvrtc
 
 
 def pytest_configure(config):
@@ -42,6 +48,56 @@ def ctrl_c():
 @pytest.fixture
 def spy():
     """Runs the test on a `SpyBackend`."""
-    backend = SpyBackend()
-    with portalazy.use(backend):
-        yield backend
+    with portalazy.use(device := SpyBackend()):
+        yield device
+
+
+@pytest.fixture(scope="session")
+def opencl_gpu(missing):
+    """The first OpenCL device, with a GPU's limits and so a GPU's plans."""
+    found = opencl.discover()
+    return found[0].variant(GPU) if found else missing("no OpenCL device: install pocl-opencl-icd")
+
+
+@pytest.fixture(scope="module")
+def pocl(missing):
+    """The first OpenCL device that is a CPU."""
+    found = [backend(name) for name in portalazy.devices() if name.startswith("opencl:")]
+    found = [device for device in found if not device.limits.is_gpu]
+    return found[0] if found else missing("no OpenCL driver for the CPU: install pocl-opencl-icd")
+
+
+@pytest.fixture(params=["cpu", "opencl"])
+def device(request):
+    """Gives the test `cpu`, and then `opencl_gpu`. The test decides where to use it."""
+    return backend("cpu") if request.param == "cpu" else request.getfixturevalue("opencl_gpu")
+
+
+@pytest.fixture(params=["cpu", "opencl:0"])
+def device_in_use(request, missing):
+    """Runs the whole test on `cpu`, and then on the first OpenCL device with its own limits."""
+    if request.param not in portalazy.devices():
+        missing("no OpenCL driver")
+    with portalazy.use(request.param):
+        yield
+
+
+@pytest.fixture(scope="module")
+def compiler(missing):
+    """For tests that need NVRTC."""
+    try:
+        nvrtc.version()
+    except (ImportError, RuntimeError) as error:
+        missing(f"no NVRTC ({error}): pip install 'portalazy[cuda]'")
+
+
+@pytest.fixture(scope="module")
+def simulator(compiler, missing, tmp_path_factory):
+    """A process that has the stand-in for NVIDIA's driver. Tests reach it through `cuda_shim.process.simulated`."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in driver needs Linux")
+    if not shutil.which("g++"):
+        missing("the stand-in driver needs g++")
+    simulator = Simulator(tmp_path_factory.mktemp("cuda"))
+    yield simulator
+    simulator.close()

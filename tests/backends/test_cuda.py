@@ -7,7 +7,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
 from sample_kernels import affine, awkward_arrays, source
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
 from cuda_shim.streams import playing_cuda
 from hard_conditions import cut_finely

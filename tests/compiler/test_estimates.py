@@ -6,9 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
-from hard_conditions import device, opencl_gpu  # noqa: F401 - fixtures
 from unit_cases import assert_accurate
 
 import portalazy
@@ -64,7 +62,7 @@ def assert_special_values_are_kept():
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=2.0**-148)
 
 
-def test_special_values(device):  # noqa: F811
+def test_special_values(device):
     with portalazy.use(device):
         assert_special_values_are_kept()
 
@@ -100,7 +98,7 @@ def test_a_tile_with_a_subnormal_operand_is_taken_again(driver):
     np.testing.assert_allclose(found, terms(dense, q.double()).where(kept[..., None], 0).sum(1), rtol=1e-5)
 
 
-def test_an_infinity_that_could_be_hidden_keeps_its_guard(opencl_gpu):  # noqa: F811
+def test_an_infinity_that_could_be_hidden_keeps_its_guard(opencl_gpu):
     def is_retried(lazy, reduction="sum"):
         with portalazy.use(opencl_gpu):
             return "is_guarded" in lazy.explain(reduction).source

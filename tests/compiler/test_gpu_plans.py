@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 from cuda_shim.process import simulated
 from small_devices import SmallDevice
 

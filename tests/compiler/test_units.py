@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hard_conditions import device, opencl_gpu  # noqa: F401 - fixtures
 from torch.testing import assert_close
 from unit_cases import LAWS, assert_accurate
 
@@ -40,12 +39,12 @@ def test_large_calls_at_random_magnitudes(law):
         assert_accurate(law, math.ceil(16 * LENGTH), LARGE)
 
 
-def test_the_math_of_an_opencl_cpu_at_random_magnitudes(opencl_gpu):  # noqa: F811
+def test_the_math_of_an_opencl_cpu_at_random_magnitudes(opencl_gpu):
     with portalazy.use(opencl.discover()[0]):
         assert_accurate("laplace", 12, LARGE, with_gradients=False)
 
 
-def test_physical_constants_as_tensors(device):  # noqa: F811
+def test_physical_constants_as_tensors(device):
     """Their product is 1e-69."""
     planck, mass = torch.tensor(6.626e-34), torch.tensor(1.67e-27)
     speeds, counts = torch.linspace(1e17, 2e17, 9)[:, None], torch.linspace(1e17, 5e17, 11)[:, None]

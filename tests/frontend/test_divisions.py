@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from test_lookups import device  # noqa: F401
 from torch.testing import assert_close
 
 import portalazy.numpy
@@ -14,7 +13,7 @@ from portalazy.torch import Pm, Vi, Vj
 A, B = torch.arange(-18, 19)[:, None], torch.tensor([[3], [-2], [0], [5], [1]])
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("device_in_use")
 def test_only_kept_pairs_raise():
     quotients = Vi(A) // Vj(B)
     with pytest.raises(ZeroDivisionError):

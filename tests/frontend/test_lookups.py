@@ -20,14 +20,6 @@ I_i, J_j = Vi(ROWS), Vj(COLUMNS)
 DENSE = A[ROWS, COLUMNS.T]
 
 
-@pytest.fixture(params=["cpu", "opencl:0"])
-def device(request, missing):
-    if request.param not in portalazy.devices():
-        missing("no OpenCL driver")
-    with portalazy.use(request.param):
-        yield backend(request.param)
-
-
 def test_the_three_spellings():
     for lazy in (A[I_i, J_j], lookup(A, I_i, J_j), LazyTensor(A.view(-1))[I_i * 9 + J_j]):
         assert_close(lazy.dense(), DENSE)
@@ -64,7 +56,8 @@ def test_ranks_slices_and_integers():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_long_lines_are_shelved_along_either_axis(device, dtype):
+@pytest.mark.usefixtures("device_in_use")
+def test_long_lines_are_shelved_along_either_axis(dtype):
     table, rows, columns = torch.randn(37, 53, dtype=dtype), torch.randint(37, (70, 1)), torch.randint(53, (90, 1))
     lazy = table[Vi(rows), Vj(columns)]
     for dim in (0, 1):
@@ -85,7 +78,8 @@ def test_an_expanded_table_has_a_gradient_for_each_batch_entry():
 
 
 @pytest.mark.parametrize("bad", [7, -8, 2**40, -(2**63)])
-def test_an_index_out_of_range(device, bad):
+@pytest.mark.usefixtures("device_in_use")
+def test_an_index_out_of_range(bad):
     rows = ROWS.clone()
     rows[-1] = bad
     for dim in (0, 1):
@@ -178,7 +172,8 @@ def table_gradient():
     return table.grad
 
 
-def test_deterministic_gradients(device, deterministic):
+@pytest.mark.usefixtures("device_in_use")
+def test_deterministic_gradients(deterministic):
     first = table_gradient()
     assert all(torch.equal(table_gradient(), first) for _ in range(5))
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hard_conditions import device, opencl_gpu  # noqa: F401 - fixtures
 from torch.testing import assert_close
 
 import portalazy
@@ -18,7 +17,7 @@ from portalazy.torch import Vi, Vij, Vj
 
 
 @pytest.fixture
-def in_use(device):  # noqa: F811
+def in_use(device):
     with portalazy.use(device):
         yield
 
@@ -48,7 +47,7 @@ REDUCTIONS = {
     [*(("cpu", name) for name in REDUCTIONS), ("opencl", "softmax"), ("opencl", "Kmin")],
     indirect=["device"],
 )
-def test_nan_and_infinities_in_every_position(device, name):  # noqa: F811
+def test_nan_and_infinities_in_every_position(device, name):
     """Every row of five such values, within a tile, across tiles and across splits."""
     lazy, dense = REDUCTIONS[name]
     rows = torch.tensor(list(itertools.product([math.nan, math.inf, -math.inf, 1.0, -200.0], repeat=5)))
@@ -58,7 +57,7 @@ def test_nan_and_infinities_in_every_position(device, name):  # noqa: F811
             assert_close(lazy(Vij(rows), weights), dense(rows, weights), equal_nan=True)
 
 
-def test_float32_sums_of_a_hundred_million_terms(device, in_use):  # noqa: F811
+def test_float32_sums_of_a_hundred_million_terms(device, in_use):
     """A plain running sum would stop growing at about 2e6."""
     x, y, scale = torch.full((1000, 1), 0.1), torch.ones(100_000, 1), torch.ones(1, requires_grad=True)
     (Vi(x) * Vj(y) * scale).sum(dim=1).sum().backward()
@@ -77,7 +76,7 @@ def test_a_parameters_gradient_over_millions_of_rows():
     assert_close(scale.grad, torch.tensor([rows / 10]), rtol=1e-5, atol=0)
 
 
-def test_indices_beyond_float32(device, in_use):  # noqa: F811
+def test_indices_beyond_float32(device, in_use):
     size = 2**24 + 4
     y = torch.zeros(size, 1, dtype=torch.int8)
     y[[-3, -1]] = torch.tensor([[-2], [-1]], dtype=torch.int8)

@@ -11,7 +11,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hard_conditions import opencl_gpu  # noqa: F401 - a fixture
 from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
 from random_calls import SELECTIONS, Trial, check, check_in_units, random_case, random_plan
@@ -78,11 +77,11 @@ def test_random_calls_under_torch_compile(random):
 @pytest.mark.skipif(LENGTH == 1, reason="a driver takes seconds over each: set PORTALAZY_TEST_LENGTH")
 @examples(2, [Phase.generate])
 @given(random=RANDOM)
-def test_random_calls_on_opencl(random, opencl_gpu):  # noqa: F811
+def test_random_calls_on_opencl(random, opencl_gpu):
     assert_a_random_call_is_right(random, random.choice([opencl_gpu, opencl.discover()[0]]))
 
 
-def test_a_lone_work_item_stages_columns(opencl_gpu):  # noqa: F811
+def test_a_lone_work_item_stages_columns(opencl_gpu):
     """With barriers, PoCL's compiler aborted on this kernel."""
     y, b = torch.rand(70, 1, dtype=torch.float64), torch.rand(70, 16, dtype=torch.float64)
     plan = PlanOverrides(stage=True, unroll=3, unroll_width=8, register_tile=0, private_bytes=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hard_conditions import X, Y, dense_total, device, opencl_gpu, total  # noqa: F401
+from hard_conditions import X, Y, dense_total, total
 from spies import SpyBackend
 
 import portalazy
@@ -30,7 +30,7 @@ def is_right(rows=50, scale=1.5):
     return np.allclose(total(X[:rows], Y[:300], scale), dense_total(X[:rows], Y[:300], scale), rtol=1e-5)
 
 
-def test_threads_that_start_together_compile_once_and_mix_nothing_up(device):  # noqa: F811
+def test_threads_that_start_together_compile_once_and_mix_nothing_up(device):
     fresh, compiled, start = device.variant(), [], threading.Barrier(6)
     fresh.compile = lambda source: compiled.append(source) or device.compile(source)
 
@@ -87,7 +87,7 @@ def test_a_helpers_error_reaches_the_caller():
             threads.run_together(task, 2)
 
 
-def test_processes_share_a_cold_cache(tmp_path, opencl_gpu):  # noqa: F811
+def test_processes_share_a_cold_cache(tmp_path, opencl_gpu):
     script = """
 import numpy as np, portalazy
 from hard_conditions import GPU, X, Y, backend, dense_total, total
@@ -115,7 +115,7 @@ class Totals(torch.utils.data.Dataset):
 
 
 @forks
-def test_dataloader_workers_compute_or_say_why_not(device):  # noqa: F811
+def test_dataloader_workers_compute_or_say_why_not(device):
     with portalazy.use(device):
         expected = torch.from_numpy(total(X, Y))
     loader = torch.utils.data.DataLoader(Totals(device), num_workers=1, multiprocessing_context="fork", timeout=120)
@@ -188,7 +188,7 @@ def test_a_fork_waits_until_a_compiler_has_started(monkeypatch):
 
 
 @forks
-def test_a_child_of_a_program_that_used_opencl_by_itself_refuses(opencl_gpu):  # noqa: F811
+def test_a_child_of_a_program_that_used_opencl_by_itself_refuses(opencl_gpu):
     unused = enumeration.DeviceList(
         "OpenCL", lambda: enumeration.Findings([backend("cpu")], []), opencl._is_started_by_others
     )

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pyopencl as cl
 import torch
-from hard_conditions import device, opencl_gpu, training_step  # noqa: F401
+from hard_conditions import training_step
 
 import portalazy
 from portalazy._compiler.ir import graph
@@ -19,7 +19,7 @@ from portalazy.torch import Vj
 STEPS = int(os.environ.get("PORTALAZY_TEST_STEPS", "240"))
 
 
-def test_training_leaks_nothing(device, monkeypatch):  # noqa: F811
+def test_training_leaks_nothing(device, monkeypatch):
     buffers = weakref.WeakSet()
 
     class Counted(cl.Buffer):

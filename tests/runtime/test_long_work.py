@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import tqdm
-from hard_conditions import GPU, X, Y, cut_finely, dense_total, device, opencl_gpu, total, training_step  # noqa: F401
+from hard_conditions import GPU, X, Y, cut_finely, dense_total, total, training_step
 
 import portalazy
 from portalazy import _progress, masks
@@ -93,7 +93,7 @@ def test_pausing_changes_no_bit(name, monkeypatch):
     assert len(cut.launched) > 3 * len(whole.launched)
 
 
-def test_pausing_changes_no_bit_under_a_driver(opencl_gpu):  # noqa: F811
+def test_pausing_changes_no_bit_under_a_driver(opencl_gpu):
     """The weight's gradient is a sum over a group's rows, which has barriers."""
     with portalazy.use(opencl_gpu):
         loss, trained, dense = training_step(np.random.default_rng(0))
@@ -183,7 +183,7 @@ def test_a_graph_that_is_being_recorded_is_cut_with_no_wait(monkeypatch):
 
 @pytest.mark.parametrize("rows", [1, 10**6])
 @pytest.mark.usefixtures("ctrl_c")
-def test_ctrl_c_stops_work_that_would_take_hours(device, rows, monkeypatch):  # noqa: F811
+def test_ctrl_c_stops_work_that_would_take_hours(device, rows, monkeypatch):
     """The signal comes at the first report of progress. One group of a million rows' takes seconds by itself."""
     shares, show = [], _progress.Progress.show
 
@@ -241,7 +241,7 @@ class Stream(io.StringIO):
         (False, "0", True, 0, True),
     ],
 )
-def test_the_bar(device, monkeypatch, is_terminal, variable, chosen, quiet_seconds, is_drawn):  # noqa: F811
+def test_the_bar(device, monkeypatch, is_terminal, variable, chosen, quiet_seconds, is_drawn):
     stream = Stream()
     stream.is_terminal = is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
@@ -281,7 +281,7 @@ def test_show_progress_takes_no_other_value():
         portalazy.show_progress("off")
 
 
-def test_running_out_of_memory_says_how_much_was_needed(device):  # noqa: F811
+def test_running_out_of_memory_says_how_much_was_needed(device):
     """A million batch entries each way: the inputs are small, and no address space holds the result."""
     x, y = np.zeros((10**6, 1, 40, 2), np.float32), np.zeros((1, 10**6, 3, 2), np.float32)
     needs = rf"on {device.name}: .* needs 160.0 TB, of which 344.0 MB for inputs, 160.0 TB for results"

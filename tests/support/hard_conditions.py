@@ -2,15 +2,11 @@
 
 import contextlib
 from dataclasses import replace
-from functools import cache
 from unittest import mock
 
 import numpy as np
-import pytest
 
-from portalazy._runtime.devices.discovery import backend, devices
 from portalazy._runtime.launch import kernel_cache, launch_plan, time_slicing
-from portalazy.backends import opencl
 from portalazy.backends.cpu import CpuBackend
 from portalazy.numpy import LazyTensor
 from tools.ports.gpus import SMALLEST
@@ -26,30 +22,6 @@ def total(x, y, scale=1.5):
 
 def dense_total(x, y, scale=1.5):
     return ((x.astype(float)[:, None] - y) ** 2 * scale).sum((1, 2))[:, None]
-
-
-@cache
-def _as_gpu(found):
-    return found.variant(GPU)
-
-
-@pytest.fixture(scope="session")
-def opencl_gpu(missing):
-    """The first OpenCL device, with a GPU's plans."""
-    return _as_gpu(opencl.discover()[0]) if opencl.discover() else missing("no OpenCL device: install pocl-opencl-icd")
-
-
-@pytest.fixture(scope="module")
-def pocl(missing):
-    found = [backend(name) for name in devices() if name.startswith("opencl:")]
-    return next((device for device in found if not device.limits.is_gpu), None) or missing(
-        "no OpenCL driver for the CPU: install pocl-opencl-icd"
-    )
-
-
-@pytest.fixture(params=["cpu", "opencl"])
-def device(request):
-    return backend("cpu") if request.param == "cpu" else request.getfixturevalue("opencl_gpu")
 
 
 def _forget_timings():

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 import pytest
-from cuda_shim.fixtures import compiler  # noqa: F401
 
 from tools.gpu_counts import flow, rows, source, weights
 from tools.gpu_counts.__main__ import main

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import pytest
-from cuda_shim.fixtures import compiler, simulator  # noqa: F401
 
 from tools.gpu_report import stages
 from tools.gpu_report.__main__ import main
@@ -169,7 +168,7 @@ def test_a_hardware_test_gives_its_outcome(tmp_path, body, status):
     assert checks.test(f"{tmp_path / 'test_it.py'}::test_it").get("status") == status
 
 
-def test_a_race_on_the_stand_in_driver_without_ziglang(simulator, tmp_path):  # noqa: F811
+def test_a_race_on_the_stand_in_driver_without_ziglang(simulator, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, pathlib\n"
         "if 'tools.gpu_report.worker' in sys.orig_argv:\n"
