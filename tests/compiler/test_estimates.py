@@ -38,7 +38,7 @@ def test_a_logarithm_near_one_may_lose_only_what_its_operand_has_lost():
     assert calls((Vi(b) * Vj(b)).log()) == calls((Vi(b) - Vj(b)).abs().log()) == {"log_estimate"}
 
 
-def test_what_decides_is_exact():
+def test_a_value_that_is_ranked_compared_or_floored_takes_no_estimate():
     assert calls(D.sqrt(), "min") == calls(D.sqrt() < 1) == calls((1 - D.sqrt()).relu().floor()) == {"sqrt"}
     assert calls(D.log().sign()) == {"log"}
     assert calls((1 / (1 + D)).round()) == set()
@@ -81,7 +81,7 @@ def test_random_magnitudes_through_instructions_that_flush(driver, law):
 
 
 @simulated
-def test_a_tile_with_a_subnormal_operand_is_taken_again(driver):
+def test_a_tile_with_a_subnormal_operand_is_retried(driver):
     """One pair among several tiles has a subnormal distance, and one has none. A mask drops another pair of zeros."""
     x, y, q = torch.rand(150, 3) + 1, torch.rand(700, 3) + 1, torch.rand(700, 1)
     x[7], y[300], y[500], x[9] = 0, 2.0**-65, x[8], y[5]

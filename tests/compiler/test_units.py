@@ -54,7 +54,7 @@ def test_physical_constants_as_tensors(device):
 
 
 @pytest.mark.parametrize("size", [(5, 7), LARGE])
-def test_a_subnormal_product_comes_back(size):
+def test_a_later_factor_restores_a_subnormal_product(size):
     x, y = torch.rand(size[0], 3), torch.rand(size[1], 3)
     p, q = (8e-20 * (1 + torch.rand(count, 1) / 4) for count in size)
     with portalazy.use("cpu"):
