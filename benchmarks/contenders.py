@@ -1,4 +1,4 @@
-"""Each way to run a workload, as a function that returns the result and then any gradients."""
+"""Contenders: the ways to run a workload. Each is a function that returns the result, and then any gradients."""
 
 import importlib.util
 import time
@@ -65,7 +65,10 @@ def warm(contender: Contender) -> Contender:
 
 
 def compiled(function: Callable[..., Any], recomputes: bool = False) -> Callable[..., Any]:
-    """With `fullgraph`, the compiler raises where it would quietly run eager torch."""
+    """The function under `torch.compile`.
+
+    With `fullgraph`, the compiler raises where it would fall back to eager torch.
+    """
     options = _COMPILER_OPTIONS | (_RECOMPUTING if recomputes else {})
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
@@ -113,11 +116,12 @@ def pairs(data: Data) -> int:
 
 
 def _cuts_columns(workload: Workload, data: Data) -> bool:
-    """A chunk of rows would be so few that reading the columns took most of its time."""
+    """Whether dense torch chunks the columns, because a chunk of rows would spend most of its time reading them."""
     return workload.peers.is_sum and not workload.differentiated and len(data["y"]) > 16 * len(data["x"])
 
 
 def _chunks(workload: Workload, data: Data, values: int) -> Iterator[Data]:
+    """The data in chunks whose largest temporary has about this many values."""
     names = ("y", "b") if _cuts_columns(workload, data) else (*workload.row_inputs, "seed")
     length = _chunk_length(workload, data, values)
     for start in range(0, len(data[names[0]]), length):
@@ -136,16 +140,18 @@ def _whole(workload: Workload, data: Data, spelling: Spelling) -> list[Tensor]:
 
 
 def in_chunks(workload: Workload, data: Data, spelling: Spelling, values: int) -> list[Tensor]:
-    """Differentiating chunk by chunk keeps torch's temporaries in cache, and within memory."""
+    """Run and differentiate a dense spelling chunk by chunk, which keeps torch's temporaries in cache and within
+    memory.
+    """
     prepared = spelling.prepare(data)
     leaves = {name: array.detach().requires_grad_() for name, array in prepared.items() if array.requires_grad}
-    pieces = []
+    parts = []
     for chunk in _chunks(workload, prepared | leaves, values):
-        piece = spelling.compute(chunk)
+        part = spelling.compute(chunk)
         if leaves:
-            piece.backward(chunk["seed"])
-        pieces.append(piece.detach())
-    result = torch.stack(pieces).sum(0) if _cuts_columns(workload, data) else torch.cat(pieces)
+            part.backward(chunk["seed"])
+        parts.append(part.detach())
+    result = torch.stack(parts).sum(0) if _cuts_columns(workload, data) else torch.cat(parts)
     if not leaves:
         return [result]
     outputs, adjoints = [prepared[name] for name in leaves], [leaf.grad for leaf in leaves.values()]
@@ -153,7 +159,7 @@ def in_chunks(workload: Workload, data: Data, spelling: Spelling, values: int) -
 
 
 def by_coordinate(points: Tensor) -> Tensor:
-    """The same points, over a contiguous (D, N) array. It is not timed: a user could keep them in this way."""
+    """The same points, stored as a contiguous (D, N) array. This is not timed, since a user could keep them so."""
     return points.mT.contiguous().mT
 
 
@@ -164,6 +170,8 @@ def _laid_out(data: Data, spelling: Spelling) -> Data:
 
 
 def _dense_ways(workload: Workload, data: Data, spelling: Spelling, sizes: Iterable[int], compiles: bool) -> Ways:
+    """A way to run the spelling for each chunk size in `sizes`."""
+
     def make(values: int) -> Contender:
         way = (
             spelling._replace(compute=compiled(spelling.compute, recomputes=not spelling.is_chunked))

@@ -1,4 +1,4 @@
-"""The least time that a device's multipliers allow."""
+"""The lower bound on a row's time that follows from the device's rate of multiply-adds."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ _CPU_EXPONENTIAL, _GPU_EXPONENTIAL = 5, 8
 
 
 def multiply_adds_per_second(device: str, tensors: str, points: int | None = None) -> float:
-    """The best rate of a kernel that is nothing but independent chains of them."""
+    """The device's best rate, measured with a kernel that has nothing but independent chains of multiply-adds."""
     points = points or (4096 if tensors == "cpu" else 131_072)
     x, y = torch.rand(points, _CHAINS).to(tensors), torch.rand(points, 1).to(tensors)
     value, y_j = Vi(x), Vj(y)
@@ -26,7 +26,10 @@ def multiply_adds_per_second(device: str, tensors: str, points: int | None = Non
 
 
 def multiply_adds(work: Work, on_gpu: bool) -> float:
-    """For each pair. A GPU computes exponentials and roots beside its products, and a CPU's roots are left out."""
+    """The cost of one pair, in multiply-adds.
+
+    A GPU computes exponentials and roots in parallel with its products. A CPU's roots are not counted.
+    """
     if on_gpu:
         return max(work.products, _GPU_EXPONENTIAL * (work.exponentials + work.roots))
     return work.products + _CPU_EXPONENTIAL * work.exponentials

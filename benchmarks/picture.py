@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 
 def draw(ratios: Mapping[str, Mapping[str, float]], labels: Mapping[str, str], title: str, path: str) -> None:
-    """`ratios` has, for each row, each peer's time over ours. `labels` has the peers' names."""
+    """Save the chart. `ratios` has each peer's time over ours, by row, and `labels` has the peers' names."""
     figure = Figure(figsize=(7.5, 1.4 + 0.3 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for (peer, label), marker in zip(labels.items(), "os^D", strict=False):

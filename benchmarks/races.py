@@ -1,4 +1,4 @@
-"""A race: contenders on the same inputs, first checked and then timed in turns."""
+"""A race runs portalazy and its peers on the same inputs. It checks their results, and then times them in turns."""
 
 import math
 import statistics
@@ -22,6 +22,8 @@ _SECONDS_EACH = 3.0  # A slow contender gets fewer turns, and at least one call.
 
 
 class Race(NamedTuple):
+    """One row of the benchmark, ready to run: our contender, each peer's ways, and the float64 reference."""
+
     summary: str
     size: str
     ours: Contender
@@ -33,7 +35,7 @@ class Race(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Plain data, for JSON. Contenders are our devices and the peers, by name."""
+    """The outcome of a race, as plain data for JSON. Its dicts are by the names of our devices and of the peers."""
 
     summary: str
     size: str
@@ -60,6 +62,7 @@ def _tracked(workload: Workload, data: Data) -> Data:
 
 
 def sample(count: int) -> slice:
+    """The evenly spaced rows on which a result is checked."""
     return slice(None, None, max(1, count // _SAMPLE_ROWS))
 
 
@@ -87,7 +90,7 @@ def of_workload(workload: Workload, tensors: str, peers: Sequence[str], points: 
 
 
 def _errors(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) -> list[float]:
-    """Relative errors; for indices, the share that differ. NaN counts as infinity."""
+    """The relative error of each result, or for indices the share that differ. NaN counts as infinity."""
     errors = []
     for whole, want in zip(found, expected, strict=True):
         got = whole[rows]
@@ -98,9 +101,10 @@ def _errors(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) ->
 
 
 def medians(contenders: Mapping[str, Contender], rounds: int, known: Mapping[str, float] = {}) -> dict[str, float]:
-    """Contenders take turns, so that a slow spell of the machine falls on all. Quick ones repeat within a turn.
+    """Each contender's median time, in seconds.
 
-    `known` has the time of an earlier, warm call. Without it each contender is called once to find out.
+    Contenders take turns, so that a slow spell of the machine affects all alike, and quick ones repeat within a turn.
+    `known` has the time of an earlier, warm call. A contender that it lacks is first called once to find out.
     """
     first = {name: known.get(name) or seconds(contender) for name, contender in contenders.items()}
     times = {name: [time] if name in known and time > _SECONDS_EACH else [] for name, time in first.items()}
@@ -117,7 +121,7 @@ def on(device: Any, contender: Contender) -> Any:
         return contender()
 
 
-class _Entrant(NamedTuple):
+class _Measurement(NamedTuple):
     label: str
     contender: Contender
     seconds: float
@@ -128,8 +132,8 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:500]}"
 
 
-def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures: dict[str, str]) -> _Entrant | None:
-    """Of the ways that give the right result. The others are added to `failures`."""
+def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures: dict[str, str]) -> _Measurement | None:
+    """The fastest of a peer's ways that gives the right result. Those that fail are added to `failures`."""
     best = None
     for label, make in ways.items():
         try:
@@ -145,12 +149,12 @@ def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures:
         except Exception as error:  # One way that fails must not cost the others their figures.
             failures[f"{peer} ({label})"] = describe(error)
         else:
-            best = best if best and best.seconds <= time else _Entrant(label, contender, time, errors)
+            best = best if best and best.seconds <= time else _Measurement(label, contender, time, errors)
     return best
 
 
-def hold(race: Race, devices: Mapping[str, Any], rounds: int) -> Result:
-    """`devices` has what `portalazy.use` takes, under the names that the result gives them."""
+def run_race(race: Race, devices: Mapping[str, Any], rounds: int) -> Result:
+    """Check and time every contender. `devices` maps the names for the result to what `portalazy.use` takes."""
     torch.compiler.reset()  # Rows share functions, and the compiler keeps only a few versions of each.
     check = partial(_errors, rows=race.rows, expected=race.reference())
     ours, peers, failures = {}, {}, {}
@@ -158,24 +162,24 @@ def hold(race: Race, devices: Mapping[str, Any], rounds: int) -> Result:
         try:
             contender = warm(partial(on, device, race.ours))
             time, results = timed(contender)
-            ours[name] = _Entrant(name, contender, time, check(results))
+            ours[name] = _Measurement(name, contender, time, check(results))
         except Exception as error:  # As for a peer.
             failures[name] = describe(error)
     for peer, ways in race.peers.items():
-        if entrant := _fastest(peer, ways, check, failures):
-            peers[peer] = entrant
-    entrants = ours | peers
-    contenders = {name: entrant.contender for name, entrant in entrants.items()}
-    times = medians(contenders, rounds, {name: entrant.seconds for name, entrant in entrants.items()})
+        if measurement := _fastest(peer, ways, check, failures):
+            peers[peer] = measurement
+    measurements = ours | peers
+    contenders = {name: measurement.contender for name, measurement in measurements.items()}
+    times = medians(contenders, rounds, {name: measurement.seconds for name, measurement in measurements.items()})
     return Result(
         race.summary,
         race.size,
         {name: times[name] for name in ours},
         {name: times[name] for name in peers},
-        {name: entrant.errors for name, entrant in entrants.items()},
-        {name: entrant.label for name, entrant in peers.items()},
+        {name: measurement.errors for name, measurement in measurements.items()},
+        {name: measurement.label for name, measurement in peers.items()},
         failures,
-        len(ours) == len(devices) and all(max(entrant.errors) <= TOLERANCE for entrant in ours.values()),
+        len(ours) == len(devices) and all(max(measurement.errors) <= TOLERANCE for measurement in ours.values()),
         race.pairs,
         race.work,
     )

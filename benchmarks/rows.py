@@ -22,12 +22,15 @@ NEEDS = {"sinkhorn": "geomloss", "sinkhorn64": "geomloss"}  # The package withou
 
 
 def default_rows(tensors: str) -> list[str]:
-    """On a CPU, one call of PyKeOps would take minutes over `sinkhorn64`."""
+    """The rows that run unless some are named.
+
+    On a CPU that leaves out `sinkhorn64`, where PyKeOps would take minutes.
+    """
     return [name for name in ROWS if name != "sinkhorn64" or tensors != "cpu"]
 
 
 def race(name: str, tensors: str, peers: Sequence[str], points: int | None = None) -> Race:
-    """`tensors` is torch's device. `points` takes the place of the row's own size."""
+    """The race for one row. `tensors` is torch's device, and `points` replaces the row's own size."""
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
     if torch.device(tensors).index is not None:

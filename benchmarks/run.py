@@ -36,7 +36,7 @@ def _setup(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _options() -> tuple[argparse.Namespace, table.Run]:
-    """With the run so far: the rows that are saved already."""
+    """The command's options, and the run so far, which has the rows that `--save` holds already."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows.ROWS)}; default: all, but no sinkhorn64 on a CPU")
     parser.add_argument("--tensors", default="cuda" if torch.cuda.is_available() else "cpu", help="torch's device")
@@ -65,7 +65,7 @@ def _options() -> tuple[argparse.Namespace, table.Run]:
 
 
 def main() -> int:
-    """1 if one of our results is wrong, or if a contender fails."""
+    """Returns 1 if one of our results is wrong or a contender fails, and otherwise 0."""
     options, run = _options()
     rate, status = limit.multiply_adds_per_second(options.devices[0], options.tensors), 0
     print(*table.heading(run["setup"]), sep="\n")
@@ -74,7 +74,7 @@ def main() -> int:
             print(f"| {name} | left out: {rows.NEEDS[name]} is not installed |")
             continue
         race = rows.race(name, options.tensors, options.peers, options.points)
-        result = races.hold(race, {device: device for device in options.devices}, options.rounds)
+        result = races.run_race(race, {device: device for device in options.devices}, options.rounds)
         least = result.pairs * limit.multiply_adds(result.work, options.tensors != "cpu") / rate
         found = run["rows"] | {name: result._asdict() | {"least": least, "rate": rate}}
         run["rows"] = {row: found[row] for row in rows.ROWS if row in found}

@@ -98,7 +98,10 @@ def solver(name: str, size: int, rounds: int) -> None:
 
 
 def _bytes_copied(device: Backend, run: Callable[[], Any]) -> int:
-    """A queue asks for a resident copy of each array that it would copy, and makes its own if it gets none."""
+    """The bytes that `run` copies to the device.
+
+    They can be counted since a queue first asks for a resident copy of each.
+    """
     sizes, kept = [], device_copies.kept
 
     def counted(array: Any, device: Backend, upload: Callable[[Any], Any]) -> Any:

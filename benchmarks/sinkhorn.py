@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from contenders import PEERS, Contender, is_installed, keops_tensor
-from races import TOLERANCE, Race, default_devices, hold
+from races import TOLERANCE, Race, default_devices, run_race
 from torch import Tensor
 
 import portalazy
@@ -58,7 +58,7 @@ def _keops(job: Job) -> Contender:
 
 
 def _flash(job: Job) -> Contender:
-    """With geomloss's cost and schedule, in float32: its default is TF32."""
+    """flash-sinkhorn with geomloss's cost and schedule, and in float32, where its default is TF32."""
     from flash_sinkhorn import SamplesLoss
 
     loss = SamplesLoss("sinkhorn", p=2, blur=_BLUR, debias=True, half_cost=True, allow_tf32=False)
@@ -86,7 +86,7 @@ def _on_portalazy(job: Job, *device: Any) -> list[Any]:
 
 
 def _ours(job: Job) -> list[Tensor]:
-    """On the device that this process has chosen."""
+    """Run the job on portalazy in the worker, on the device that this process has chosen."""
     device = selected()
     return _in_worker(_on_portalazy, job, device.name, device.limits, device.overrides)
 
@@ -146,8 +146,8 @@ def main() -> int:
     options = parser.parse_args()
     device = options.device or default_devices(options.tensors)[0]
     peers = [peer for peer in PEERS if is_installed(peer)]
-    contest = race(options.dimension, options.tensors, peers, options.points, options.gradient)
-    result = hold(contest, {device: device}, options.rounds)
+    chosen_race = race(options.dimension, options.tensors, peers, options.points, options.gradient)
+    result = run_race(chosen_race, {device: device}, options.rounds)
     for name, seconds in (result.ours | result.peers).items():
         errors = ", ".join(f"{error:.1e}" for error in result.errors[name])
         print(f"{PEERS.get(name, name)}: {1e3 * seconds:.0f} ms for {result.size}, with an error of {errors}")

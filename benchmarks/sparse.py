@@ -45,7 +45,10 @@ def _in_chunks(function: Callable[..., Tensor], arrays: Sequence[Tensor], chunk:
 def _ways(
     label: str, function: Callable[..., Tensor], arrays: Sequence[Tensor], chunks: Iterable[int], compiles: bool = False
 ) -> Ways:
-    """`arrays` are cut along their first axis. One of the ways takes them whole."""
+    """A way to run the function for each chunk size.
+
+    `arrays` are split along their first axis, or in one way left whole.
+    """
 
     def make(chunk: int) -> Contender:
         return warm(partial(_in_chunks, compiled(function) if compiles else function, arrays, chunk))
@@ -56,7 +59,7 @@ def _ways(
 
 
 def _padded(array: Tensor) -> Tensor:
-    """(B, width, N), with a block of zeros at each end."""
+    """The array as (B, width, N), with a block of zeros at each end."""
     return torch.nn.functional.pad(array.mT, (_BLOCK, _BLOCK)).contiguous()
 
 
@@ -88,7 +91,7 @@ def _fused_by_hand(ranges: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]
 
 
 def batched_ranges(device: str, peers: Sequence[str], points: int | None = None) -> Race:
-    """`points` is the number over all the batch entries."""
+    """The row for a batch under block-sparse ranges. `points` is the total over all the batch entries."""
     batch = max(1, points // _POINTS) if points else 500 if device == "cpu" else 10_000
     x, y, b = arrays = [torch.randn(batch, _POINTS, width).to(device) for width in (3, 3, 1)]
     blocks, numbers = _even_blocks(_POINTS, _BLOCK, device), torch.arange(_POINTS // _BLOCK, device=device)
@@ -117,7 +120,7 @@ def batched_ranges(device: str, peers: Sequence[str], points: int | None = None)
 
 
 def _random_graph(rows: int, degree: int, device: str) -> Tensor:
-    """Each row's columns are distinct and spread over the whole matrix."""
+    """A sparse matrix with `degree` distinct columns in each row, spread over the whole matrix."""
     stride = rows // degree
     columns = torch.arange(degree) * stride + torch.randint(stride, (rows, degree))
     starts, values = torch.arange(rows + 1) * degree, torch.randn(rows * degree)
@@ -141,14 +144,14 @@ def _over_neighbours_in_place(y: Tensor, x: Tensor, neighbours: Tensor, weights:
 
 
 def _by_weighted_sums(y: Tensor, x: Tensor, neighbours: Tensor, weights: Tensor) -> Tensor:
-    """With the square expanded, the edges' work is torch's own fused kernel for weighted sums of rows."""
+    """Expands the square, so that the work on the edges is torch's own fused kernel for weighted sums of rows."""
     sums = torch.nn.functional.embedding_bag(neighbours, y, mode="sum", per_sample_weights=weights)
     norms = (y * y).sum(1).index_select(0, neighbours.flatten()).view_as(weights)
     return ((x * (x * weights.sum(1, keepdim=True) - 2 * sums)).sum(1) + (norms * weights).sum(1))[:, None]
 
 
 def graph_mask(device: str, peers: Sequence[str], points: int | None = None) -> Race:
-    """Every row has the same number of edges, so the peers get them as an (M, 32) array."""
+    """The row for a sum over a graph's edges. All rows have equally many, so the peers get them as an (M, 32) array."""
     count = max(points, _DEGREE) if points else 50_000 if device == "cpu" else 1_000_000
     x, y = (torch.randn(count, _DIMENSION).to(device) for _ in range(2))
     graph = _random_graph(count, _DEGREE, device)
@@ -202,7 +205,7 @@ def _densities(options: argparse.Namespace) -> Iterator[str]:
 
 
 def _fine_grains(options: argparse.Namespace) -> Iterator[str]:
-    """Patterns whose parts are smaller than a vector of rows, against the same call without them."""
+    """Time patterns whose blocks have fewer rows than a SIMD vector, against the same call without a mask."""
     yield "| Pattern | With it, ms | Without, ms |\n|---|---|---|"
     for title, batch, points, block, density in (
         ("2,000² in clusters of 2, all kept", (), 2_000, 2, 1),

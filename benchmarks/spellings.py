@@ -21,7 +21,10 @@ _LEAST_EXPONENT = -80.0  # On a CPU, torch's exponential is several times slower
 
 
 class Spelling(NamedTuple):
-    """For torch. `prepare` runs once in each call, and then `compute` runs on each chunk."""
+    """One way to write a workload in dense torch.
+
+    `prepare` runs once in each call, and then `compute` on each chunk.
+    """
 
     label: str
     compute: Callable[[Data], Tensor]
@@ -32,6 +35,8 @@ class Spelling(NamedTuple):
 
 
 class Spellings(NamedTuple):
+    """All the ways to write one workload for the peers."""
+
     plain: Callable[[Data], Tensor]  # The definition, which gives the reference in float64.
     eager: tuple[Spelling, ...]
     compiled: tuple[Spelling, ...]
@@ -99,7 +104,7 @@ def _matern_in_place(squares: Tensor) -> Tensor:
 def _kernel_product(
     kernel: Callable[[Any], Any], in_place: Callable[[Tensor], Tensor], scale: float = 1, offset: float = 0
 ) -> Spellings:
-    """`kernel` takes squared distances, dense or lazy. `in_place` takes `offset + scale` times them."""
+    """The spellings of `K @ b`. `kernel` takes squared distances, and `in_place` takes `offset + scale` times them."""
 
     def plain(data: Data) -> Tensor:
         values, b = kernel(_squares(data)), data["b"]
@@ -120,7 +125,10 @@ def _kernel_product(
 
 
 def gauss(bandwidth: float = BANDWIDTH, width: int = 3, fuses: bool = True) -> Spellings:
-    """With gradients or several columns of `b`, the compiler stores the kernel's values: it no longer `fuses` all."""
+    """The spellings of a Gaussian product.
+
+    `fuses` is false where the compiler stores the kernel's values: with gradients, or several columns of `b`.
+    """
     found = _kernel_product(lambda squares: (squares * (-1 / bandwidth)).exp(), Tensor.exp_, -1 / bandwidth)
     if width > _NARROW:
         return found._replace(compiled=found.eager)
@@ -139,7 +147,7 @@ SPLINE = _kernel_product(lambda squares: squares * squares.log(), lambda d: d.cl
 
 
 def _tiny_gauss(data: Data) -> Tensor:
-    """The fewest calls, for a size at which only their number counts."""
+    """A Gaussian product in the fewest torch calls, for a size at which only their number counts."""
     return torch.cdist(data["x"], data["y"]).square_().mul_(-1 / BANDWIDTH).exp_() @ data["b"]
 
 
@@ -182,7 +190,7 @@ LOGSUMEXP = Spellings(
 
 
 def nearest(count: int, width: int, result: str = "indices") -> Spellings:
-    """`result` is `indices` or `values`."""
+    """The spellings of a search for the `count` nearest neighbours. `result` is `indices` or `values`."""
 
     def smallest(distances: Callable[[Data], Tensor]) -> Callable[[Data], Tensor]:
         return lambda data: getattr(distances(data).topk(count, -1, largest=False), result)
@@ -199,7 +207,7 @@ def nearest(count: int, width: int, result: str = "indices") -> Spellings:
 
 
 def _sdpa(data: Data) -> Tensor:
-    """Unbatched."""
+    """torch's fused attention, for inputs without batch axes."""
     return functional.scaled_dot_product_attention(*(data[name][None, None] for name in "xyb"))[0, 0]
 
 
@@ -253,7 +261,7 @@ def _network(data: Data) -> Tensor:
 
 
 def _last_layer(data: Data, totals: Tensor) -> Tensor:
-    """It is linear, so it can wait for the sum over the columns."""
+    """The network's last layer. It is linear, so it can be applied after the sum over the columns."""
     last = len(LAYERS) - 1
     return functional.linear(totals, data[f"w{last}"], data[f"c{last}"] * len(data["y"]))
 

@@ -1,4 +1,7 @@
-"""Looks for cliffs: varies one thing at a time, against the best of torch. python benchmarks/sweeps.py --help"""
+"""Looks for sudden slowdowns: varies one size at a time, against the best of torch.
+
+python benchmarks/sweeps.py --help
+"""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -86,7 +89,7 @@ def main() -> None:
     for sweep in options.sweeps or SWEEPS:
         (title, cases), cells = SWEEPS[sweep], []
         for case in cases():
-            result = races.hold(
+            result = races.run_race(
                 races.of_workload(case, options.tensors, options.peers), {device: device}, options.rounds
             )
             if result.failures or not result.is_right:

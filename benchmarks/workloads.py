@@ -16,7 +16,7 @@ Formula = Callable[[Any, Data], Tensor]  # Takes the LazyTensor class and the da
 
 
 class Work(NamedTuple):
-    """What one pair needs at least. Additions, comparisons and reads are left out."""
+    """The least arithmetic that one pair needs. Additions, comparisons and reads are not counted."""
 
     products: int
     exponentials: int = 0  # And logarithms.
@@ -56,7 +56,7 @@ def _distances(lazy: Any, data: Data) -> Any:
 
 
 def product(kernel: Callable[[Any], Any]) -> Formula:
-    """`kernel` takes the squared distances."""
+    """The formula `K @ b`, where K is `kernel` of the squared distances."""
     return lambda lazy, data: kernel(_distances(lazy, data)) @ data["b"]
 
 
@@ -104,7 +104,7 @@ def _layers(rows: int, columns: int) -> Data:
 
 
 def _network(lazy: Any, data: Data) -> Tensor:
-    """With flat weights. An `nn.Linear` builds the same formula."""
+    """A small network on each pair, with flat weights. An `nn.Linear` builds the same formula."""
     x_i, y_j = _pair(lazy, data)
     h = (x_i - y_j).abs()
     for layer in range(len(LAYERS)):

@@ -1,4 +1,4 @@
-"""The factors that cost a compile, and the sets of cases that cover them."""
+"""Cases, which vary the settings that need a kernel of their own, and the sets of cases that the suite runs."""
 
 import itertools
 import random
@@ -16,7 +16,7 @@ BATCHES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
     "broadcast": {"row": (2, 1), "column": (1, 3), "parameter": ()},
 }
 
-# The planner lowers a forced value to what the device allows, so every plan runs everywhere.
+# The planner reduces an override to what the device allows, so every plan runs everywhere.
 PLANS: Mapping[str, PlanOverrides] = {
     "planned": PlanOverrides(),
     "scalar": PlanOverrides(lanes=1, unroll=1, group_size=8, groups_per_block=2, tile=5, stage=False),
@@ -32,6 +32,8 @@ AXES = ("i", "j")
 
 @dataclass(frozen=True)
 class Case:
+    """A subject with all the settings that decide its kernel. `batch` and `plan` are keys of BATCHES and PLANS."""
+
     subject: Subject
     dtype: str
     batch: str
@@ -53,18 +55,20 @@ def _settings(float64: bool) -> list[_Setting]:
 
 
 def _pairs(family: str, setting: _Setting) -> set[tuple[str, str]]:
+    """Every two values among a family and its settings. A pairwise cover must hold each such pair in some case."""
     return set(itertools.combinations((family, *setting), 2))
 
 
 def _long(dtype: str) -> Iterator[Case]:
+    """The cases that reduce very many terms."""
     return (Case(subject, dtype, "unbatched", "j", "planned", 1) for subject in LONG)
 
 
 def pairwise(float64: bool, seed: int = 0) -> list[Case]:
-    """Every subject, and every two values of family, dtype, batch, axis and plan together.
+    """A small set of cases that has every subject, and every two values of family, dtype, batch, axis and plan.
 
-    All operations get second derivatives, and so does the first subject of each other family. Another seed gives
-    another cover.
+    All operations are checked to second derivatives, and so is the first subject of each other family. Another seed
+    gives another such set.
     """
     settings = _settings(float64)
     random.Random(seed).shuffle(settings)
@@ -88,7 +92,7 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
 
 
 def brief(float64: bool) -> list[Case]:
-    """For a slow compiler: the values of every operation and of one case in each other family, and one gradient."""
+    """The cases that `portalazy conformance` runs: fewer for OpenCL on a CPU, which compiles ten times as slowly."""
     firsts: dict[object, Case] = {}
     for case in pairwise(float64):
         family = case.subject.family
@@ -99,12 +103,15 @@ def brief(float64: bool) -> list[Case]:
 
 
 def quick(device: Backend) -> list[Case]:
-    """What `portalazy conformance` runs. OpenCL's drivers for CPUs take ten times as long over a kernel."""
+    """The cases that `portalazy conformance` runs.
+
+    OpenCL on a CPU compiles ten times as slowly, so it gets fewer.
+    """
     is_slow = not (device.runs_in_process or device.limits.is_gpu)
     return (brief if is_slow else pairwise)(device.limits.float64)
 
 
 def full(float64: bool) -> list[Case]:
-    """The whole cross, with second derivatives and forward mode throughout."""
+    """Every subject under every combination of settings, with second derivatives and forward mode."""
     cases = [Case(subject, *setting, order=2, forward=True) for setting in _settings(float64) for subject in SUBJECTS]
     return [*cases, *_long("float32"), *(_long("float64") if float64 else ())]

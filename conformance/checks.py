@@ -1,4 +1,4 @@
-"""Run a case on a backend, and judge each observation."""
+"""Runs a case on a device, and compares each result with its reference."""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from portalazy.conformance.trials import Trial, trials
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 
-# Now and then random terms cancel, which is ill-conditioned input. It shows as a reference far smaller than those of
-# other draws. Only then is a result that misses the tolerance judged together with those draws, and among them.
+# Sometimes random terms cancel, so that no float sum is accurate. The reference is then far smaller than for other
+# random inputs. Only in that case is a result that misses the tolerance judged together with further draws.
 _DRAWS = 8
 _CANCELLED = 0.2
 
@@ -45,6 +45,7 @@ def _passes(seen: Observation, found: float) -> bool:
 
 
 def _describe(seen: Observation, found: float) -> str:
+    """The error, and the entry that is furthest from its reference."""
     got, expected = seen.got.flatten(), seen.expected.flatten()
     same = (got == expected) | (got.isnan() & expected.isnan())
     k = int(torch.where(same, -1, (got.double() - expected.double()).abs().nan_to_num(math.inf)).argmax())
@@ -53,6 +54,7 @@ def _describe(seen: Observation, found: float) -> str:
 
 
 def _pooled_if_cancelled(seen: Observation, others: Sequence[Observation]) -> Observation:
+    """The observation stacked with those of other draws if its terms have cancelled, and otherwise unchanged."""
     draws = (seen, *others)
     got, expected = torch.stack([one.got for one in draws]), torch.stack([one.expected for one in draws])
     squares = expected.nan_to_num(0, 0, 0).square()
@@ -61,6 +63,7 @@ def _pooled_if_cancelled(seen: Observation, others: Sequence[Observation]) -> Ob
 
 
 def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: Outcome) -> None:
+    """Run one trial, and add its checks, failures and largest errors to `outcome`."""
     further: list[list[Observation]] = []
     for position, seen in enumerate(observe(case, trial, device, seed)):
         found = error(seen.got, seen.expected)
@@ -76,7 +79,7 @@ def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: O
 
 
 def _tile_edges(case: Case, backend: Device) -> tuple[int, int]:
-    """Rows per group and columns per tile, as planned for the case."""
+    """The rows in a group and the columns in a tile, as planned for the case. Trials take sizes around these."""
     random = np.random.default_rng(0)
     arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
     formula, dim, extras = lazy_formula(case, arrays, "Vi")
@@ -86,7 +89,7 @@ def _tile_edges(case: Case, backend: Device) -> tuple[int, int]:
 
 
 def _run(case: Case, backend: Device, device: torch.device) -> tuple[Outcome, bool]:
-    """The outcome, and whether an exception cut it short."""
+    """Run the case's trials. Returns the outcome, and whether an exception cut it short."""
     outcome = Outcome(backend.name, case.subject.family, str(case))
     doing = "planning"
     # Kernels are loaded once for each Device object, so trials share these.

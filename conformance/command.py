@@ -1,4 +1,4 @@
-"""`portalazy conformance`. Every command imports this module, so the suite and torch load only in `run`."""
+"""The `portalazy conformance` command. Every command imports this module, so only `run` imports the suite and torch."""
 
 import argparse
 import importlib.util
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """0 if every case passes, 1 if one fails, 2 if the suite cannot start."""
+    """Run the suite. Returns 0 if every case passes, 1 if one fails, and 2 if the suite cannot start."""
     if importlib.util.find_spec("torch") is None:
         return _refuse("the references need torch, which is not installed. Any build will do: pip install torch")
     try:

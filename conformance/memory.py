@@ -15,6 +15,7 @@ from portalazy.torch import Vi, Vj
 
 
 def _table(entries: int) -> Input:
+    """A flat parameter that the formula gets as a plain array, to use as a table."""
     return parameter(width=entries, lazy=False)
 
 
@@ -23,12 +24,13 @@ def _lookup(flat: Any, shape: tuple[int, ...], *indices: Any) -> Any:
 
 
 def _at(flat: Tensor, positions: Tensor) -> Tensor:
+    """The dense reference of a lookup: the entries of `flat` at these positions of its last axis."""
     shape = np.broadcast_shapes(flat.shape[:-1], positions.shape[:-1])
     return flat.expand(*shape, -1).gather(-1, positions.long().expand(*shape, -1))
 
 
-# A tile of rows copies its lines of the table when it has more columns than a line has entries, and the trials have
-# both more and fewer than 6.
+# A work-item caches its rows of the table when it has more columns to visit than such a row has entries. These rows
+# have 6 entries, and the trials have both more and fewer columns.
 TABLES = (
     Formula(
         "a table of vectors at a row's and a column's labels",
@@ -104,7 +106,8 @@ def _placed(memory: str) -> Formula:
 
 PLACED = tuple(map(_placed, MEMORIES))
 
-# On both sides of what GPUs have: 16 values in registers, 32 or 48 KB of local memory, 64 KB of constant memory.
+# These lengths lie on both sides of a GPU's limits: 16 values in registers, 32 or 48 KB of local memory, and 64 KB of
+# constant memory.
 _LENGTHS = (16, 17, 1500, 7000, 17_000)
 LONG_PARAMETERS = Formula(
     "parameters on both sides of each memory's size",

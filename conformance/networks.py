@@ -20,7 +20,8 @@ def function(name: str, apply: Callable[[Any], Any], dense: Any = None, low: flo
     return replace(unary(name, apply, dense, low, high), torch_only=True)
 
 
-# Weights are plain tensors, which a record's inputs are not. These are exact in float32.
+# A layer's weights must be plain tensors, so they cannot be inputs of a record, which are lazy. These values are exact
+# in float32.
 def _weights(like: Any, *shape: int) -> Tensor:
     steps = torch.arange(int(np.prod(shape)), device=like.device) * 7 % 11 - 4
     return (steps / 8).view(shape).to(getattr(torch, str(like.dtype).removeprefix("torch.")))
@@ -36,12 +37,12 @@ def _bilinear(x: Any, y: Any) -> Any:
 
 
 def _offset(x: Any, y: Any) -> Any:
-    """Entries that are far apart, since a normalisation magnifies the rounding of a small spread."""
+    """A vector whose entries are far apart, since a normalisation magnifies the rounding of a small spread."""
     return x + y + 16 * _weights(x, 3)
 
 
 def _variance(x: Tensor, y: Tensor) -> Tensor:
-    """Written out, since `var` warns about an empty tensor."""
+    """The variance, written out because `var` warns about an empty tensor."""
     return (x + y - (x + y).mean(-1, keepdim=True)).square().sum(-1, keepdim=True) / 2
 
 
@@ -57,7 +58,7 @@ def softshrink(x: Tensor) -> Tensor:
 
 _FINITE = row(-1, 1, 3, special=False), column(-1, 1, 3, special=False)
 
-# Each entry is one kernel.
+# The records under each name share one kernel.
 NETWORKS = {
     "activations": (
         function("leaky_relu", partial(F.leaky_relu, negative_slope=0.25)),

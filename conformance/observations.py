@@ -1,4 +1,4 @@
-"""Run one trial through the library and through dense torch, and pair up what the two return."""
+"""Runs one trial through portalazy and through dense torch, and pairs up their results."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,8 @@ class WrongForm(Exception):
 
 @dataclass(frozen=True)
 class Observation:
+    """One of our results beside its reference. `check` says which: the values, the indices or a derivative."""
+
     record: str
     check: str
     got: Tensor
@@ -36,7 +38,10 @@ class Observation:
 
 
 def inputs_of(case: Case) -> list[tuple[str, int, Input]]:
-    """Each input with its record's name and its position there: the formulas' in turn, then the reduction's."""
+    """The case's inputs, each with its record's name and its position there.
+
+    The reduction's come after the formulas'.
+    """
     subject = case.subject
     if len(subject.formulas) == 1:
         specs = subject.formulas[0].inputs + subject.reduction.inputs
@@ -83,11 +88,13 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 
 def _widened(array: Any) -> Tensor:
+    """The array as an input of the reference: in float64, int64 or bool."""
     tensor = torch.tensor(array)
     return tensor if tensor.dtype == torch.bool else tensor.double() if tensor.is_floating_point() else tensor.long()
 
 
 def _argument(array: Any, spelling: Spelling, device: torch.device) -> Any:
+    """The array as the trial passes it to portalazy: as it is, as a contiguous tensor, or as a tensor with gaps."""
     if spelling == "numpy":
         return array
     # NumPy gives an empty array zero strides, which would read as another broadcasting pattern and cost a compile.
@@ -96,7 +103,10 @@ def _argument(array: Any, spelling: Spelling, device: torch.device) -> Any:
 
 
 def _checked(result: Any, like: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """`like` is an input, whose type and device the result must have."""
+    """The result as a tensor.
+
+    Raises unless it has this shape and dtype, and the type and device of the input `like`.
+    """
     if type(result) is not type(like):
         raise WrongForm(f"got a {type(result).__name__} for inputs of type {type(like).__name__}")
     if isinstance(result, Tensor) and result.device != like.device:
@@ -110,7 +120,10 @@ def _checked(result: Any, like: Any, shape: torch.Size, dtype: torch.dtype) -> T
 def _pull_back(
     outputs: Sequence[Tensor], weights: Sequence[Tensor], inputs: Sequence[Tensor], again: bool
 ) -> list[Tensor]:
-    """The gradient of the weighted sum of `outputs`. What autograd leaves out is zero."""
+    """The gradients of the weighted sum of `outputs`, with zeros where autograd gives none.
+
+    `again` keeps them differentiable.
+    """
     live = [(output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad]
     gradients: Sequence[Tensor | None] = [None] * len(inputs)
     if live:
@@ -122,9 +135,10 @@ def _pull_back(
 
 
 def _derivatives(output: Tensor, leaves: Sequence[Tensor], order: int, seed: int) -> list[list[Tensor]]:
-    """For each order, a derivative per leaf. The second ends with one more, with respect to the output's weights.
+    """The first derivatives for each leaf. For order 2, also the second derivatives and their directions.
 
-    That one is also the output's tangent along some directions of the leaves, which come last.
+    The second derivatives end with one more, with respect to the output's weights. That one equals the output's
+    forward-mode tangent along the directions, so it is the reference for that too.
     """
     random = np.random.default_rng(seed)
 
@@ -141,6 +155,7 @@ def _derivatives(output: Tensor, leaves: Sequence[Tensor], order: int, seed: int
 
 
 def _tangent(case: Case, trial: Trial, arguments: Sequence[Tensor], directions: dict[int, Tensor]) -> Tensor:
+    """The result's forward-mode derivative. `directions` has a tangent for some of the arguments, by position."""
     dual: Any = forward_ad  # It has no annotations.
     with _FORWARD_MODE, dual.dual_level(), torch.no_grad():
         duals = [dual.make_dual(x, directions[k]) if k in directions else x for k, x in enumerate(arguments)]
@@ -150,7 +165,7 @@ def _tangent(case: Case, trial: Trial, arguments: Sequence[Tensor], directions: 
 
 
 def observe(case: Case, trial: Trial, device: torch.device, seed: int) -> Iterator[Observation]:
-    """Values, then derivatives, apart for each record and each input. Runs on the backend that is in use."""
+    """Run a trial on the device in use. Yields the values of each record, and then the derivatives for each input."""
     subject, inputs = case.subject, inputs_of(case)
     random = np.random.default_rng(seed)
     arrays = [draw(spec, case, trial, random) for _, _, spec in inputs]

@@ -1,4 +1,4 @@
-"""A record for each operation. To add one, add a line here: it joins a kernel with its neighbours."""
+"""A record for each operation. To add one, add a line here: neighbouring records share a kernel."""
 
 import math
 import operator

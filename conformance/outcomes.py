@@ -1,4 +1,4 @@
-"""What running a case found. Plain data, which the report prints."""
+"""The outcome of a case, as plain data for the report."""
 
 from dataclasses import dataclass, field
 

@@ -13,10 +13,11 @@ REAL = "real"
 
 @dataclass(frozen=True)
 class Input:
-    """One array, with samples between `low` and `high`.
+    """One input array, whose samples lie between `low` and `high`.
 
-    Samples lie on a grid on which the sum of two is exact, so that a step, a tie or a rounding falls on the same
-    side in the kernel and in the float64 reference. On the `coarse` grid, short sums of products are exact too.
+    Samples are multiples of a small step, so that the sum of two is exact. A jump, a tie or a rounding then falls on
+    the same side in the kernel and in the float64 reference. With `coarse` the step is larger, and short sums of
+    products are exact too.
     """
 
     role: Role
@@ -32,7 +33,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Formula:
-    """`lazy` takes a LazyTensor for each input; `dense` takes float64 or int64 tensors of shape (..., M, N, width)."""
+    """A formula and its dense reference.
+
+    `lazy` takes a LazyTensor for each input. `dense` takes float64 or int64 tensors of shape (..., M, N, width).
+    """
 
     name: str
     inputs: tuple[Input, ...]
@@ -49,13 +53,13 @@ class Formula:
 
 @dataclass(frozen=True)
 class Reduction:
-    """`lazy(K, dim, *inputs)` against `dense(K, *inputs)`, where the reduced axis of a dense tensor is always -2."""
+    """A reduction `lazy(K, dim, *inputs)` and its reference `dense(K, *inputs)`, which always reduces axis -2."""
 
     name: str
     lazy: Callable[..., Any]
     dense: Callable[..., Any]
     inputs: tuple[Input, ...] = ()
-    # Takes the arguments of `lazy`. Its plan tells where the tile edges are.
+    # Takes the arguments of `lazy`, and gives the plan, from which the trials take the sizes of a group and a tile.
     explain: Callable[..., Any] = lambda formula, dim, *inputs: formula.explain("sum", dim=dim)
     fewest: int = 0  # The shortest reduced axis that it accepts.
-    flat_at_one: bool = False  # Over one column its derivatives cancel to zero, where no error is relative.
+    is_constant_over_one_column: bool = False  # Its derivatives are then zero, and have no relative error.

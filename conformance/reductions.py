@@ -11,7 +11,7 @@ from portalazy.conformance.records import Input, Reduction
 
 
 def _by_rows(formula: Any, dim: int) -> Any:
-    """For the spellings that have no `dim` and always run along the columns."""
+    """The formula, transposed if `dim` is its i axis. It is for `@` and `dense`, which take no `dim`."""
     return formula if dim == formula.dim() - 2 else formula.t()
 
 
@@ -23,7 +23,7 @@ def _logsumexp(values: Tensor, weight: Tensor | float = 1.0) -> Tensor:
 
 
 def _extreme(values: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
-    """Torch's `argmin` takes the first of equals, and gathering sends the whole gradient to it."""
+    """The extreme values and their indices. The first of equal values wins, and gets the whole gradient."""
     if values.shape[-2] == 0:
         nothing = values.sum(-2)
         return nothing + (-math.inf if largest else math.inf), torch.full(nothing.shape, -1)
@@ -37,9 +37,13 @@ def _sorted(values: Tensor, count: int, descending: bool = False) -> tuple[Tenso
 
 
 def _method(
-    name: str, dense: Callable[..., Any], weight: Input | None = None, count: int = 0, flat_at_one: bool = False
+    name: str,
+    dense: Callable[..., Any],
+    weight: Input | None = None,
+    count: int = 0,
+    is_constant_over_one_column: bool = False,
 ) -> Reduction:
-    """The method called `name`, which may take a `weight`, or a `count` as its K."""
+    """The record of the method called `name`, which may take a `weight`, or a `count` as its K."""
 
     def keywords(weights: Sequence[Any]) -> dict[str, Any]:
         return {"K": count} if count else {"weight": weights[0]} if weight else {}
@@ -51,7 +55,7 @@ def _method(
         (weight,) if weight else (),
         lambda k, dim, *weights: k.explain(name, dim=dim, **keywords(weights)),
         fewest=count,
-        flat_at_one=flat_at_one,
+        is_constant_over_one_column=is_constant_over_one_column,
     )
 
 
@@ -73,7 +77,7 @@ SOFTMAX = _method(
     "sumsoftmaxweight",
     lambda k, w: (k.softmax(-2) * w).sum(-2),
     Input("reduced", width=3, special=False),
-    flat_at_one=True,
+    is_constant_over_one_column=True,
 )
 
 MIN = _method("min", lambda k: _extreme(k, False)[0])

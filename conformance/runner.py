@@ -1,4 +1,4 @@
-"""Run many cases at once, since most of their time is spent waiting for compilers."""
+"""Runs cases on several threads, since most of their time is spent waiting for compilers."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,10 @@ _MOST_THREADS = 8
 
 
 def tensor_device(backend: Backend) -> torch.device:
-    """A `cuda:N` device is checked on torch's own memory where it can be. ROCm builds have no `version.cuda`."""
+    """Where a device's test tensors live: on the same GPU for `cuda:N` if torch can use it, and otherwise on the host.
+
+    ROCm builds of torch have no `version.cuda`.
+    """
     in_place = backend.name.startswith("cuda:") and torch.version.cuda and torch.cuda.is_available()
     return torch.device(backend.name if in_place else "cpu")
 

@@ -1,4 +1,4 @@
-"""Draw an input's array for a trial."""
+"""Draws the random array of an input for a trial."""
 
 import math
 from typing import Any
@@ -15,6 +15,7 @@ _COARSE_GRID = 2.0**-8
 
 
 def role_of(spec: Input, case: Case) -> str:
+    """Whether the input is a row, a column or a parameter in this case."""
     return _reduced_role(case) if spec.role == "reduced" else spec.role
 
 

@@ -1,4 +1,7 @@
-"""Records for masks and for values stored by pair. A masked row's reference reduces the columns that it keeps."""
+"""Records for masks and for pair values.
+
+Under a mask, the reference reduces each row over the columns that it keeps.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,7 +21,7 @@ from portalazy.conformance.operations import column, row, sqdist
 from portalazy.conformance.records import Formula, Input, Reduction
 from portalazy.numpy.cluster import from_matrix
 
-# For the kept and the reduced lengths: what `masked` takes, and the same as a boolean matrix.
+# From the lengths of the kept and the reduced axis to what `masked` takes, and the same mask as a boolean matrix.
 Mask = Callable[[int, int], tuple[Any, Any]]
 
 
@@ -27,7 +30,7 @@ def _random(*sizes: int) -> np.random.Generator:
 
 
 def _blocks(random: np.random.Generator, size: int) -> Any:
-    """Of lengths from 0 to beyond a vector's."""
+    """Consecutive ranges that cover `size` points. Their lengths run from 0 to more than a SIMD vector's."""
     cuts = np.minimum(np.cumsum([0, *random.choice([0, 1, 2, 2, 3, 9, 40], size), size]), size)
     cuts = cuts[: np.searchsorted(cuts, size) + 1]
     return np.stack((cuts[:-1], cuts[1:]), 1)
@@ -48,7 +51,7 @@ def ranges(kept: int, reduced: int) -> tuple[Any, Any]:
 
 @cache
 def graph(kept: int, reduced: int) -> tuple[Any, Any]:
-    """Its second row is full, and so long enough to be cut when the columns are many."""
+    """A random graph. Its second row is full, so with many columns it is split into row segments."""
     matrix = _random(kept, reduced, 1).random((kept, reduced)) < 0.4
     matrix[1:2] = True
     return torch.from_numpy(matrix).to_sparse(), matrix
@@ -56,7 +59,7 @@ def graph(kept: int, reduced: int) -> tuple[Any, Any]:
 
 @cache
 def radius_and_ranges(kept: int, reduced: int) -> tuple[Any, Any]:
-    """One is walked, in another order than the user's, and the other is searched."""
+    """Two patterns at once. The kernel iterates over one, in another order than the user's, and searches the other."""
     x, y = (
         _random(size, axis).integers(0, 64, (size, 2)).astype("float32") for axis, size in enumerate((kept, reduced))
     )
@@ -73,18 +76,22 @@ def band_or_segments(kept: int, reduced: int) -> tuple[Any, Any]:
 
 
 def _apply(k: Any, dim: int, mask: Any) -> Any:
+    """Mask `k` with a mask whose rows are the kept axis."""
     return k.masked(mask) if dim == k.dim() - 2 else k.t().masked(mask).t()
 
 
 def _sizes(k: Any, dim: int) -> tuple[int, int]:
+    """The lengths of the kept axis and of the reduced one."""
     rows, columns = k._shape[-3:-1]
     return (rows, columns) if dim == k.dim() - 2 else (columns, rows)
 
 
-def under(mask: Mask, reduction: Reduction) -> Reduction:
+def with_mask(mask: Mask, reduction: Reduction) -> Reduction:
+    """The record of `reduction` under a mask."""
+
     def one_row(values: Tensor, columns: Tensor, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         chosen = [array.index_select(-2, columns) for array in (values, *inputs)]
-        # A selection of more values than the row keeps ends in empty slots.
+        # A selection of more values than the row keeps ends in padding.
         missing = max(0, reduction.fewest - len(columns))
         chosen[0] = torch.nn.functional.pad(chosen[0], (0, 0, 0, missing), value=math.nan)
         names = torch.cat((columns, torch.full((missing + 1,), -1)))
@@ -125,12 +132,14 @@ _WEIGHTS = Input("parameter", 0.5, 2, width=7, special=False, lazy=False)
 
 
 def _edge_values(weights: Tensor, kept: int, reduced: int) -> tuple[Tensor, Tensor]:
-    """The graph's entries, last first, with the first batch entry's weights in turn."""
+    """The graph's indices in reverse order, and values for them that cycle through the weights."""
     indices = graph(kept, reduced)[0].indices().flip(1).to(weights.device)
     return indices, weights.reshape(-1)[torch.arange(indices.shape[1], device=weights.device) % _WEIGHTS.width]
 
 
 def _with_graph(name: str, then: Callable[[Any], Any]) -> Reduction:
+    """The record of the sum of `then(K * A)`, for a sparse matrix A."""
+
     def product(k: Any, dim: int, weights: Tensor) -> Any:
         sizes = _sizes(k, dim)
         matrix = portalazy.torch.Vij(

@@ -1,4 +1,4 @@
-"""Which formulas meet which reductions. Each subject is one kernel, and its derivatives' kernels."""
+"""The subjects: which formulas are checked under which reductions. Each is one kernel, and those of its derivatives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Subject:
 
 
 def _packs() -> Iterator[Subject]:
-    """Concatenation promotes, so only formulas of one dtype go together."""
+    """The operations in groups that share a kernel. Concatenation promotes, so a group's formulas have one dtype."""
     for dtype in dict.fromkeys(formula.dtype for formula in OPERATIONS):
         packs: list[list[Formula]] = [[]]
         for formula in OPERATIONS:
@@ -151,16 +151,16 @@ SUBJECTS = (
     *_subjects("placement", *((reductions.SUM, formula) for formula in (memory.PER_POINT, *memory.PLACED))),
     *_subjects(
         "blocks",
-        (sparsity.under(sparsity.ranges, reductions.LOGSUMEXP), _SCALAR),
-        (sparsity.under(sparsity.band_or_segments, reductions.SUM), _WIDE[2]),
-        (sparsity.under(sparsity.radius_and_ranges, reductions.KMIN_ARGKMIN), _DISTANCE),
+        (sparsity.with_mask(sparsity.ranges, reductions.LOGSUMEXP), _SCALAR),
+        (sparsity.with_mask(sparsity.band_or_segments, reductions.SUM), _WIDE[2]),
+        (sparsity.with_mask(sparsity.radius_and_ranges, reductions.KMIN_ARGKMIN), _DISTANCE),
         (sparsity.SUM_BY_ENTRY, _GAUSSIAN),
         (reductions.SUM, sparsity.STORED),
     ),
     *_subjects(
         "graphs",
-        (sparsity.under(sparsity.graph, reductions.SOFTMAX), _FIVE_DIMENSIONS),
-        (sparsity.under(sparsity.graph, reductions.MAX_ARGMAX), _VECTOR),
+        (sparsity.with_mask(sparsity.graph, reductions.SOFTMAX), _FIVE_DIMENSIONS),
+        (sparsity.with_mask(sparsity.graph, reductions.MAX_ARGMAX), _VECTOR),
         # torch does not differentiate twice through the making of a sparse tensor.
         (sparsity.SPARSE_PRODUCT, replace(_FIVE_DIMENSIONS, order=1, torch_only=True)),
         (sparsity.OFF_THE_EDGES, replace(_GAUSSIAN, order=1, torch_only=True)),
@@ -168,7 +168,7 @@ SUBJECTS = (
     Subject("placement", memory.LONG_PARAMETERS.name, (memory.LONG_PARAMETERS,), reductions.SUM, ((5, 7),)),
 )
 
-# These probe the range and the rounding of float32, so a cover does not spend their one case on float64.
+# These test the range and the rounding of float32, so `cases.pairwise` gives their first case that dtype.
 ROUNDING = tuple(subject for subject in SUBJECTS if subject.formulas[0] in (_FALLING, _STEEP, _WIDE[0]))
 
 # Terms of one sign and nearly one size are the worst case for a running float32 sum.
@@ -184,7 +184,7 @@ LONG = (
         "long",
         "sum over a row of many edges",
         (_LEVEL,),
-        sparsity.under(sparsity.graph, reductions.SUM),
+        sparsity.with_mask(sparsity.graph, reductions.SUM),
         ((3, 100_003),),
     ),
     Subject("long", "Kmin_argKmin among many ties", (_EXACT_LEVEL,), reductions.KMIN_ARGKMIN, ((2, 300_007),)),

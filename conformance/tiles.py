@@ -1,4 +1,4 @@
-"""`portalazy conformance --tiles`: a GPU's register tiles and tensor cores, which are off unless they are asked for."""
+"""The cases of `portalazy conformance --tiles`, for register tiles and tensor cores, which are off by default."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ _VALUES = Input("reduced", width=40, special=False)
 _ATTEND = replace(reductions.SOFTMAX, inputs=(_VALUES,))
 _MULTIPLY = replace(reductions.MATMUL, inputs=(replace(_VALUES, low=-1, width=150, lazy=False),))
 
-# No width is a multiple of a fragment's, and some pass what is staged at once or kept in registers.
+# No width is a multiple of a tensor-core fragment's. Some exceed what fits in local memory at once, or in registers.
 _SCORES = Formula("dot products of 36", (row(-1, 1, 36), column(-1, 1, 36)), lambda x, y: x | y, dot)
 _FAR = Formula(
     "a Gaussian in 70 dimensions, far from the origin",
@@ -60,13 +60,13 @@ _SUBJECTS = (
     (reductions.LOGSUMEXP, _SEVERAL, "unbatched", "j"),
     (reductions.SUM, _LONG, "unbatched", "i"),
     (reductions.KMIN_ARGKMIN, _EXACT, "unbatched", "j"),
-    (sparsity.under(sparsity.ranges, _ATTEND), replace(_SCORES, order=1), "unbatched", "j"),
-    (sparsity.under(sparsity.band_or_segments, reductions.SUM), replace(_FAR, order=1), "batched", "i"),
+    (sparsity.with_mask(sparsity.ranges, _ATTEND), replace(_SCORES, order=1), "unbatched", "j"),
+    (sparsity.with_mask(sparsity.band_or_segments, reductions.SUM), replace(_FAR, order=1), "batched", "i"),
 )
 
 
 def variants(device: Backend) -> Iterator[Backend]:
-    """The device with each kind of tiles that it can have. An OpenCL driver for the CPU is planned for as a GPU."""
+    """The device in each matrix-product mode that it supports. An OpenCL device that is a CPU gets a GPU's plans."""
     limits = device.limits
     if not (device.runs_in_process or limits.is_gpu):
         limits = replace(limits, is_gpu=True, simd_bytes=0, local_bytes=min(limits.local_bytes, 32 * 1024))

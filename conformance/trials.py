@@ -1,4 +1,6 @@
-"""The variations of a case that cost no compile: sizes, kinds of data, splits, and ways to pass arrays."""
+"""Trials: the variations of a case that need no new kernel, namely sizes, kinds of data, splits and ways to pass
+arrays.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +15,7 @@ Spelling = Literal["Vi", "indexed", "strided", "numpy"]
 
 _NAN, _INF = float("nan"), float("inf")
 SPECIAL = (_NAN, _INF, -_INF, 0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5)
-# Where along the reduced axis, as a slice's arguments, and what.
+# The variants of "sprinkled" data. Each lists slices of the reduced axis, with the value to put there.
 SPRINKLES: tuple[tuple[tuple[tuple[int | None, ...], float], ...], ...] = (
     (((0, 1), _NAN),),
     (((2, 3), _NAN), ((-1, None), _NAN), ((1, 2), -_INF)),
@@ -24,12 +26,14 @@ SPRINKLES: tuple[tuple[tuple[tuple[int | None, ...], float], ...], ...] = (
     (((0, None), _NAN),),
 )
 
-# The reference holds every pair, so a trial beyond an edge on one axis keeps the other short.
+# The reference holds every pair, so a trial that is long on one axis keeps the other short.
 _MOST_PAIRS = 6000
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a case: the lengths of the kept and the reduced axis, and the highest derivative to check."""
+
     kept: int
     reduced: int
     order: int
@@ -51,11 +55,12 @@ class Trial:
 
 
 def order_of(case: Case) -> int:
+    """The highest derivative that the case asks for and that all its formulas allow."""
     return min(case.order, *(formula.order for formula in case.subject.formulas))
 
 
 def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
-    """`rows` per group and columns per `tile` come from the case's real plan."""
+    """The case's trials. `rows` is the size of a group and `tile` that of a column tile, in the case's real plan."""
     subject, reduction = case.subject, case.subject.reduction
     order = order_of(case)
     if subject.sizes:
@@ -67,13 +72,14 @@ def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
     for trial in dict.fromkeys(_around_edges(rows, tile, order, len(subject.formulas) > 1)):
         if trial.spelling == "numpy" and any(formula.torch_only for formula in subject.formulas):
             trial = replace(trial, spelling="Vi")
-        if reduction.flat_at_one and trial.reduced == 1:
+        if reduction.is_constant_over_one_column and trial.reduced == 1:
             yield replace(trial, order=0)
         else:
             yield replace(trial, reduced=max(trial.reduced, reduction.fewest))
 
 
 def _around_edges(rows: int, tile: int, order: int, packed: bool) -> Iterator[Trial]:
+    """Sizes just below, at and above a group and a tile, and then special data. `packed` means several formulas."""
     yield Trial(rows + 1, max(3, min(tile + 1, _MOST_PAIRS // rows)), order)
     yield Trial(rows - 1, 3, 0, spelling="numpy")
     yield Trial(rows, 2, 0)
@@ -88,7 +94,7 @@ def _around_edges(rows: int, tile: int, order: int, packed: bool) -> Iterator[Tr
     yield Trial(3, 0, min(order, 1))
     yield Trial(9, 13, order, "ties")
     if packed:
-        # Over one column a sum is the formula itself, and no NaN drowns its neighbours.
+        # Over one column a sum is the formula itself, so one NaN cannot hide the other values.
         yield from (Trial(2 * len(SPECIAL), 1, 0, "special", variant) for variant in range(len(SPECIAL)))
         return
     for splits in (1, 3):

@@ -1,6 +1,6 @@
 """Learn a distance under which points of one class are neighbours.
 
-Only the first coordinate tells the classes apart, and the others are louder. A small network scores every pair of
+Only the first coordinate tells the classes apart, and the others are larger. A small network scores every pair of
 points, and neighbourhood components analysis trains it. No (N, N) array exists, in the forward or the backward pass.
 
     python examples/learned_distance.py [picture.png] --points 2000 --steps 100

@@ -17,7 +17,7 @@ def soft_minima(table, x, y, x_labels, y_labels):
 
 
 def train(points, labels=8, steps=100):
-    """Give the mean squared error at each step, the true table and the learned one."""
+    """Returns the mean squared error at each step, the true table and the learned one."""
     torch.manual_seed(0)
     x, y = 3 * torch.randn(points, 2), 3 * torch.randn(points, 2)
     clouds = (x, y, *torch.randint(labels, (2, points, 1)))

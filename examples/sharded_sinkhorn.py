@@ -24,7 +24,7 @@ def total(value, group):
 
 
 def sinkhorn(x, y, blur, steps, group):
-    """This rank's part of the cost between equal weights on `x` and on `y`, and the mass that its rows misplace."""
+    """This rank's part of the transport cost between uniform weights on `x` and `y`, and its rows' error in mass."""
     m, n = (total(torch.tensor(len(cloud), device=cloud.device), group) for cloud in (x, y))
 
     def potential(cost_ij, other, dim, epsilon):
@@ -50,7 +50,7 @@ def clouds(points, rank, ranks):
 
 
 def draw(path, stages):
-    """`stages` has each rank's shard before the step and after it."""
+    """Draw the clouds. `stages` has each rank's shard before the gradient step and after it."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3), layout="constrained")

@@ -18,7 +18,8 @@ def sinkhorn(x, y, blur, steps):
     """The logarithm of the plan between equal weights on `x` and on `y`, as a lazy (M, N) matrix."""
     cost_ij, log_weight = Vi(x).sqdist(Vj(y)) / 2, -math.log(len(x) * len(y))
     g = torch.zeros(len(y), 1)
-    # The temperature falls during the first half: a warm problem is quick, and starts the next one well.
+    # The temperature falls during the first half: at a high one the iteration converges quickly, and gives the next one
+    # a good start.
     for step in range(steps):
         epsilon = blur ** (2 * min(1, 2 * step / steps))
         f = -epsilon * (((Vj(g) - cost_ij) / epsilon).logsumexp(dim=1) - math.log(len(y)))

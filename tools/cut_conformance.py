@@ -1,4 +1,4 @@
-"""Runs the conformance suite with every call cut, on variants of cpu. It takes minutes.
+"""Runs the conformance suite with every call split into chunks, shared among three devices, or both. It takes minutes.
 
 python tools/cut_conformance.py chunked|shared|both [--seed N] [--family NAME]
 """
@@ -24,7 +24,7 @@ COUNTS: Counter[str] = Counter()
 
 
 def _too_small(call: Call, values: Sequence[Any], prepared: Prepared) -> tuple[Fit | None, Room]:
-    """Stands for `out_of_core.plan_chunks`, with half of the room that each call needs."""
+    """Replaces `out_of_core.plan_chunks`, and gives each call half of the memory that it needs."""
     arrays = out_of_core.on_host(call, values, prepared)
     whole = Chunker(call, arrays, large=None)
     sizes = memory_fit.footprint(whole, whole.whole)

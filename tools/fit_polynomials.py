@@ -20,6 +20,8 @@ EXCHANGES = 12
 
 @dataclass(frozen=True)
 class Fit:
+    """A polynomial that approximates `target` from `low` to `high`, with the least largest weighted error."""
+
     name: str
     meaning: str
     target: Callable[[Real], Real]
@@ -73,6 +75,7 @@ def minimax(fit: Fit, high: float, terms: int) -> tuple[list[Real], Real]:
 
 
 def alternating_peaks(errors: Sequence[Real], count: int) -> list[int]:
+    """The positions of `count` largest errors of alternating sign, which are the next points of Remez's algorithm."""
     runs = groupby(range(len(errors)), key=lambda n: errors[n] > 0)
     peaks = [max(run, key=lambda n: abs(errors[n])) for _, run in runs]
     while len(peaks) > count:
@@ -85,6 +88,7 @@ def wrapped(text: str) -> str:
 
 
 def series(fit: Fit) -> str:
+    """The Mako definition that holds a fit's coefficients."""
     lines = []
     for real, high, terms in zip((np.float32, np.float64), fit.high, fit.terms, strict=False):
         coefficients, error = minimax(fit, high, terms)
@@ -97,7 +101,10 @@ def series(fit: Fit) -> str:
 
 
 def two_over_pi() -> str:
-    """Enough bytes for the largest exponent of each type; math/trigonometry.mako says how they are read."""
+    """The Mako definition of 2 / pi, with enough digits for each type's largest exponent.
+
+    math/trigonometry.mako reads it.
+    """
     with mp.workprec(1400):
         digits = int(mp.ldexp(2 / mp.pi, 8 * 147)).to_bytes(151, "big")
     single, extra = (wrapped(" ".join(f"{byte}," for byte in part)) for part in (digits[:30], digits[30:]))

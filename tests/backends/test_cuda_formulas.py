@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from cuda_shim.process import simulated
-from cuda_shim.streams import playing_cuda
-from hard_conditions import cut_finely
+from cuda_shim.streams import simulated_cuda_tensors
+from hard_conditions import shortest_launches
 from sample_kernels import affine, source
 
 import portalazy
@@ -150,7 +150,7 @@ def test_long_work_in_place_pauses_and_waits(driver):
     with portalazy.use(backend("cuda:0").variant(overrides=PlanOverrides(splits=1))), in_place(driver, 0):
         expected = (-distances(x, y, LazyTensor)).logsumexp(dim=1)
         whole = len(driver.launches)
-        with cut_finely():
+        with shortest_launches():
             assert torch.equal((-distances(x, y, LazyTensor)).logsumexp(dim=1), expected)
     assert len(driver.launches) > 2 * whole
 
@@ -166,7 +166,7 @@ def test_an_interrupt_a_full_device_and_a_fork_leave_it_usable(driver):
 
     with portalazy.use("cuda:0"):
         with (
-            cut_finely(),
+            shortest_launches(),
             mock.patch.object(time_slicing._Pacer, "_pausable", lambda _: None),
             mock.patch.object(Progress, "show", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
@@ -201,9 +201,9 @@ def test_a_stream_capture_records_whole_calls(driver):
 
     gpu = backend("cuda:0").variant(overrides=PlanOverrides(splits=2, shortcuts=True))
     gpu.has_watchdog = True
-    with playing_cuda(driver) as cuda, portalazy.use(gpu):
+    with simulated_cuda_tensors(driver) as cuda, portalazy.use(gpu):
         step()  # As torch asks, once beforehand.
-        with cut_finely() as launches, cuda.graph() as replay:
+        with shortest_launches() as launches, cuda.graph() as replay:
             captured = step()
         assert launches
         y += torch.rand_like(y)

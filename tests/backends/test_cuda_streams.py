@@ -8,8 +8,8 @@ import pytest
 import scipy.sparse
 import torch
 from cuda_shim.process import simulated
-from cuda_shim.streams import playing_cuda
-from hard_conditions import cut_finely
+from cuda_shim.streams import simulated_cuda_tensors
+from hard_conditions import shortest_launches
 from torch.testing import assert_close
 
 import portalazy
@@ -52,7 +52,7 @@ def fill_the_caches():
 @simulated
 def test_patterns_from_the_host_never_wait_and_serve_any_stream(driver):
     x = torch.rand(SIZE, 1)
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         found = [with_tables(x)]
         with cuda.stream(0x8000):
             found.append(with_tables(x))
@@ -64,7 +64,7 @@ def test_patterns_from_the_host_never_wait_and_serve_any_stream(driver):
 @simulated
 def test_a_graph_keeps_its_tables_when_the_caches_drop_them(driver, is_warm):
     x = torch.rand(SIZE, 1)
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         with_tables(x)
         if not is_warm:
             fill_the_caches()
@@ -84,7 +84,7 @@ def test_a_pattern_from_the_gpu_waits_once_and_a_graph_checks_it(driver):
     def step(labels):
         return products(x).masked(masks.segments(labels)).sum(dim=1)
 
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         step(labels)
         cuda.waits = 0
         step(labels)
@@ -104,7 +104,7 @@ def test_a_pattern_from_the_gpu_waits_once_and_a_graph_checks_it(driver):
 @simulated
 def test_indices_on_the_gpu_choose_rows_with_no_wait_and_follow_each_replay(driver):
     x, indices = torch.rand(SIZE, 1), torch.tensor([5, -1, 5], dtype=torch.int16)
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         eager = products(x)[indices, :].sum(dim=1)
         with cuda.graph() as replay:
             captured = products(x)[indices, :].sum(dim=1)
@@ -122,7 +122,7 @@ def test_indices_on_the_gpu_choose_rows_with_no_wait_and_follow_each_replay(driv
 @simulated
 def test_a_bad_index_in_a_replay_fails_it(driver):
     table, labels = torch.rand(5), torch.tensor([[0], [4]])
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         with cuda.graph() as replay:
             captured = table[Vj(labels)].sum(dim=1)
         replay()
@@ -142,13 +142,13 @@ def test_only_a_watchdog_or_a_very_long_call_makes_the_host_wait(driver):
         products(x).sum(dim=1)
         return cuda.waits
 
-    with playing_cuda(driver) as cuda, cut_finely():
+    with simulated_cuda_tensors(driver) as cuda, shortest_launches():
         assert not waits()
         with mock.patch.object(backend("cuda:0"), "has_watchdog", True):
             assert waits()
         with mock.patch.object(time_slicing, "_TOLERATED_WITHOUT_WAITING", 0):
             assert waits()
-    with cut_finely() as launches, portalazy.use("cuda:0"):  # Host arrays are waited for in any case.
+    with shortest_launches() as launches, portalazy.use("cuda:0"):  # Host arrays are waited for in any case.
         products(x).sum(dim=1)
         assert launches
 
@@ -161,7 +161,7 @@ def test_a_shortcut_that_waits_is_taken_only_where_that_pays(driver):
 
     with portalazy.use("cuda:0"):
         assert is_factored(10_000)
-    with playing_cuda(driver) as cuda:
+    with simulated_cuda_tensors(driver) as cuda:
         assert is_factored(100_000) and not is_factored(10_000)
         with cuda.graph():
             assert not is_factored(100_000)

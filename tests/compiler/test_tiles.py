@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from cuda_shim.process import simulated
-from hard_conditions import cut_finely
+from hard_conditions import shortest_launches
 
 import portalazy
 from portalazy import masks
@@ -170,7 +170,7 @@ def test_many_tiles_with_pauses(driver, mode):
     expected = (x.double() @ y.double().T / 4).where(kept, -torch.inf).softmax(1) @ values.double()
     with portalazy.use(device_with(driver, mode, PlanOverrides(splits=1))):
         whole = attention(x, y, values, masks.band(45, 600))
-        with cut_finely() as launches:
+        with shortest_launches() as launches:
             assert torch.equal(attention(x, y, values, masks.band(45, 600)), whole) and len(launches) > 20
     assert error(whole, expected) < 1e-5
 

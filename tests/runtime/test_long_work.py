@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import tqdm
-from hard_conditions import GPU, X, Y, cut_finely, dense_total, total, training_step
+from hard_conditions import GPU, X, Y, dense_total, shortest_launches, total, training_step
 
 import portalazy
 from portalazy import _progress, masks
@@ -87,7 +87,7 @@ def test_pausing_changes_no_bit(name, monkeypatch):
     )
     whole, cut = Pausing().variant(overrides=overrides), Pausing().variant(overrides=overrides)
     expected = results(whole)
-    with cut_finely():
+    with shortest_launches():
         found = results(cut)
     assert all(map(torch.equal, found, expected))
     assert len(cut.launched) > 3 * len(whole.launched)
@@ -98,7 +98,7 @@ def test_pausing_changes_no_bit_under_a_driver(opencl_gpu):
     with portalazy.use(opencl_gpu):
         loss, trained, dense = training_step(np.random.default_rng(0))
     expected = torch.autograd.grad(loss, trained, retain_graph=True)
-    with cut_finely() as launches:
+    with shortest_launches() as launches:
         assert all(map(torch.equal, torch.autograd.grad(loss, trained), expected))
     assert any(extra.get("resumption", [0])[0] for *_, extra, _, _ in launches)  # Some launch went on from a pause.
     torch.testing.assert_close(expected, torch.autograd.grad(dense(), trained))
@@ -249,7 +249,7 @@ def test_the_bar(device, monkeypatch, is_terminal, variable, chosen, quiet_secon
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", quiet_seconds)
     monkeypatch.setattr(_progress, "_shown", None)
     portalazy.show_progress(chosen)
-    with portalazy.use(device), cut_finely(also_on_cpu=False):
+    with portalazy.use(device), shortest_launches(also_on_cpu=False):
         total(X, Y)
     drawn = stream.getvalue()
     assert (f"portalazy on {device.name} 100%" in drawn and drawn.endswith("  \r")) if is_drawn else not drawn
@@ -262,7 +262,7 @@ def test_a_program_that_has_silenced_tqdm_gets_its_result(monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream := Stream())
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(_progress, "_shown", True)
-    with cut_finely(also_on_cpu=False):
+    with shortest_launches(also_on_cpu=False):
         np.testing.assert_allclose(total(X, Y), dense_total(X, Y), rtol=1e-5)
     assert not stream.getvalue()
 
@@ -312,7 +312,7 @@ def test_what_a_container_cannot_hold_is_refused_before_it_is_killed(tmp_path, m
     most = out_of_memory._container_bytes(tmp_path)
     monkeypatch.setattr(out_of_memory, "_container_bytes", lambda _: most)
     refusal = pytest.raises(MemoryError, match=r"2.4 kB for results.* This container may use 2.0 kB")
-    with cut_finely(also_on_cpu=False), contextlib.nullcontext() if fits else refusal:
+    with shortest_launches(also_on_cpu=False), contextlib.nullcontext() if fits else refusal:
         np.testing.assert_allclose(total(X, Y), dense_total(X, Y), rtol=1e-5)
 
 

@@ -1,4 +1,7 @@
-"""One formula for the tests of long work, concurrency and leaks, so that each device compiles it once."""
+"""What the tests of long work, concurrency and leaks share.
+
+They use one formula, so that each device compiles it once.
+"""
 
 import contextlib
 from dataclasses import replace
@@ -32,8 +35,8 @@ def _forget_timings():
 
 
 @contextlib.contextmanager
-def cut_finely(also_on_cpu=True):
-    """Every call is long, and gets the shortest launches that there are. Gives the list of them."""
+def shortest_launches(also_on_cpu=True):
+    """Make every call count as long, and split it into the shortest possible launches. Yields the list of launches."""
     launches, launch = [], time_slicing._Pacer._launch
     with (
         mock.patch.object(launch_plan, "_SURELY_SHORT", 0),
@@ -49,7 +52,10 @@ def cut_finely(also_on_cpu=True):
 
 
 def training_step(random):
-    """A loss, what it trains, and the dense loss. Sizes, ranges and a scalar are new each time, but not the kernels."""
+    """A loss, its trained tensors, and a function for the dense loss.
+
+    Sizes, ranges and a scalar vary, but not the kernels.
+    """
     import torch
 
     from portalazy.torch import Pm, Vi, Vj

@@ -25,13 +25,13 @@ _NAMES = {torch.float32: ("float32", "complex64"), torch.float64: ("float64", "c
 
 @dataclass(frozen=True)
 class Case:
-    """All that costs a compile. Sizes and values come from the seed."""
+    """The choices that decide the kernel. Sizes and values, which do not, come from the seed."""
 
     formula: tuple
     weight: tuple | None
     reduction: str
     count: int
-    is_exact: bool  # Then its input is whole numbers, and ties are everywhere.
+    is_exact: bool  # Whether its inputs are whole numbers, so that nothing rounds and ties are common.
     over_j: bool
     dtype: torch.dtype
     batch: tuple[int, ...]
@@ -174,7 +174,7 @@ class Trial:
         return matrix
 
     def lazy(self):
-        """The result, and the winners of a selection."""
+        """Our result, and for a selection the indices that it chose."""
         case, one = self.case, torch.ones(1, dtype=self.case.dtype)
 
         def variable(spec):
@@ -249,6 +249,7 @@ def _widest(tree):
 
 
 def _reduced(case, values, weights, kept):
+    """The dense reference of a reduction that is no selection."""
     if case.reduction in ("dense", "diagonal"):
         present = values.where(kept, 0)
         return present.squeeze(-1) if case.reduction == "dense" else present.diagonal(0, -3, -2).mT
@@ -310,7 +311,10 @@ def _derivatives(result, inputs, order):
 
 
 def _assert_close(name, found, expected, rough):
-    """`rough` is torch's own float32 result, which shows how ill-conditioned the problem is."""
+    """Compare with the float64 reference.
+
+    `rough` is torch's float32 result, which shows how ill-conditioned the case is.
+    """
     assert (found.shape, found.is_complex()) == (expected.shape, expected.is_complex()), name
     precision, finite = found.dtype.to_real(), expected.isfinite()
     if found.is_complex():
@@ -326,6 +330,7 @@ def _assert_close(name, found, expected, rough):
 
 
 def check(trial, run=Trial.lazy):
+    """Assert that a trial's values, indices and derivatives agree with dense torch."""
     case, (result, winners) = trial.case, run(trial)
     assert result.dtype.to_real() == case.dtype
     wanted = {key: array for key, array in trial.arrays.items() if array.requires_grad}
@@ -374,7 +379,7 @@ def check_in_units(trial):
 
 
 def _check_tangents(trial, wanted, gradients, rough):
-    """Forward mode gives the product of a direction with the gradients."""
+    """Assert that forward mode gives the dot product of a random direction with the gradients."""
     directions = [torch.randn_like(array) for array in wanted.values()]
     with forward_ad.dual_level():
         for (key, array), direction in zip(wanted.items(), directions, strict=True):

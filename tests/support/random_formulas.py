@@ -11,7 +11,7 @@ import torch
 
 from portalazy.conformance.operations import clamp
 
-# Both sides of the widths at which vectors become panels and loops.
+# Both sides of the widths at which vectors go to register tiles and to loops.
 WIDTHS = (1, 1, 2, 3, 3, 5, 7, 8, 9, 12, 16, 17, 24, 32, 33, 67)
 
 
@@ -63,9 +63,17 @@ COMPLEX_UNARY = {
     "inverse": lambda z: 1 / (z + 2 + z.real**2),
 }
 PARTS = {"real": lambda z: z.real, "imag": lambda z: z.imag, "modulus": lambda z: abs(z + 2 + z.real**2)}
-ALIKE = {**EXACT_UNARY, **EXACT_BINARY, **UNARY, **BINARY, **COMPLEX_UNARY, **PARTS, "phase": lambda x: (1j * x).exp()}
+SAME_SPELLING = {
+    **EXACT_UNARY,
+    **EXACT_BINARY,
+    **UNARY,
+    **BINARY,
+    **COMPLEX_UNARY,
+    **PARTS,
+    "phase": lambda x: (1j * x).exp(),
+}
 # The lazy spelling, then the dense one.
-UNLIKE = {
+TWO_SPELLINGS = {
     "sum": (lambda x: x.sum(-1), lambda x: x.sum(-1, keepdim=True)),
     "dot": (lambda a, b: a | b, lambda a, b: (a * b).sum(-1, keepdim=True)),
     "sqdist": (lambda a, b: a.sqdist(b), lambda a, b: ((a - b) ** 2).sum(-1, keepdim=True)),
@@ -78,6 +86,7 @@ UNLIKE = {
 
 
 def evaluate(tree, value_of, is_lazy, known=None):
+    """The value of a tree, lazy or dense. `value_of` gives that of each `Input`."""
     known = {} if known is None else known
     if isinstance(tree, int):
         return tree
@@ -86,7 +95,7 @@ def evaluate(tree, value_of, is_lazy, known=None):
             known[tree] = value_of(tree)
         else:
             name, *operands = tree
-            operation = ALIKE.get(name) or UNLIKE[name][0 if is_lazy else 1]
+            operation = SAME_SPELLING.get(name) or TWO_SPELLINGS[name][0 if is_lazy else 1]
             known[tree] = operation(*(evaluate(operand, value_of, is_lazy, known) for operand in operands))
     return known[tree]
 
@@ -100,7 +109,7 @@ def kernel(random, is_exact):
 
 
 def random_formula(random, width, depth, is_exact=False, is_complex=False, may_mix=False):
-    """With `may_mix`, a real formula may have complex parts."""
+    """A random tree with this width and depth. With `may_mix`, a real formula may have complex parts."""
     made = {}
 
     def pick(options):

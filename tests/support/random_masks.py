@@ -1,4 +1,4 @@
-"""Each kind of mask, from a generator and (batch, M, N) to what `masked` takes and its boolean matrix."""
+"""Random masks. Each function takes a generator and (batch, M, N), and returns a mask and its boolean matrix."""
 
 import operator
 

@@ -1,4 +1,4 @@
-"""Ranks on gloo over the loopback interface, which stay up and run one function after another."""
+"""Processes in a gloo group over the loopback interface, which stay up and run one test function after another."""
 
 import fcntl
 import gc
@@ -21,8 +21,8 @@ PROCESSES.set_forkserver_preload(["pytest", "portalazy.torch", "torch._dynamo"])
 PATIENCE, GLOO_TIMEOUT = 240, timedelta(seconds=1000)
 
 
-def settle_in(lock):
-    """For each new process. All ranks need a kernel at the same moment: with the lock, one compiles it for all."""
+def set_up_rank(lock):
+    """Set up a new rank. All ranks need a kernel at the same moment: with the file `lock`, one compiles it for all."""
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     gc.freeze()  # A collection would copy every page of the server's.
     torch.set_num_threads(1)
@@ -38,7 +38,7 @@ def settle_in(lock):
 
 
 def _serve(rank, size, store, pipe):
-    settle_in(f"{store}.lock")
+    set_up_rank(f"{store}.lock")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=GLOO_TIMEOUT)
     while True:
         function, arguments = pipe.recv()
@@ -60,7 +60,10 @@ class Ranks:
             self._pipes.append(ours)
 
     def run(self, function, *arguments):
-        """What the function returns on each rank, or "dead". After a failure the ranks are out of step, and end."""
+        """Run the function on every rank. Returns each one's result, or "dead".
+
+        After a failure the ranks are out of step, so they are ended.
+        """
         for pipe in self._pipes:
             pipe.send((function, arguments))
         results = {}

@@ -1,4 +1,4 @@
-"""cpu devices with a made-up memory, which refuse what would not fit as a GPU does."""
+"""cpu devices that pretend to have little memory, and raise MemoryError as a GPU does when an array does not fit."""
 
 import math
 import threading

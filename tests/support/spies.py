@@ -6,6 +6,10 @@ from portalazy.backends.cpu import CpuBackend
 
 
 class SpyBackend(CpuBackend):
+    """Lists the sources that it compiles, the groups of each launch, the bytes that it allocates and the shapes it
+    reads.
+    """
+
     def __init__(self):
         super().__init__()
         self.sources, self.launches, self.allocated, self.read = [], [], [], []

@@ -1,4 +1,4 @@
-"""Formulas whose inputs take any magnitude, and the check that we are accurate wherever dense torch is."""
+"""Formulas with inputs of any magnitude, and the check that they are accurate wherever dense torch is."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,10 @@ SHAPES = {"x": "i3", "y": "j3", "p": "i1", "q": "j1", "s": "1", "t": "1", "w": "
 
 
 class Law(NamedTuple):
-    """`units(u, v, w)` turns three free binary exponents into one for each input, so that the formula is in range."""
+    """A formula and its units.
+
+    `units(u, v, w)` turns three free exponents of 2 into one for each input, keeping it in range.
+    """
 
     formula: Callable
     units: Callable
@@ -50,7 +53,10 @@ LAWS = {
 
 
 def inputs(random, law, rows, columns):
-    """Positive, so that nothing cancels. A third of the exponents are near the ends of the range."""
+    """Random inputs, all positive so that nothing cancels.
+
+    A third of the exponents are near the ends of float32's range.
+    """
     info = np.finfo(np.float32)
     low, high = info.minexp - 12, info.maxexp - 2
     spans = [(low, high), (low, high), (-30, 30), (-3, 3), (low, low + 16), (high - 6, high)]
@@ -67,6 +73,7 @@ def inputs(random, law, rows, columns):
 
 
 def _outcomes(law, values, is_lazy, seed):
+    """The result, and unless `seed` is 0 the gradients of `seed` times its sum."""
     values = {name: value.clone() if torch.is_tensor(value) else value for name, value in values.items()}
     leaves = [value.requires_grad_(bool(seed)) for value in values.values() if torch.is_tensor(value)]
     if is_lazy:

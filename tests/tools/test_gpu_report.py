@@ -89,7 +89,7 @@ def test_steps_are_skipped_after_one_that_they_need_or_on_a_device_that_only_han
 
 
 def test_nobody_waits_long_for_a_peer(tmp_path):
-    steps = [step("time:sleep", 10 * AMPLE, is_peers=True), passing()]
+    steps = [step("time:sleep", 10 * AMPLE, is_peer=True), passing()]
     assert run(tmp_path, steps, 2, patience=0.1) == [Status.SKIPPED, Status.PASSED]
 
 
@@ -131,7 +131,7 @@ def test_nvidias_opencl_driver_is_registered_for_the_workers(tmp_path, monkeypat
 def test_only_our_own_faults_fail_the_run(tmp_path):
     report = Report(argparse.Namespace(out=tmp_path, minutes=9))
     report.devices, report.is_finished = {"cuda:0": "a GPU"}, True
-    report.add([passing(status=Status.PASSED), passing(status=Status.CRASHED, is_peers=True)])
+    report.add([passing(status=Status.PASSED), passing(status=Status.CRASHED, is_peer=True)])
     assert read(tmp_path)["exit_status"] == 0
     report.add([passing(status=Status.FAILED, detail="It is off.", data={"error": math.inf})])
     assert read(tmp_path)["exit_status"] == 1

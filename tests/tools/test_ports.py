@@ -18,7 +18,7 @@ from portalazy._compiler.planning.placement import MEMORIES
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.cpu import zig
 from portalazy.backends.cpu.shared_library import System
-from tools.ports import benchmark_rows, covering, foreign, gpus, grinding
+from tools.ports import benchmark_rows, covering, foreign, gpus, oclgrind
 from tools.ports.recording import kernels_of
 
 PACKAGE = Path(portalazy.__file__).parent
@@ -95,7 +95,7 @@ def test_scratch_is_noticed(gpu):
 
 @pytest.mark.usefixtures("tools")
 def test_oclgrind_finds_nothing_and_limited_devices_work_or_refuse():
-    status, output, log = grinding.grind(["-m", "tools.ports", "inside-oclgrind", "--every=0", "--group-size=32"])
+    status, output, log = oclgrind.run_python(["-m", "tools.ports", "inside-oclgrind", "--every=0", "--group-size=32"])
     assert (status, log) == (0, ""), output
     assert "ran to the end" in output
 
@@ -107,7 +107,7 @@ def test_oclgrind_would_find_a_race_and_an_uninitialised_read():
         "import pyopencl as cl; c = cl.Context(cl.get_platforms()[0].get_devices()); q = cl.CommandQueue(c);"
         f"cl.Program(c, {kernel!r}).build(cache_dir=False).k(q, (2,), (2,), cl.Buffer(c, 1, 4)); q.finish()"
     )
-    _, _, log = grinding.grind(["-c", script])
+    _, _, log = oclgrind.run_python(["-c", script])
     assert "data race" in log and "uninitialized" in log
 
 
@@ -117,14 +117,14 @@ def test_kernels_linked_for_another_system_give_the_right_numbers(system):
     is_main = system in ("Linux on Arm", "macOS on Arm", "Windows on x86-64")
     with foreign.ForeignCpu(system) as device:
         scenes = covering.CPU_SCENES if is_main else covering.CPU_SCENES[-1:]
-        assert not [mistake for scene in scenes for mistake in covering.mistakes(scene, device)]
+        assert not [mistake for scene in scenes for mistake in covering.failures(scene, device)]
 
 
 @pytest.mark.usefixtures("tools")
 def test_without_its_probes_a_large_frame_would_crash_on_windows(monkeypatch):
     monkeypatch.setattr(zig, "_FLAGS", (*zig._FLAGS, "-mno-stack-arg-probe"))
     with foreign.ForeignCpu("Windows on x86-64") as device, pytest.raises(RuntimeError, match="crashed"):
-        covering.mistakes(covering.CPU_SCENES[-1], device)
+        covering.failures(covering.CPU_SCENES[-1], device)
 
 
 def test_a_frame_beyond_a_small_stack_is_refused():

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE, PROCESSES, Ranks, settle_in
+from ranks import PATIENCE, PROCESSES, Ranks, set_up_rank
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -569,7 +569,7 @@ def test_a_dead_rank_is_an_error_on_all_others(start, fatal_turn, noticed):
 def _torchrun(log, *arguments):
     from torch.distributed.run import main
 
-    settle_in(f"{log}.lock")
+    set_up_rank(f"{log}.lock")
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.__stdout__.fileno())
     loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     # Forked workers need not import torch again.

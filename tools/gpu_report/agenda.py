@@ -1,4 +1,7 @@
-"""The stages in order of value. None may take all the time that is left, until the later ones have had their turn."""
+"""Runs the stages in order of value.
+
+Each gets only a share of the remaining time, so that the later ones get a turn.
+"""
 
 import argparse
 import contextlib
@@ -33,7 +36,7 @@ class Agenda:
         return added
 
     def _run(self, steps: list[Step], share: float = 1, alone: bool = False) -> None:
-        """For at most this share of the time that is left."""
+        """Run the steps for at most this share of the time that is left. With `alone`, one runs at a time."""
         now = time.monotonic()
         left = self._end - now
         self._pool.run(steps, 1 if alone else self._jobs, now + share * left, _SHARE_FOR_LATE_PEERS * left)
@@ -49,7 +52,7 @@ class Agenda:
             checks += self._add(stages.conformance(device) if "conformance" in wanted else ())
             if device is devices[0] and "hardware" in wanted:
                 checks += self._add(stages.hardware(devices, facts.get("packages", {})))
-        rows, peers = self._contest(devices) if {"benchmarks", "plans"} & set(wanted) else ([], [])
+        rows, peers = self._rows_and_peers(devices) if {"benchmarks", "plans"} & set(wanted) else ([], [])
         races, is_racing = (
             stages.Races(devices, rows, self._options.points, self._jobs),
             "benchmarks" in wanted and rows,
@@ -68,6 +71,7 @@ class Agenda:
         self._run(timings, alone=True)
 
     def _find_devices(self) -> list[Device]:
+        """The devices to check: those that were named, or else one GPU of each model."""
         named = self._options.device
         kinds = dict.fromkeys(name.partition(":")[0] for name in named or ("cuda", "opencl"))
         software, *drivers = self._add([stages.software(), *map(stages.driver, kinds)])
@@ -94,7 +98,10 @@ class Agenda:
         return chosen
 
     def _register_nvidia(self) -> list[Step]:
-        """Containers often have NVIDIA's OpenCL library without the file that names it. Our workers get one."""
+        """Register NVIDIA's OpenCL driver for our workers.
+
+        Containers often have the library without the file that names it.
+        """
         folder = self._pool.folder / "vendors"
         folder.mkdir()
         for known in Path("/etc/OpenCL/vendors").glob("*.icd"):
@@ -107,9 +114,9 @@ class Agenda:
         self._run(again, 0.5)
         return again
 
-    def _contest(self, devices: list[Device]) -> tuple[list[str], list[str]]:
+    def _rows_and_peers(self, devices: list[Device]) -> tuple[list[str], list[str]]:
         """The rows and the peers that can run here."""
-        (step,) = self._add([stages.contest(self._options.rows, self._options.peers, devices)])
+        (step,) = self._add([stages.rows_and_peers(self._options.rows, self._options.peers, devices)])
         self._run([step], 0.5)
         self._report.notes += step.data.get("notes", [])
         return step.data.get("rows", []), step.data.get("peers", [])

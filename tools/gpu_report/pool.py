@@ -1,4 +1,7 @@
-"""Runs steps in worker processes. Importing torch takes seconds, so a worker goes on until a step goes wrong in it."""
+"""Runs steps in worker processes.
+
+Importing torch takes seconds, so a worker is reused until a step goes wrong in it.
+"""
 
 import contextlib
 import itertools
@@ -63,7 +66,7 @@ class _Worker:
         return text if len(text) <= _LOG_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
 
     def kill(self) -> None:
-        """With every process that it has started."""
+        """Kill the worker, and every process that it has started."""
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 subprocess.run(["taskkill", "/F", "/T", "/PID", str(self._process.pid)], capture_output=True)
@@ -85,7 +88,10 @@ def _end(workers: Sequence[_Worker]) -> None:
 
 
 class Pool:
-    """`folder` is for the workers' logs and answers. `notify` gets each step as it ends."""
+    """The worker processes.
+
+    `folder` is for their logs and answers, and `notify` is called with each step as it ends.
+    """
 
     def __init__(self, folder: Path, notify: Callable[[Step], None]) -> None:
         self.folder, self._notify, self._numbers = folder, notify, itertools.count()
@@ -99,7 +105,7 @@ class Pool:
         self._ended: list[Step] = []
 
     def run(self, steps: Sequence[Step], width: int, until: float, patience: float = math.inf) -> None:
-        """Run those that have not run, in order and `width` at a time. At `until`, the rest stay as not run.
+        """Run the steps that have not run yet, in order and `width` at a time, until the time `until`.
 
         Once cores are idle and only peers are running, those get `patience` seconds more, and are then skipped.
         """
@@ -115,7 +121,7 @@ class Pool:
                     self._start(step)
             if not self._busy:  # What is left waits for a step that is not among these.
                 break
-            if (not waiting or len(self._busy) < width) and all(worker.step.is_peers for worker in self._busy):
+            if (not waiting or len(self._busy) < width) and all(worker.step.is_peer for worker in self._busy):
                 end = min(end, time.monotonic() + patience)
             while not self._collect() and time.monotonic() < end:
                 time.sleep(_POLL_SECONDS)
@@ -138,7 +144,7 @@ class Pool:
         worker.start(step)
 
     def _collect(self) -> bool:
-        """Whether any step has ended."""
+        """Take the outcomes of the steps that have ended. Returns whether there were any."""
         finished = [worker for worker in self._busy if worker.finish()]
         # After a fault in a kernel, every call fails in that process.
         _end([worker for worker in finished if worker.step.went_wrong])
@@ -150,6 +156,7 @@ class Pool:
         return bool(finished)
 
     def _obstacle(self, step: Step) -> str:
+        """The reason to skip the step, or an empty string."""
         if step.after and step.after.status not in (Status.PASSED, Status.NOT_RUN):
             return f"it needs the step '{step.after.name}'"
         statuses = [other.status for other in self._ended if other.device == step.device]

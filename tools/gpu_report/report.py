@@ -1,4 +1,4 @@
-"""What the run has found so far, on disk after every step."""
+"""The findings so far, which are written to disk after every step."""
 
 import argparse
 import json
@@ -45,7 +45,7 @@ class Report:
             print(f"{self._seconds:4.0f} s  {step.status}: {step.stage}: {step.name}", flush=True)
 
     def exit_status(self) -> int:
-        if any(step.went_wrong and not step.is_peers for step in self.steps):
+        if any(step.went_wrong and not step.is_peer for step in self.steps):
             return 1
         if not self.is_finished or any(step.status == Status.NOT_RUN for step in self.steps):
             return 3
@@ -99,7 +99,7 @@ class Report:
         return "\n\n".join(("# portalazy GPU report", self._verdict(), *parts)) + "\n"
 
     def summary(self) -> str:
-        wrong = sorted((step for step in self.steps if step.went_wrong), key=lambda step: step.is_peers)
+        wrong = sorted((step for step in self.steps if step.went_wrong), key=lambda step: step.is_peer)
         faults = [f"{_title(step)}: {step.detail.partition(chr(10))[0]}"[:240] for step in wrong]
         if len(faults) > _MOST_FAULTS_IN_SUMMARY:
             faults[_MOST_FAULTS_IN_SUMMARY:] = [f"... and {len(faults) - _MOST_FAULTS_IN_SUMMARY} more"]
@@ -115,4 +115,4 @@ class Report:
 
 
 def _title(step: Step) -> str:
-    return f"{step.stage}: {step.name} {step.status}{' (a peer)' * step.is_peers}"
+    return f"{step.stage}: {step.name} {step.status}{' (a peer)' * step.is_peer}"

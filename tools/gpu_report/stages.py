@@ -1,4 +1,4 @@
-"""The steps of each stage, from what the earlier ones have found."""
+"""Makes the steps of each stage, from what the earlier stages have found."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from tools.gpu_report.steps import Status, Step
 
 Device = dict[str, Any]  # As `jobs.survey.devices` describes it.
 
-# Seconds. They tell a hang from slow work, and each allows for a worker's first import of torch.
+# Time limits in seconds, beyond which a step counts as hung. Each allows for a worker's first import of torch.
 _SHORT, _LONG = 90, 180
 
 _CALLS = (
@@ -38,7 +38,7 @@ def software() -> Step:
 
 
 def driver(name: str) -> Step:
-    """Each has a step to itself, so that one which hangs hides no other."""
+    """The step that lists one driver's devices. Each driver has its own, so that one which hangs hides no other."""
     return _step("devices", name, "survey:devices", name)
 
 
@@ -68,16 +68,22 @@ def hardware(devices: Sequence[Device], packages: dict[str, str]) -> Iterator[St
 
 
 def _tensors(devices: Sequence[Device]) -> str:
-    """All contenders get the same tensors. OpenCL copies those of a GPU through the host, as it would for a user."""
+    """The torch device for the tensors of all contenders.
+
+    OpenCL copies a GPU's through the host, as it would for a user.
+    """
     return next((device["tensors"] for device in devices if device["tensors"] != "cpu"), "cpu")
 
 
-def contest(rows: Sequence[str] | None, peers: Sequence[str] | None, devices: Sequence[Device]) -> Step:
-    return _step("devices", "rows and peers", "timings:contest", rows, peers, _tensors(devices))
+def rows_and_peers(rows: Sequence[str] | None, peers: Sequence[str] | None, devices: Sequence[Device]) -> Step:
+    return _step("devices", "rows and peers", "timings:rows_and_peers", rows, peers, _tensors(devices))
 
 
 class Races:
-    """The benchmark's rows. Many workers compile their kernels into the caches, and then one times them."""
+    """The steps for the benchmark's rows.
+
+    Many workers compile their kernels into the caches, and then one times them.
+    """
 
     def __init__(self, devices: Sequence[Device], rows: Sequence[str], points: int | None, jobs: int) -> None:
         self._devices, self._rows, self._jobs = devices, rows, jobs
@@ -97,17 +103,23 @@ class Races:
                 yield self._compile(row, name, "compile_ours", [name, {}], device=name)
             for peer in peers:
                 after = first if peer == "pykeops" else None
-                step = self._compile(row, peer, "compile_peer", peer, is_peers=True, after=after)
+                step = self._compile(row, peer, "compile_peer", peer, is_peer=True, after=after)
                 first = first or (step if peer == "pykeops" else None)
                 yield step
 
     def _may_run(self, row: str, who: str) -> bool:
+        """Whether to time this contender: its compile has passed, or has not run, unless it is a peer that was too
+        slow.
+        """
         step = self._compiles[row, who]
-        is_slow_peer = step.is_peers and step.seconds > 0  # If it has not run, it was stopped.
+        is_slow_peer = step.is_peer and step.seconds > 0  # If it has not run, it was stopped.
         return step.status == Status.PASSED or (step.status == Status.NOT_RUN and not is_slow_peer)
 
     def timings(self, peers: Sequence[str]) -> Iterator[Step]:
-        """A contender whose compile went wrong is left out, so that it cannot take the row down with it."""
+        """A timing step for each row.
+
+        A contender whose compile went wrong is left out, so that it cannot fail the row.
+        """
         first = self._devices[0]["name"]
         yield _step("benchmarks", "limit", "timings:limit", first, self._inputs, device=first)
         for row in self._rows:
@@ -122,8 +134,11 @@ class Races:
             if step.went_wrong and not step.data and step.name in self._rows and step.arguments[-1]:
                 yield _step("benchmarks", f"{step.name}, alone", "timings:race", *step.arguments[:-1], [])
 
-    def _rivals(self) -> Iterator[tuple[str, str, dict[str, dict[str, Any]]]]:
-        """A row, a device, and other plans by label. Tiles come first, since they may gain the most."""
+    def _other_plans(self) -> Iterator[tuple[str, str, dict[str, dict[str, Any]]]]:
+        """Yields a row, a device, and the plans to time against its default, by label.
+
+        Tiles may gain most, so they go first.
+        """
         tiles = [
             (row, device, [{"tiles": mode} for mode in device["tiles"]])
             for device in self._devices
@@ -134,13 +149,16 @@ class Races:
                 yield row, device["name"], {"{}={}".format(*next(iter(plan.items()))): plan for plan in plans}
 
     def plan_compiles(self) -> Iterator[Step]:
-        for row, name, plans in self._rivals():
+        for row, name, plans in self._other_plans():
             for label, plan in plans.items():
                 yield self._compile(row, f"{name}, {label}", "compile_ours", [name, plan], device=name)
 
     def plan_timings(self) -> Iterator[Step]:
-        """Only of the plans that are compiled by now: one worker alone would take too long over the others."""
-        for row, name, plans in self._rivals():
+        """Timing steps for the plans that are compiled by now.
+
+        One worker alone would take too long to compile the others.
+        """
+        for row, name, plans in self._other_plans():
             statuses = {label: self._compiles[row, f"{name}, {label}"].status for label in plans}
             ready = {label: [name, plan] for label, plan in plans.items() if statuses[label] == Status.PASSED}
             ours = {"default": [name, {}]} | ready

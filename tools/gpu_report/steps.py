@@ -23,7 +23,7 @@ class Step:
     limit: float  # Seconds, after which it counts as hung.
     device: str = ""
     after: "Step | None" = None  # It waits for that step, and is skipped unless that one passes.
-    is_peers: bool = False  # Whether it runs only another library, whose failure is not ours.
+    is_peer: bool = False  # Whether it runs only a peer library, whose failure is not ours.
     status: Status = Status.NOT_RUN
     seconds: float = 0.0
     detail: str = ""

@@ -1,11 +1,11 @@
-"""The report's tables and lists, as lines of Markdown. One with nothing to show has no lines."""
+"""The report's tables and lists. Each function returns lines of Markdown, or none if it has nothing to show."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from tools.gpu_report.steps import Status, Step
 
-_LEAST_GAIN = 1.05  # A smaller one may be noise.
+_LEAST_GAIN = 1.05  # A smaller speed-up may be noise.
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -41,7 +41,7 @@ def conformance(steps: Sequence[Step]) -> list[str]:
 
 
 def benchmarks(steps: Sequence[Step]) -> list[str]:
-    """Ratios are for the first device."""
+    """The table of times. Its ratios are for the first device."""
     races = _having(steps, "benchmarks", "ours")
     ours, peers = (
         list(dict.fromkeys(name for race in races for name in race.data[side])) for side in ("ours", "peers")
@@ -84,6 +84,7 @@ def peers_ways(steps: Sequence[Step]) -> list[str]:
 
 
 def _gains(race: Step) -> dict[str, float]:
+    """Each plan's speed-up over the default."""
     times = race.data["ours"]
     return {
         label: times["default"] / time for label, time in times.items() if label != "default" and "default" in times

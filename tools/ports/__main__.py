@@ -1,4 +1,4 @@
-"""Checks kernels for the devices and systems that are not here. The tests run a small part of this."""
+"""Checks kernels for devices and systems that this machine lacks. The tests run a small part of this."""
 
 import argparse
 import re
@@ -17,14 +17,17 @@ from portalazy.conformance.observations import observe
 from portalazy.conformance.outcomes import Outcome
 from portalazy.conformance.report import failure_lines
 from portalazy.conformance.trials import Trial, order_of
-from tools.ports import benchmark_rows, covering, foreign, gpus, grinding, limited
+from tools.ports import benchmark_rows, covering, foreign, gpus, limited, oclgrind
 from tools.ports.recording import kernels_of
 
 Faults = Iterator[str]
 
 
 def _cases(float64: bool, options: argparse.Namespace) -> list[cases.Case]:
-    """Some of the quick conformance set, with first derivatives. Its long sums would take a simulator hours."""
+    """Some of the quick conformance cases, with first derivatives.
+
+    Long sums are left out: they would simulate for hours.
+    """
     short = [case for case in cases.pairwise(float64, options.seed) if not case.subject.sizes]
     able = [replace(case, order=1) for case in short if float64 or not case.subject.needs_float64]
     return able[:: options.every] if options.every else []
@@ -39,6 +42,7 @@ def _gpus(options: argparse.Namespace) -> list[gpus.Gpu]:
 
 
 def _benchmarks(options: argparse.Namespace) -> Faults:
+    """Print the resources of each benchmark kernel on each GPU. Scratch memory counts as a fault."""
     print("| Kernel | GPU | Registers | Scratch | Workspace | Local memory |\n|---|---|---|---|---|---|")
     seen = set()
     for name, work in benchmark_rows.rows(sweeps=True):
@@ -56,6 +60,7 @@ def _benchmarks(options: argparse.Namespace) -> Faults:
 
 
 def _compile(options: argparse.Namespace) -> Faults:
+    """Compile the covering set and the conformance cases for each GPU."""
     for gpu in _gpus(options):
         float64, count = gpu.limits.float64, 0
         works = [(scene.name, partial(scene.compute, float64), scene.overrides) for scene in covering.SCENES]
@@ -75,13 +80,16 @@ def _compile(options: argparse.Namespace) -> Faults:
 
 
 def _oclgrind(options: argparse.Namespace) -> Faults:
-    """Its check for uninitialised values crashes on some shuffles of vectors. That case then runs again without it."""
+    """Run the cases under Oclgrind.
+
+    Its check for uninitialised values crashes on some shuffles of vectors. Such a case runs again without that check.
+    """
     chosen = (f"--every={options.every}", f"--seed={options.seed}", f"--group-size={options.group_size}")
     runs = [(options.first, sys.maxsize, True)]
     while runs:
         first, end, is_strict = runs.pop()
         arguments = ["-m", "tools.ports", "inside-oclgrind", *chosen, f"--first={first}", f"--end={end}"]
-        status, output, log = grinding.grind(arguments, uninitialised=is_strict)
+        status, output, log = oclgrind.run_python(arguments, uninitialised=is_strict)
         yield from re.findall(r"(?m)^FAULT (.*)", output)
         if log:
             yield f"Oclgrind logged:\n{log[:4000]}"
@@ -97,9 +105,9 @@ def _oclgrind(options: argparse.Namespace) -> Faults:
 
 
 def _inside_oclgrind(options: argparse.Namespace) -> Faults:
-    device, chosen = grinding.simulated_gpu(options.group_size), _cases(True, options)
+    device, chosen = oclgrind.simulated_gpu(options.group_size), _cases(True, options)
     if not options.first:
-        yield from (fault for scene in covering.SCENES for fault in covering.mistakes(scene, device))
+        yield from (fault for scene in covering.SCENES for fault in covering.failures(scene, device))
         yield from limited.faults(device)
     for number, case in list(enumerate(chosen))[options.first : options.end]:
         print(f"case {number}: {case}", flush=True)
@@ -111,10 +119,11 @@ def _inside_oclgrind(options: argparse.Namespace) -> Faults:
 
 
 def _systems(options: argparse.Namespace) -> Faults:
+    """Run the covering set and the conformance cases as each other system's machine code."""
     chosen = _cases(True, options)
     for name in foreign.SYSTEMS:
         with foreign.ForeignCpu(name) as device:
-            faults = [fault for scene in covering.CPU_SCENES for fault in covering.mistakes(scene, device)]
+            faults = [fault for scene in covering.CPU_SCENES for fault in covering.failures(scene, device)]
             faults += [line for case in chosen for line in failure_lines(check(case, device))]
         yield from (f"{name}: {fault}" for fault in faults)
         print(f"{name}: ran {len(covering.CPU_SCENES)} scenes and {len(chosen)} conformance cases", flush=True)

@@ -1,4 +1,4 @@
-"""The work of the benchmark rows, for a device that runs nothing."""
+"""The benchmark rows as functions, to be run on a device that only records their kernels."""
 
 import importlib
 import sys
@@ -15,7 +15,10 @@ _FOLDER = Path(__file__).parents[2] / "benchmarks"
 
 
 def _scripts(*names: str) -> list[ModuleType]:
-    """They import each other by bare name, and other libraries would take their `sparse` for a package of that name."""
+    """Import scripts of benchmarks/, and leave no trace in `sys.modules`.
+
+    They import each other by bare name, and other libraries would take their `sparse` for the package of that name.
+    """
     sys.path.insert(0, str(_FOLDER))
     try:
         return [importlib.import_module(name) for name in names]

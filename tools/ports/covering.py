@@ -1,4 +1,4 @@
-"""A few kernels that together use every template, every domain and every placement, each with its dense reference."""
+"""The covering set: a few computations that together use every template, domain and placement, with references."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +17,8 @@ Results = list[tuple[Tensor, Tensor]]  # Ours, and what they should be.
 
 
 class Scene(NamedTuple):
+    """One computation of the covering set, and the overrides that make the planner choose the code to cover."""
+
     name: str
     compute: Callable[[bool], Results]  # Given whether the device has float64.
     overrides: PlanOverrides = PlanOverrides()
@@ -27,7 +29,7 @@ def _random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def _network_and_table(float64: bool) -> Results:
-    """Dense: the four placements, both half types, checked indices, atomics, layers in registers, outer products."""
+    """Covers dense domains, all placements, half types, checked indices, atomics, layers and outer products."""
     rows, columns = 21, 3
     arrays = [_random(rows, 3), _random(columns, 3), _random(3, 4), _random(22 * 3) - 0.5, _random(22), _random(1)]
     halves = _random(rows, 1, dtype=torch.float16), _random(columns, 1, dtype=torch.bfloat16)
@@ -53,7 +55,7 @@ def _network_and_table(float64: bool) -> Results:
 
 
 def _neighbours_in_blocks(float64: bool) -> Results:
-    """Tiles, with a sparse matrix that is searched; a long selection; a distance in register tiles."""
+    """Covers block-sparse domains, a sparse matrix that is searched, a long top-k, and a distance in register tiles."""
     x, y = _random(20, 16), _random(40, 16)
     blocks = torch.tensor([[0, 7], [7, 20]]), torch.tensor([[0, 3], [3, 31], [31, 40]])
     keep = torch.tensor([[True, True, False], [False, True, True]])
@@ -67,7 +69,7 @@ def _neighbours_in_blocks(float64: bool) -> Results:
 
 
 def _functions_on_a_graph(float64: bool) -> Results:
-    """Edges, across a batch, in packed groups; a function from each math template; float64 if there is any."""
+    """Covers edge lists with a batch, several groups in a block, each math template, and float64 where it exists."""
     dtype = torch.float64 if float64 else torch.float32
     x, y = _random(2, 9, 1, 1, dtype=dtype), _random(2, 1, 50, 1, dtype=dtype)
     kept = (torch.arange(9)[:, None] * 7 + torch.arange(50)) % 23 == 0
@@ -80,7 +82,7 @@ def _functions_on_a_graph(float64: bool) -> Results:
 
 
 def _exponentials_in_blocks(float64: bool) -> Results:
-    """A GPU takes a few blocks of columns, and then single ones."""
+    """Covers the loop in which a GPU takes a few blocks of columns, and then the last columns one by one."""
     x, y = _random(5, 1), 30 * _random(19, 1)
     return [((Vi(x) * Vj(y)).logsumexp(dim=1), (x.double() * y.T).logsumexp(1, keepdim=True))]
 
@@ -94,7 +96,7 @@ SCENES = (*_SHARED_SCENES, Scene("exponentials in blocks", _exponentials_in_bloc
 
 
 def _large_frame(float64: bool) -> Results:
-    """Private arrays up to a CPU's budget, on the stack; gradients for the rows and the columns at once."""
+    """Covers a CPU's largest private arrays, which are on the stack, and row and column gradients at once."""
     arrays = _random(9, 700), _random(9, 1).requires_grad_(), _random(5, 1).requires_grad_()
     x, u, y = (array.detach().double().requires_grad_() for array in arrays)
     ours = (Vi(arrays[0]) * Vj(arrays[2]) + Vi(arrays[1])).square().sum(dim=1)
@@ -106,8 +108,8 @@ def _large_frame(float64: bool) -> Results:
 CPU_SCENES = (*_SHARED_SCENES, Scene("large frame", _large_frame))
 
 
-def mistakes(scene: Scene, device: Backend) -> list[str]:
-    """Run the scene on a device, and judge it as the conformance suite would."""
+def failures(scene: Scene, device: Backend) -> list[str]:
+    """Run the scene on a device. Returns a line for each result that misses the conformance suite's tolerance."""
     with portalazy.use(device.variant(overrides=scene.overrides)):
         results = scene.compute(device.limits.float64)
     found = []

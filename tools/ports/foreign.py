@@ -1,4 +1,4 @@
-"""The cpu device of another system, on x86-64 Linux.
+"""Emulates the cpu device of another operating system or processor, on x86-64 Linux.
 
 Kernels are planned, compiled and linked as they would be there. Their machine code then runs in host.c, under qemu-user
 if it is for Arm, on a stack like that system's. The system's own loader and Python take no part.
@@ -47,7 +47,7 @@ def _host_program(machine: str) -> bytes:
 
 
 class _Host:
-    """The other process, and the memory that it shares: libraries first, and then one queue's arrays."""
+    """The process that runs host.c, and the memory shared with it: first libraries, then one queue's arrays."""
 
     def __init__(self, toolchain: zig.Toolchain) -> None:
         self._toolchain, system = toolchain, toolchain.system
@@ -74,10 +74,13 @@ class _Host:
         return int.from_bytes(answer, "little")
 
     def load(self, text: str, exports: Sequence[str]) -> dict[str, Any]:
-        """In place of the toolchain's. No address is used twice, since qemu would keep what it had translated there."""
+        """Replaces the toolchain's `load`.
+
+        No address is used twice, since qemu would keep the code that it had translated.
+        """
         loaded = image(self._toolchain.system.platform, self._toolchain.build(text, exports))
         start = self._end_of_code + 16 * mmap.PAGESIZE
-        for offset, content in loaded.pieces:
+        for offset, content in loaded.segments:
             self.memory[start + offset : start + offset + len(content)] = content
             self._end_of_code = max(self._end_of_code, start + offset + len(content))
         self._end_of_code += -self._end_of_code % mmap.PAGESIZE
@@ -124,7 +127,7 @@ class _Queue(cpu._Queue):
 
 
 class ForeignCpu(cpu.CpuBackend):
-    """For one thread, inside a `with`."""
+    """The cpu device of one of SYSTEMS. Use it in a `with` block, and from one thread."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

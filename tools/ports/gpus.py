@@ -1,4 +1,4 @@
-"""GPUs that are not here: their limits, their makers' compilers, and what those say a kernel uses."""
+"""Compiles for GPUs that this machine lacks, with their makers' compilers, and reads what resources a kernel uses."""
 
 import re
 import shutil
@@ -36,7 +36,7 @@ _OPTIONS = ("-cl-std=CL1.2", "-w")
 
 
 class Usage(NamedTuple):
-    """Of one kernel."""
+    """The resources that one kernel uses."""
 
     registers: int  # Of 32 bits, for a work-item. Intel's compiler tells only how many there are at the width it chose.
     scratch: int  # Bytes of private arrays and spilt registers that went to memory, for a work-item.
@@ -45,6 +45,8 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
+    """A model of GPU: its language, its limits, and the function that compiles for it."""
+
     name: str
     dialect: Dialect
     limits: Limits
@@ -55,7 +57,10 @@ class Gpu:
         return self.compiler(text, self.name)
 
     def faults(self, usage: dict[str, Usage], may_use_scratch: bool) -> list[str]:
-        """Intel's compiler accepts too much local memory in silence."""
+        """A line for each resource that a kernel overuses.
+
+        Intel's compiler accepts too much local memory without an error.
+        """
         found = [] if "fold" in usage else [f"the compiler reports no fold, only {sorted(usage)}"]
         for name, (_, scratch, local) in usage.items():
             found += [f"{name} takes {local} bytes of local memory"] * (local > self.limits.local_bytes)
@@ -94,7 +99,9 @@ def _number(pattern: str, text: str) -> int:
 
 
 def amd_assembly(text: str, processor: str, *more_options: str) -> str:
-    """With AMD's device libraries, and the LLVM back end that ROCm uses, which the ziglang wheel has too."""
+    """Compile OpenCL C to AMD assembly, with AMD's device libraries and the ziglang wheel's copy of ROCm's LLVM back
+    end.
+    """
     # Debian 12's libraries predate gfx1100. They only compare this number with older ones, so the newest will do.
     version = min(processor.removeprefix("gfx"), "1036") if processor != "gfx90a" else "90a"
     settings = ("daz_opt_off", "unsafe_math_off", "finite_only_off", "correctly_rounded_sqrt_on", "abi_version_500")
@@ -115,6 +122,7 @@ def amd_assembly(text: str, processor: str, *more_options: str) -> str:
 
 
 def amd_usage(assembly: str) -> dict[str, Usage]:
+    """Each kernel's resources, from the metadata at the end of AMD assembly."""
     keys = (r"\.vgpr_count:", r"\.private_segment_fixed_size:", r"\.group_segment_fixed_size:")
     kernels = re.split(r"(?m)^  - ", assembly.partition("amdhsa.kernels:")[2].partition("amdhsa.target")[0])[1:]
     return {re.findall(r"\.symbol: +(\w+)", each)[0]: Usage(*(_number(key, each) for key in keys)) for each in kernels}
@@ -125,6 +133,7 @@ def _amd(text: str, processor: str) -> dict[str, Usage]:
 
 
 def _intel(text: str, device: str) -> dict[str, Usage]:
+    """Compile with Intel's `ocloc`, and read each kernel's resources from the binary."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cl").write_text(text)
         output = ("-output", "k", "-output_no_suffix", "--format", "zebin")

@@ -1,4 +1,4 @@
-"""Lays a linked library out as its system's loader would. A kernel has nothing to import or relocate."""
+"""Lays out a linked library in memory as its system's loader would. A kernel has no imports and no relocations."""
 
 import ctypes
 import struct
@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 
 class Image(NamedTuple):
-    pieces: list[tuple[int, bytes]]  # Each with its offset from the start.
+    """A library as it lies in memory, and the offset of each function that it exports."""
+
+    segments: list[tuple[int, bytes]]  # Each with its offset from the start.
     exports: dict[str, int]
 
 
@@ -48,7 +50,7 @@ def _mach_o(library: bytes) -> Image:
         commands.add(command)
         if command == segment:
             address, start, length = struct.unpack_from("<Q8xQQ", library, at + 24)
-            found.pieces.append((address, library[start : start + length]))
+            found.segments.append((address, library[start : start + length]))
         elif command == symbol_table:
             start, symbols, strings = struct.unpack_from("<3I", library, at + 8)
             for name, flags, value in struct.iter_unpack("<IB3xQ", library[start : start + 16 * symbols]):

@@ -1,4 +1,4 @@
-"""Devices that lack something must give the right answer, or refuse and name the way out."""
+"""Checks that a device which lacks a feature either gives the right answer, or raises an error that says what to do."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from portalazy.torch import LazyTensor
 
 
 def _error(device: OpenClBackend, dtype: torch.dtype, table_rows: int = 2) -> float:
-    """Of a sum of lookups, and of its table's gradient, which takes atomics."""
+    """The largest error in a sum of lookups and in its table's gradient, which needs atomics."""
     table = torch.rand(table_rows, 3, dtype=dtype, requires_grad=True)
     i, j = torch.arange(5) % 2, torch.arange(4) % 3
     with portalazy.use(device):
@@ -24,6 +24,7 @@ def _error(device: OpenClBackend, dtype: torch.dtype, table_rows: int = 2) -> fl
 
 
 def _without(device: OpenClBackend, extension: str) -> OpenClBackend:
+    """A variant of the device that refuses the kernels which need this OpenCL extension."""
     real, lesser = device._device, device.variant()
     sizes = {name: getattr(real, name) for name in ("max_work_group_size", "max_work_item_sizes")}
     extensions = real.extensions.replace(extension, "")
@@ -38,7 +39,7 @@ def _without(device: OpenClBackend, extension: str) -> OpenClBackend:
 
 
 def faults(device: OpenClBackend) -> Iterator[str]:
-    """`device` is Oclgrind's, which has no float atomics to begin with."""
+    """A line for each limitation that is handled wrongly. `device` is Oclgrind's, which has no float atomics."""
     assert "float_atomics" not in device._device.extensions
 
     def limited(**changes: object) -> OpenClBackend:

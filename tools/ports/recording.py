@@ -19,7 +19,7 @@ _FREE = PlanOverrides()
 
 
 class IdleQueue(Queue):
-    """Runs nothing. Its results are zeros, which are valid indices for the gradient of a minimum."""
+    """A queue that runs nothing. Its results are zeros, which are valid indices for the gradient of a minimum."""
 
     def read(self, array: Any) -> Any:
         return array
@@ -38,6 +38,8 @@ class IdleQueue(Queue):
 
 
 class Recorder(Backend):
+    """A device that compiles and runs nothing, and keeps the kernel of each call in `generated`."""
+
     description = "a device that is not there"
 
     def __init__(self, dialect: Dialect, limits: Limits, overrides: PlanOverrides) -> None:
@@ -60,6 +62,7 @@ class Recorder(Backend):
 def kernels_of(
     work: Callable[[], object], dialect: Dialect, limits: Limits, overrides: PlanOverrides = _FREE
 ) -> list[Generated]:
+    """The kernels that `work()` would compile on a device of this dialect and these limits."""
     recorder = Recorder(dialect, limits, overrides)
     with portalazy.use(recorder):
         work()

@@ -1,4 +1,4 @@
-"""The PTX of a kernel as calls into the stand-in. Each operand goes where the instruction's text puts it."""
+"""Rewrites a kernel's inline PTX as C++ calls into the stand-in, with operands in the instruction's order."""
 
 import re
 

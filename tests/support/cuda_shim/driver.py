@@ -67,7 +67,10 @@ class Function:
 
 
 class Driver:
-    """Two GPUs. Tests set the public attributes, and read `calls`, `launches` and `violations`."""
+    """A simulated driver with two GPUs.
+
+    Tests set its public attributes, and read `calls`, `launches` and `violations`.
+    """
 
     def __init__(self, library):
         self.version = 13000
@@ -105,7 +108,7 @@ class Driver:
 
     @property
     def capture_mode(self):
-        """This thread's: 0 is global, and 2 is relaxed."""
+        """This thread's stream-capture mode: 0 is global, and 2 is relaxed."""
         return getattr(self._thread, "capture_mode", 0)
 
     @staticmethod
@@ -124,7 +127,10 @@ class Driver:
 
     @contextlib.contextmanager
     def capture(self, stream):
-        """As a stream capture in the global mode: launches are recorded and do not run. Yields what replays them."""
+        """Capture a stream in the global mode: launches are recorded and do not run.
+
+        Yields a function that replays them.
+        """
         recorded = []
         self._capture = stream, recorded
         try:
@@ -320,6 +326,9 @@ class Driver:
 
 
 def _starts_with(address, image):
-    """In small steps: the memory at `address` may be a shorter image."""
+    """Whether the memory at `address` starts with `image`.
+
+    It reads in small steps, since that memory may be shorter.
+    """
     steps = (image[start : start + 32] for start in range(0, len(image), 32))
     return all(ctypes.string_at(address + 32 * k, len(step)) == step for k, step in enumerate(steps))

@@ -27,6 +27,8 @@ _driver = None  # In the simulating process.
 
 
 class Simulator:
+    """Builds the stand-in library in `folder`, and runs tests in a child process that has loaded it."""
+
     def __init__(self, folder):
         self._folder = folder
         self._pool = None
@@ -68,6 +70,7 @@ def simulated(scenario):
 
 
 def _install(folder):
+    """Set up the child process: load the stand-in, and make each NVRTC compile also build the kernel for the host."""
     global _driver
     from cuda_shim.driver import Driver
 

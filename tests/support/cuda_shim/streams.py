@@ -1,4 +1,4 @@
-"""CPU tensors play CUDA tensors, with torch's rules for streams, graphs and the reuse of memory."""
+"""Makes CPU tensors act as CUDA tensors, with torch's rules for streams, graphs and the reuse of memory."""
 
 import contextlib
 import weakref
@@ -19,7 +19,7 @@ _FIRST_STREAM, _COPYING_STREAM = 0x7000, 0x9000
 
 
 class Cuda(TorchDispatchMode):
-    """Tests read `waits`, which counts the host's waits for the current stream.
+    """Applies CUDA's rules to torch's operations. `waits` counts the host's waits for the current stream.
 
     A table is a tensor that portalazy has uploaded. Its memory is zeroed when it is dropped, as if it were reused, and
     no stream may read it without `record_stream`.
@@ -40,7 +40,7 @@ class Cuda(TorchDispatchMode):
 
     @contextlib.contextmanager
     def graph(self):
-        """Yields what replays the launches and torch's operations."""
+        """Capture a graph. Yields a function that replays its launches and torch's operations."""
         with mock.patch.object(self, "_is_capturing", True), self._driver.capture(self._stream) as replay:
             yield replay
 
@@ -102,7 +102,7 @@ class Cuda(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def playing_cuda(driver):
+def simulated_cuda_tensors(driver):
     driver.uses_nvrtc = False
     cuda = Cuda(driver)
     with (

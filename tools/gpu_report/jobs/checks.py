@@ -21,7 +21,7 @@ _MOST_LINES, _MOST_CHARACTERS = 10, 4000
 
 @cache
 def cases_of(name: str) -> list[tuple[str, Callable[[], Outcome]]]:
-    """Those of `portalazy conformance`, and then those of its `--tiles`, each with its name."""
+    """The cases of `portalazy conformance` for a device, and then those of `--tiles`, each as a name and a function."""
     device = backend(name)
     tensors = runner.tensor_device(device)
     found = [(str(case), partial(checks.check, case, device, tensors)) for case in cases.quick(device)]
@@ -51,7 +51,7 @@ def case(name: str, number: int) -> dict[str, Any]:
 
 
 def test(node: str) -> dict[str, Any]:
-    """In a process of its own, since a test may leave a stream capturing."""
+    """Run one pytest test in a process of its own, since a test may leave a stream capturing."""
     with tempfile.TemporaryDirectory() as folder:
         record = Path(folder, "tests.xml")
         options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={record}"

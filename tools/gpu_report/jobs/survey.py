@@ -38,7 +38,7 @@ def software() -> dict[str, Any]:
 
 
 def devices(kind: str) -> dict[str, Any]:
-    """Those of one kind: `cpu`, `cuda` or `opencl`."""
+    """Describe the devices of one kind: `cpu`, `cuda` or `opencl`."""
     from portalazy._runtime.devices.discovery import DRIVERS, backend
     from portalazy.conformance import runner, tiles
     from tools.gpu_report.jobs import checks

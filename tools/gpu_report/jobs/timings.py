@@ -26,7 +26,7 @@ _ROUNDS = 5
 _LAST_ROWS = ("coulomb", "matern", "tiny", "infonce_grad", "cosine_grad", "dense64")
 
 
-def contest(named_rows: Sequence[str] | None, named_peers: Sequence[str] | None, tensors: str) -> dict[str, Any]:
+def rows_and_peers(named_rows: Sequence[str] | None, named_peers: Sequence[str] | None, tensors: str) -> dict[str, Any]:
     """The rows and the peers that can run here, with a note on each that cannot."""
     for kind, named, known in (("row", named_rows, rows.ROWS), ("peer", named_peers, contenders.PEERS)):
         if unknown := [name for name in named or () if name not in known]:
@@ -49,7 +49,7 @@ def contest(named_rows: Sequence[str] | None, named_peers: Sequence[str] | None,
 
 
 def _planned(name: str, plan: dict[str, Any]) -> Backend:
-    """`plan` has a kind of tiles, or fields of `PlanOverrides`."""
+    """The device with a plan applied. `plan` has either a mode for "tiles", or fields of `PlanOverrides`."""
     device = backend(name)
     if "tiles" in plan:
         return next(variant for variant in tiles.variants(device) if variant.limits.tiles == plan["tiles"])
@@ -58,7 +58,7 @@ def _planned(name: str, plan: dict[str, Any]) -> Backend:
 
 @contextlib.contextmanager
 def _memory_shared(tensors: str, workers: int) -> Iterator[None]:
-    """A worker that took all of the GPU's memory would make the others' checks fail."""
+    """Limit this worker to its share of the GPU's memory. One that took it all would make the others' checks fail."""
     if tensors != "cpu":
         torch.cuda.set_per_process_memory_fraction(min(1.0, 1.2 / workers), tensors)
     yield
@@ -70,13 +70,13 @@ def _memory_shared(tensors: str, workers: int) -> Iterator[None]:
 
 
 def compile_ours(row: str, inputs: dict[str, Any], device: Sequence[Any], workers: int) -> None:
-    """A lack of memory is no fault here: the timed step has all of it."""
+    """Run a row once to compile its kernels. Running out of memory is no fault here: the timed step has all of it."""
     with _memory_shared(inputs["tensors"], workers), contextlib.suppress(torch.cuda.OutOfMemoryError, MemoryError):
         races.on(_planned(*device), rows.race(row, peers=[], **inputs).ours)
 
 
 def compile_peer(row: str, inputs: dict[str, Any], peer: str, workers: int) -> dict[str, Any]:
-    """It fails if none of the peer's ways works."""
+    """Compile each of a peer's ways to run a row. The step fails only if none of them works."""
     ways, failures = {}, []
     with _memory_shared(inputs["tensors"], workers), contextlib.suppress(torch.cuda.OutOfMemoryError):
         torch.compiler.reset()
@@ -99,10 +99,10 @@ def limit(name: str, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def race(row: str, inputs: dict[str, Any], ours: dict[str, Sequence[Any]], peers: Sequence[str]) -> dict[str, Any]:
-    """`ours` has a device and its plan under each label."""
+    """Check and time one row. `ours` maps each label to a device's name and its plan."""
     devices = {label: _planned(*device) for label, device in ours.items()}
     with _memory_shared(inputs["tensors"], 1):
-        result = races.hold(rows.race(row, peers=peers, **inputs), devices, _ROUNDS)
+        result = races.run_race(rows.race(row, peers=peers, **inputs), devices, _ROUNDS)
     wrong = {label: error for label in result.ours if (error := max(result.errors[label])) > races.TOLERANCE}
     faults = [f"{label} is off by {error:.1e}." for label, error in wrong.items()]
     faults += [f"{label}: {result.failures[label]}" for label in ours if label in result.failures]

@@ -1,5 +1,8 @@
-"""Runs GPU plans on Oclgrind, which simulates a device with the least that OpenCL allows, and logs what is undefined:
-races, reads of uninitialised memory, accesses out of bounds, and barriers that some work-items miss."""
+"""Runs GPU plans on Oclgrind, which simulates a device with the smallest limits that OpenCL allows.
+
+Oclgrind logs undefined behaviour: data races, reads of uninitialised memory, accesses out of bounds, and barriers that
+some work-items miss.
+"""
 
 import os
 import subprocess
@@ -24,8 +27,9 @@ _OPTIONS = (
 )
 
 
-def grind(arguments: Sequence[str], uninitialised: bool = True) -> tuple[int, str, str]:
-    """Run Python with these arguments under Oclgrind: its status, what it printed, and the log, which should be empty.
+def run_python(arguments: Sequence[str], uninitialised: bool = True) -> tuple[int, str, str]:
+    """Run Python with these arguments under Oclgrind. Returns its status, its output, and the log, which should be
+    empty.
 
     Oclgrind itself exits with 0 whatever it finds.
     """
@@ -52,7 +56,7 @@ def grind(arguments: Sequence[str], uninitialised: bool = True) -> tuple[int, st
 
 
 def simulated_gpu(group_size: int) -> Backend:
-    """Inside `grind`: its device, planned for as the smallest GPU. Smaller groups take less time to simulate."""
+    """Oclgrind's device with the smallest GPU's limits, in a process under Oclgrind. Smaller groups simulate faster."""
     (device,) = opencl.discover()
     assert "Oclgrind" in device.description, device.description
     device.caches_binaries = device.zero_copy = False  # Memory of the host's would count as initialised.
