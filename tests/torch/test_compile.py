@@ -287,12 +287,11 @@ def test_dynamo_is_neither_imported_nor_patched_until_it_meets_a_lazy_tensor(imp
 import sys, torch
 if {imports_dynamo_first}:
     import torch._dynamo
-finders = list(sys.meta_path)
 from portalazy.torch import Vi, Vj
 x = torch.ones(3, 1)
 K = Vi(x) * Vj(x)
 assert K.shape == (3, 3) and ("torch._dynamo" in sys.modules) == {imports_dynamo_first}
-assert not [finder for finder in sys.meta_path if finder not in finders and "portalazy" in type(finder).__module__]
+assert not [finder for finder in sys.meta_path if type(finder).__module__.startswith("portalazy.torch")]
 if {imports_dynamo_first}:
     def is_patched():
         return "portalazy" in torch._dynamo.variables.BuiltinVariable.call_function.__module__
