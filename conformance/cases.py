@@ -92,7 +92,7 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
 
 
 def brief(float64: bool) -> list[Case]:
-    """The cases that `portalazy conformance` runs: fewer for OpenCL on a CPU, which compiles ten times as slowly."""
+    """For a slow compiler: the values of every operation and of one case in each other family, and one gradient."""
     firsts: dict[object, Case] = {}
     for case in pairwise(float64):
         family = case.subject.family

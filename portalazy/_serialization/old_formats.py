@@ -125,13 +125,12 @@ def _input(value: Any) -> Any:
 
 
 def _with_checked_divisors(formula: Formula) -> Formula:
-    new: dict[Node, Node] = {}
-    for node in graph.walk([formula.node]):
-        args = tuple(new[arg] for arg in node.args)
+    def checked(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op in ("remainder", "fmod") and not _is_nonzero_number(args[1], formula.values):
             args = args[0], divisions.checked_divisor(args[1])
-        new[node] = graph.with_args(node, args)
-    return formula._replace(handle=new[formula.node].handle)
+        return graph.with_args(node, args)
+
+    return formula._replace(handle=graph.rewrite([formula.node], checked)[0].handle)
 
 
 def _is_nonzero_number(node: Node, values: Sequence[Any]) -> bool:

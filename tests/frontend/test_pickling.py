@@ -21,6 +21,7 @@ import portalazy
 import portalazy.numpy
 import portalazy.torch
 from portalazy import masks
+from portalazy._compiler.ir.ops import OPS
 from portalazy._serialization import stream
 from portalazy.numpy import Genred, LazyTensor, Pm, Vi, Vij, Vj
 from portalazy.numpy.cluster import from_matrix
@@ -63,6 +64,25 @@ def test_every_kind_gives_what_it_gave_in_the_release_that_stored_it(library, ve
     if library is portalazy.numpy:
         check_results(copy.deepcopy(stored), library)
         assert (stored["attributes"][0].backend, stored["attributes"][0].label) == ("CPU", "a user's attribute")
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_stored_tensor_that_needed_a_gradient_gets_one(version):
+    K, _ = stored_samples(portalazy.torch, version)["kernel"]
+    (loaded,) = (value for value in K._formula.values if getattr(value, "requires_grad", False))
+    x, y, b = (torch.tensor(array, requires_grad=True) for array in (samples.X, samples.Y, samples.B))
+    dense = (-(x[:, None] - y).square().sum(-1)).exp()
+    torch.testing.assert_close(torch.autograd.grad((K @ b).sum(), loaded), torch.autograd.grad((dense @ b).sum(), x))
+
+
+def test_the_operations_that_stored_formulas_name_still_exist():
+    """Renaming or removing one of these needs an upgrade of the stored graphs: see portalazy/_serialization."""
+    stored = """
+        add sub mul div neg square abs sign relu minimum maximum clamp floor rint remainder fmod sqrt rsqrt hypot pow
+        exp expm1 log log1p sin cos asin acos atan atan2 tanh sigmoid erf lt le eq ne and or not where exact rounded
+        frozen reciprocal_or_zero to_float16 to_bfloat16 bitand halve gate fma
+    """
+    assert set(stored.split()) <= OPS.keys()
 
 
 def words_in(value):
