@@ -1,12 +1,13 @@
 """What the runtime asks of a backend: its limits, a compiler, buffers and launches."""
 
 import copy
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from portalazy._compiler.planning.dialect import Dialect
-from portalazy._compiler.planning.target import Limits, PlanOverrides, Source
+from portalazy._compiler.planning.target import MATMUL_MODES, Limits, PlanOverrides, Policy, Source, Target
 
 # Each backend has its own types for these, and the runtime only passes them back.
 Buffer = Any
@@ -67,6 +68,7 @@ class Backend(ABC):
     assumed_speed: float | None = 5e9
     runs_in_process = False  # Whether kernels run on this process's own threads and memory, with no driver between.
     overrides: PlanOverrides = PlanOverrides()
+    policy: Policy = Policy()  # What a call's own policy starts from.
     before_launch: Callable[..., None] | None = None  # A variant that tunes sees each traversal here.
 
     @abstractmethod
@@ -77,9 +79,24 @@ class Backend(ABC):
     def queue(self) -> Queue:
         """A queue that takes and returns NumPy arrays."""
 
-    def variant(self, limits: Limits | None = None, overrides: PlanOverrides | None = None) -> Self:
-        """The same device, planned for with other limits or with some choices forced."""
+    @property
+    def target(self) -> Target:
+        return Target(self.name, self.dialect, self.limits, self.overrides)
+
+    def variant(
+        self, limits: Limits | None = None, overrides: PlanOverrides | None = None, policy: Policy | None = None
+    ) -> Self:
+        """The same device, planned for with other limits, overrides or default policy."""
         other = copy.copy(self)
         other.limits = limits or self.limits
         other.overrides = overrides or self.overrides
+        other.policy = policy or self.policy
         return other
+
+
+def gpu_policy() -> Policy:
+    """The default policy of a GPU. No GPU has run the tiles yet, so users turn them on with PORTALAZY_TILES."""
+    mode = os.environ.get("PORTALAZY_TILES") or "off"
+    if mode not in MATMUL_MODES:
+        raise ValueError(f"PORTALAZY_TILES is {mode!r}, and must be one of {', '.join(MATMUL_MODES)}.")
+    return Policy(matmul_mode=mode)

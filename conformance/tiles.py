@@ -71,11 +71,11 @@ def variants(device: Backend) -> Iterator[Backend]:
     if not (device.runs_in_process or limits.is_gpu):
         limits = replace(limits, is_gpu=True, simd_bytes=0, local_bytes=min(limits.local_bytes, 32 * 1024))
     for mode in ("plain", "tensor")[: limits.is_gpu + limits.tensor_cores]:
-        yield device.variant(replace(limits, tiles=mode))
+        yield device.variant(limits, policy=device.policy._replace(matmul_mode=mode))
 
 
 def family(device: Backend) -> str:
-    return "tensor cores" if device.limits.tiles == "tensor" else "register tiles"
+    return "tensor cores" if device.policy.matmul_mode == "tensor" else "register tiles"
 
 
 def cases(device: Backend) -> list[Case]:
@@ -92,6 +92,6 @@ def cases(device: Backend) -> list[Case]:
     ]
     long = Subject(family(device), "sum of many terms of one size", (_LEVEL,), reductions.SUM, ((2, 20_003),))
     found.append(Case(long, "float32", "unbatched", "j", "planned", 0))
-    if device.limits.float64 and device.limits.tiles == "plain":
+    if device.limits.float64 and device.policy.matmul_mode == "plain":
         found += [replace(case, dtype="float64", order=1) for case in found[:2]]
     return found

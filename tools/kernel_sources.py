@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from portalazy._compiler.planning.dialect import CPU, CUDA, OPENCL, Dialect
-from portalazy._compiler.planning.target import Limits, PlanOverrides
+from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy
 from portalazy.conformance import cases, tiles
 from portalazy.conformance.observations import observe
 from portalazy.conformance.trials import Trial, order_of
@@ -34,13 +34,13 @@ _CPU = Limits(
 )
 _AMD, _H100 = gpus.OPENCL[0].limits, gpus.NVIDIA.limits
 TARGETS = {
-    "cpu": (CPU, _CPU),
-    "opencl-cpu": (OPENCL, replace(gpus.SMALLEST, is_gpu=False, simd_bytes=32)),
-    "opencl-gpu": (OPENCL, _AMD),
-    "cuda": (CUDA, _H100),
-    "opencl-gpu-plain": (OPENCL, replace(_AMD, tiles="plain")),
-    "cuda-plain": (CUDA, replace(_H100, tiles="plain")),
-    "cuda-tensor": (CUDA, replace(_H100, tiles="tensor")),
+    "cpu": (CPU, _CPU, "off"),
+    "opencl-cpu": (OPENCL, replace(gpus.SMALLEST, is_gpu=False, simd_bytes=32), "off"),
+    "opencl-gpu": (OPENCL, _AMD, "off"),
+    "cuda": (CUDA, _H100, "off"),
+    "opencl-gpu-plain": (OPENCL, _AMD, "plain"),
+    "cuda-plain": (CUDA, _H100, "plain"),
+    "cuda-tensor": (CUDA, _H100, "tensor"),
 }
 
 
@@ -49,10 +49,12 @@ def _run(case: cases.Case) -> None:
     list(observe(case, trial, torch.device("cpu"), 0))
 
 
-def _works(dialect: Dialect, limits: Limits) -> Iterator[tuple[str, Callable[[], object], PlanOverrides]]:
+def _works(
+    dialect: Dialect, limits: Limits, policy: Policy
+) -> Iterator[tuple[str, Callable[[], object], PlanOverrides]]:
     """A device with register tiles or tensor cores gets only the cases that have long sums."""
-    has_tiles = limits.tiles != "off"
-    for case in tiles.cases(Recorder(dialect, limits, PlanOverrides())) if has_tiles else cases.pairwise(True):
+    has_tiles = policy.matmul_mode != "off"
+    for case in tiles.cases(Recorder(dialect, limits, PlanOverrides(), policy)) if has_tiles else cases.pairwise(True):
         yield f"case {case}", partial(_run, case), cases.PLANS[case.plan]
     if not has_tiles:
         for scene in covering.SCENES if limits.is_gpu else covering.CPU_SCENES:
@@ -72,12 +74,13 @@ def main() -> None:
     torch.set_num_threads(1)
     for target in options.targets:
         (folder := options.folder / target).mkdir(parents=True, exist_ok=True)
-        dialect, limits = TARGETS[target]
-        works = [work for work in _works(dialect, limits) if re.search(options.only, work[0])][:: options.every]
+        dialect, limits, matmul_mode = TARGETS[target]
+        policy = Policy(matmul_mode)
+        works = [work for work in _works(dialect, limits, policy) if re.search(options.only, work[0])][:: options.every]
         for name, work, overrides in works:
             torch.manual_seed(0)
             stem = re.sub(r"\W+", "_", name).strip("_")
-            for number, kernel in enumerate(kernels_of(work, dialect, limits, overrides)):
+            for number, kernel in enumerate(kernels_of(work, dialect, limits, overrides, policy)):
                 (folder / f"{stem}.{number}.c").write_text(kernel.lowered.source.text)
                 if dialect != CPU and number < 2:
                     (folder / f"{stem}.{number}.resumable.c").write_text(kernel.lowered.with_pauses().source.text)

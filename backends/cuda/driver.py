@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.target import Entry, Limits, Source
-from portalazy.backends import device_copies, switches
+from portalazy.backends import device_copies
 from portalazy.backends.cuda import nvrtc
 from portalazy.backends.enumeration import DeviceList
-from portalazy.backends.interface import Backend, GroupTooLarge, Queue
+from portalazy.backends.interface import Backend, GroupTooLarge, Queue, gpu_policy
 
 ARGUMENT_BYTES = 4096
 REGISTERS = 255  # For a thread, from compute capability 3.5 on.
@@ -166,8 +166,8 @@ class CudaBackend(Backend):
             float64=True,
             registers=REGISTERS,
             tensor_cores=self.architecture >= 80,
-            tiles=switches.tiles(),
         )
+        self.policy = gpu_policy()
         self._context = _Context(device, device_list)
 
     def compile(self, source: Source) -> Mapping[str, _Kernel]:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from portalazy import _cache as disk
 from portalazy._compiler.planning.dialect import OPENCL
 from portalazy._compiler.planning.target import Entry, Limits, Source
-from portalazy.backends import device_copies, switches
+from portalazy.backends import device_copies
 from portalazy.backends.enumeration import DeviceList
-from portalazy.backends.interface import Backend, GroupTooLarge, Queue
+from portalazy.backends.interface import Backend, GroupTooLarge, Queue, gpu_policy
 
 _SCALARS = {"P": None, "q": np.int64, "f": np.float32, "d": np.float64}
 _SHARED_INPUT = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
@@ -84,7 +84,6 @@ def _limits(device: cl.Device) -> Limits:
         constant_bytes=max(0, device.max_constant_buffer_size - 4096),
         constant_arguments=max(0, device.max_constant_args - 1),
         registers=255 if re.search("NVIDIA|AMD|Advanced Micro Devices", device.vendor) else Limits.registers,
-        tiles=switches.tiles() if gpu else "off",
     )
 
 
@@ -124,6 +123,8 @@ class OpenClBackend(Backend):
         self.name = f"opencl:{index}"
         self.description = f"{device.name.strip()}, {device.vendor.strip()} {kind}, through {platform.name.strip()}"
         self.limits = _limits(device)
+        if self.limits.is_gpu:
+            self.policy = gpu_policy()
         self.zero_copy = shares_memory(device)
         # PoCL compiles every kernel a second time when asked for its binary, and keeps a cache of its own.
         self.caches_binaries = platform.name != "Portable Computing Language"

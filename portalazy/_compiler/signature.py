@@ -11,7 +11,7 @@ from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.dtypes import STORAGE, DType
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.program import Fold
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.plan import Plan
 
 Role = Literal[
     "group_range",  # The groups that one launch runs. Key: 0 for the first group, 1 for the end.

@@ -1,4 +1,4 @@
-"""One run of a Program, as the front end asks for it."""
+"""A Call is one run of a Program, as the front end hands it to the runtime."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.planning.target import Policy
 from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.devices.location import Location
 from portalazy._sparsity.block_ranges import BlockRanges
@@ -14,7 +15,10 @@ from portalazy.backends.interface import Backend, Queue
 
 
 class Number:
-    """A Python number in a slot. Slots are shared by identity, and equal numbers need not stay equal."""
+    """A Python number in a slot.
+
+    It has an identity, as an array does, so two numbers that are equal in one call still get separate slots.
+    """
 
     __slots__ = ("value",)
 
@@ -23,7 +27,7 @@ class Number:
 
 
 class Memory(Protocol):
-    """Where a call's arrays live, and the little that the runtime does with arrays of their kind."""
+    """Where a call's arrays live, and the few operations that the runtime needs on arrays of that library."""
 
     @property
     def location(self) -> Location: ...
@@ -41,7 +45,7 @@ class Memory(Protocol):
         """Whether the user lets matrix products of float32 round their factors."""
 
     def adopt(self, array: NDArray[Any]) -> Any:
-        """A NumPy array as one of this kind, for the work that is queued next. It does not wait for earlier work."""
+        """Bring a NumPy array into this memory, for the work that is queued next. This waits for no earlier work."""
 
     def keep(self, arrays: Sequence[Any]) -> None:
         """Declare that the work which is queued next reads these arrays, which were adopted earlier and cached."""
@@ -66,17 +70,20 @@ class Memory(Protocol):
 
 
 class Call(NamedTuple):
+    """A Program with its sizes and settings. The values of its slots are passed beside it."""
+
     program: Program
     batch: tuple[int, ...]
     rows: int
     columns: int
     memory: Memory
-    device: Device | None  # The device that the user had named, which the gradient's calls keep.
-    # False for a Program that we derive from one that has run: its indices are known to be good, and a placement
-    # that no longer fits is not the user's mistake.
+    device: Device | None  # None for the automatic choice. A derivative names the device that its call ran on.
+    # False for a Program that is derived from one that has run. Its indices are known to be good, and if a placement
+    # no longer fits, that is not the user's mistake.
     checks_input: bool = True
-    domain: BlockRanges | Edges | None = None  # The pairs that there are, if not all. Its batch axes end the call's.
-    unclassed: frozenset[int] = frozenset()  # Slots whose size its kernels must not rely on: see `ready_for_cutting`.
+    domain: BlockRanges | Edges | None = None  # The pairs that exist, if not all. Its batch axes are the call's last.
+    unclassed: frozenset[int] = frozenset()  # Slots whose magnitude no kernel may rely on: see `ready_for_cutting`.
+    policy: Policy | None = None  # None until the call is launched. Its parts and its derivatives then keep that one.
 
     @property
     def is_masked(self) -> bool:

@@ -188,6 +188,6 @@ def test_groups_fit_the_rows_and_no_work_item_merges_many_parts(rows, height):
     x, y = torch.empty(rows, 3), torch.empty(10**6, 3)
     (traversal,) = traced(lambda: Vi(x).sqdist(Vj(y)).sum(dim=1), gpus.NVIDIA).traversals
     assert traversal.generated.plan.rows_per_group == height
-    assert traversal.itinerary.grid.groups >= 8 * H100.compute_units
+    assert traversal.launch_plan.grid.groups >= 8 * H100.compute_units
     for _, _, (_, _, _, parts, runs, *_) in (each for each in traversal.launches if each.kernel.name != "fold"):
         assert parts / runs < 128

@@ -15,10 +15,8 @@ import portalazy
 from portalazy import masks
 from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
-from portalazy._compiler.planning.target import PlanOverrides
-from portalazy._runtime.devices import twins
+from portalazy._compiler.planning.target import PlanOverrides, Policy
 from portalazy._runtime.devices.discovery import backend
-from portalazy._runtime.devices.location import Location
 from portalazy._runtime.strategies import autotune
 from portalazy.backends import cuda
 from portalazy.conformance import report, tile_probes, tiles
@@ -33,7 +31,7 @@ DOT, DISTANCE = Vi(X) | Vj(Y), Vi(X).sqdist(Vj(Y))
 
 
 def planned(formula, reduction, mode, overrides=None, limits=None, **options):
-    device = Recorder(CUDA, replace(cuda.H100, tiles=mode, **limits or {}), overrides or PlanOverrides())
+    device = Recorder(CUDA, replace(cuda.H100, **limits or {}), overrides or PlanOverrides(), Policy(mode))
     with portalazy.use(device):
         return formula.explain(reduction, **options).plan
 
@@ -48,8 +46,8 @@ def test_tiles_are_off_until_they_are_asked_for_and_tune_asks():
     assert on_cores(DOT.exp(), "sum", "plain") == []
     assert on_cores(DOT.exp() + DISTANCE, "sum", "tensor") == ["dot", "distance"]
     assert on_cores(DOT.exp(), "sum", "tensor", limits={"tensor_cores": False}) == []
-    assert on_cores(DOT.exp(), "sum", "off", PlanOverrides(tiles="tensor")) == ["dot"]
-    assert "tensor" in dict(autotune._alternatives(planned(DOT, "sum", "off"), cuda.H100))["tiles"]
+    assert on_cores(DOT.exp(), "sum", "off", PlanOverrides(matmul_mode="tensor")) == ["dot"]
+    assert "tensor" in dict(autotune._alternatives(planned(DOT, "sum", "off"), cuda.H100))["matmul_mode"]
 
 
 def test_nothing_is_decided_on_tensor_cores():
@@ -60,27 +58,20 @@ def test_nothing_is_decided_on_tensor_cores():
 
 def test_only_the_device_settles_the_bits_of_a_logsumexp():
     """Its gradient's kernels are tuned, and fitted to their rows, apart from it."""
-    assert on_cores(DOT, "logsumexp", "off", PlanOverrides(tiles="tensor")) == []
-    assert on_cores(DOT, "logsumexp", "tensor", PlanOverrides(tiles="off", group_size=8)) == ["dot"]
+    assert on_cores(DOT, "logsumexp", "off", PlanOverrides(matmul_mode="tensor")) == []
+    assert on_cores(DOT, "logsumexp", "tensor", PlanOverrides(matmul_mode="off", group_size=8)) == ["dot"]
     assert on_cores(Vi(X[:2]) | Vj(torch.zeros(1, 32).expand(2**18, 32)), "logsumexp", "tensor") == ["dot"]
 
 
-def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut():
-    device = Recorder(CUDA, replace(cuda.H100, tiles="tensor"), PlanOverrides())
-    for location, is_centred in (
-        (Location("host", 0), False),
-        (Location("cuda", 1), False),
-        (Location("cuda", 0), True),
-    ):
-        with portalazy.use(twins.for_call(device, mock.Mock(location=location, allows_tf32=lambda: False))):
-            assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [
-                is_centred
-            ]
+@pytest.mark.parametrize("is_never_cut", [False, True])
+def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut(is_never_cut):
+    with portalazy.use(Recorder(CUDA, cuda.H100, PlanOverrides(), Policy("tensor", is_never_cut=is_never_cut))):
+        assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [is_never_cut]
 
 
 def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
     """The other order changes a value's last bit too seldom for a small probe to meet."""
-    texts = sources("logsumexp64, gradients", replace(cuda.H100, tiles="tensor"))
+    texts = sources("logsumexp64, gradients", cuda.H100, Policy("tensor"))
     by_row, by_column = (re.findall(r"mma_tf32\(c, a\[(\d)\].*b\[(\d)\]", text)[:3] for text in texts)
     assert len(set(by_row)) == 3 and by_column == [pieces[::-1] for pieces in by_row]
 
@@ -91,14 +82,14 @@ def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
     [("knn128", "plain", 80), ("attention64", "plain", 90), ("attention64", "tensor", 90)],
 )
 def test_the_benchmark_kernels_need_no_scratch(name, mode, architecture):
-    (text,) = sources(name, replace(cuda.H100, tiles=mode))
+    (text,) = sources(name, cuda.H100, Policy(mode))
     assert GPUS[f"sm_{architecture}"].compile(text)["fold"].scratch == 0
 
 
-def device_with(driver, mode, overrides=None, **limits):
+def device_with(driver, mode, overrides=None, **policy):
     driver.uses_nvrtc = False
     torch.set_num_threads(1)
-    return backend("cuda:0").variant(replace(backend("cuda:0").limits, tiles=mode, **limits), overrides)
+    return backend("cuda:0").variant(overrides=overrides, policy=Policy(mode, **policy))
 
 
 @simulated
@@ -107,8 +98,9 @@ def test_the_switch(driver):
         mock.patch.dict("os.environ", PORTALAZY_TILES="tensor"),
         mock.patch.object(driver, "capabilities", [(8, 0), (7, 5)]),
     ):
-        found = [[each.limits.tiles for each in tiles.variants(gpu)] for gpu in cuda._search().backends]
-        assert found == [["plain", "tensor"], ["plain"]] and cuda._search().backends[0].limits.tiles == "tensor"
+        found = [[each.policy.matmul_mode for each in tiles.variants(gpu)] for gpu in cuda._search().backends]
+        assert found == [["plain", "tensor"], ["plain"]]
+        assert cuda._search().backends[0].policy.matmul_mode == "tensor"
     with mock.patch.dict("os.environ", PORTALAZY_TILES="1"), pytest.raises(ValueError, match="off, plain, tensor"):
         cuda._search()
 
@@ -139,7 +131,7 @@ def test_the_stand_in_lays_out_fragments_as_cutlass_does(driver):
 @simulated
 def test_probes(driver, mode, name):
     before = driver.products
-    outcome = tile_probes.check(getattr(tile_probes, name), device_with(driver, mode, is_whole=True), CPU)
+    outcome = tile_probes.check(getattr(tile_probes, name), device_with(driver, mode, is_never_cut=True), CPU)
     assert outcome.checks and not outcome.failures, report.failure_lines(outcome)
     assert (driver.products > before) == (mode == "tensor")
 
@@ -153,7 +145,7 @@ def attention(x, y, values, mask=None):
 def test_tf32_follows_torch(driver):
     x, y, values = torch.randn(45, 24), torch.randn(70, 24), torch.randn(70, 24)
     expected, found = (x.double() @ y.double().T / 4).softmax(1) @ values.double(), {}
-    with portalazy.use(device_with(driver, "tensor", is_whole=True)):
+    with portalazy.use(device_with(driver, "tensor", is_never_cut=True)):
         for precision in ("high", "highest"):
             torch.set_float32_matmul_precision(precision)
             before = driver.products

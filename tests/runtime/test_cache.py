@@ -16,7 +16,11 @@ from hard_conditions import X, Y, dense_total, total
 
 import portalazy
 from portalazy import _cache as cache
-from portalazy._compiler.planning.target import PlanOverrides, Source
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.monoids import Sum
+from portalazy._compiler.ir.program import Fold, program
+from portalazy._compiler.pipeline import Specialisation
+from portalazy._compiler.planning.target import PlanOverrides, Policy
 from portalazy._runtime.launch import tuned_plans
 from portalazy.backends.cpu import CpuBackend, zig
 
@@ -213,11 +217,14 @@ def test_damaged_kernels_are_compiled_again_and_foreign_ones_are_not_loaded():
 
 
 def test_a_damaged_or_foreign_plan_is_ignored():
-    device, source = CpuBackend(), Source("text", ())
-    tuned_plans.store(source, device, PlanOverrides(unroll=3))
+    device = CpuBackend()
+    sums = program(Fold(Sum(), (graph.array_input(0, "float32", 1, graph.COLUMN),)))
+    known = Specialisation(((), ()), (), "dense", 0, (), False, None, Policy())
+    tuned_plans.store(sums, known, device, PlanOverrides(unroll=3))
     other = device.variant()
     other.description = "another processor"
-    assert [tuned_plans.load(source, each) for each in (device, other)] == [PlanOverrides(unroll=3), PlanOverrides()]
+    found = [tuned_plans.load(sums, known, each, each.limits) for each in (device, other)]
+    assert found == [PlanOverrides(unroll=3), PlanOverrides()]
     (path,) = cache.files("plan")
     path.write_bytes(path.read_bytes().replace(b'"unroll": 3', b'"unroll": 7'))
-    assert tuned_plans.load(source, device) == PlanOverrides()
+    assert tuned_plans.load(sums, known, device, device.limits) == PlanOverrides()

@@ -37,12 +37,12 @@ def _forget_timings():
 @contextlib.contextmanager
 def shortest_launches(also_on_cpu=True):
     """Make every call count as long, and split it into the shortest possible launches. Yields the list of launches."""
-    launches, launch = [], time_slicing._Pacer._launch
+    launches, launch = [], time_slicing._Slicer._launch
     with (
         mock.patch.object(launch_plan, "_SURELY_SHORT", 0),
         mock.patch.multiple(time_slicing, _AIM=0, _TOLERATED=0, _MOST_CHANGE=1),
         mock.patch.object(CpuBackend, "assumed_speed", 1e9 if also_on_cpu else None),
-        mock.patch.object(time_slicing._Pacer, "_launch", lambda *given: (launches.append(given), launch(*given))),
+        mock.patch.object(time_slicing._Slicer, "_launch", lambda *given: (launches.append(given), launch(*given))),
     ):
         _forget_timings()
         try:

@@ -90,8 +90,8 @@ def random_plan(random, is_opencl):
     if is_opencl:
         choices["lanes"] = maybe(1, 2, 4)  # Wider vectors in a large group take PoCL minutes to compile.
         choices |= {"group_size": maybe(2, 4, 32), "groups_per_block": maybe(2), "stage": maybe(True, False)}
-        choices |= {"tiles": random.choice([None, "plain", "plain"])}
-    simple = {name: choices[name] for name in ("splits", "shortcuts", "tiles") if name in choices}
+        choices |= {"matmul_mode": random.choice([None, "plain", "plain"])}
+    simple = {name: choices[name] for name in ("splits", "shortcuts", "matmul_mode") if name in choices}
     return PlanOverrides(**random.choice([choices, simple]))
 
 

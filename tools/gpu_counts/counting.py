@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.plan import Plan
 from tools.gpu_counts import flow, source, weights
 from tools.gpu_counts.branches import RareBranch
 from tools.gpu_counts.listings import listings
@@ -60,7 +60,7 @@ def _by_loop(traversal: Traversal, launched: Launched, gpu: Gpu) -> Iterator[tup
     named = zip((parameter.name for parameter in parameters), launched.arguments, strict=True)
     values = {name: value for name, value in named if isinstance(value, int)} | {"ITEM_ID": 0}
     more_values, trips = _fold_sizes(traversal) if kernel.name == "fold" else _merge_sizes(traversal, values)
-    branch = RareBranch(traversal.call, traversal.values, traversal.itinerary.grid.span)
+    branch = RareBranch(traversal.call, traversal.values, traversal.launch_plan.grid.span)
     launch = weights.Launch(
         values | more_values, trips, warp, kernel.group_size, lambda rows, columns: branch.chance(rows * warp, columns)
     )
@@ -78,16 +78,16 @@ def _structure(text: str, kernel: str, gpu: Gpu) -> tuple[flow.Loop, dict[int, s
 
 def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float]]:
     """Names' values and loops' trips, for the average group."""
-    plan, grid, route = traversal.generated.plan, traversal.itinerary.grid, traversal.itinerary.route
+    plan, grid, domain = traversal.generated.plan, traversal.launch_plan.grid, traversal.launch_plan.domain
     stretches = (
-        float((route.tables["lists"][..., 1] - route.tables["lists"][..., 0]).double().mean())
+        float((domain.tables["lists"][..., 1] - domain.tables["lists"][..., 0]).double().mean())
         if plan.walk == "block_sparse"
         else 1
     )
-    columns = route.extent.mean / grid.splits / stretches
+    columns = domain.extent.mean / grid.splits / stretches
     tiles = max(1, columns / plan.tile)
     trips = {
-        "for (i64 row_tile": math.ceil(route.extent.rows / plan.rows_per_group) / grid.strips,
+        "for (i64 row_tile": math.ceil(domain.extent.rows / plan.rows_per_group) / grid.strips,
         "for (i64 number": stretches,
         "for (i64 tile_start": tiles,
     }

@@ -8,14 +8,14 @@ import torch
 
 from portalazy._compiler.planning.dialect import CUDA, Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
-from portalazy._compiler.planning.target import Limits
+from portalazy._compiler.planning.target import Limits, Policy
 from portalazy.torch import Vi, Vj
 from tools.gpu_counts.listings import listings
 from tools.ports import gpus
 from tools.ports.recording import kernels_of
 
 GPUS = {gpu.name: gpu for gpu in (replace(gpus.NVIDIA, name="sm_80"), gpus.NVIDIA, *gpus.OPENCL)}
-_MODES = {"plain": {"tiles": "plain"}, "tensor": {"tiles": "tensor"}, "TF32": {"tiles": "tensor", "tf32": True}}
+_MODES = {"plain": Policy("plain"), "tensor": Policy("tensor"), "TF32": Policy("tensor", tf32=True)}
 
 
 def _points(width: int, dtype: torch.dtype, tracked: bool) -> torch.Tensor:
@@ -42,9 +42,9 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
 }
 
 
-def sources(name: str, limits: Limits, dialect: Dialect = CUDA) -> list[str]:
+def sources(name: str, limits: Limits, policy: Policy, dialect: Dialect = CUDA) -> list[str]:
     """Those of a workload's kernels that have tiles; the forward one is left out where it has gradients."""
-    kernels = kernels_of(WORKLOADS[name], dialect, replace(limits, is_whole=True))
+    kernels = kernels_of(WORKLOADS[name], dialect, limits, policy=policy._replace(is_never_cut=True))
     texts = [kernel.lowered.source.text for kernel in kernels if isinstance(kernel.plan, TiledPlan)]
     return texts[name.endswith("gradients") :]
 
@@ -61,8 +61,8 @@ def print_table(names: Sequence[str], gpu_names: Sequence[str]) -> None:
     for name in names:
         for gpu in map(GPUS.__getitem__, gpu_names):
             modes: dict[str, str] = {}  # The first that gives each text.
-            for mode, changes in _MODES.items():
-                for text in sources(name, replace(gpu.limits, **changes), gpu.dialect):
+            for mode, policy in _MODES.items():
+                for text in sources(name, gpu.limits, policy, gpu.dialect):
                     modes.setdefault(text, mode)
             for text, mode in modes.items():
                 cells = (name, gpu.name, mode, *map(str, _resources(text, gpu)))

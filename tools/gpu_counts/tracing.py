@@ -8,10 +8,11 @@ from unittest import mock
 import numpy as np
 
 import portalazy
+from portalazy._compiler.pipeline import Generated
 from portalazy._compiler.planning.target import Entry, PlanOverrides
 from portalazy._runtime.call import Call
-from portalazy._runtime.launch.kernel_cache import Generated, executable
-from portalazy._runtime.launch.launch_plan import LaunchPlan, itinerary
+from portalazy._runtime.launch.kernel_cache import executable
+from portalazy._runtime.launch.launch_plan import LaunchPlan, launch_plan_for
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Queue
 from portalazy.torch._library import _DeviceMemory
@@ -31,7 +32,7 @@ class Traversal(NamedTuple):
     call: Call
     values: Sequence[Any]
     generated: Generated
-    itinerary: LaunchPlan
+    launch_plan: LaunchPlan
     launches: list[Launched]
 
 
@@ -51,14 +52,14 @@ class _TracingQueue(IdleQueue):
 
 class _Tracer(Recorder):
     def __init__(self, gpu: Gpu) -> None:
-        # The arrays are on the device, so that no call is cut into pieces.
-        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34, is_whole=True), PlanOverrides())
+        # No buffer is too large, so that no call is cut into chunks.
+        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34), PlanOverrides())
         self.trace = Trace()
 
     def before_launch(self, call: Call, values: Sequence[Any], prepared: Prepared) -> None:
         compiled = executable(call.program, prepared.known, self)
-        trip = itinerary(call, values, prepared, compiled)
-        self.trace.traversals.append(Traversal(call, values, compiled.generated, trip, []))
+        launch_plan = launch_plan_for(call, values, prepared, compiled)
+        self.trace.traversals.append(Traversal(call, values, compiled.generated, launch_plan, []))
 
     def queue(self) -> Queue:
         return _TracingQueue(self.trace)

@@ -89,7 +89,7 @@ def _exponentials_in_blocks(float64: bool) -> Results:
 
 _SHARED_SCENES = (
     Scene("network and table", _network_and_table),
-    Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(tiles="plain")),
+    Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(matmul_mode="plain")),
     Scene("functions on a graph", _functions_on_a_graph, PlanOverrides(group_size=8, groups_per_block=2)),
 )
 SCENES = (*_SHARED_SCENES, Scene("exponentials in blocks", _exponentials_in_blocks))

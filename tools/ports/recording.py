@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 import portalazy
+from portalazy._compiler.pipeline import Generated
 from portalazy._compiler.planning.dialect import CPU, CUDA, Dialect
-from portalazy._compiler.planning.target import Entry, Limits, PlanOverrides, Source
+from portalazy._compiler.planning.target import Entry, Limits, PlanOverrides, Policy, Source
 from portalazy._runtime.call import Call
-from portalazy._runtime.launch.kernel_cache import Generated, executable
+from portalazy._runtime.launch.kernel_cache import executable
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.cpu import CpuBackend
 from portalazy.backends.cuda.driver import CudaBackend
 from portalazy.backends.interface import Backend, Queue
 
-_FREE = PlanOverrides()
+_FREE, _DEFAULT = PlanOverrides(), Policy()
 
 
 class IdleQueue(Queue):
@@ -42,7 +43,8 @@ class Recorder(Backend):
 
     description = "a device that is not there"
 
-    def __init__(self, dialect: Dialect, limits: Limits, overrides: PlanOverrides) -> None:
+    def __init__(self, dialect: Dialect, limits: Limits, overrides: PlanOverrides, policy: Policy = _DEFAULT) -> None:
+        self.policy = policy
         self.name, self.dialect, self.limits, self.overrides = f"{dialect.name}:0", dialect, limits, overrides
         real = {CPU: CpuBackend, CUDA: CudaBackend}.get(dialect, Backend)
         self.assumed_speed, self.runs_in_process = real.assumed_speed, real.runs_in_process
@@ -60,10 +62,14 @@ class Recorder(Backend):
 
 
 def kernels_of(
-    work: Callable[[], object], dialect: Dialect, limits: Limits, overrides: PlanOverrides = _FREE
+    work: Callable[[], object],
+    dialect: Dialect,
+    limits: Limits,
+    overrides: PlanOverrides = _FREE,
+    policy: Policy = _DEFAULT,
 ) -> list[Generated]:
     """The kernels that `work()` would compile on a device of this dialect and these limits."""
-    recorder = Recorder(dialect, limits, overrides)
+    recorder = Recorder(dialect, limits, overrides, policy)
     with portalazy.use(recorder):
         work()
     return list(recorder.generated.values())

@@ -1,75 +1,79 @@
-"""How one call's pairs are shared among a kernel's groups and launches. Nothing here changes the kernel."""
+"""Divides a call's pairs among a kernel's groups, and the groups among launches. Nothing here changes the kernel."""
 
 import math
 from typing import NamedTuple
 
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning import heuristics
+from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
 # Selections count columns in 32 bits from the start of their split.
 _LONGEST_SPLIT = 2**30
-# Cutting the columns finer than this many operations per group costs more than it gains. A GPU's groups of under 128
-# work-items need less, in proportion.
+# Splitting the columns so that a group has fewer operations than this costs more than it gains. On a GPU, a group of
+# under 128 work-items needs less, in proportion.
 _LEAST_GROUP_WORK = 1e6
-_LEAST_STATE_WORK = 128  # Likewise for each row, whose state must be stored and merged for every split.
+_LEAST_STATE_WORK = 128  # The same for each row, since its state is stored and merged once for every split.
 _WORKSPACE_BYTES = 2**28
 _PARTIAL_SUM_BYTES = 2**28
 _CACHED_BYTES = 2**20
-_LARGEST_SHELF = 2**24
+_LARGEST_TABLE_CACHE = 2**24
 _LONGEST_TOTAL = 256  # Tiles of rows in one partial sum of a parameter's gradient, which bounds its rounding error.
-_BUSY_ITEMS = 512  # Work-items that hide the latencies of a GPU's compute unit.
-_LONGEST_MERGE = 128  # Steps of one work-item, which take about as long as another launch.
+_BUSY_ITEMS = 512  # The work-items that a GPU's compute unit needs to hide its latencies.
+_LONGEST_MERGE = 128  # This many steps of one work-item take about as long as another launch.
 _LARGEST_LAUNCH = 2**23  # Times the group size, this stays within a 32-bit grid.
 
 
 class Grid(NamedTuple):
-    """A group takes one batch entry, one split of the columns, and every `strips`-th tile of rows."""
+    """How a call is divided. Each group takes one batch entry, one strip of the rows and one split of the columns."""
 
-    strips: int
-    splits: int
-    span: int  # Columns per split.
+    strips: int  # A strip is every `strips`-th tile of rows. Usually each tile of rows is a strip of its own.
+    splits: int  # A split is a range of columns. The splits' partial results are merged afterwards.
+    span: int  # The columns in one split.
     groups: int
-    places: int  # For the partial sums of a sum over the whole batch, and so the most groups in one launch.
+    # The partial sums that a sum over the whole batch has. Each group of a launch adds to its own, so this is also the
+    # most groups in one launch.
+    places: int
 
 
 class Extent(NamedTuple):
-    """A call's size as its kernel walks it."""
+    """The size of a call, as its kernel sees it. Along edges, the rows are segments of the graph's rows."""
 
     batch: int
     rows: int
     columns: int
-    mean: float  # The columns that a tile of rows visits,
-    longest: int  # and the most that one does.
+    mean: float  # The columns that a tile of rows visits, on average.
+    longest: int  # The most columns that any tile of rows visits.
 
 
-def schedule(program: Program, plan: Plan, limits: Limits, overrides: PlanOverrides, extent: Extent) -> Grid:
+def choose(program: Program, plan: Plan, limits: Limits, overrides: PlanOverrides, extent: Extent) -> Grid:
+    """A grid with enough groups to keep the device busy, whose partial results still take little memory."""
     batch, rows, columns, mean, longest = extent
     if batch == 0:
         return Grid(1, 1, plan.tile, 0, 0)
-    # Enough groups that the last ones to finish leave little of the device idle.
-    enough = limits.compute_units * (16 if limits.is_gpu else 8) if limits.compute_units > 1 else 1
+    enough = limits.compute_units * heuristics.of(limits).groups_per_unit if limits.compute_units > 1 else 1
     enough *= plan.groups_per_block
     affordable = min(_PARTIAL_SUM_BYTES, limits.largest_scratch)
     strips = row_tiles = max(1, -(-rows // plan.rows_per_group))
     if program.column_bytes:
-        # Each strip has partial sums for every column, and each split for every row: this makes the fewest of both.
-        # But each split would fill a table's shelves again.
+        # Each strip has partial sums for every column, and each split for every row. Balancing them makes the fewest.
+        # With tables, strips are better, since each split would fill the table caches again.
         balanced = enough if program.tables else math.isqrt(enough * rows // max(1, batch * columns))
         most = min(balanced, -(-enough // batch), affordable // max(1, 2 * batch * columns * program.column_bytes))
         strips = min(strips, overrides.strips or max(1, most))
     if program.tables and plan.caches_tables and not limits.workers:
-        # A group that takes many tiles of rows finds its shelf in cache.
+        # A group that takes many tiles of rows finds the memory of its table cache still warm.
         strips = min(strips, overrides.strips or -(-4 * limits.compute_units // batch))
         enough //= 2
     places = _LARGEST_LAUNCH
     if program.has_totals:
-        # Each group writes a partial sum of every parameter, so there are few. But each is a plain sum of its tiles.
+        # Each group writes a partial sum for every parameter, which calls for few groups. But a partial sum is not
+        # compensated, so it must not take too many tiles.
         most = max(1, min(max(4 * enough, batch * row_tiles // _LONGEST_TOTAL), affordable // program.total_bytes))
         strips, enough = min(strips, overrides.strips or -(-most // batch)), min(enough, most)
         places = overrides.strips or max(most, _CACHED_BYTES // program.total_bytes)
 
-    # The longest tile of rows is cut until it is no more than a group's share. A graph's rows are cut already.
+    # Split until the longest tile of rows is no more than a group's fair share. A graph's rows are already segments.
     splits = 1 if plan.walk == "edges" else overrides.splits or int(enough * longest / max(1, mean) / (batch * strips))
     if splits > 1 and not overrides.splits:
         group_work = longest * program.pair_cost * plan.rows_per_group * plan.groups_per_block * (row_tiles // strips)
@@ -87,7 +91,7 @@ def schedule(program: Program, plan: Plan, limits: Limits, overrides: PlanOverri
 
 
 def _quickest_splits(program: Program, plan: Plan, limits: Limits, strips: int, columns: int, most: int) -> int:
-    """Where each split starts slowly, fewer may finish sooner, as long as they keep every compute unit busy."""
+    """For a monoid that is slow at the start of each split: fewer splits may be faster, if every unit stays busy."""
     least = -(-_BUSY_ITEMS * limits.compute_units // (strips * plan.group_size))
 
     def time(splits: int) -> float:
@@ -99,22 +103,22 @@ def _quickest_splits(program: Program, plan: Plan, limits: Limits, strips: int, 
 
 
 def merge_runs(limits: Limits, items: int, parts: int, slots: int) -> int:
-    """The runs of parts that a first merge joins side by side, or 1 if one work-item should take them all in turn."""
+    """How many runs of parts a first merge should combine in parallel, or 1 if a single merge should take them all."""
     is_long = parts >= 16 and parts * slots >= _LONGEST_MERGE
     return math.isqrt(parts) if limits.is_gpu and is_long and items < _BUSY_ITEMS * limits.compute_units else 1
 
 
 def repays_a_table_cache(entries: int, entry_bytes: int, visits: int) -> bool:
     """Whether to copy `entries` of a table for a tile of rows that will make `visits` to them."""
-    return entries <= visits and entries * entry_bytes <= _LARGEST_SHELF
+    return entries <= visits and entries * entry_bytes <= _LARGEST_TABLE_CACHE
 
 
 def launches(limits: Limits, grid: Grid, workspace_per_group: int) -> tuple[int, int]:
-    """The groups in one launch, and the workspaces that they need. Launches reuse these, which keeps them bounded."""
+    """Returns the groups in one launch, and the number of workspaces. Launches reuse those, which bounds the memory."""
     step = max(1, grid.places)
     if not workspace_per_group:
         return step, 0
     if not limits.workers:
         room = min(_WORKSPACE_BYTES, limits.largest_scratch) // workspace_per_group
-        step = max(1, min(step, room, (16 if limits.is_gpu else 4) * limits.compute_units))
+        step = max(1, min(step, room, heuristics.of(limits).workspaces_per_unit * limits.compute_units))
     return step, min(grid.groups, limits.workers or step)

@@ -1,7 +1,7 @@
-"""The values of a pair that a loop of their own computes for a tile of columns, ahead of the column loop.
+"""Splits a CPU's column loop in two, so that a first loop computes some values for the whole tile of columns.
 
-A distance and then an exponential make a chain of some fifty cycles, and a processor looks too short a way ahead to
-fill them with other columns' work. Two short chains keep it busy.
+A distance followed by an exponential is a chain of some fifty dependent cycles. A processor does not look far enough
+ahead to fill those with other columns' work, but two loops with shorter chains keep it busy.
 """
 
 from portalazy._compiler.ir import graph
@@ -13,11 +13,15 @@ from portalazy._compiler.ir.program import Program, cost
 
 _STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
 _LEAST_COST = 5
-_MOST_VALUES = 2  # Each takes a quarter or more of the first cache.
+_MOST_VALUES = 2  # A tile of each takes a quarter or more of the L1 cache.
 
 
-def ahead(program: Program, unroll_width: int) -> tuple[Node, ...]:
-    """The operands of the first polynomials, and whatever else of theirs would be costly to compute again."""
+def early_values(program: Program, unroll_width: int) -> tuple[Node, ...]:
+    """The values that the first loop stores for the second, or none if the loop should stay whole.
+
+    They are the operands of the first polynomials (exp, log, sin and so on), and any intermediate value that the
+    second loop also needs and that would be costly to compute again.
+    """
     operands = [node.args[0] for node in program.nodes if has_trait(node, Trait.POLYNOMIAL)]
     operands += [fold.values[0] for fold in program.folds if fold.monoid.exponentiates]
     plain: set[Node] = set()
@@ -37,6 +41,6 @@ def ahead(program: Program, unroll_width: int) -> tuple[Node, ...]:
     for node in (*program.roots, *(arg for user in later for arg in user.args)):
         if node in inside and (cost(node) > node.width or any(arg.axes == PAIR for arg in node.args)):
             held[node] = None
-    # Failing that, one instruction on another of the values is done again.
+    # If those are too many, leave out any that a single instruction can compute again from the others.
     fewer = [node for node in held if cost(node) > 1 or any(arg.axes == PAIR and arg not in held for arg in node.args)]
     return next((tuple(each) for each in (held, fewer) if sum(node.width for node in each) <= _MOST_VALUES), ())

@@ -1,4 +1,4 @@
-"""Which memory each input is read from, by its size, how it is read, and the device's limits."""
+"""Chooses the memory that each input is read from, by its size, the way it is read, and the device's limits."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,39 +17,34 @@ _ALIGNMENT = 16
 class Placement(NamedTuple):
     memory: str
     reason: str
-    refused: bool = False  # The user asked for another memory, which the input does not fit.
+    refused: bool = False  # Whether the user asked for another memory, in which the input does not fit.
 
 
 class Placer:
-    """Hands out a kernel's local and constant memory: to what users asked for, then to columns, then to weights."""
+    """Shares out a kernel's local and constant memory: first as the user asked, then to columns, then to weights."""
 
     def __init__(
         self, limits: Limits, reserved: int, rows: int, stage: bool, unroll_width: int, sizes: Mapping[int, int]
     ) -> None:
-        """`reserved` is local memory that is already taken, and `rows` the rows in a group.
+        """`reserved` is the local memory that is already taken, and `rows` is the number of rows in a group.
 
-        `sizes` bounds the bytes in the slots that have batch axes, and in those that asked for constant memory.
+        `stage` lets inputs go to local memory unasked. `sizes` is `CallShape.input_bytes`.
         """
-        self._limits, self._rows, self._stage, self._unroll_width, self._sizes = (
-            limits,
-            rows,
-            stage,
-            unroll_width,
-            sizes,
-        )
+        self._limits, self._rows, self._stage = limits, rows, stage
+        self._unroll_width, self._sizes = unroll_width, sizes
         self._local = limits.local_bytes - reserved
         self._constant, self._constant_arguments = limits.constant_bytes, limits.constant_arguments
         self._column_bytes = 0
 
     def place(self, program: Program, given_tile: int | None) -> tuple[int, dict[Node, Placement]]:
-        """The length of a column tile, and every input's place."""
+        """Returns the number of columns in a tile, and each input's placement."""
         self._shortest_tile = given_tile or _SMALLEST_STAGED_TILE
         placed = {leaf: self._as_asked(leaf) for leaf in program.inputs if leaf.attr.placement}
-        # Left to itself a kernel takes half at most, so that several groups fit on a compute unit.
+        # Unasked, a kernel takes at most half of it, so that several groups fit on a compute unit.
         self._local = max(0, self._local - self._limits.local_bytes // 2) if not program.has_totals else self._local
         for leaf in sorted(program.inputs, key=lambda leaf: (leaf.axes != COLUMN, leaf.width)):
             if leaf not in placed:
-                placed[leaf] = self._by_itself(leaf)
+                placed[leaf] = self._by_default(leaf)
         tile = self._shortest_tile
         while not given_tile and tile < _TILE and self._take_local(tile * self._column_bytes, 0):
             tile *= 2
@@ -67,7 +62,7 @@ class Placer:
         reason = f"it needs up to {needed} bytes of {memory} memory, and a whole kernel has {capacity}{arguments}"
         return Placement("global", reason, refused=True)
 
-    def _by_itself(self, leaf: Node) -> Placement:
+    def _by_default(self, leaf: Node) -> Placement:
         if leaf.attr.storage == NUMBER:
             return Placement("private", "a number, passed by value")
         if leaf.attr.is_table:

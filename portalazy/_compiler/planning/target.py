@@ -1,16 +1,19 @@
-"""What the compiler knows about a device, and what it hands to the device's backend."""
+"""What the compiler is told about a device and a call, and what it hands back to the device's backend."""
 
 import sys
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-# How a GPU computes long sums: in plain loops, in register tiles, or on tensor cores where it can. See `tile_plans`.
-TILES = ("off", "plain", "tensor")
+from portalazy._compiler.planning.dialect import Dialect
+
+# How a GPU computes long sums: in plain loops, in register tiles, or on tensor cores where it can. See gpu_tiles.py.
+MATMUL_MODES = ("off", "plain", "tensor")
 
 
 @dataclass(frozen=True)
 class Limits:
-    """A device as the planner sees it. Made-up limits let a GPU's plans run on a CPU driver."""
+    """The facts about a device that the planner uses. With made-up limits, a GPU's plans run on a CPU's driver."""
 
     is_gpu: bool
     compute_units: int
@@ -20,57 +23,79 @@ class Limits:
     argument_bytes: int  # For all of a kernel's arguments together.
     max_allocation: int
     float64: bool
-    constant_bytes: int = 0  # For all of a kernel's arguments in constant memory; 0 where there is no such thing.
+    constant_bytes: int = 0  # For all of a kernel's arguments in constant memory; 0 where there is no such memory.
     constant_arguments: int = 0
-    workers: int = 0  # If not 0, groups run on this many threads, and those of one thread share a workspace.
-    registers: int = 128  # Of 32 bits, that a GPU's work-item can have. Intel's have the fewest.
+    workers: int = 0  # If not 0, groups run on this many threads, and the groups of one thread share a workspace.
+    registers: int = 128  # The 32-bit registers that a GPU's work-item can have. The default is Intel's, the fewest.
+    warp_size: int = 32  # The work-items that a GPU runs in lockstep. Some of AMD's run two such warps at once.
     tensor_cores: bool = False
-    tiles: str = "off"  # One of `TILES`, for every kernel.
-    tf32: bool = False  # Whether tensor cores may round float32 factors to 11 bits.
-    is_whole: bool = False  # Whether the arrays are on the device, so that no call on them is cut into pieces.
-    free_additions: bool = (
-        False  # Whether it has adders beside its multipliers, so that a distance costs a dot product.
-    )
+    # Whether the processor has adders beside its multipliers, so that a distance costs no more than a dot product.
+    free_additions: bool = False
     memory: int = sys.maxsize  # For all buffers together.
 
     @cached_property
     def largest_scratch(self) -> int:
-        """Of each of the few buffers whose size is ours to choose: partial sums, and workspaces."""
+        """The most bytes in any one buffer whose size we choose, such as partial sums or a workspace."""
         return min(self.max_allocation, self.memory // 16)
 
     @cached_property
     def room(self) -> int:
-        """For a call's inputs and results. The rest is for its scratch, and for the driver and the display."""
+        """The bytes for a call's inputs and results. The rest is for its scratch, the driver and the display."""
         return self.memory - min(self.memory // 2, self.memory // 8 + 5 * 2**28)
 
     @cached_property
     def surely_fitting(self) -> int:
-        """No call fails to fit whose bytes of data and operations add up to less."""
+        """A call is sure to fit in memory if its bytes of data and its operations add up to less than this."""
         return min(self.max_allocation, self.room) // 32
+
+
+class Policy(NamedTuple):
+    """The choices that belong to a call and not to its device. They may change the bits of its results.
+
+    A policy is part of a kernel's key. A call's derivatives keep its policy, since the gradient of a `logsumexp`
+    computes the formula again and needs the same bits.
+    """
+
+    matmul_mode: str = "off"  # One of `MATMUL_MODES`.
+    tf32: bool = False  # Whether tensor cores may round float32 factors to 11 bits.
+    is_never_cut: bool = False  # Whether the arrays are on the device, so that no call on them is cut into chunks.
 
 
 @dataclass(frozen=True)
 class PlanOverrides:
-    """Choices taken away from the planner, so that tests can reach any plan. None leaves a choice free."""
+    """Choices that tuning or a test makes in the planner's place. None leaves a choice to the planner.
 
-    lanes: int | None = None  # Rows in one vector: 1, 2, 4, 8 or 16. CUDA has only 1.
-    unroll: int | None = None  # Vectors of rows per work-item.
+    `Plan` and `Grid` describe the fields of the same names.
+    """
+
+    lanes: int | None = None  # 1, 2, 4, 8 or 16. A dialect without vectors has only 1.
+    unroll: int | None = None
     group_size: int | None = None
-    groups_per_block: int | None = None  # Groups that a driver runs as one work-group.
-    tile: int | None = None  # Columns per tile.
-    stage: bool | None = None  # Whether column tiles are copied to local memory.
-    splits: int | None = None  # Pieces that the columns are cut into.
-    strips: int | None = None  # Groups that share out the row tiles of a sum over all pairs.
-    unroll_width: int | None = None  # Longer vector axes become loops.
-    register_tile: int | None = None  # Columns, or entries, in a register tile of a long sum; 0 for plain loops.
-    tiles: str | None = None  # One of `TILES`, where other kernels do not need the same bits.
+    groups_per_block: int | None = None
+    tile: int | None = None
+    stage: bool | None = None  # Whether tiles of columns, and weights, are copied to local memory.
+    splits: int | None = None
+    strips: int | None = None
+    unroll_width: int | None = None
+    register_tile: int | None = None
+    # In place of the Policy's, for each value that no other kernel must compute with the same bits.
+    matmul_mode: str | None = None
     shortcuts: bool | None = None  # Whether to take those of `_runtime/strategies/shortcuts.py`, at any size.
-    private_bytes: int | None = None  # A work-item's arrays beyond this go to a workspace in global memory.
+    private_bytes: int | None = None
+
+
+class Target(NamedTuple):
+    """A device as the compiler sees it."""
+
+    name: str  # For messages.
+    dialect: Dialect
+    limits: Limits
+    overrides: PlanOverrides
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One kernel of a source text."""
+    """One kernel of a source text, as a backend needs to know it."""
 
     name: str
     parameters: str  # A letter each, as in `struct`: P a buffer, q an int64, f a float, d a double.
@@ -81,4 +106,4 @@ class Entry:
 class Source:
     text: str
     entries: tuple[Entry, ...]
-    is_erratic: bool = False  # Whether some data makes it many times slower than usual.
+    is_erratic: bool = False  # Whether some data makes its kernels many times slower than usual.

@@ -23,8 +23,9 @@ from portalazy._frontend.inputs.pair_arrays import PairArray
 from portalazy._frontend.inputs.patterns import Structure, intersected
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
 from portalazy._frontend.tensor.masking import Condition
+from portalazy._memo import of_both
 from portalazy._runtime.call import Memory, Number
-from portalazy._runtime.launch.domain_tables import adopted, of_both
+from portalazy._runtime.launch.domain_tables import adopted
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
 from portalazy._sparsity.kd_tree import Reordered

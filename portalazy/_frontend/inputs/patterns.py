@@ -11,7 +11,7 @@ from typing import Any
 from portalazy._frontend.inputs import array_cache
 from portalazy._frontend.inputs.arrays import integers, is_sparse
 from portalazy._frontend.inputs.formula import NO_FRAME, Frame, joined
-from portalazy._runtime.launch.domain_tables import of_both, remembered
+from portalazy._memo import of_both, remembered
 from portalazy._sparsity import keops_ranges, set_operations
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges

@@ -20,8 +20,8 @@ from portalazy._frontend.inputs.pair_arrays import PairArray
 from portalazy._frontend.inputs.patterns import Pattern, Structure
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
 from portalazy._frontend.tensor.masking import Condition
+from portalazy._memo import of_both
 from portalazy._runtime.call import Memory
-from portalazy._runtime.launch.domain_tables import of_both
 from portalazy._sparsity import submatrices
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges

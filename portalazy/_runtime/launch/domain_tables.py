@@ -1,9 +1,8 @@
-"""A call's domain as its kernel needs it. Everything here is worked out once for a pattern, and lives as long."""
+"""Turns a call's domain into the tables that its kernel reads. They are made once, and kept as long as the pattern."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,48 +11,31 @@ from portalazy._compiler.ir.domains import STEPS_AHEAD, Walk
 from portalazy._compiler.ir.graph import COLUMN
 from portalazy._compiler.planning import planner
 from portalazy._compiler.planning.grids import Extent
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits
+from portalazy._memo import remembered
 from portalazy._runtime.call import Call, Memory
 from portalazy._sparsity import csr, tile_lists
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
 
-_T = TypeVar("_T")
-_EDGE_COST, _GATHER_COST = 100, 20  # In the units of `Program.pair_cost`: for each edge, and for each value it reads.
-_KNOWN: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+_EDGE_COST, _GATHER_COST = 100, 20  # In operations: for each edge, and for each value that it reads.
 
 
 class DomainTables(NamedTuple):
     extent: Extent
     tables: Mapping[str, Any] = {}  # By their names in `signature.DOMAIN_TABLES`.
-    # Along edges; see `RowSegments`.
-    pieces: Any = None
-    by_row: Any = None
-    keeps_rows: bool = True
-
-
-def remembered(pattern: object, key: Hashable, make: Callable[[], _T]) -> _T:
-    """What `make` returns must not refer to the pattern, or neither would ever be freed."""
-    known = _KNOWN.get(pattern) or _KNOWN.setdefault(pattern, {})
-    if key not in known:
-        known[key] = make()
-    return known[key]  # type: ignore[no-any-return]
+    # Along edges, the kernel's rows are segments of the graph's rows; see `RowSegments`.
+    segments: Any = None  # Each segment's row and length.
+    by_row: Any = None  # Each row's segments, for the merge.
+    keeps_rows: bool = True  # Whether the segments are the rows themselves, in order.
 
 
 def adopted(pattern: object, name: str, memory: Memory, make: Callable[[], Iterable[NDArray[Any]]]) -> list[Any]:
-    """The arrays that `make` gives, in `memory`. They are sent once, and kept for the work that follows."""
+    """The arrays that `make` returns, copied to `memory` once for the pattern, and kept alive for the next launches."""
     arrays = remembered(pattern, (name, memory), lambda: list(map(memory.adopt, make())))
     memory.keep(arrays)
     return arrays
-
-
-def of_both(left: Any, right: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """`combine(left, right)`, kept while both live."""
-    known: WeakKeyDictionary[Any, Any] = remembered(left, combine, WeakKeyDictionary)
-    if right not in known:
-        known[right] = combine(left, right)
-    return known[right]
 
 
 def pair_work(call: Call) -> float:
@@ -67,17 +49,18 @@ def pair_work(call: Call) -> float:
 
 
 def choose_walk(call: Call, entries: int, limits: Limits) -> tuple[Walk, int]:
-    """The walk, and the most rows that a group should take."""
+    """Returns the walk, and the most rows that a group should take or 0. `entries` is the size of the batch."""
     domain = call.domain
     if domain is None:
         return "dense", planner.dense_height(limits, entries, call.rows, call.columns)
     if isinstance(domain, Edges):
         return "edges", 0
-    height = remembered(domain, limits, lambda: planner.tiled_height(limits, lambda h: tile_lists.visits(domain, h)))
+    height = remembered(domain, limits, lambda: planner.cheapest_height(limits, lambda h: tile_lists.visits(domain, h)))
     return "block_sparse", height
 
 
-def route(call: Call, plan: Plan) -> DomainTables:
+def tables_for(call: Call, plan: Plan) -> DomainTables:
+    """The domain's tables for groups of the plan's shape, in the call's memory."""
     entries, domain, memory = math.prod(call.batch), call.domain, call.memory
     if domain is None:
         return DomainTables(Extent(entries, call.rows, call.columns, call.columns, call.columns))
@@ -85,14 +68,14 @@ def route(call: Call, plan: Plan) -> DomainTables:
     if isinstance(domain, Edges):
         found = remembered(domain, key, lambda: _along_edges(domain, plan, memory))
     else:
-        found = remembered(domain, key, lambda: _by_tiles(domain, plan, memory))
-    memory.keep([table for table in (*found.tables.values(), found.pieces, found.by_row) if table is not None])
+        found = remembered(domain, key, lambda: _block_sparse(domain, plan, memory))
+    memory.keep([table for table in (*found.tables.values(), found.segments, found.by_row) if table is not None])
     return found._replace(extent=found.extent._replace(batch=entries))
 
 
-def _by_tiles(domain: BlockRanges, plan: Plan, memory: Memory) -> DomainTables:
+def _block_sparse(domain: BlockRanges, plan: Plan, memory: Memory) -> DomainTables:
     lists, ranges, words, mean, longest = tile_lists.stretches(domain, np.array(plan.row_bits))
-    tables = _adopted(memory, lists=lists, stretches=ranges, all_words=words)
+    tables = _adopt_all(memory, lists=lists, stretches=ranges, all_words=words)
     return DomainTables(Extent(1, domain.rows, domain.columns, mean, longest), tables)
 
 
@@ -101,10 +84,10 @@ def _along_edges(domain: Edges, plan: Plan, memory: Memory) -> DomainTables:
     starts, targets, numbers = csr.by_step(domain, plan.rows_per_group, STEPS_AHEAD)
     steps = np.diff(starts)
     extent = Extent(1, len(table), csr.LONGEST_SEGMENT, steps.sum() / max(1, len(steps)), steps.max(initial=0))
-    pieces = memory.adopt(np.ascontiguousarray(table[:, ::2], np.int32))
-    tables = _adopted(memory, first_steps=starts, all_targets=targets, all_numbers=numbers)
-    return DomainTables(extent, tables, pieces, memory.adopt(by_row), are_rows)
+    segments = memory.adopt(np.ascontiguousarray(table[:, ::2], np.int32))
+    tables = _adopt_all(memory, first_steps=starts, all_targets=targets, all_numbers=numbers)
+    return DomainTables(extent, tables, segments, memory.adopt(by_row), are_rows)
 
 
-def _adopted(memory: Memory, **tables: NDArray[Any]) -> dict[str, Any]:
+def _adopt_all(memory: Memory, **tables: NDArray[Any]) -> dict[str, Any]:
     return {name: memory.adopt(table) for name, table in tables.items()}

@@ -10,7 +10,10 @@ from portalazy._runtime.call import Memory
 
 
 def check(memory: Memory, reports: Any, dtypes: Sequence[DType]) -> None:
-    """Wait for the kernel, and raise what it found. A capture cannot wait, so there the device checks each replay."""
+    """Wait for the kernel, and raise the first error that it reported.
+
+    Nothing may wait while a CUDA graph is captured, so then the device itself checks each replay.
+    """
     if memory.is_capturing():
         message = "portalazy: an index into a table is out of range, or not whole, or an integer is divided by 0."
         memory.require(reports[:, 0] != FAILED, message)

@@ -1,4 +1,4 @@
-"""A call's buffers and launches, as far as they follow from its sizes. Calls that repeat work this out once."""
+"""Works out a call's buffers and launches from its sizes. A call that repeats with the same sizes reuses them."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from portalazy._compiler.codegen.sinks.writer import OutputGroup
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.ir.monoids import Field
 from portalazy._compiler.ir.program import Fold
+from portalazy._compiler.pipeline import Generated
 from portalazy._compiler.planning import grids
 from portalazy._compiler.planning.grids import Grid
 from portalazy._compiler.planning.target import Limits
@@ -15,76 +16,79 @@ from portalazy._compiler.signature import Values
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
 from portalazy._runtime.launch.domain_tables import DomainTables
-from portalazy._runtime.launch.kernel_cache import Executable, Generated
+from portalazy._runtime.launch.kernel_cache import Executable
 from portalazy._runtime.launch.specialise import Prepared
 
 _MERGE_COST = 100  # A merge is scalar code, so each entry costs what many vectorised operations do.
 _MOST_REMEMBERED = 32
-_SURELY_SHORT = 5e8  # Operations, padding included, that take no device a second.
+_SURELY_SHORT = 5e8  # No device takes a second over this many operations, padding included.
 
-Shapes = list[tuple[tuple[int, ...], str]]  # Of buffers, each with its dtype.
+Shapes = list[tuple[tuple[int, ...], str]]  # The shape and the dtype of each of several buffers.
 
 
 class Merge(NamedTuple):
-    name: str
+    """A launch that combines the parts of an output group's state into its results."""
+
+    name: str  # The kernel's.
     sizes: dict[str, int]  # By their names in `signature.MERGE_SIZES`.
-    cost: int  # Of one item.
+    cost: int  # The operations for one item.
     results: Shapes
     by_row: Any  # See `DomainTables`.
-    earlier: "Merge | None" = None  # It joins runs of parts, and this one then joins the runs.
+    earlier: "Merge | None" = None  # A first merge, which combines runs of parts. This one then combines the runs.
     state: tuple[int, ...] = ()  # The positions of the state's fields among the results.
 
 
 class LaunchPlan(NamedTuple):
-    route: DomainTables
+    domain: DomainTables
     sizes: Values  # The values of the roles that depend only on the call's sizes,
     arguments: list[Any]  # and the arguments of `fold` with just those bound.
-    launches: list[tuple[int, int, int, float]]  # The first group, the end, the work-groups and the work.
-    output_groups: list[tuple[Shapes, Merge | None]]  # The state, and its merge unless it is the result already.
-    workspace: tuple[int, int] | None  # All of its bytes, and each group's.
+    launches: list[tuple[int, int, int, float]]  # For each: its range of groups, its work-groups and its operations.
+    output_groups: list[tuple[Shapes, Merge | None]]  # Each one's state, and its merge if it needs one.
+    workspace: tuple[int, int] | None  # Its bytes in all, and for each group.
     grid: Grid
-    visits: float  # Of a tile of rows to a column, in all.
-    may_be_long: bool  # If so, its launches are left to `pacing`.
+    visits: float  # The number of times that a tile of rows meets a column.
+    may_be_long: bool  # If so, time_slicing.py may cut its launches shorter.
 
 
-def itinerary(call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> LaunchPlan:
+def launch_plan_for(call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> LaunchPlan:
+    # These depend on more than the sizes in the key: on the pattern, or on the sizes of tables.
     if call.domain is not None or compiled.generated.lowered.table_caches:
-        return _worked_out(call, values, prepared, compiled.generated)
+        return _make(call, values, prepared, compiled.generated)
     key = call.batch, call.rows, call.columns, prepared.batch_sizes
     found: LaunchPlan | None = compiled.launch_plans.get(key)
     if found is None:
         if len(compiled.launch_plans) >= _MOST_REMEMBERED:
             compiled.launch_plans.clear()
-        found = compiled.launch_plans[key] = _worked_out(call, values, prepared, compiled.generated)
+        found = compiled.launch_plans[key] = _make(call, values, prepared, compiled.generated)
     return found
 
 
-def _worked_out(call: Call, values: Sequence[Any], prepared: Prepared, generated: Generated) -> LaunchPlan:
+def _make(call: Call, values: Sequence[Any], prepared: Prepared, generated: Generated) -> LaunchPlan:
     backend, plan, lowered = prepared.backend, generated.plan, generated.lowered
-    route = domain_tables.route(call, plan)
-    grid = grids.schedule(call.program, plan, backend.limits, backend.overrides, route.extent)
-    shelves, workspace_bytes = table_cache_lengths(
-        generated, values, min(grid.span, int(route.extent.mean)), backend.limits
+    domain = domain_tables.tables_for(call, plan)
+    grid = grids.choose(call.program, plan, backend.limits, backend.overrides, domain.extent)
+    cache_lengths, workspace_bytes = table_cache_lengths(
+        generated, values, min(grid.span, int(domain.extent.mean)), backend.limits
     )
     step, workspaces = grids.launches(backend.limits, grid, workspace_bytes)
     step = 1 if prepared.known.fixed_order else step
     counts = {first: min(step, grid.groups - first) for first in range(0, grid.groups, step)}
-    visits = route.extent.batch * -(-route.extent.rows // plan.rows_per_group) * route.extent.mean
+    visits = domain.extent.batch * -(-domain.extent.rows // plan.rows_per_group) * domain.extent.mean
     sizes: Values = {
-        "size": {"rows": route.extent.rows, "columns": route.extent.columns, **grid._asdict()},
+        "size": {"rows": domain.extent.rows, "columns": domain.extent.columns, **grid._asdict()},
         "batch_size": prepared.batch_sizes,
-        "cache_length": shelves,
+        "cache_length": cache_lengths,
     }
     return LaunchPlan(
-        route,
+        domain,
         sizes,
         lowered.signatures["fold"].bind(sizes),
         [
             (first, first + n, -(-n // plan.groups_per_block), prepared.work * n / grid.groups)
             for first, n in counts.items()
         ],
-        [_buffers(call, backend.limits, grid, route, *bundle) for bundle in lowered.output_groups],
-        (workspaces * workspace_bytes, workspace_bytes) if lowered.workspace_bytes or shelves else None,
+        [_buffers(call, backend.limits, grid, domain, *group) for group in lowered.output_groups],
+        (workspaces * workspace_bytes, workspace_bytes) if lowered.workspace_bytes or cache_lengths else None,
         grid,
         visits,
         max(prepared.work, visits * plan.rows_per_group * call.program.pair_cost) > _SURELY_SHORT,
@@ -94,14 +98,14 @@ def _worked_out(call: Call, values: Sequence[Any], prepared: Prepared, generated
 def table_cache_lengths(
     generated: Generated, values: Sequence[Any], columns: int, limits: Limits
 ) -> tuple[list[int], int]:
-    """The length of each shelf, 0 where it would not pay or not fit, and a group's whole workspace with them."""
+    """Returns each table cache's length, 0 if it would not pay or not fit, and a group's workspace bytes with them."""
     lengths, size = [], generated.lowered.workspace_bytes
-    for shelf in generated.lowered.table_caches:
-        entries = math.prod(values[slot].value for slot in shelf.sizes)
-        fits = (size + entries * shelf.entry_bytes + 256) * max(1, limits.workers) <= limits.largest_scratch
-        pays = grids.repays_a_table_cache(entries, shelf.entry_bytes, columns * shelf.visits)
+    for cache in generated.lowered.table_caches:
+        entries = math.prod(values[slot].value for slot in cache.sizes)
+        fits = (size + entries * cache.entry_bytes + 256) * max(1, limits.workers) <= limits.largest_scratch
+        pays = grids.repays_a_table_cache(entries, cache.entry_bytes, columns * cache.visits)
         lengths.append(entries if fits and pays else 0)
-        size += -(-lengths[-1] * shelf.entry_bytes // 128) * 128
+        size += -(-lengths[-1] * cache.entry_bytes // 128) * 128
     return lengths, size
 
 
@@ -111,37 +115,38 @@ def merge_sizes(entries: int, rows: int, channels: int, parts: int, runs: int = 
 
 
 def merge_cost(fold: Fold, parts: int) -> int:
-    """Of one row and channel."""
+    """The operations that a merge spends on one row and channel."""
     return parts * fold.state[-1].slots * _MERGE_COST
 
 
 def _buffers(
-    call: Call, limits: Limits, grid: Grid, route: DomainTables, bundle: OutputGroup, merge: str
+    call: Call, limits: Limits, grid: Grid, domain: DomainTables, group: OutputGroup, merge: str
 ) -> tuple[Shapes, Merge | None]:
-    fold, batch, by_row = bundle.fold, call.batch, None
-    # The points of the results, the parts that the state has for each, and all of the state's.
+    """The buffers of an output group's state, and its merge unless the state is the result already."""
+    fold, batch, by_row = group.fold, call.batch, None
+    # The results have `points` points. The state has `parts` partial results for each, and `stored` in all.
     if fold.keeps == ROW:
-        points, parts, by_row = call.rows, grid.splits, route.by_row
+        points, parts, by_row = call.rows, grid.splits, domain.by_row
     elif fold.keeps == COLUMN:
         points, parts = call.columns, 2 * grid.strips
     elif fold.keeps_batch:
         points, parts = 1, grid.splits * grid.strips
     else:
         batch, points, parts = (1,) * len(batch), 1, grid.places
-    stored = parts * points if by_row is None else route.extent.rows
+    stored = parts * points if by_row is None else domain.extent.rows
 
     def shapes(fields: Sequence[Field], length: int) -> Shapes:
-        return [((*batch, length, field.slots * bundle.channels), field.dtype.label) for field in fields]
+        return [((*batch, length, field.slots * group.channels), field.dtype.label) for field in fields]
 
     state = shapes(fold.state, stored)
-    if parts == 1 and fold.results == fold.state and (by_row is None or route.keeps_rows):
+    if parts == 1 and fold.results == fold.state and (by_row is None or domain.keeps_rows):
         return state, None
-    items = math.prod(batch) * points * bundle.channels
+    items = math.prod(batch) * points * group.channels
 
-    def joining(parts: int, runs: int, earlier: Merge | None = None) -> Merge:
-        sizes = merge_sizes(math.prod(batch), points, bundle.channels, parts if by_row is None else stored, runs)
+    def merge_of(parts: int, runs: int, earlier: Merge | None = None) -> Merge:
+        sizes = merge_sizes(math.prod(batch), points, group.channels, parts if by_row is None else stored, runs)
         cost, positions = merge_cost(fold, -(-parts // runs)), tuple(map(fold.results.index, fold.state))
         return Merge(merge, sizes, cost, shapes(fold.results, runs * points), by_row, earlier, positions)
 
     runs = grids.merge_runs(limits, items, parts, fold.state[-1].slots)
-    return state, joining(runs, 1, joining(parts, runs)) if runs > 1 else joining(parts, 1)
+    return state, merge_of(runs, 1, merge_of(parts, runs)) if runs > 1 else merge_of(parts, 1)

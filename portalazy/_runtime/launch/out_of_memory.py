@@ -1,4 +1,4 @@
-"""Says how much memory a call needed, when it did not get it."""
+"""Explains a lack of memory, by saying how much the call needed and for what."""
 
 import contextlib
 import math
@@ -21,8 +21,8 @@ class _Needs(NamedTuple):
     working: int
 
 
-def report(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> str:
-    needs = _needs(call, prepared, compiled, trip)
+def report(call: Call, prepared: Prepared, compiled: Executable, launch_plan: LaunchPlan) -> str:
+    needs = _needs(call, prepared, compiled, launch_plan)
     size = " x ".join(f"{length:,}" for length in (*call.batch, call.rows, call.columns))
     return (
         f"Out of memory on {prepared.backend.name}: this call over {size} pairs needs {readable(sum(needs))}, of "
@@ -31,16 +31,16 @@ def report(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPla
     )
 
 
-def check_container(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> None:
-    """Linux grants memory beyond a container's limit, and kills the process that writes to it."""
+def check_container(call: Call, prepared: Prepared, compiled: Executable, launch_plan: LaunchPlan) -> None:
+    """Refuse a call that exceeds the container's limit. Linux would grant the memory, and then kill the process."""
     most = _container_bytes(Path("/"))
-    if most and prepared.backend.runs_in_process and sum(_needs(call, prepared, compiled, trip)[1:]) > most:
+    if most and prepared.backend.runs_in_process and sum(_needs(call, prepared, compiled, launch_plan)[1:]) > most:
         raise MemoryError(f"This container may use {readable(most)}.")
 
 
 @cache
 def _container_bytes(root: Path) -> int | None:
-    """With all of the machine's swap, so that nothing is refused that might fit."""
+    """The container's limit, or None. All of the machine's swap is added, so that no call is refused that might fit."""
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             (swap,) = re.findall(r"SwapTotal: *(\d+) kB", (root / "proc/meminfo").read_text())
@@ -48,12 +48,14 @@ def _container_bytes(root: Path) -> int | None:
     return None
 
 
-def _needs(call: Call, prepared: Prepared, compiled: Executable, trip: LaunchPlan) -> _Needs:
+def _needs(call: Call, prepared: Prepared, compiled: Executable, launch_plan: LaunchPlan) -> _Needs:
     lowered, arrays = compiled.generated.lowered, prepared.arrays
     slots = lowered.signatures["fold"].keys.get("array", ())
-    inputs = sum(array.nbytes for array in (*(arrays[slot] for slot in slots), *trip.route.tables.values()))
-    results = sum(_bytes(merge.results if merge else state) for state, merge in trip.output_groups)
-    working = sum(_bytes(state) for state, merge in trip.output_groups if merge) + (trip.workspace or (0,))[0]
+    inputs = sum(array.nbytes for array in (*(arrays[slot] for slot in slots), *launch_plan.domain.tables.values()))
+    results = sum(_bytes(merge.results if merge else state) for state, merge in launch_plan.output_groups)
+    working = (
+        sum(_bytes(state) for state, merge in launch_plan.output_groups if merge) + (launch_plan.workspace or (0,))[0]
+    )
     for scatter, is_exclusive in zip(call.program.scatters, lowered.exclusive, strict=True):
         size = math.prod(arrays[scatter.table.attr.slot].shape) * scatter.table.dtype.size
         results, working = results + size, working + (0 if is_exclusive else size)

@@ -17,7 +17,7 @@ from portalazy._compiler.transforms.scaling import Scaled
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
 from portalazy._runtime.launch.kernel_cache import Executable, executable
-from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, itinerary
+from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, launch_plan_for
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Buffer, Queue
 
@@ -25,16 +25,16 @@ _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
 
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
-    """The Program's results: a fold's are (*batch, points, width), and a scatter's has the shape of its table."""
+    """Returns the results. A fold's have the shape (*batch, points, width), and a scatter's that of its table."""
     results, scaled = _traverse(call, values, prepared), prepared.known.scaled
     if not scaled or _scale_back(list(map(call.memory.inspect, results)), scaled):
         return results
-    del results
+    del results  # A scaled sum has overflowed, so the Program runs again as it was written.
     return _traverse(call, values, prepared._replace(known=prepared.known._replace(scaled=None)))
 
 
 def _scale_back(results: list[NDArray[Any]], scaled: Scaled) -> bool:
-    """Divide by the scale in place, and tell whether all are finite."""
+    """Undo `transforms/scaling.py` in place. Returns False if a scaled sum has overflowed."""
     with np.errstate(under="ignore"):
         for number in scaled.results:
             results[number] *= 1 / SCALE
@@ -51,21 +51,23 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
         raise ValueError(f"An input cannot have its placement on {backend.name}: {plan.refusal}. Leave placement out.")
     for slot, leaves in packs.items():
         arrays[slot] = _packed(call, leaves, arrays, values)
-    trip = itinerary(call, values, prepared, compiled)
-    arrays[segments_slot] = trip.route.pieces
+    launch_plan = launch_plan_for(call, values, prepared, compiled)
+    arrays[segments_slot] = launch_plan.domain.segments
     try:
-        return _follow(trip, call, values, prepared, compiled)
+        return _launch(launch_plan, call, values, prepared, compiled)
     except MemoryError as error:
-        raise MemoryError(f"{out_of_memory.report(call, prepared, compiled, trip)} {error}".strip()) from None
+        raise MemoryError(f"{out_of_memory.report(call, prepared, compiled, launch_plan)} {error}".strip()) from None
     except RuntimeError as error:
-        if type(error).__name__ == "OutOfMemoryError":  # Torch's keeps its type, which programs catch.
-            error.add_note(out_of_memory.report(call, prepared, compiled, trip))
+        if type(error).__name__ == "OutOfMemoryError":  # torch's error keeps its type, since programs catch it.
+            error.add_note(out_of_memory.report(call, prepared, compiled, launch_plan))
         raise
 
 
-def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> list[Any]:
+def _launch(
+    launch_plan: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable
+) -> list[Any]:
     """Allocate the buffers, launch `fold` and the merges, and fetch the results."""
-    route, _, size_arguments, launches, output_groups, workspace, _, _, may_be_long = trip
+    domain, _, size_arguments, launches, output_groups, workspace, _, _, may_be_long = launch_plan
     backend, arrays, lowered = prepared.backend, prepared.arrays, compiled.generated.lowered
     signature = lowered.signatures["fold"]
     keys = signature.keys
@@ -73,8 +75,8 @@ def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepa
         buffers: dict[int, Buffer] = {}
         state: list[Buffer] = []
         given: Values = {"array": buffers, "state": state}
-        if route.tables:
-            given["domain_table"] = {name: queue.read(table) for name, table in route.tables.items()}
+        if domain.tables:
+            given["domain_table"] = {name: queue.read(table) for name, table in domain.tables.items()}
         for slot in keys.get("array", ()):
             buffers[slot] = queue.read(arrays[slot])
         if "number" in keys:
@@ -99,8 +101,8 @@ def _follow(trip: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepa
         if workspace:
             given["workspace"] = queue.scratch(workspace[0]), workspace[1]
         if may_be_long:
-            out_of_memory.check_container(call, prepared, compiled, trip)
-            time_slicing.launch(call, backend, compiled, trip, queue, trip.sizes | given)
+            out_of_memory.check_container(call, prepared, compiled, launch_plan)
+            time_slicing.launch(call, backend, compiled, launch_plan, queue, launch_plan.sizes | given)
         else:
             for first, end, groups, work in launches:
                 given["group_range"] = first, end
@@ -143,25 +145,27 @@ def _merged(queue: Queue, compiled: Executable, merge: Merge, state: list[Buffer
 
 
 def _by_fold(call: Call, compiled: Executable, results: list[list[Any]]) -> list[Any]:
-    """The bundles' results, taken apart and in the order of the folds."""
+    """Split each output group's results among its folds, and return them in the order of the folds."""
     if len(results) == len(call.program.folds):
         return [array for arrays in results for array in arrays]
     found = {}
-    for (bundle, _), (whole,) in zip(compiled.generated.lowered.output_groups, results, strict=True):
+    for (group, _), (whole,) in zip(compiled.generated.lowered.output_groups, results, strict=True):
         start = 0
-        for member, width in zip(bundle.members, bundle.widths, strict=True):
+        for member, width in zip(group.members, group.widths, strict=True):
             found[member] = call.memory.join([whole[..., start : start + width]])
             start += width
     return [found[member] for member in range(len(found))]
 
 
 def _number(leaf: Node, value: float) -> float:
+    """A number too large for its float32 parameter becomes infinite, since packing it would raise an error."""
     if abs(value) >= _ROUNDS_TO_FLOAT32_INFINITY and leaf.dtype == DType.FLOAT32:
         return math.copysign(math.inf, value)
     return value
 
 
 def _packed(call: Call, leaves: Sequence[Node], arrays: dict[int, Any], values: Sequence[Any]) -> Any:
+    """One array with these inputs side by side; see `transforms/argument_packing.py`."""
     if leaves[0].attr.storage == NUMBER:
         numbers = [_number(leaf, values[leaf.attr.slot].value) for leaf in leaves]
         return call.memory.adopt(np.array([numbers], leaves[0].dtype.label))

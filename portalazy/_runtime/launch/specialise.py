@@ -1,4 +1,4 @@
-"""From a call's values to its device, and to what its kernel may know about them."""
+"""Looks at a call's values to choose its device, and to find the Specialisation that its kernel is compiled for."""
 
 import math
 from collections.abc import Sequence
@@ -6,25 +6,29 @@ from typing import Any, NamedTuple
 
 from portalazy._compiler.analysis import ranges
 from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.pipeline import Specialisation
+from portalazy._compiler.planning.target import MATMUL_MODES, Policy
 from portalazy._compiler.transforms import scaling
 from portalazy._runtime.call import Call, Memory
-from portalazy._runtime.devices import automatic, twins
+from portalazy._runtime.devices import automatic
+from portalazy._runtime.devices.device_set import Device, DeviceSet, members_of
 from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch import domain_tables
-from portalazy._runtime.launch.kernel_cache import Specialisation
 from portalazy.backends.device_copies import SNAPSHOTS, is_resident
 from portalazy.backends.interface import Backend
 
-# In operations. Below these, scaling the results back would take longer than subnormal numbers usually do.
+# With fewer operations than these, scaling the results back would cost more than subnormal numbers usually do.
 _LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE = 1e6, 64
 
 
 class Prepared(NamedTuple):
+    """What is worked out about a call before it runs."""
+
     backend: Backend
     known: Specialisation
-    batch_sizes: tuple[int, ...]
-    arrays: dict[int, Any]
-    work: float
+    batch_sizes: tuple[int, ...]  # The batch axes that the kernel sees, after `_collapse_batch`.
+    arrays: dict[int, Any]  # The arrays that the kernel reads, by slot.
+    work: float  # An estimate of the call's operations.
     copied: int  # The bytes of its inputs, and of its results for rows and columns.
 
 
@@ -44,8 +48,9 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     copied = sum([array.nbytes for array in arrays.values()]) + result_bytes
     moved = copied - _resident_bytes(call, arrays) if SNAPSHOTS and work > automatic.SMALL_WORK else copied
     backend = automatic.choose(call.device, call.memory.location, work, moved, program.uses_float64)
-    if backend.limits.tiles == "tensor" and call.checks_input:
-        backend = twins.for_call(backend, call.memory)
+    policy = call.policy or backend.policy
+    if call.policy is None and (policy.matmul_mode == "tensor" or isinstance(call.device, DeviceSet)):
+        policy = policy_for(call.device or backend, call.memory)
     shares_entries = bool(program.scatters) and not all(
         scatter.is_exclusive(batch_axes[program.array_slots.index(scatter.table.attr.slot)])
         for scatter in program.scatters
@@ -56,11 +61,23 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
         batch_axes,
         tuple([_class_of(leaf, call, values) for leaf in ranges.classed_inputs(program)]),
         *domain_tables.choose_walk(call, entries, backend.limits),
-        tuple([_size_class(arrays[slot].nbytes) for slot in program.constant_slots]),
+        tuple([_rounded_up(arrays[slot].nbytes) for slot in program.constant_slots]),
         shares_entries and call.memory.needs_fixed_order(backend),
         scaling.scaled(program) if may_scale else None,
+        policy,
     )
     return Prepared(backend, known, batch_sizes, arrays, work, copied)
+
+
+def policy_for(device: Device, memory: Memory) -> Policy:
+    """The policy of a new call: its device's default, and what its arrays and the user let tensor cores do."""
+    members = members_of(device)
+    policy = max((member.policy for member in members), key=lambda each: MATMUL_MODES.index(each.matmul_mode))
+    if policy.matmul_mode != "tensor" or not any(member.limits.tensor_cores for member in members):
+        return policy
+    # The name of a set of devices is never that of a location, so its calls may always be cut.
+    is_never_cut = policy.is_never_cut or memory.location.name == device.name
+    return policy._replace(tf32=policy.tf32 or memory.allows_tf32(), is_never_cut=is_never_cut)
 
 
 def ready_for_cutting(call: Call, classes: Sequence[int]) -> Call:
@@ -83,7 +100,7 @@ def _class_of(leaf: Node, call: Call, values: Sequence[Any]) -> int:
     value, memory = values[leaf.attr.slot], call.memory
     if leaf.attr.storage == NUMBER:
         return ranges.size_class(value.value)
-    # To look at an array on a GPU would be to wait for it.
+    # Reading an array on a GPU would mean waiting for the GPU.
     if memory.location != HOST or leaf.attr.slot in call.unclassed:
         return ranges.UNKNOWN
     return ranges.array_class(memory.on_host(value))
@@ -95,14 +112,14 @@ def _resident_bytes(call: Call, arrays: dict[int, Any]) -> int:
     return sum(array.nbytes for array in arrays.values() if is_resident(call.memory.on_host(array)))
 
 
-def _size_class(size: int) -> int:
-    """Rounded up to three significant bits, so that a growing input is planned for only now and then."""
+def _rounded_up(size: int) -> int:
+    """Round up to three significant bits, so that a growing input needs a new kernel only now and then."""
     unit = 1 << max(0, size.bit_length() - 3)
     return max(1, -(-size // unit) * unit)
 
 
 def _without_repeats(array: Any, memory: Memory) -> Any:
-    """An expanded batch axis is broadcast by the kernel, and never copied."""
+    """Shrink each expanded batch axis to size 1, so that the kernel broadcasts it and nothing copies it."""
     strides = memory.strides(array)[:-2]
     if 0 not in strides or 0 in array.shape:  # NumPy gives an empty array any strides.
         return array
@@ -112,7 +129,10 @@ def _without_repeats(array: Any, memory: Memory) -> Any:
 def _collapse_batch(
     batch: tuple[int, ...], shapes: list[tuple[int, ...]]
 ) -> tuple[tuple[int, ...], tuple[tuple[bool, ...], ...]]:
-    """Drop axes of size 1, and join neighbours that the same arrays have: fewer patterns make fewer kernels."""
+    """Drop batch axes of size 1, and join adjacent axes that the same arrays have, so that more calls share a kernel.
+
+    Returns the sizes of the new axes, and for each shape which of them it has.
+    """
     sizes: list[int] = []
     holders: list[tuple[bool, ...]] = []
     for axis, size in enumerate(batch, -len(batch)):

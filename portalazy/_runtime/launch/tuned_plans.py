@@ -1,22 +1,36 @@
-"""The choices that `portalazy tune` found, kept in the cache under the kernel that the planner would have made."""
+"""Stores the overrides that `portalazy tune` found in the cache on disk, for later processes to use.
+
+They are keyed by the simplified Program, the class of calls that its kernel serves, and the device. The library's
+version is in the key too, since a plan has only been timed and checked with the compiler that it was tuned on.
+"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from portalazy import _cache
-from portalazy._compiler.planning.target import PlanOverrides, Source
+from portalazy._compiler.ir.fingerprint import fingerprint
+from portalazy._compiler.ir.program import Program
+from portalazy._compiler.pipeline import Specialisation
+from portalazy._compiler.planning.target import Limits, PlanOverrides
+from portalazy._version import __version__
 from portalazy.backends.interface import Backend
 
 
-def _key(source: Source, device: Backend) -> tuple[str, str, str]:
-    return source.text, " ".join(asdict(PlanOverrides())), device.description
-
-
-def load(source: Source, device: Backend) -> PlanOverrides:
-    stored = _cache.load(*_key(source, device), "plan")
+def load(simplified: Program, known: Specialisation, device: Backend, limits: Limits) -> PlanOverrides:
+    """The stored overrides, or none. `limits` are those that the kernel is planned for."""
+    stored = _cache.load(*_key(simplified, known, device, limits), "plan")
     return PlanOverrides() if stored is None else PlanOverrides(**json.loads(stored))
 
 
-def store(source: Source, device: Backend, overrides: PlanOverrides) -> None:
-    """Raises OSError if the cache cannot be written: the time would have been spent for nothing."""
-    _cache.store(*_key(source, device), "plan", json.dumps(asdict(overrides)).encode())
+def store(simplified: Program, known: Specialisation, device: Backend, overrides: PlanOverrides) -> None:
+    """Raises OSError if the cache cannot be written, since the tuning would then have been for nothing."""
+    _cache.store(*_key(simplified, known, device, device.limits), "plan", json.dumps(asdict(overrides)).encode())
+
+
+def _key(simplified: Program, known: Specialisation, device: Backend, limits: Limits) -> tuple[str, str, str]:
+    # The size classes and the scaling matter only through the simplified Program.
+    calls = known._replace(classes=(), scaled=None)
+    # These limits only size a launch, and may change with the process's threads and memory.
+    kernel_limits = replace(limits, compute_units=0, workers=0, max_allocation=0, memory=0)
+    compiler = __version__, list(asdict(PlanOverrides())), device.dialect.name, kernel_limits
+    return repr((fingerprint(simplified), calls)), repr(compiler), device.description

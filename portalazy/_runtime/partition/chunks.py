@@ -61,9 +61,6 @@ class _StagingMemory(HostMemory):
     def __init__(self, original: Memory) -> None:
         self._original = original
 
-    def allows_tf32(self) -> bool:
-        return self._original.allows_tf32()
-
     def needs_fixed_order(self, backend: Backend) -> bool:
         return self._original.needs_fixed_order(backend)
 

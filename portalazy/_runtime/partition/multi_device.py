@@ -12,12 +12,12 @@ import numpy as np
 
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.transforms.chunking import pair_values_axis
+from portalazy._memo import remembered
 from portalazy._progress import Progress, Stopped
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import automatic, discovery
 from portalazy._runtime.devices.device_set import DeviceSet
 from portalazy._runtime.devices.location import HOST
-from portalazy._runtime.launch.domain_tables import remembered
 from portalazy._runtime.launch.specialise import Prepared, ready_for_cutting
 from portalazy._runtime.partition import out_of_core
 from portalazy._runtime.partition.chunks import Chunk, Chunker

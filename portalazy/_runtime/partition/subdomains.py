@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from portalazy._runtime.launch.domain_tables import remembered
+from portalazy._memo import remembered
 from portalazy._runtime.partition.region import Region
 from portalazy._sparsity import subblocks
 from portalazy._sparsity.block_ranges import BlockRanges

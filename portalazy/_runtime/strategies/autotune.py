@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.planning.planner import Plan
-from portalazy._compiler.planning.target import TILES, Limits, PlanOverrides
+from portalazy._compiler import pipeline
+from portalazy._compiler.planning.plan import Plan
+from portalazy._compiler.planning.target import MATMUL_MODES, Limits, PlanOverrides
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import tuned_plans
-from portalazy._runtime.launch.kernel_cache import as_planned
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy.backends.interface import Backend
@@ -49,7 +49,7 @@ def tuning(device: Backend, report: Callable[[Finding], None]) -> Backend:
 def _alternatives(plan: Plan, limits: Limits) -> Iterator[tuple[str, Sequence[Any]]]:
     """The values to try for each choice. No tile exceeds the planner's longest, which bounds a sum's rounding."""
     if limits.is_gpu:
-        yield "tiles", TILES if limits.tensor_cores else TILES[:2]
+        yield "matmul_mode", MATMUL_MODES if limits.tensor_cores else MATMUL_MODES[:2]
     yield "unroll", (1, 2, 4, 8) if limits.is_gpu else (1, 2, 3, 4, 6)
     if limits.is_gpu:
         yield "group_size", (32, 64, 128, 256)
@@ -68,14 +68,14 @@ class _Search:
 
     def run(self) -> Finding:
         device, program, known = self._device, self._call.program, self._prepared.known
-        default = as_planned(program, known, device, device.limits, PlanOverrides())
+        default = pipeline.generate(program, known, device.target._replace(overrides=PlanOverrides()))
         # Overriding any choice, even with the planner's own, keeps a plan that was stored earlier from being used.
         first = best = device.variant(overrides=PlanOverrides(unroll=default.plan.unroll))
         expected, sources = self._results(first), {default.lowered.source}
         for name, choices in _alternatives(default.plan, device.limits):
             for choice in choices:
                 candidate = device.variant(overrides=replace(best.overrides, **{name: choice}))
-                generated = as_planned(program, known, device, device.limits, candidate.overrides)
+                generated = pipeline.generate(program, known, candidate.target)
                 if generated.lowered.source not in sources and not generated.plan.refusal:
                     sources.add(generated.lowered.source)
                     if self._agrees(candidate, expected) and self._gain(best, candidate) > _LEAST_GAIN:
@@ -87,7 +87,7 @@ class _Search:
             if gain > _LEAST_GAIN
             else Finding(self._call, PlanOverrides(), 1.0)
         )
-        tuned_plans.store(default.lowered.source, device, found.overrides)
+        tuned_plans.store(pipeline.simplified(program, known), known, device, found.overrides)
         return found
 
     def _results(self, device: Backend) -> list[Any]:

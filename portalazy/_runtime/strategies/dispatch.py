@@ -10,13 +10,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from portalazy._compiler.planning.target import Policy
 from portalazy._runtime.call import Call
-from portalazy._runtime.devices.device_set import DeviceSet
+from portalazy._runtime.devices.device_set import Device, DeviceSet
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.strategies import shortcuts, traversals
+
+# A call's results, and the device and the policy that the calls of its derivatives must have.
+Outcome = tuple[list[Any], tuple[Device, Policy]]
 
 # The rungs, from the top. They are plain integers because every call compares them.
 DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS = range(4)
@@ -43,11 +47,24 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     return None
 
 
-def launch(call: Call, values: Sequence[Any], prepared: Prepared | None = None, top: int = DEVICES) -> Launched:
-    """Run a call. Returns the results that `traverse` describes, and the device that its gradients must name."""
+def launch(call: Call, values: Sequence[Any]) -> Outcome:
+    """Run a call. Returns the results that `traverse` describes, and the device and policy for its derivatives."""
+    prepared = prepare(call, values)
+    policy = prepared.known.policy
+    if policy is not prepared.backend.policy:
+        call = call._replace(policy=policy)  # Its parts must not work out policies of their own.
+    decision = decide(call, values, prepared, DEVICES)
+    if decision is None:
+        return traverse(call, values, prepared), (prepared.backend, policy)
+    results, device = _follow(*decision)
+    return results, (device, policy)
+
+
+def _follow(strategy: Strategy, rung: int) -> Launched:
+    return strategy.run(partial(_run_part, top=rung + 1))
+
+
+def _run_part(call: Call, values: Sequence[Any], prepared: Prepared | None = None, *, top: int) -> Launched:
     prepared = prepared or prepare(call, values)
     decision = decide(call, values, prepared, top)
-    if decision is None:
-        return traverse(call, values, prepared), prepared.backend
-    strategy, rung = decision
-    return strategy.run(partial(launch, top=rung + 1))
+    return _follow(*decision) if decision else (traverse(call, values, prepared), prepared.backend)

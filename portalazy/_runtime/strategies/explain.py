@@ -7,7 +7,7 @@ from typing import Any
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW
 from portalazy._compiler.planning import grids
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.signature import input_name
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
@@ -41,6 +41,7 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     """
     heading = f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else "")
     prepared, top, strategies, device = prepare(call, values), dispatch.DEVICES, [], None
+    call = call._replace(policy=prepared.known.policy)
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision
         label, text, call, values = strategy.describe()
@@ -51,8 +52,8 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         prepared, top = prepare(call, values), rung + 1
     backend, known, *_ = prepared
     plan, lowered, packs, _ = generated = generate(call.program, known, backend, backend.limits)
-    extent = domain_tables.route(call, plan).extent
-    grid = grids.schedule(call.program, plan, backend.limits, backend.overrides, extent)
+    extent = domain_tables.tables_for(call, plan).extent
+    grid = grids.choose(call.program, plan, backend.limits, backend.overrides, extent)
     lines = [
         heading,
         *strategies,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from portalazy._compiler.planning.target import Policy
 from portalazy._frontend.evaluation import derivatives
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.device_set import Device
@@ -59,13 +60,14 @@ def fold(call: Call, values: Sequence[Any]) -> Tensors:
 
 
 class _Device:
-    """Holds the device that a call ran on, once it has run.
+    """Holds the device and the policy that a call ran with, once it has run.
 
-    Its derivatives must run there too: another device rounds differently, and the gradient of logsumexp needs to
+    Its derivatives must use the same: another would round differently, and the gradient of logsumexp needs to
     recompute exactly the same values.
     """
 
     backend: Device | DeviceToken | None = None
+    policy: Policy | None = None  # A token holds its own.
 
 
 class _Job:
@@ -87,21 +89,23 @@ class _Job:
         if is_tracing():
             results, self.device.backend = traced_launch(self.call, values)
         else:
-            results, self.device.backend = launch(self.call, values)
+            results, (self.device.backend, self.device.policy) = launch(self.call, values)
         return tuple(results)
 
     def evaluate_derivative(self, call: Call, values: Sequence[Any]) -> Tensors:
         """Evaluate a Call that is derived from this one, on the device where this one ran."""
         device: Any = self.device.backend
+        policy = self.device.policy
         if isinstance(device, DeviceToken) and not is_tracing():
-            device = device.backend
+            device, policy = device.backend, device.policy
         passed, is_legacy_batched = list(values), False
         for slot, value in enumerate(values):
             if isinstance(value, torch.Tensor):
                 # The function that torch.func.vjp returns runs after its transform has ended, on wrapped tensors.
                 passed[slot] = _internals.unwrap_if_dead(value)
                 is_legacy_batched |= _internals.is_legacy_batched(passed[slot])
-        return (_fold_under_legacy_vmap if is_legacy_batched else fold)(call._replace(device=device), passed)
+        call = call._replace(device=device, policy=policy)
+        return (_fold_under_legacy_vmap if is_legacy_batched else fold)(call, passed)
 
 
 def _fold_under_legacy_vmap(call: Call, values: Sequence[Any], level: int = 1) -> Tensors:

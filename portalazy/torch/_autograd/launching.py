@@ -24,8 +24,8 @@ from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.specialise import ready_for_cutting, size_classes
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
-from portalazy._runtime.partition.strategy import Launched
 from portalazy._runtime.strategies import dispatch
+from portalazy._runtime.strategies.dispatch import Outcome
 
 # The smallest memory budget of a launch. A GPU's is larger, because it needs more work than a CPU to be busy.
 _LEAST_HOST_BYTES, _LEAST_DEVICE_BYTES = 2**23, 2**27
@@ -43,7 +43,7 @@ class _Rewritten(NamedTuple):
     row_bytes: int  # The bytes that one row takes in the copies and the results.
 
 
-def launch(call: Call, values: Sequence[Any]) -> Launched:
+def launch(call: Call, values: Sequence[Any]) -> Outcome:
     """Do what `dispatch.launch` does, in chunks of batch entries if the call would otherwise store too much."""
     rewritten = _rewritten(call.program, len(values))
     if rewritten is None:
@@ -116,7 +116,7 @@ def _rewritten(whole: Program, first_slot: int) -> _Rewritten | None:
     return _Rewritten(plain, copied, tuple(sources), row_bytes)
 
 
-def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: int) -> Launched:
+def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: int) -> Outcome:
     """Launch the call in chunks of at most `most` batch entries, and combine their results."""
     entries = math.prod(call.batch)
     if entries <= most:
@@ -131,7 +131,7 @@ def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: in
         own = [
             value[region.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)
         ]
-        found, backend = _in_parts(
+        found, ran_with = _in_parts(
             call._replace(batch=tuple(map(len, region.batch)), domain=domain), own, rewritten, most
         )
         if not number:
@@ -140,13 +140,13 @@ def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: in
             place = total[region.entries_of(total.shape[:-2])]
             (place.add_ if number and place.shape == total.shape else place.copy_)(part)
         del found, part
-    return totals, backend
+    return totals, ran_with
 
 
-def _launch_whole(call: Call, values: Sequence[Any], rewritten: _Rewritten) -> Launched:
+def _launch_whole(call: Call, values: Sequence[Any], rewritten: _Rewritten) -> Outcome:
     """Launch the rewritten Program once, and turn its results into those of the original."""
     copies = [gather(values[table], values[indices][..., 0]) for table, indices in rewritten.copied]
-    found, backend = dispatch.launch(call._replace(program=rewritten.program), (*values, *copies))
+    found, ran_with = dispatch.launch(call._replace(program=rewritten.program), (*values, *copies))
     results = []
     for shape, (position, indices) in zip(result_shapes(call, values), rewritten.sources, strict=True):
         terms = found[position]
@@ -154,7 +154,7 @@ def _launch_whole(call: Call, values: Sequence[Any], rewritten: _Rewritten) -> L
             results.append(terms if terms.shape == shape else terms.sum_to_size(shape))
         else:
             results.append(_scattered(terms, values[indices][..., 0], shape))
-    return results, backend
+    return results, ran_with
 
 
 def _scattered(terms: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -7,13 +7,13 @@ of more calls to it.
 import hashlib
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from portalazy._compiler.ir.program import Program
+from portalazy._compiler.ir.fingerprint import fingerprint
+from portalazy._compiler.planning.target import Policy
 from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
@@ -27,13 +27,17 @@ TRACED_ELSEWHERE = "A graph with lazy tensors runs only in the process that trac
 
 
 class DeviceToken(NamedTuple):
-    """A tensor in a traced graph that will say, when the graph runs, which device a launch ran on."""
+    """A tensor in a traced graph that will say, when the graph runs, which device and policy a launch had."""
 
     number: Tensor  # An index in `_USED`.
 
     @property
     def backend(self) -> Device | None:
-        return _USED[int(self.number)]
+        return _USED[int(self.number)][0]
+
+    @property
+    def policy(self) -> Policy | None:
+        return _USED[int(self.number)][1]
 
 
 class _Template(NamedTuple):
@@ -44,14 +48,14 @@ class _Template(NamedTuple):
 
 
 _TEMPLATES: dict[str, _Template] = {}
-_USED: list[Device | None] = []
+_USED: list[tuple[Device | None, Policy | None]] = []
 
 
-def token_for(backend: Device | None) -> Tensor:
-    """Return the tensor of a `DeviceToken` for this device."""
-    if backend not in _USED:
-        _USED.append(backend)
-    return torch.tensor(_USED.index(backend), device="cpu")
+def token_for(backend: Device | None, policy: Policy | None = None) -> Tensor:
+    """Return the tensor of a `DeviceToken` for this device and policy."""
+    if (backend, policy) not in _USED:
+        _USED.append((backend, policy))
+    return torch.tensor(_USED.index((backend, policy)), device="cpu")
 
 
 def as_tensor(number: Any) -> Tensor:
@@ -97,19 +101,11 @@ def _register(template: _Template) -> str:
     arguments.
     """
     call, slots = template
-    content = (_structure(call.program), slots, len(call.batch), str(call.memory), call.checks_input)
+    content = (fingerprint(call.program), slots, len(call.batch), str(call.memory), call.checks_input)
     name = hashlib.sha256(repr(content).encode()).hexdigest()[:32]
     while _TEMPLATES.setdefault(name, template).call != call:
         name += "'"
     return name
-
-
-def _structure(program: Program) -> list[Any]:
-    """Describe a Program in a way that is the same in every process."""
-    numbers = {node: number for number, node in enumerate(program.nodes)}
-    nodes = [(node.op, node.attr, node.dtype, node.width, node.axes, *map(numbers.get, node.args)) for node in numbers]
-    sinks = [(replace(sink, values=()), *map(numbers.get, sink.values)) for sink in program.sinks]
-    return [nodes, sinks, *map(numbers.get, program.conditions)]
 
 
 def _instantiated(name: str, arrays: list[Tensor], floats: list[Any], integers: list[int]) -> tuple[Call, list[Any]]:
@@ -127,9 +123,12 @@ def _launch(name: str, arrays: list[Tensor], floats: list[Tensor], integers: lis
     if token is None:  # Only a forward call is checked: a gradient must read the tensors that its forward call read.
         check_in_place(arrays)
     call, values = _instantiated(name, arrays, [number.item() for number in floats], integers)
-    call = call._replace(device=(explicit.selected() or call.device) if token is None else DeviceToken(token).backend)
-    results, backend = launch(call, values)
-    return [*results, token_for(backend)]
+    if token is None:
+        call = call._replace(device=explicit.selected() or call.device)
+    else:
+        call = call._replace(device=DeviceToken(token).backend, policy=DeviceToken(token).policy)
+    results, ran_with = launch(call, values)
+    return [*results, token_for(*ran_with)]
 
 
 def _fake_launch(

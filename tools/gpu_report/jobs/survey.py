@@ -51,7 +51,7 @@ def devices(kind: str) -> dict[str, Any]:
             "is_gpu": device.limits.is_gpu,
             "memory": device.limits.memory,
             "tensors": str(runner.tensor_device(device)),
-            "tiles": [variant.limits.tiles for variant in tiles.variants(device)],
+            "tiles": [variant.policy.matmul_mode for variant in tiles.variants(device)],
             "cases": [name for name, _ in checks.cases_of(device.name)],
         }
         for device in found

@@ -52,7 +52,7 @@ def _planned(name: str, plan: dict[str, Any]) -> Backend:
     """The device with a plan applied. `plan` has either a mode for "tiles", or fields of `PlanOverrides`."""
     device = backend(name)
     if "tiles" in plan:
-        return next(variant for variant in tiles.variants(device) if variant.limits.tiles == plan["tiles"])
+        return next(variant for variant in tiles.variants(device) if variant.policy.matmul_mode == plan["tiles"])
     return device.variant(overrides=replace(device.overrides, **plan)) if plan else device
 
 

@@ -1,0 +1,208 @@
+"""Plans a kernel of plain loops: the shape of a group, how far each loop is unrolled, and where the inputs are read."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from portalazy._compiler.analysis import matmul
+from portalazy._compiler.ir.domains import Walk
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.program import Program, cost
+from portalazy._compiler.planning import heuristics, loop_fission
+from portalazy._compiler.planning.placement import Placer
+from portalazy._compiler.planning.plan import Plan
+from portalazy._compiler.planning.target import Limits, PlanOverrides
+
+_UNROLL_WIDTH = 16
+# The registers that a GPU's kernel needs beside its arrays, for addresses, counters and loads in flight. A network's
+# gradient needs far more. These numbers keep the benchmarks out of scratch memory on every compiler of tools/ports.
+_SCALAR_REGISTERS = 56
+_CROWDED_REGISTERS = 144
+_MOST_ALLOCATED_NODES = 400  # Register allocation lowers a formula twice, which a longer one does not repay.
+# A longer formula stages nothing. Its loads take no time beside its arithmetic, and code that reads local memory cannot
+# be moved into a function: see codegen/passes/outlining.py.
+_MOST_SHORT_NODES = 500
+_BLOCK_REGISTERS = 48  # For the values of a block of columns.
+_SHARED_PRIVATE_BYTES = 2048  # On a CPU, all the work-items of a group have their private arrays on one stack.
+
+
+class CallShape(NamedTuple):
+    """What the planner knows about the calls that a kernel will serve."""
+
+    walk: Walk
+    height: int  # The most rows that a group should take, or 0 for any number.
+    # By slot: a bound on the bytes of each input that asks for constant memory, and 0 for any other with batch axes.
+    input_bytes: Mapping[int, int]
+
+
+class _Group(NamedTuple):
+    """The fields of a Plan that give a group its shape."""
+
+    lanes: int
+    unroll: int
+    size: int
+    per_block: int
+
+
+def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: CallShape) -> Plan:
+    preferred, walk = heuristics.of(limits), shape.walk
+    unroll_width = overrides.unroll_width or _UNROLL_WIDTH
+    statements = sum(_statements(node, unroll_width) for node in program.nodes)
+    is_short = len(program.nodes) <= _MOST_SHORT_NODES
+
+    register_tile = 0
+    if walk != "edges" and _has_tileable_sums(program, unroll_width):
+        register_tile = preferred.register_tile if overrides.register_tile is None else overrides.register_tile
+    if walk == "edges" and not _has_long_products(program, unroll_width):
+        unroll = 1  # Along edges, rows have no column in common, and only a matrix of weights is worth sharing.
+    elif register_tile and statements <= 600:
+        unroll = 3
+    else:
+        unroll = _unroll(program, limits, unroll_width, statements)
+    lanes, unroll, group_size, groups_per_block = _group(program, limits, overrides, shape, unroll)
+
+    outer_tile, outer_bytes = _outer_tile(program, limits, group_size) if lanes == 1 < group_size else (0, 0)
+    # A sum over the rows passes through local memory, with a float32 and a float64 for each work-item.
+    reserved = outer_bytes + (12 * group_size + 32 if program.has_totals else 0)
+    stage = preferred.stages_inputs and is_short if overrides.stage is None else overrides.stage
+    rows = lanes * unroll * group_size
+    placer = Placer(limits, reserved, rows, stage and groups_per_block == 1, unroll_width, shape.input_bytes)
+    tile, placements = placer.place(program, overrides.tile or _tile_for_column_sums(program))
+
+    is_straight_line = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
+    may_unroll_columns = preferred.unrolls_columns and is_straight_line and statements <= 200
+    column_unroll = 1
+    if may_unroll_columns and statements * unroll <= 200:
+        column_unroll = 8 if statements * unroll <= 120 else 4
+    has_blocks = column_unroll > 1 and lanes == 1 and walk != "edges" and not register_tile
+    column_block = _column_block(program, limits, walk, unroll, unroll_width, statements) if has_blocks else 0
+    # A condition may spare a column all of its work, which a loop ahead of the test would have done already.
+    may_fission = preferred.fissions_loops and is_straight_line and lanes > 1 and statements <= 300
+    fissions = may_fission and not (register_tile or program.conditions or walk == "edges")
+
+    private_bytes = preferred.private_bytes if group_size == 1 else _SHARED_PRIVATE_BYTES
+    allocates = lanes == 1 and overrides.private_bytes is None and len(program.nodes) <= _MOST_ALLOCATED_NODES
+    return Plan(
+        walk=walk,
+        lanes=lanes,
+        unroll=unroll,
+        group_size=group_size,
+        groups_per_block=groups_per_block,
+        tile=tile,
+        unroll_width=unroll_width,
+        private_bytes=private_bytes if overrides.private_bytes is None else overrides.private_bytes,
+        registers=_array_registers(program, limits) if allocates else 0,
+        column_unroll=1 if column_block else column_unroll,
+        column_block=column_block,
+        unrolls_copies=column_unroll > 1 and limits.registers > Limits.registers,
+        may_retry=may_unroll_columns and lanes == 1 and not register_tile,
+        loop_unroll=preferred.loop_unroll if is_short else 1,
+        accumulators=preferred.accumulators,
+        register_tile=register_tile,
+        fissioned=loop_fission.early_values(program, unroll_width) if fissions else (),
+        outer_tile=outer_tile,
+        caches_tables=preferred.caches_tables and group_size == 1,
+        placements=placements,
+    )
+
+
+def _group(program: Program, limits: Limits, overrides: PlanOverrides, shape: CallShape, unroll: int) -> _Group:
+    """The shape of a group. It has the `unroll` that the formula would like, unless that makes it too tall."""
+    preferred, height = heuristics.of(limits), shape.height or 2**30
+    lanes = overrides.lanes or max(1, min(16, height, limits.simd_bytes // (8 if program.uses_float64 else 4)))
+    # Some of AMD's GPUs run two warps' work-items together. Under a pattern, the cost of its mask words counts more.
+    full_group = preferred.lockstep_items * (2 if limits.is_gpu and shape.walk == "dense" else 1)
+    unroll = overrides.unroll or max(1, min(unroll, height // (lanes * full_group)))
+    # Groups that share a block can use no barrier, and so no local memory.
+    may_share = not program.has_totals and all(leaf.attr.placement != "local" for leaf in program.inputs)
+    fitting = min(max(1 if may_share else preferred.lockstep_items, height // (lanes * unroll)), preferred.group_size)
+    size = min(overrides.group_size or fitting, limits.max_group_size)
+    is_small = size < preferred.lockstep_items and not overrides.group_size
+    per_block = overrides.groups_per_block or (preferred.group_size // size if is_small else 1)
+    return _Group(lanes, unroll, size, min(per_block, limits.max_group_size // size) if may_share else 1)
+
+
+def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int) -> int:
+    """The vectors of rows in a work-item: as many as fit in registers.
+
+    Several share each column's loads, and hide each other's latency.
+    """
+    if any(node.op == "recurrence" and node.width > 1 for node in program.nodes):
+        return 1  # Each row has whole tables of its own, and waits for memory.
+    if _has_long_products(program, unroll_width) and statements <= 1200:
+        return _unroll_for_network(program, limits)
+    if statements > 600:
+        return 1  # A long formula has parallelism of its own, and unrolling it would take long to compile.
+    widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
+    folds = [fold for fold in program.folds if fold.keeps != COLUMN]
+    widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in folds for field in fold.state]
+    if limits.is_gpu:
+        return 4 if sum(widths) <= 12 else 2 if sum(widths) <= 32 else 1
+    live = sum(width for width in widths if width <= unroll_width)
+    return 4 if live <= 10 and statements <= 300 else 2
+
+
+def _unroll_for_network(program: Program, limits: Limits) -> int:
+    """Each weight is loaded once for all of a work-item's rows."""
+    if not limits.is_gpu:
+        return 4 if limits.simd_bytes >= 64 else 3
+    # A gradient keeps the values of every layer. Otherwise only one layer's input and output are alive at a time.
+    layers = [node.width + node.attr.inner for node in program.nodes if node.op == "contract" and node.axes == PAIR]
+    return 2 if not program.has_totals and 2 * max(layers) <= _array_registers(program, limits) else 1
+
+
+def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unroll_width: int, statements: int) -> int:
+    """The most columns in a block that keep the code short and their values in registers, or 0 for no blocks."""
+    fold, *others = program.folds
+    if others or not fold.monoid.takes_blocks(fold.values) or any(field.slots > unroll_width for field in fold.state):
+        return 0
+    words = sum(value.width * value.dtype.size // 4 * (unroll if value.axes & ROW else 1) for value in fold.values)
+    words += unroll if program.conditions or walk == "block_sparse" else 0
+    state = unroll * fold.channels * sum(field.slots for field in fold.state)
+    # Most of the other half goes to the columns' inputs and to differences, which compilers compute far ahead.
+    room = min(_BLOCK_REGISTERS, _array_registers(program, limits) // 2 - state)
+    fitting = (size for size in (8, 4) if size * words <= room and size * statements * unroll <= 1000)
+    return next(fitting, 0)
+
+
+def _array_registers(program: Program, limits: Limits) -> int:
+    """The registers that a GPU's work-item can spend on arrays. A CPU leaves that to its compiler."""
+    is_crowded = any(map(matmul.is_outer_sum, program.folds))
+    return max(8, limits.registers - (_CROWDED_REGISTERS if is_crowded else _SCALAR_REGISTERS)) if limits.is_gpu else 0
+
+
+def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int, int]:
+    """`Plan.outer_tile`, and the bytes of local memory that it takes for both factors of every row of the group."""
+    word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if matmul.is_outer_sum(fold)})
+    for side in (16, 8, 4) if word else ():
+        size = 2 * (side + 1) * group_size * word
+        if size <= limits.local_bytes // 2:
+            return side, size
+    return 0, 0
+
+
+def _tile_for_column_sums(program: Program) -> int | None:
+    """A short tile if there are sums for each column, which keep a vector each and should stay in the L1 cache."""
+    return None if not program.column_bytes else 64 if program.column_bytes <= 16 else 32
+
+
+def _statements(node: Node, unroll_width: int) -> int:
+    """Roughly the number of instructions in a node's code. A long vector is a loop, and so counts only once."""
+    if node.op == "contract":
+        return 8 if max(node.width, node.attr.inner) > unroll_width else cost(node)
+    if node.op in OPS:
+        return OPS[node.op].cost if node.width > unroll_width else cost(node)
+    return 64 if node.op == "gather" else min(cost(node), 4 * unroll_width)
+
+
+def _has_tileable_sums(program: Program, unroll_width: int) -> bool:
+    rules = matmul.cpu_rules(unroll_width)
+    terms = [term for fold in program.folds if fold.keeps != COLUMN for term in fold.monoid.terms(fold.values)]
+    has_wide_sum = any(matmul.is_wide_sum(term, rules) for term in terms)
+    return has_wide_sum or any(matmul.is_contraction(node, rules) for node in program.nodes)
+
+
+def _has_long_products(program: Program, unroll_width: int) -> bool:
+    """Whether each pair has a matrix product that is too long to write out, such as a layer of a network."""
+    products = [node for node in program.nodes if node.op == "contract" and node.axes == PAIR]
+    return any(max(node.width, node.attr.inner) > unroll_width for node in products)
