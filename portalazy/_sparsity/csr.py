@@ -67,7 +67,7 @@ class Edges(Transposable):
         return 2 * np.stack((self.starts[:-1], self.starts[1:]), 1), bounds
 
     @cached_property
-    def pieces(self) -> RowSegments:
+    def segments(self) -> RowSegments:
         degrees = np.diff(self.starts)
         counts = np.maximum(1, -(-degrees // LONGEST_SEGMENT))
         rows, numbers = spread(np.zeros_like(counts), counts)
@@ -90,7 +90,7 @@ def by_step(graph: Edges, height: int, spare_steps: int) -> tuple[Integers, Inte
     """
     # A kernel pads its last tile by repeating the last segment. The copies get that segment's real edges, so that the
     # formula is never computed at a pair outside the graph.
-    table = graph.pieces.table
+    table = graph.segments.table
     _, firsts, lengths = np.concatenate((table, table[-1:].repeat(-len(table) % height, 0))).T
     starts = starts_of(_longest(lengths, height))
     segments, positions = spread(firsts, firsts + lengths)

@@ -18,7 +18,7 @@ class TileLists(NamedTuple):
     lists: Integers  # (..., tiles, 2): each tile's start and end in the table of column ranges.
     # (ranges, 4): the first column, the end, the position of the first word, and the stride in words from one column
     # to the next. The stride is 0 if all of the range's columns share their bits.
-    stretches: Integers
+    column_ranges: Integers
     words: Integers  # Bit masks, with a bit for each row of a tile that says whether it keeps the column.
     mean: float  # The mean number of columns that a tile visits,
     longest: int  # and the greatest.
@@ -43,7 +43,7 @@ def visits(pattern: BlockRanges, height: int) -> float:
     return float((highs - lows).sum()) / max(1, len(firsts)) * count
 
 
-def stretches(pattern: BlockRanges, bits: Integers) -> TileLists:
+def for_pattern(pattern: BlockRanges, bits: Integers) -> TileLists:
     """Build the tables for tiles of `len(bits)` rows. `bits[r]` is the position of row r's bit in a column's words."""
     height = len(bits)
     count = -(-pattern.rows // height)

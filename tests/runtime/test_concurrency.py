@@ -50,7 +50,7 @@ def test_threads_that_start_together_compile_once_and_mix_nothing_up(device):
 
 
 def test_threads_that_race_get_one_program_and_one_lock():
-    """Each is held up in every hash of the key, so that the other comes to the same place."""
+    """Each thread waits whenever it hashes the key, so that both are at the same step together."""
 
     class Key:
         def __hash__(self):
@@ -64,7 +64,7 @@ def test_threads_that_race_get_one_program_and_one_lock():
 
 
 def test_a_long_call_does_not_hold_up_another_threads(monkeypatch):
-    """The first takes every thread that it may, and ends only after the second."""
+    """The first call takes every thread that it may, and ends only after the second."""
     monkeypatch.setattr(cpu, "_WATCHED_WORK", 0)
     ended, cores = threading.Event(), threads.allowed_cores()
     with ThreadPoolExecutor(1) as pool:

@@ -29,7 +29,7 @@ from portalazy.torch import Vi, Vj
 
 
 class Pausing(cpu.CpuBackend):
-    """The cpu's quick compiler, with a workspace for each group as under a driver. It notes the launches."""
+    """A cpu device that gives each group a workspace, as GPUs do, and records its launches."""
 
     def __init__(self):
         super().__init__()
@@ -184,7 +184,7 @@ def test_a_graph_that_is_being_recorded_is_cut_with_no_wait(monkeypatch):
 @pytest.mark.parametrize("rows", [1, 10**6])
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_work_that_would_take_hours(device, rows, monkeypatch):
-    """The signal comes at the first report of progress. One group of a million rows' takes seconds by itself."""
+    """The signal comes at the first report of progress. With a million rows, one group alone takes seconds."""
     shares, show = [], _progress.Progress.show
 
     def interrupt(progress, under_way):
@@ -318,7 +318,7 @@ def test_what_a_container_cannot_hold_is_refused_before_it_is_killed(tmp_path, m
 
 @pytest.mark.parametrize("run", [threads.run_together, partial(threads.run_watched, tick=bool, stop=bool)])
 def test_an_interrupt_at_any_instant_leaves_the_threads_usable(run, request):
-    """Python delivers a signal as a function starts or returns. Each such place has its turn."""
+    """Python delivers a signal as a function starts or returns. The test interrupts at each such place in turn."""
     working = []
     gc.disable()  # A collection calls other code, which would swallow the interrupt.
     request.addfinalizer(gc.enable)

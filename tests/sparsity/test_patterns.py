@@ -57,10 +57,10 @@ def test_column_ranges_hold_each_pair_once(bits):
     random = np.random.default_rng(1)
     for _ in range(60):
         mask = random_mask(random, (2,), *random.choice([1, 7, 64, 150], 2))
-        found, seen = tile_lists.stretches(of_mask(mask), bits), np.zeros(mask.shape, int)
+        found, seen = tile_lists.for_pattern(of_mask(mask), bits), np.zeros(mask.shape, int)
         words, visited = found.words.ravel(), []
         for entry, tile in np.ndindex(found.lists.shape[:2]):
-            own = found.stretches[slice(*found.lists[entry, tile])]
+            own = found.column_ranges[slice(*found.lists[entry, tile])]
             assert (own[1:, 0] >= own[:-1, 1]).all()
             visited.append((own[:, 1] - own[:, 0]).sum())
             rows = seen[entry, tile * len(bits) :][: len(bits)]
@@ -77,14 +77,14 @@ def test_a_triangle_takes_linear_memory():
     numbers = np.arange(count + 1)
     lower = intervals((), count, count, numbers, numbers[:-1], 0 * numbers[:-1], numbers[1:])
     np.testing.assert_array_equal(lower.transposed.lows, numbers[:-1])
-    assert sum(table.nbytes for table in tile_lists.stretches(lower.transposed, np.arange(64))[:3]) < 16 * count
+    assert sum(table.nbytes for table in tile_lists.for_pattern(lower.transposed, np.arange(64))[:3]) < 16 * count
 
 
 def test_segments_cover_each_row_in_order():
     degrees = np.array([3, 0, 1000, 257, 256, *[2] * 70])
     sources, targets = np.nonzero(np.arange(1000) < degrees[:, None])
     graph, _ = csr.edges(len(degrees), 1000, sources, targets)
-    table, by_row, are_rows = graph.pieces
+    table, by_row, are_rows = graph.segments
     assert not are_rows and table[:, 2].max() <= csr.LONGEST_SEGMENT
     for row in range(len(degrees)):
         own = table[by_row[by_row[row] : by_row[row + 1]]]

@@ -74,13 +74,13 @@ def tables_for(call: Call, plan: Plan) -> DomainTables:
 
 
 def _block_sparse(domain: BlockRanges, plan: Plan, memory: Memory) -> DomainTables:
-    lists, ranges, words, mean, longest = tile_lists.stretches(domain, np.array(plan.row_bits))
+    lists, ranges, words, mean, longest = tile_lists.for_pattern(domain, np.array(plan.row_bits))
     tables = _adopt_all(memory, lists=lists, stretches=ranges, all_words=words)
     return DomainTables(Extent(1, domain.rows, domain.columns, mean, longest), tables)
 
 
 def _along_edges(domain: Edges, plan: Plan, memory: Memory) -> DomainTables:
-    table, by_row, are_rows = domain.pieces
+    table, by_row, are_rows = domain.segments
     starts, targets, numbers = csr.by_step(domain, plan.rows_per_group, STEPS_AHEAD)
     steps = np.diff(starts)
     extent = Extent(1, len(table), csr.LONGEST_SEGMENT, steps.sum() / max(1, len(steps)), steps.max(initial=0))
