@@ -4,6 +4,7 @@ The lazy tensors are in `portalazy.torch` and `portalazy.numpy`.
 """
 
 from portalazy import _serialization, masks  # noqa: F401 - importing the first makes our objects picklable
+from portalazy._frontend.inputs.library import IMPORTERS as _IMPORTERS
 from portalazy._frontend.inputs.resident import resident
 from portalazy._frontend.tensor.lookup import lookup
 from portalazy._keops.installation import install_as_pykeops
@@ -13,3 +14,16 @@ from portalazy._runtime.devices.explicit import use
 from portalazy._version import __version__
 
 __all__ = ["__version__", "devices", "install_as_pykeops", "lookup", "masks", "resident", "show_progress", "use"]
+
+
+# `masks`, `resident` and `group=` meet arrays of a library whose lazy tensors the user may never have imported. The
+# core imports neither side, so this is the one place that says how to. torch's waits until torch is needed.
+def _import_numpy_side() -> None:
+    import portalazy.numpy  # noqa: F401
+
+
+def _import_torch_side() -> None:
+    import portalazy.torch  # noqa: F401
+
+
+_IMPORTERS.update(numpy=_import_numpy_side, torch=_import_torch_side)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 from portalazy._compiler.functions.complex_dispatch import is_complex
-from portalazy._compiler.ir.graph import COLUMN, ROW, SCALAR_RANK, Node
-from portalazy._compiler.ir.half_types import half_type
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._frontend.inputs import arrays, formula, placeholders, reading, variables
 from portalazy._frontend.inputs.formula import Formula
-from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
 
 
 def _is_matrix(library: Library, x: Any) -> bool:
@@ -61,10 +60,7 @@ class Symbolic:
         if not isinstance(other, Symbolic):
             return formula.of_number(other) if type(other) is float else variables.variable(self._library, other)
         if other._library is not self._library:
-            raise TypeError(
-                "One formula cannot mix lazy tensors of portalazy.numpy and portalazy.torch. "
-                "Convert the arrays with torch.from_numpy(array) or tensor.numpy()."
-            )
+            raise TypeError(MIXED_LIBRARIES)
         return other._formula
 
     def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
@@ -89,10 +85,7 @@ class Symbolic:
     @property
     def dtype(self) -> str:
         """One of "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int64" and "bool"."""
-        node = self._formula.node
-        undecided = node.dtype.is_float and node.promotion_rank == SCALAR_RANK
-        dtype = self._library.default_float() if undecided else node.dtype
-        return f"complex{16 * dtype.size}" if is_complex(node) else half_type([node]) or dtype.label
+        return arrays.dtype_of_formula(self._library, self._formula)
 
     @property
     def is_complex(self) -> bool:

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._frontend.evaluation.reductions import REDUCTIONS
 from portalazy._frontend.inputs import collective_checks
+from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.options import checked
 from portalazy._frontend.inputs.placeholders import check_count
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.inputs.substitution import laid_out
-from portalazy._frontend.linalg import operators
+from portalazy._frontend.linalg import systems
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
-from portalazy._frontend.tensor.reducing import REDUCTION_NAMES
+from portalazy._keops.reduction_names import REDUCTION_NAMES
 from portalazy._keops.strings import Expression, alias, expression
 
 
@@ -154,19 +155,16 @@ class GenericKernelSolve(_StringRoutine):
         """The arguments are as for `Genred`, with the right-hand side in the place of the unknown."""
         operands = self._operands(args)
 
-        def product(vector: Any) -> tuple[GenericLazyTensor, int]:
+        def product(vector: Any) -> tuple[Formula, int]:
             unknown = operands[self._unknown] = self._kind(vector, self._variables[self._unknown].category)
             (lazy,) = self._built(operands)
-            return lazy, operators.slot_of(unknown, lazy)
+            return lazy._formula, systems.slot_of(unknown._formula.values[0], lazy._formula)
 
         options = {**self._options, "backend": backend, "device_id": device_id, "ranges": ranges}
-        kept = (COLUMN, ROW)[self.axis]
+        options |= {"alpha": alpha, "eps": eps, "max_iter": max_iter}
         given, b = args[self.varinvpos], operands[self._unknown]._formula.values[0]
         is_flat = given.ndim < b.ndim and b.shape[-1] == 1
-        if is_flat and getattr(alpha, "shape", None) == b.shape[-2:-1]:
-            alpha = alpha[:, None]
-        solution = operators.solve(product, b, kept, (), alpha, eps, max_iter, **options)
-        return solution[..., 0] if is_flat else solution
+        return systems.solve_formula(self._kind._library, product, b, (COLUMN, ROW)[self.axis], is_flat, options)
 
 
 def shorthand(genred: type[GenericGenred], reduction_op: str) -> Callable[..., Any]:

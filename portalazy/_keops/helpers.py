@@ -1,11 +1,11 @@
 """The small functions of `pykeops.common`."""
 
 import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from portalazy._frontend.linalg import cg
+from portalazy._runtime.devices.discovery import devices
 
 
 def axis2cat(axis: int) -> int:
@@ -34,7 +34,7 @@ def ConjugateGradientSolver(binding: str, linop: Callable[[Any], Any], b: Any, e
 def WarmUpGpu(lang: str) -> None:
     """Start the drivers and the compiler, so that a timing which follows does not pay for them."""
     xp, ours = importlib.import_module(_name_of(lang)), importlib.import_module(f"portalazy.{_name_of(lang)}")
-    sys.modules["portalazy"].devices()
+    devices()
     ours.Vi(xp.ones((1, 1), dtype=xp.float32)).sum(dim=0)
 
 

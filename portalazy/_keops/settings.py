@@ -3,10 +3,9 @@
 import importlib
 import importlib.util
 import os
-import sys
 from typing import Any
 
-from portalazy import _cache
+from portalazy import _cache, _version
 from portalazy._keops.helpers import pyKeOps_Message
 from portalazy._runtime.devices.discovery import DRIVERS, devices
 
@@ -68,7 +67,7 @@ def clean_keops(recompile_jit_binary: bool = True, verbose: bool = True) -> None
 
 
 def check_health(config_type: str = "all") -> None:
-    print(f"portalazy {sys.modules['portalazy'].__version__}, in the place of PyKeOps {__version__}")
+    print(f"portalazy {_version.__version__}, in the place of PyKeOps {__version__}")
     print(f"devices: {', '.join(devices())}\nkernel cache: {get_build_folder()}")
 
 

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from portalazy._frontend.inputs import builtin_patterns, patterns, placeholders, reading
-from portalazy._frontend.inputs.array_cache import is_tensor
+from portalazy._frontend.inputs.array_types import is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.pair_arrays import PairArray
-from portalazy._frontend.inputs.patterns import Pattern
+from portalazy._frontend.inputs.patterns import Condition, Pattern
 from portalazy._frontend.inputs.placeholders import Placeholder, Routine
 from portalazy._frontend.inputs.sparse_matrix import SparseEntries, SparseMatrix
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import lazy_tensor, masking, reducing, slicing
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._keops.genred import GenericGenred, GenericKernelSolve
 from portalazy._runtime.call import Memory, Number
 from portalazy._runtime.strategies.explain import Explanation
@@ -205,7 +204,13 @@ register(
     lambda part: {"whole": part.whole, **_selection_fields(part)},
     partial(_selected, slicing._Subpattern),
 )
-register("sparse_matrix", SparseMatrix, lambda sparse: {"matrix": sparse.matrix}, lambda matrix: SparseMatrix(matrix))
+# A mask that was made of a sparse matrix is loaded as one with values too, which nothing reads.
+register(
+    "sparse_matrix",
+    patterns.SparsePattern,
+    lambda sparse: {"matrix": sparse.matrix},
+    lambda matrix: SparseMatrix(matrix),
+)
 register(
     "sparse_entries",
     SparseEntries,

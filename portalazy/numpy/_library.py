@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._frontend.inputs.library import Library
+from portalazy._compiler.ir.dtypes import BEYOND_INT64
+from portalazy._frontend.inputs.library import ADAPTERS, Library
 from portalazy._runtime.call import Memory
 from portalazy._runtime.host import HostMemory
+from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.ragged import Integers
+from portalazy.backends import device_copies
 
 
 class _HostMemory(HostMemory):
@@ -25,6 +29,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 class NumpyLibrary(Library):
     name = "numpy"
+    xp = np
     array_type = np.ndarray
 
     def admit(self, array: Any) -> tuple[Any, str, Memory]:
@@ -33,11 +38,8 @@ class NumpyLibrary(Library):
                 raise TypeError("A masked array's mask would be ignored. Pass array.filled(value) instead.")
             array = np.asarray(array)
         name = _name_of(array.dtype)
-        return (
-            array,
-            "int64" if name == "uint64" else name,
-            _MEMORY,
-        )  # Each reduction converts it: see inputs/reading.py.
+        # Each reduction converts uint64: see inputs/reading.py.
+        return array, "int64" if name == "uint64" else name, _MEMORY
 
     def default_memory(self) -> Memory:
         return _MEMORY
@@ -48,3 +50,52 @@ class NumpyLibrary(Library):
         axes = max(array.ndim, indices.ndim + 1)
         array, indices = (part[(None,) * (axes - part.ndim)] for part in (array, indices[..., None]))
         return np.take_along_axis(array, indices, -2)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
+    def as_signed(self, array: Any) -> Any:
+        bits = array.view(np.int64)
+        if (bits < 0).any():
+            raise ValueError(BEYOND_INT64)
+        return bits
+
+    def complex_from_parts(self, real: Any, imag: Any) -> Any:
+        result = np.empty(real.shape, np.result_type(real, np.complex64))
+        result.real, result.imag = real, imag
+        return result
+
+    def resident(self, array: Any) -> Any:
+        owner = np.array(array, array.dtype.newbyteorder("="))
+        owner.flags.writeable = False
+        if owner.size:
+            device_copies.register(owner, owner.ctypes.data, owner.nbytes)
+        return owner.view()  # Unlike its owner, a view cannot be made writeable again.
+
+    def address(self, array: Any) -> Any:
+        return array.ctypes.data
+
+    def describe_sparse(self, matrix: Any) -> tuple[str, Memory | None]:
+        return matrix.dtype.name, None
+
+    def sparse_indices(self, matrix: Any) -> tuple[Any, str, tuple[Any, ...]]:
+        if matrix.format in ("csr", "csc"):
+            return matrix, matrix.format, (matrix.indices, matrix.indptr)
+        matrix = matrix if matrix.format == "coo" else matrix.tocoo()
+        return matrix, "coo", (matrix.row, matrix.col)
+
+    def sparse_values(self, matrix: Any, structure: Edges, entry_edges: Integers | None, memory: Memory) -> Any:
+        stored = matrix.data[
+            : structure.pairs if entry_edges is None else len(entry_edges)
+        ]  # SciPy may keep spare room.
+        return self.summed_by_edge(stored, structure, entry_edges, memory)
+
+    def summed_by_edge(self, stored: Any, structure: Edges, entry_edges: Integers | None, memory: Memory) -> Any:
+        values = stored
+        if entry_edges is not None:
+            values = np.zeros((structure.pairs, *stored.shape[1:]), stored.dtype)
+            np.add.at(values, entry_edges, stored)
+        return memory.adopt(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
+
+
+ADAPTERS["numpy"] = NumpyLibrary()

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,15 +12,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._frontend.inputs.formula import accept_stand_in
-from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.library import ADAPTERS, Library
 from portalazy._runtime.call import Call, Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _rebinding, _streams
+from portalazy.torch import _rebinding, _resident, _sparse, _streams, _unsigned
 from portalazy.torch._autograd import fold as _autograd
 from portalazy.torch._autograd import launching, recomputing
+from portalazy.torch._autograd.solve import solution
 from portalazy.torch._compile.fake_mode import is_tracing, leave_out
 from portalazy.torch._compile.tracing import recorded
-from portalazy.torch._internals import outside_transforms
+from portalazy.torch._internals import outside_transforms, unless_transformed
 from portalazy.torch._memory import location_of, on_host, queue_for
 
 accept_stand_in(torch.SymInt, int)
@@ -105,6 +107,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 class TorchLibrary(Library):
     name = "torch"
+    xp = torch
     array_type = torch.Tensor
 
     def admit(self, array: torch.Tensor) -> tuple[Any, str, Memory]:
@@ -114,8 +117,6 @@ class TorchLibrary(Library):
         return array, "int64" if array.dtype is torch.uint64 else _name_of(array.dtype), _memory_of(array)
 
     def describe_sparse(self, matrix: Any) -> tuple[str, Memory | None]:
-        if not isinstance(matrix, torch.Tensor):
-            return super().describe_sparse(matrix)
         return _name_of(matrix.dtype), _memory_of(matrix)
 
     def default_memory(self) -> Memory:
@@ -141,6 +142,13 @@ class TorchLibrary(Library):
     def operate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
+    as_signed = staticmethod(_unsigned.as_signed)
+    resident = staticmethod(_resident.snapshot)
+    sparse_values = staticmethod(_sparse.edge_values)
+    summed_by_edge = staticmethod(_sparse.by_edge)
+    solve = staticmethod(solution)
+    outside_transforms = staticmethod(outside_transforms)
+    unless_transformed = staticmethod(unless_transformed)
     anchored = staticmethod(_rebinding.anchored)
     gather = staticmethod(launching.gather)
     recomputed = staticmethod(recomputing.recomputed)
@@ -158,3 +166,39 @@ class TorchLibrary(Library):
 
     def arange(self, count: int, like: Any) -> torch.Tensor:
         return torch.arange(count, device=like.device)
+
+    def complex_from_parts(self, real: torch.Tensor, imag: torch.Tensor) -> torch.Tensor:
+        return torch.complex(real, imag)
+
+    def indices_on_gpu(self, indices: torch.Tensor) -> torch.Tensor | None:
+        if not _streams.is_cuda(indices.device):
+            return None
+        with outside_transforms([indices]) as (plain,):
+            copy: torch.Tensor = plain.long().clone()
+        return copy
+
+    def is_capturing(self, array: torch.Tensor) -> bool:
+        return _streams.is_capturing(array.device)
+
+    def sparse_indices(self, matrix: torch.Tensor) -> tuple[Any, str, tuple[Any, ...]]:
+        if matrix.layout is torch.sparse_csr:
+            return matrix, "csr", (matrix.col_indices(), matrix.crow_indices())
+        if matrix.layout is torch.sparse_csc:
+            return matrix, "csc", (matrix.row_indices(), matrix.ccol_indices())
+        matrix = matrix if matrix.layout is torch.sparse_coo else matrix.to_sparse_coo()
+        return matrix, "coo", tuple(matrix._indices())
+
+    # Only a call with a group imports torch.distributed.
+
+    def sharing_errors(self, group: Any) -> AbstractContextManager[None]:
+        from portalazy.torch._distributed.collectives import Ranks
+
+        return Ranks(group).together()
+
+    def ring_evaluator(self, group: Any) -> Callable[..., Any]:
+        from portalazy.torch._distributed.reduction import evaluate_on_ring
+
+        return partial(evaluate_on_ring, group)
+
+
+ADAPTERS["torch"] = TorchLibrary()

@@ -8,7 +8,7 @@ import torch
 import portalazy.numpy
 from portalazy import masks
 from portalazy._frontend.linalg import cg
-from portalazy._frontend.linalg.operators import LinearOperator
+from portalazy._frontend.linalg.operators import Shifted
 from portalazy.torch import KernelSolve, Vi, Vij, Vj
 from portalazy.torch.cluster import from_matrix
 
@@ -147,8 +147,13 @@ def test_a_matrix_valued_kernel_is_one_system():
 @pytest.fixture
 def products(monkeypatch):
     """Gains an entry for each product with a system's matrix."""
-    made, times = [], LinearOperator.times
-    monkeypatch.setattr(LinearOperator, "times", lambda *arguments: made.append(1) or times(*arguments))
+    made, bind = [], Shifted.bind
+
+    def counting(operator):
+        times = bind(operator)
+        return lambda vector: made.append(1) or times(vector)
+
+    monkeypatch.setattr(Shifted, "bind", counting)
     return made
 
 

@@ -53,9 +53,9 @@ def imports():
 
 
 def layer_of(module):
-    """The package itself offers the top level's names, which any array library may use."""
+    """The package itself connects the core with both array libraries."""
     if module == "portalazy":
-        return LAYERS.index("numpy")
+        return LAYERS.index("torch")
     return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"portalazy.{name}.")), key=len))
 
 

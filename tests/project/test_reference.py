@@ -12,7 +12,7 @@ import portalazy.torch
 from portalazy._cli.main import _COMMANDS
 from portalazy._frontend.inputs.options import Options
 from portalazy._frontend.linalg.products import LazyProduct
-from portalazy._frontend.tensor.reducing import REDUCTION_NAMES
+from portalazy._keops.reduction_names import REDUCTION_NAMES
 from portalazy._keops.vocabulary import OPERATIONS
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()

@@ -20,9 +20,8 @@ from portalazy._frontend.inputs.arrays import admitted
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, Layout
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.pair_arrays import PairArray
-from portalazy._frontend.inputs.patterns import Structure, intersected
+from portalazy._frontend.inputs.patterns import Condition, Structure, intersected
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._memo import of_both
 from portalazy._runtime.call import Memory, Number
 from portalazy._runtime.launch.domain_tables import adopted

@@ -18,7 +18,7 @@ from portalazy._compiler.ir.promotion import common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand
 from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning, reordering
 from portalazy._frontend.inputs import complex_arrays, reading
-from portalazy._frontend.inputs.formula import Formula, Frame, Layout, nodes_of, of_number, share_slots
+from portalazy._frontend.inputs.formula import Formula, Layout, new_tuple, nodes_of, of_number, share_slots
 from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices import explicit
@@ -116,7 +116,7 @@ def request(
     settings = name, len(operands), transposed, count or 1, library.default_float()
     if mask_planning.is_plain(operands, frame):
         call = Call(_program(layouts, False, *settings), frame.batch, rows, columns, memory, explicit.selected())
-        return Request(call, values, transposed)
+        return new_tuple(Request, (call, values, transposed, None))
 
     factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
     operands, conditions, lead = mask_planning.bind(library, operands, frame, factors)
@@ -126,7 +126,7 @@ def request(
     built = _program(layouts, order is not None, *settings, len(values))
     values += (mask_planning.counting(memory, columns),) if order else ()
     call = Call(built, frame.batch, rows, columns, memory, explicit.selected(), domain=domain)
-    return Request(call, values, transposed, order)
+    return new_tuple(Request, (call, values, transposed, order))
 
 
 @cache
@@ -152,50 +152,66 @@ def _program(
     return program(fold, conditions=tuple(nodes[operands:]))
 
 
-def reduce(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None = None) -> Any:
+# What a reduction's fold gave: its results, the fold, the half type that users get them in (or None), and the number of
+# points that it ran over. It is a plain tuple, since a named tuple's constructor would show in a small call.
+Folded = tuple[Sequence[Any], Fold, str | None, int]
+# Takes the arguments of `reduce`, with real operands. A process group has one that sends the columns round its ranks.
+Evaluator = Callable[[Library, str, Sequence[Formula], int | None, int | None], Folded]
+
+
+def reduce(
+    library: Library,
+    name: str,
+    operands: Sequence[Formula],
+    axis: int | None,
+    count: int | None = None,
+    evaluator: Evaluator | None = None,
+) -> Any:
+    """Reduce `operands[0]`, weighted by the others, and return the result as users get it. `count` is a top-k's K.
+
+    Without an `evaluator`, the fold runs in this process.
+    """
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
-        parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count)
+        parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count, evaluator)
         return complex_arrays.from_planar(library, parts)
-    call, values, _, order = request(library, name, operands, axis, count)
-    half = call.program.half_type
-    returns = REDUCTIONS[name].returns
-    if 0 in returns:
+    if evaluator is None:
+        results, fold, half_type, points = run(library, name, request(library, name, operands, axis, count))
+    else:
+        results, fold, half_type, points = evaluator(library, name, operands, axis, count)
+
+    result = results[0]
+    if name == "mean" and operands[0].frame.mask:
+        kept = reduce(library, "sum", [of_number(1)._replace(frame=operands[0].frame)], axis, None, evaluator)
+        result = result / library.converted(kept.clip(1), fold.dtype.label)
+    elif name == "mean":
+        result = result / points
+    if half_type:
+        result = library.converted(result, half_type)
+    if not isinstance(fold.monoid, TopK):
+        return result
+
+    best = result > 0 if operands[0].node.dtype == DType.BOOL else result
+    chosen = [(best, results[1])[number] for number in REDUCTIONS[name].returns]
+    if count is not None and fold.channels > 1:
+        chosen = [each.reshape((*each.shape[:-1], count, fold.channels)) for each in chosen]
+    return chosen[0] if len(chosen) == 1 else tuple(chosen)
+
+
+def run(library: Library, name: str, requested: Request) -> Folded:
+    """Run what `request` returned for the reduction of that name. Its per-point parts are computed first."""
+    call, values, _, order = requested
+    half_type, returns_values = call.program.half_type, 0 in REDUCTIONS[name].returns
+    if returns_values:
         call, values = hoisted.ready_for_gradients(library, call, values, order)
     else:
         call, values = hoisted.after_hoisting(call, values, library.fold)
     (fold,) = call.program.folds
     evaluate = library.fold if order is None else partial(reordering.fold, library, order)
-    if not isinstance(fold.monoid, TopK):
-        result = evaluate(call, values)[0]
-        if name == "mean":
-            frame = operands[0].frame
-            result = result / (_kept_pairs(library, frame, axis, fold.dtype) if frame.mask else call.columns)
-        return library.converted(result, half) if half else result
-
-    best, columns = evaluate(call, values)
-    if 0 in returns and fold.dtype.is_float and library.is_tracked(values):
-        best = at_pairs.at_winners(library, evaluate, call, values, best, columns)
-    return selected(library, name, operands[0], count, fold, half, best, columns)
-
-
-def selected(
-    library: Library, name: str, of: Formula, count: int | None, fold: Fold, half: str | None, best: Any, columns: Any
-) -> Any:
-    """A selection's results as users get them."""
-    if half:
-        best = library.converted(best, half)
-    if of.node.dtype == DType.BOOL:
-        best = best > 0
-    results = [(best, columns)[number] for number in REDUCTIONS[name].returns]
-    if count is not None and fold.channels > 1:
-        results = [result.reshape((*result.shape[:-1], count, fold.channels)) for result in results]
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _kept_pairs(library: Library, frame: Frame, axis: int | None, dtype: DType) -> Any:
-    """For each row, and at least 1."""
-    counts = reduce(library, "sum", [of_number(1)._replace(frame=frame)], axis)
-    return library.converted(counts.clip(1), dtype.label)
+    results = evaluate(call, values)
+    if isinstance(fold.monoid, TopK) and returns_values and fold.dtype.is_float and library.is_tracked(values):
+        best, columns = results
+        results = at_pairs.at_winners(library, evaluate, call, values, best, columns), columns
+    return results, fold, half_type, call.columns
 
 
 def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:

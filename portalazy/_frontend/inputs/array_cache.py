@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.library import library_named, library_of
 from portalazy.backends.digests import digest
 
 _T = TypeVar("_T")
@@ -31,11 +33,6 @@ _ENTRIES: dict[int, dict[Hashable, _Entry]] = {}
 _is_comparing = ContextVar("portalazy.is_comparing", default=True)
 
 
-def is_tensor(array: Any) -> bool:
-    """By its looks, so that NumPy's users need no torch."""
-    return hasattr(type(array), "untyped_storage")
-
-
 def _on_host(array: Any) -> NDArray[Any]:
     if not is_tensor(array):
         return np.asarray(array)
@@ -44,10 +41,8 @@ def _on_host(array: Any) -> NDArray[Any]:
 
 
 def copy_on_host(tensor: Any) -> NDArray[Any]:
-    from portalazy.torch._internals import outside_transforms
-
     _refuse_capture([tensor])
-    with outside_transforms([tensor]) as (plain,):
+    with library_of(tensor).outside_transforms([tensor]) as (plain,):
         return _on_host(plain.detach().clone())
 
 
@@ -81,11 +76,7 @@ def _matches(array: Any, copy: Any) -> Any:
 
 
 def _is_being_captured(array: Any) -> bool:
-    if not is_tensor(array):
-        return False
-    from portalazy.torch import _streams
-
-    return _streams.is_capturing(array.device)
+    return is_tensor(array) and library_named("torch").is_capturing(array)
 
 
 def _refuse_capture(arrays: Sequence[Any]) -> None:
@@ -99,11 +90,10 @@ def _refuse_capture(arrays: Sequence[Any]) -> None:
 def _is_same(array: Any, copy: Any) -> bool:
     """On a GPU this waits, except during a capture: the graph then compares them at each replay."""
     if _is_being_captured(array):
-        from portalazy.torch import _streams
-
-        _streams.keep([copy], array.device)
+        memory = library_of(array).admit(array)[2]
+        memory.keep([copy])
         message = f"portalazy: the arrays of a pattern have changed since its graph was captured. {_HOW_TO_CAPTURE}"
-        _streams.require(_matches(array, copy), message)
+        memory.require(_matches(array, copy), message)
         return True
     if isinstance(copy, bytes):
         return _digest(array) == copy
@@ -126,9 +116,7 @@ def without_comparing() -> Iterator[None]:
 def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
     """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays."""
     if any(map(is_tensor, arrays)):
-        from portalazy.torch._internals import outside_transforms
-
-        with outside_transforms(arrays) as plain:
+        with library_named("torch").outside_transforms(arrays) as plain:
             return _prepared(plain, settings, prepare)
     return _prepared(arrays, settings, prepare)
 

@@ -7,42 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import STORAGE
-from portalazy._compiler.ir.graph import ARRAY_RANK, COLUMN, ROW, UNIFORM, ZERO_DIM_RANK
-from portalazy._frontend.inputs import array_cache, complex_arrays, reading
+from portalazy._compiler.ir.graph import ARRAY_RANK, COLUMN, ROW, SCALAR_RANK, UNIFORM, ZERO_DIM_RANK
+from portalazy._compiler.ir.half_types import half_type
+from portalazy._frontend.inputs import complex_arrays, reading
+from portalazy._frontend.inputs.array_types import dtype_of, is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
 from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Memory
 
 _AXES = (ROW, COLUMN, UNIFORM)
-
-
-def as_array(data: Any, name: str) -> Any:
-    """An array of either library as it is, and nested lists as one of NumPy's."""
-    if isinstance(data, np.ndarray) or (array_cache.is_tensor(data) and not is_sparse(data)):
-        return data
-    if not isinstance(data, list | tuple):
-        raise TypeError(f"{name} must be a dense array or a list, not {type(data).__name__}.")
-    array = np.array(data)
-    return array if array.size else array.astype(np.int64)
-
-
-def dtype_of(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.") if array_cache.is_tensor(array) else str(array.dtype.name)
-
-
-def integers(data: Any, name: str) -> Any:
-    array = as_array(data, name)
-    if "int" not in dtype_of(array) and 0 not in array.shape:
-        raise ValueError(f"{name} must hold integers, not {dtype_of(array)}.")
-    return array
-
-
-def is_sparse(data: Any) -> bool:
-    if array_cache.is_tensor(data):
-        return "sparse" in str(data.layout)
-    return hasattr(data, "tocsr")
 
 
 def check_storage(storage: str) -> None:
@@ -54,6 +30,14 @@ def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
     array, storage, memory = library.admit(data)
     check_storage(storage)
     return array, storage, memory
+
+
+def dtype_of_formula(library: Library, formula: Formula) -> str:
+    """The name of the dtype that users see for a formula's values."""
+    node = formula.node
+    is_undecided = node.dtype.is_float and node.promotion_rank == SCALAR_RANK
+    dtype = library.default_float() if is_undecided else node.dtype
+    return f"complex{16 * dtype.size}" if is_complex(node) else half_type([node]) or dtype.label
 
 
 def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any], vector: Any) -> Any:
@@ -76,7 +60,7 @@ def of_array(library: Library, data: Any, axis: int | None = None, placement: st
         handle, frame, spare = _role(array.shape, storage, memory, axis, placement)
     # A view of our own: it shares the user's memory and edit checks, but nothing can change its shape under us.
     view = array.squeeze(spare) if spare < 0 else array[(None,) * spare or ...]
-    if spare == -2 and frame.rows is None and array_cache.is_tensor(view):
+    if spare == -2 and frame.rows is None and is_tensor(view):
         view._may_be_a_shard = True  # Its shape (..., 1, 1, D) is also that of one point, which matters with `group=`.
     return new_tuple(Formula, (handle, (library.anchored(view, data),), frame))
 

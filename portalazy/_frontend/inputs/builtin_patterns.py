@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from portalazy._frontend.inputs import array_cache
-from portalazy._frontend.inputs.arrays import as_array, dtype_of, integers
+from portalazy._frontend.inputs.array_types import as_array, dtype_of, integers
 from portalazy._frontend.inputs.formula import Frame, joined
 from portalazy._frontend.inputs.patterns import Pattern, Structure
 from portalazy._frontend.inputs.scalars import plain_number, whole_number

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import PAIR, Node
+from portalazy._frontend.inputs.patterns import conditions_of
 from portalazy._runtime.call import Number
 
 _ADVICE = "Write the formula with placeholders, such as Vi(0, 3)."
@@ -26,8 +27,7 @@ def variables_of(lazies: Sequence[Any]) -> list[Variable]:
     found: dict[int, tuple[Any, Node]] = {}
     for formula in (lazy._formula for lazy in lazies):
         leaves = graph.inputs([formula.node])
-        has_conditions = any(hasattr(term, "holds") for term in formula.frame.mask)
-        if has_conditions or any(leaf.axes == PAIR or leaf.attr.is_table for leaf in leaves):
+        if conditions_of([formula]) or any(leaf.axes == PAIR or leaf.attr.is_table for leaf in leaves):
             raise TypeError("callfun takes no formula with a table, Vij or a lazy mask. Call the routine itself.")
         read = {leaf.attr.slot for leaf in leaves}
         unread = (value for slot, value in enumerate(formula.values) if slot not in read)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from portalazy._frontend.inputs.library import library_named
+
 _ALONE = nullcontext()
 
 
@@ -11,6 +13,4 @@ def together(options: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Around the checks of a call: if the options name a group, one rank's error is raised on all its ranks."""
     if options.get("group") is None:
         return _ALONE
-    from portalazy.torch._distributed.collectives import Ranks
-
-    return Ranks(options["group"]).together()
+    return library_named("torch").sharing_errors(options["group"])

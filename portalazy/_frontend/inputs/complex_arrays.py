@@ -1,6 +1,5 @@
 """Complex arrays on their way into a formula and out of a reduction. Kernels see their two parts as real arrays."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,9 +62,4 @@ def real_operands(name: str, operands: Sequence[Formula]) -> list[Formula]:
 
 def from_planar(library: Library, result: Any) -> Any:
     half = result.shape[-1] // 2
-    real, imag = result[..., :half], result[..., half:]
-    if not isinstance(result, np.ndarray):
-        return sys.modules[library.name].complex(real, imag)
-    joined = np.empty(real.shape, np.result_type(real, np.complex64))
-    joined.real, joined.imag = real, imag
-    return joined
+    return library.complex_from_parts(result[..., :half], result[..., half:])

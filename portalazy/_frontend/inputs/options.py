@@ -1,7 +1,6 @@
 """PyKeOps's keyword options for reductions: what each may be, and what it does here."""
 
 import math
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ARRAY_RANK, Node
 from portalazy._compiler.ir.promotion import cast, promote
 from portalazy._frontend.inputs.formula import Frame
-from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.discovery import DRIVERS
@@ -88,11 +86,6 @@ def device_for(options: Options, frame: Frame) -> AbstractContextManager[None]:
 @complex_dispatch.takes_complex
 def widened(node: Node) -> Node:
     return cast(promote(node, DType.FLOAT64), DType.FLOAT64, ARRAY_RANK)
-
-
-def module_of(library: Library) -> Any:
-    """numpy or torch, for the few functions that they spell alike."""
-    return sys.modules[library.name]
 
 
 def written(result: Any, out: Any) -> Any:

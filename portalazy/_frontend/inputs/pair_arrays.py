@@ -4,9 +4,10 @@ from typing import Any
 
 from portalazy._compiler.ir import graph
 from portalazy._frontend.inputs import complex_arrays
-from portalazy._frontend.inputs.arrays import admitted, check_storage, integers, is_sparse, of_array
+from portalazy._frontend.inputs.array_types import integers, is_sparse
+from portalazy._frontend.inputs.arrays import admitted, check_storage, of_array
 from portalazy._frontend.inputs.formula import Formula, Frame
-from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.inputs.sparse_matrix import SparseEntries, SparseMatrix
 
@@ -63,7 +64,7 @@ def listed_variable(library: Library, values: Any, indices: Any, shape: Any, vec
 def _of_sparse(library: Library, source: SparseMatrix) -> Formula:
     if source.is_tensor and not isinstance(source.matrix, library.array_type):
         raise TypeError("portalazy.numpy takes the sparse matrices of SciPy. For those of torch, use portalazy.torch.")
-    storage, memory = library.describe_sparse(source.matrix)
+    storage, memory = library_of(source.matrix).describe_sparse(source.matrix)
     check_storage(storage)
     handle = graph.pair_input(storage, source.width, is_sparse=True).handle
     return Formula(handle, (source,), source._frame._replace(memory=memory))

@@ -5,18 +5,23 @@ from __future__ import annotations
 import functools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from portalazy._frontend.inputs import array_cache
-from portalazy._frontend.inputs.arrays import integers, is_sparse
-from portalazy._frontend.inputs.formula import NO_FRAME, Frame, joined
+from portalazy._frontend.inputs.array_types import integers, is_sparse, is_tensor
+from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, joined, transposed
+from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._memo import of_both, remembered
 from portalazy._sparsity import keops_ranges, set_operations
 from portalazy._sparsity.block_ranges import BlockRanges
-from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.csr import Edges, edges
 from portalazy._sparsity.kd_tree import Reordered
 from portalazy._sparsity.radius import Near
+from portalazy._sparsity.ragged import Integers, owners_of
 from portalazy._sparsity.set_operations import Combination, Operand
 
 Structure = BlockRanges | Edges | Near | Reordered | Combination
@@ -74,6 +79,35 @@ class Pattern(ABC):
     def __repr__(self) -> str:
         batch, rows, columns = self._frame[:3]
         return f"Pattern(shape=({', '.join(map(str, (*batch, rows or 'M', columns or 'N')))}))"
+
+
+class Condition:
+    """The other kind of term in a mask: a boolean formula, which keeps the pairs at which it is true."""
+
+    def __init__(self, holds: Formula) -> None:
+        self.holds = holds
+
+    def _transposed(self) -> Condition:
+        return Condition(transposed(self.holds))
+
+
+def conditions_of(formulas: Sequence[Formula]) -> list[Condition]:
+    return [term for formula in formulas for term in formula.frame.mask if isinstance(term, Condition)]
+
+
+def all_values(formula: Formula) -> list[Any]:
+    """The values in the slots of a formula, and then in those of each condition in its mask."""
+    return [*formula.values, *(value for term in conditions_of([formula]) for value in term.holds.values)]
+
+
+def with_values(formula: Formula, values: Iterator[Any]) -> Formula:
+    """The formula with the next of `values` in the place of each of its `all_values`."""
+    own = tuple(islice(values, len(formula.values)))
+    mask = tuple(
+        Condition(with_values(term.holds, values)) if isinstance(term, Condition) else term
+        for term in formula.frame.mask
+    )
+    return Formula(formula.handle, own, formula.frame._replace(mask=mask))
 
 
 def _merged(
@@ -169,13 +203,58 @@ class _Ranges(Pattern):
         return [array_cache.prepared(self._arrays, key, lambda *six: keops_ranges.of_six(six, rows, columns))]
 
 
-def as_pattern(data: Any) -> Pattern:
-    from portalazy._frontend.inputs.sparse_matrix import SparseMatrix  # It is a Pattern itself.
+class SparsePattern(Pattern):
+    """The pairs that a sparse matrix of torch or SciPy stores, whatever their values."""
 
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, shape = matrix, tuple(matrix.shape)
+        self.is_tensor = is_tensor(matrix)
+        with library_of(matrix).unless_transformed(matrix):
+            entry_axes = matrix.dense_dim() if self.is_tensor else 0
+        if len(shape) - entry_axes != 2 or entry_axes > 1:
+            raise ValueError(
+                f"A sparse matrix needs the shape (M, N), or (M, N, D) with a dense last axis, not {shape}. "
+                "One matrix serves every batch entry; for a mask in each, use portalazy.masks.stack."
+            )
+        self.width = shape[2] if entry_axes else 1
+        self._frame = Frame((), *shape[:2])
+
+    def _check(self, rows: int, columns: int) -> None:
+        pass  # Its shape has been checked, and comparing its indices a second time would show in the time of a call.
+
+    def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
+        library = library_of(self.matrix)
+        with library.unless_transformed(self.matrix):
+            return [self._prepared(library)[1]]
+
+    def _prepared(self, library: Library) -> tuple[Any, Edges, Integers | None]:
+        """The matrix in a layout that we read, its edges, and the number of each stored entry's edge."""
+        (matrix, layout, arrays), sizes = library.sparse_indices(self.matrix), self._frame.sizes
+        if tuple(matrix.shape[:2]) != sizes:
+            raise ValueError(f"The sparse matrix was resized from {sizes} to {tuple(matrix.shape)}.")
+        return matrix, *array_cache.prepared(arrays, (layout, *sizes), functools.partial(parse_indices, layout, *sizes))
+
+
+def parse_indices(
+    layout: str, rows: int, columns: int, first: Integers, second: Integers
+) -> tuple[Edges, Integers | None]:
+    if layout == "coo":
+        return edges(rows, columns, first, second)
+    counts, lines = np.diff(second.astype(np.int64)), rows if layout == "csr" else columns
+    if len(counts) != lines or second[0] != 0 or (counts < 0).any() or second[-1] > len(first):
+        raise ValueError(
+            f"The sparse matrix's compressed indices must be {lines + 1} numbers that rise from 0 to its "
+            f"{len(first)} entries, not {np.array2string(second, threshold=8)}."
+        )
+    compressed, plain = owners_of(counts), first[: second[-1]]
+    return edges(rows, columns, *((compressed, plain) if layout == "csr" else (plain, compressed)))
+
+
+def as_pattern(data: Any) -> Pattern:
     if isinstance(data, Pattern):
         return data
     if is_sparse(data):
-        return SparseMatrix(data)
+        return SparsePattern(data)
     if not isinstance(data, tuple | list):
         raise TypeError(
             f"Expected a pattern of portalazy.masks, a sparse matrix or a tuple of ranges, not {type(data).__name__}. "

@@ -13,6 +13,7 @@ from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._frontend.inputs import callfun, collective_checks, reading
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, apply
 from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.patterns import conditions_of
 from portalazy._frontend.inputs.scalars import plain_number
 from portalazy._runtime.call import Number
 
@@ -76,11 +77,6 @@ def placeholders_in(*formulas: Formula) -> list[Placeholder]:
 def is_waiting(formula: Formula) -> bool:
     """Whether it has placeholders, asked in the way that costs a plain formula least."""
     return bool(placeholders_in(formula)) if formula.frame.mask else Placeholder in map(type, formula.values)
-
-
-def conditions_of(formulas: Sequence[Formula]) -> list[Any]:
-    """The terms of the masks that are formulas themselves."""
-    return [term for formula in formulas for term in formula.frame.mask if hasattr(term, "holds")]
 
 
 def check_count(arguments: Sequence[Any], count: int) -> None:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.ir.dtypes import BEYOND_INT64
-from portalazy._frontend.inputs.array_cache import is_tensor
+from portalazy._frontend.inputs.array_types import is_tensor
 from portalazy._frontend.inputs.formula import Formula
-from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.library import Library, library_of
+from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Number
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of an array, and its other arguments.
@@ -93,14 +93,16 @@ class _Reader:
 
     def formula(self, whole: Formula) -> Formula:
         handle, values, frame = whole
-        if any(hasattr(term, "holds") for term in frame.mask):
+        if Condition in map(type, frame.mask):
             frame = frame._replace(mask=tuple(map(self._term, frame.mask)))
         return Formula(handle, tuple(map(self.value, values)), frame)
 
     def _term(self, term: Any) -> Any:
-        if hasattr(term, "holds") and id(term) not in self._done:
-            self._done[id(term)] = type(term)(self.formula(term.holds))
-        return self._done[id(term)] if hasattr(term, "holds") else term
+        if not isinstance(term, Condition):
+            return term
+        if id(term) not in self._done:
+            self._done[id(term)] = Condition(self.formula(term.holds))
+        return self._done[id(term)]
 
     def value(self, value: Any) -> Any:
         if id(value) not in self._done:
@@ -125,9 +127,7 @@ class _Reader:
 
 def _of_numpy(array: Any) -> Any:
     array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    if array.dtype == _UINT64 and ((array := array.view(np.int64)) < 0).any():
-        raise ValueError(BEYOND_INT64)
-    return array
+    return library_of(array).as_signed(array) if array.dtype == _UINT64 else array
 
 
 def _of_torch(tensor: Any) -> Any:
@@ -135,6 +135,4 @@ def _of_torch(tensor: Any) -> Any:
         tensor = anchor.followed(tensor)
     if tensor.dtype.is_signed or tensor.dtype.itemsize < 8:
         return tensor
-    from portalazy.torch._unsigned import as_signed
-
-    return as_signed(tensor)
+    return library_of(tensor).as_signed(tensor)

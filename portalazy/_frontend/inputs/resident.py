@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._frontend.inputs.array_cache import is_tensor
-from portalazy.backends import device_copies
+from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.library import library_of
 
 
 def resident(array: Any) -> Any:
@@ -21,17 +21,10 @@ def resident(array: Any) -> Any:
     >>> [(Vi(x) * Vj(x) * step).sum(dim=1).ravel().tolist() for step in (1, 2)]  # One copy to the device.
     [[3.0, 6.0], [6.0, 12.0]]
     """
-    if is_tensor(array) and str(array.layout) == "torch.strided":
-        from portalazy.torch._resident import snapshot
-
-        return snapshot(array)
-    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+    is_dense_tensor = is_tensor(array) and str(array.layout) == "torch.strided"
+    if not is_dense_tensor and (not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray)):
         raise TypeError(
             f"resident takes a dense NumPy array or torch tensor, and this {type(array).__name__} is none. Call it on "
             "an array before that goes into a lazy tensor; for a sparse matrix, on the values of its edges."
         )
-    owner = np.array(array, array.dtype.newbyteorder("="))
-    owner.flags.writeable = False
-    if owner.size:
-        device_copies.register(owner, owner.ctypes.data, owner.nbytes)
-    return owner.view()  # Unlike its owner, a view cannot be made writeable again.
+    return library_of(array).resident(array)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from portalazy._frontend.inputs import array_cache
+from portalazy._frontend.inputs.array_types import is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame
-from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.patterns import Condition, Pattern, Structure
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._runtime.call import Memory
 from portalazy._sparsity.csr import Edges
 
@@ -33,7 +32,7 @@ class _FixedMatrix(SparseMatrix):
 
     @property
     def array(self) -> Any:
-        return self._values if array_cache.is_tensor(self._values) else None
+        return self._values if is_tensor(self._values) else None
 
     def with_array(self, array: Any) -> SparseMatrix:
         return _FixedMatrix(self._structure, array, self._frame)
@@ -63,4 +62,4 @@ def _of_matrix(matrix: SparseMatrix, frame: Frame) -> SparseMatrix:
     assert frame.memory is not None
     structure, values = matrix.entries(frame.memory)
     # Autograd would not see an edit of the array that the sparse matrix was made from.
-    return _FixedMatrix(structure, values.clone() if array_cache.is_tensor(values) else values, matrix._frame)
+    return _FixedMatrix(structure, values.clone() if is_tensor(values) else values, matrix._frame)

@@ -12,8 +12,8 @@ from portalazy._compiler.ir.promotion import cast
 from portalazy._frontend.inputs import variables
 from portalazy._frontend.inputs.formula import Formula, Frame, share_slots
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.options import module_of
-from portalazy._frontend.inputs.placeholders import AXES, Placeholder, conditions_of
+from portalazy._frontend.inputs.patterns import Condition, conditions_of
+from portalazy._frontend.inputs.placeholders import AXES, Placeholder
 
 Arguments = Sequence[Any] | Mapping[int, Any]
 _ON_LABELS = ("sub", "eq", "ne", "lt", "le")
@@ -48,7 +48,7 @@ def _as_reals(library: Library, variable: Placeholder, array: Any) -> Any:
             f"Argument {variable.position} is complex, but its length is declared as {variable.width}. "
             "Each complex entry counts as two reals."
         )
-    pairs = module_of(library).stack((array.real, array.imag), -1)
+    pairs = library.xp.stack((array.real, array.imag), -1)
     is_flat = not array.ndim or (variable.width == 2 and (array.ndim == 1 or array.shape[-1] != 1))
     return pairs if is_flat else pairs.reshape((*array.shape[:-1], 2 * array.shape[-1]))
 
@@ -94,7 +94,7 @@ def bound(library: Library, formulas: Sequence[Formula], arguments: Arguments) -
     if not conditions:
         return _bound_again(library, formulas, arguments)
     results = _all_bound(library, [*formulas, *(term.holds for term in conditions)], arguments)
-    new = {id(term): type(term)(holds) for term, holds in zip(conditions, results[len(formulas) :], strict=True)}
+    new = {id(term): Condition(holds) for term, holds in zip(conditions, results[len(formulas) :], strict=True)}
     return [
         result._replace(frame=result.frame._replace(mask=tuple(new.get(id(term), term) for term in result.frame.mask)))
         for result in results[: len(formulas)]

@@ -5,7 +5,8 @@ from typing import Any
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.planning.placement import MEMORIES
 from portalazy._frontend.inputs import complex_arrays
-from portalazy._frontend.inputs.arrays import is_sparse, of_array
+from portalazy._frontend.inputs.array_types import is_sparse
+from portalazy._frontend.inputs.arrays import of_array
 from portalazy._frontend.inputs.formula import STAND_INS, Formula, apply, of_number
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.pair_arrays import pair_variable

@@ -1,86 +1,190 @@
-"""Linear systems whose matrix is a formula, by conjugate gradients."""
+"""Linear maps on arrays (..., N, E) whose matrices are formulas. Solvers and their derivatives see only these.
 
-from collections.abc import Callable, Mapping
+A new kind of operator, such as a sum of two, implements the four abstract members of `LinearOperator`. Solving it, and
+differentiating that to any order, then need nothing more.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, replace
+from functools import cache, reduce
+from typing import Any, NamedTuple
 
 from portalazy._compiler.autodiff import reverse
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, NODES, ROW, Node
 from portalazy._compiler.ir.ops import OPS
 from portalazy._compiler.ir.promotion import cast
+from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import snapshots
-from portalazy._frontend.inputs.formula import STAND_INS, Formula
-from portalazy._frontend.inputs.options import checked, module_of
-from portalazy._frontend.inputs.scalars import whole_number
-from portalazy._frontend.linalg import cg
-from portalazy._frontend.symbolic import Symbolic
+from portalazy._frontend.inputs.arrays import dtype_of_formula
+from portalazy._frontend.inputs.formula import Formula, apply
+from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.options import widened
+from portalazy._frontend.inputs.patterns import all_values, with_values
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
 
-if TYPE_CHECKING:
-    from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
+Matvec = Callable[[Any], Any]
+ChangeFormula = Callable[[Formula], Formula]
+ChangeCoefficient = Callable[[Any], Any]
 
 
-class Factor(NamedTuple):
-    """One sum in a product. It names its share of the System's values and of its mask, and holds neither."""
+class Input(NamedTuple):
+    """A value that an operator holds: the content of a slot, or a coefficient."""
 
-    handle: int
-    slot: int
-    kept: int
-    values: slice
-    mask: slice
-    rows: int | None
-    columns: int | None
+    value: Any
+    is_differentiable: bool  # False for one that a condition of a mask reads.
 
 
-class LinearOperator(NamedTuple):
-    """The map from the array in a formula's `slot` to the formula's sum, plus `alpha` times that array."""
+def _unchanged(value: Any) -> Any:
+    return value
 
-    kind: type["GenericLazyTensor"]
-    formula: Formula
-    slot: int
-    kept: int  # ROW or COLUMN
-    alpha: Any
-    eps: float
-    max_iter: int | None
-    options: Mapping[str, Any]
-    named: Device | None  # The device that the user had named, which the solves of its derivatives keep.
-    factors: tuple[Factor, ...] = ()  # If there are any, they apply in turn, in place of the formula's node.
+
+class LinearOperator(ABC):
+    """An immutable linear map from arrays (..., N, E) to arrays (..., M, E)."""
+
+    @abstractmethod
+    def bind(self) -> Matvec:
+        """The map as a function. All that does not depend on its argument, such as planning masks, is done once, here.
+
+        Call the function in the autograd mode in which it was bound.
+        """
+
+    @abstractmethod
+    def transposed(self) -> "LinearOperator": ...
+
+    @property
+    @abstractmethod
+    def couples_columns(self) -> bool:
+        """Whether one of the E columns of the result may depend on another column, as with a matrix-valued kernel."""
+
+    @abstractmethod
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> "LinearOperator":
+        """The operator with these functions applied to each of its formulas and coefficients, always in one order."""
 
     def times(self, vector: Any) -> Any:
-        image = vector if self.factors else self._sum(self.formula, self.slot, self.kept, vector)
-        for handle, slot, kept, values, mask, rows, columns in self.factors:
-            frame = self.formula.frame._replace(rows=rows, columns=columns, mask=self.formula.frame.mask[mask])
-            image = self._sum(Formula(handle, self.formula.values[values], frame), slot, kept, image)
-        return image + self.alpha * vector
+        """One product. For several, use `bind`."""
+        return self.bind()(vector)
 
-    def _sum(self, formula: Formula, slot: int, kept: int, vector: Any) -> Any:
-        lazy = self.kind._of(formula._replace(values=(*formula.values[:slot], vector, *formula.values[slot + 1 :])))
-        with nullcontext() if explicit.selected() is self.named else explicit.use(self.named):
-            return lazy._reduce("sum", lazy.nbatchdims + (kept == ROW), **self.options)
+    def inputs(self) -> list[Input]:
+        """Every value that the operator holds, so that autograd can see them."""
+        found: list[Input] = []
+
+        def note(formula: Formula) -> Formula:
+            found.extend(Input(value, k < len(formula.values)) for k, value in enumerate(all_values(formula)))
+            return formula
+
+        self.rebuilt(note, lambda value: found.append(Input(value, True)))
+        return found
+
+    def with_inputs(self, values: Iterable[Any]) -> "LinearOperator":
+        """The operator with other values, given in the order of `inputs`."""
+        remaining = iter(values)
+        return self.rebuilt(lambda formula: with_values(formula, remaining), lambda _: next(remaining))
 
     def snapshot(self) -> "LinearOperator":
-        """The same system with its patterns as they are now, for every step and every derivative to use."""
-        handle, values, frame = self.formula
-        shares = [(factor.mask, factor.rows, factor.columns) for factor in self.factors] or [(slice(None), *frame[1:3])]
-        mask = tuple(
-            snapshots.of_mask_term(term, frame._replace(rows=rows, columns=columns))
-            for share, rows, columns in shares
-            for term in frame.mask[share]
-        )
-        values = snapshots.of_values(values, frame)
-        return self._replace(formula=Formula(handle, values, frame._replace(mask=mask)))
+        """The operator with its patterns and sparse matrices as they are now, so that later edits do not reach it."""
+        return self.rebuilt(snapshots.of_formula)
 
-    def transposed(self) -> "LinearOperator":
-        if self.factors:
-            turned = [(factor, _transposed(*factor[:3])) for factor in reversed(self.factors)]
-            return self._replace(factors=tuple(old._replace(handle=new, kept=kept) for old, (new, kept) in turned))
+    def stacked(self, size: int) -> "LinearOperator":
+        """The same map, for arguments with one more leading batch axis of this size."""
+        return self.rebuilt(lambda old: old._replace(frame=old.frame._replace(batch=(size, *old.frame.batch))))
+
+
+# From an operator and b, the `a` with `operator.times(a) == b`. It need not be differentiable: see `Library.solve`.
+Solver = Callable[[LinearOperator, Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaOperator(LinearOperator):
+    """The map from the array in one slot of a formula to the formula's sum. The formula is linear in that array."""
+
+    library: Library
+    formula: Formula  # It has None in `slot`.
+    slot: int
+    kept: int  # The axis of the result: ROW for a sum over j, and COLUMN for one over i.
+    device: Device | None = None  # The device that the user has chosen, which derivatives keep.
+    sums_in_float64: bool = False
+
+    def bind(self) -> Matvec:
+        library, argument = self.library, object()  # It marks the slot, which planning a mask may move.
+        formula = with_value(self.formula, self.slot, argument)
+        dtype = dtype_of_formula(library, formula) if self.sums_in_float64 else None
+        summed = apply(widened, [formula]) if dtype else formula
+        with nullcontext() if explicit.selected() is self.device else explicit.use(self.device):
+            request = reductions.request(library, "sum", [summed], len(formula.frame.batch) + (self.kept == ROW), None)
+
+        def times(vector: Any) -> Any:
+            values = tuple([vector if value is argument else value for value in request.values])
+            (total, *_), _, half_type, _ = reductions.run(library, "sum", request._replace(values=values))
+            return library.converted(total, wanted) if (wanted := dtype or half_type) else total
+
+        return times
+
+    def transposed(self) -> LinearOperator:
         handle, kept = _transposed(self.formula.handle, self.slot, self.kept)
-        return self._replace(formula=self.formula._replace(handle=handle), kept=kept)
+        return replace(self, formula=self.formula._replace(handle=handle), kept=kept)
+
+    @property
+    def couples_columns(self) -> bool:
+        return _mixes_columns(self.formula.handle, self.slot)
+
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
+        return replace(self, formula=formula(self.formula))
+
+
+@dataclass(frozen=True, eq=False)
+class Composition(LinearOperator):
+    """A product of operators. As in `A @ B @ v`, the last is applied first."""
+
+    factors: tuple[LinearOperator, ...]
+
+    def bind(self) -> Matvec:
+        steps = [factor.bind() for factor in reversed(self.factors)]
+        return lambda vector: reduce(lambda image, step: step(image), steps, vector)
+
+    def transposed(self) -> LinearOperator:
+        return Composition(tuple(factor.transposed() for factor in reversed(self.factors)))
+
+    @property
+    def couples_columns(self) -> bool:
+        return any(factor.couples_columns for factor in self.factors)
+
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
+        return Composition(tuple(factor.rebuilt(formula, coefficient) for factor in self.factors))
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted(LinearOperator):
+    """A square operator plus a diagonal: the map from v to `operator(v) + alpha * v`."""
+
+    operator: LinearOperator
+    alpha: Any  # A number, or an array that broadcasts to v.
+
+    def bind(self) -> Matvec:
+        times = self.operator.bind()
+        return lambda vector: times(vector) + self.alpha * vector
+
+    def transposed(self) -> LinearOperator:
+        return Shifted(self.operator.transposed(), self.alpha)
+
+    @property
+    def couples_columns(self) -> bool:
+        return self.operator.couples_columns
+
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
+        return Shifted(self.operator.rebuilt(formula, coefficient), coefficient(self.alpha))
+
+
+def with_value(formula: Formula, slot: int, value: Any) -> Formula:
+    return formula._replace(values=(*formula.values[:slot], value, *formula.values[slot + 1 :]))
+
+
+def reads_as_points(formula: Formula, slot: int) -> bool:
+    """Whether the formula reads the slot in exactly one way, as rows or as columns. A FormulaOperator needs that."""
+    return [leaf.axes in (ROW, COLUMN) for leaf in _readers(formula.node, slot)] == [True]
 
 
 @cache
@@ -105,73 +209,3 @@ def _mixes_columns(handle: int, slot: int) -> bool:
                 return True
             reached.add(node)
     return False
-
-
-def slot_of(unknown: "GenericLazyTensor", lazy: "GenericLazyTensor") -> int:
-    (array,) = unknown._formula.values
-    return next(slot for slot, value in enumerate(lazy._formula.values) if value is array)
-
-
-def solve(
-    product: Callable[[Any], tuple["GenericLazyTensor", int]],
-    b: Any,
-    kept: int,
-    factors: tuple[Factor, ...] = (),
-    /,
-    alpha: Any = 1e-10,
-    eps: float = 1e-6,
-    max_iter: int | None = None,
-    **options: Any,
-) -> Any:
-    """The `a` for which the sum of `product(a)` plus `alpha * a` is `b`. `product` also gives the slot of `a`."""
-    if checked(options, "solve").group is not None:
-        raise NotImplementedError(
-            "solve takes no group. Iterate on K.matvec(v, group=group), with sums over all ranks."
-        )
-    if not eps >= 0 or (max_iter is not None and whole_number(max_iter, "max_iter") < 0):
-        raise ValueError(f"eps and max_iter cannot be negative, but they are {eps} and {max_iter}.")
-    lazy, slot = product(b)
-    library, dtype = lazy._library, lazy.dtype if "float" in lazy.dtype else lazy._library.default_float().label
-    if not isinstance(alpha, library.array_type) and type(alpha) not in STAND_INS:
-        if isinstance(alpha, Symbolic) or np.ndim(alpha):
-            raise TypeError(f"alpha must be a number or a {library.name} array, not a {type(alpha).__name__}.")
-        alpha = float(alpha)
-    working = "float64" if dtype == "float64" else "float32"
-    if library.admit(b)[1] != working:
-        b = library.converted(b, working)
-        lazy, slot = product(b)
-    if (ranges := options.pop("ranges", None)) is not None:
-        lazy = lazy.masked(ranges)
-    _check(lazy, slot, b, kept)
-    xp = module_of(library)
-    b = xp.broadcast_to(b, (*lazy._formula.frame.batch, *b.shape[-2:]))
-    if isinstance(alpha, library.array_type):
-        alpha = library.converted(alpha, working)
-        sizes = zip(reversed(alpha.shape), reversed(b.shape), strict=False)
-        if alpha.ndim > b.ndim or any(own != 1 and own != size for own, size in sizes):
-            raise ValueError(
-                f"alpha must broadcast to the solution's shape {tuple(b.shape)}, not {tuple(alpha.shape)}. "
-                "One value for each point has the shape (N, 1)."
-            )
-    system = LinearOperator(
-        type(lazy), lazy._formula, slot, kept, alpha, eps, max_iter, options, explicit.selected(), factors
-    )
-    return library.converted(lazy._solution(system if library.is_tracing() else system.snapshot(), b), dtype)
-
-
-def _check(lazy: "GenericLazyTensor", slot: int, b: Any, kept: int) -> None:
-    if [leaf.axes in (ROW, COLUMN) for leaf in _readers(lazy._formula.node, slot)] != [True]:
-        raise ValueError("The formula must depend on the unknown, and read it either as rows or as columns.")
-    shape = (lazy._shape[-3 if kept == ROW else -2], lazy.ndim)
-    if shape != tuple(b.shape[-2:]):
-        raise ValueError(
-            f"solve needs a square system, but the formula takes an unknown of shape {tuple(b.shape[-2:])} "
-            f"to a sum of shape {shape}."
-        )
-
-
-def conjugate_gradient(system: LinearOperator, b: Any) -> Any:
-    """Each batch entry and each independent column has its own steps, and stops by itself."""
-    axes = (-2, -1) if _mixes_columns(system.formula.handle, system.slot) else (-2,)
-    xp = module_of(system.kind._library)
-    return cg.solve(xp, system.times, b, axes, system.eps, system.max_iter)

@@ -3,27 +3,47 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, ClassVar, NoReturn, Protocol, Self
 
 import numpy as np
 
 from portalazy._frontend.inputs import collective_checks, formula
 from portalazy._frontend.inputs.arrays import through_numpy
 from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.symbolic import Symbolic
-
-if TYPE_CHECKING:
-    from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 
 _COLUMNS_AT_ONCE = 64
 _WHAT_IT_DOES = (
     "A product of lazy matrices can be applied, solved, scaled by a number, transposed, sliced and summed, but has "
     "no entry-by-entry operations. Apply each term by itself, as in K1 @ K2 @ v + K3 @ v, or call .dense()."
 )
+
+
+class LazyMatrix(Protocol):
+    """What a product needs of each factor. A lazy tensor has it all."""
+
+    _library: ClassVar[Library]
+    _formula: Formula
+
+    @classmethod
+    def _of(cls, built: Formula) -> Self: ...
+    def _operand(self, other: Any) -> Formula: ...
+    def _length_to_contract(self, array: Any, spelling: str) -> int: ...
+    def _rows_and_columns(self, key: Any, shape: tuple[int, ...]) -> tuple[Any, Any] | None: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def t(self) -> Self: ...
+    def conj(self) -> Self: ...
+    def matvec(self, v: Any, **options: Any) -> Any: ...
+    def sum(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any: ...
+    def dense(self) -> Any: ...
+    def __getitem__(self, key: Any) -> Self: ...
+    def __mul__(self, other: Any, /) -> Self: ...
+    def __truediv__(self, other: Any, /) -> Self: ...
 
 
 class LazyProduct:
@@ -34,13 +54,14 @@ class LazyProduct:
 
     __array_ufunc__ = None
 
-    def __init__(self, *operands: GenericLazyTensor | LazyProduct) -> None:
-        self._factors: Sequence[GenericLazyTensor] = [
+    def __init__(self, *operands: LazyMatrix | LazyProduct) -> None:
+        self._factors: Sequence[LazyMatrix] = [
             factor for each in operands for factor in (each._factors if isinstance(each, LazyProduct) else [each])
         ]
         for left, right in zip(self._factors, self._factors[1:], strict=False):
             left._operand(right)
-            if left.ndim != 1 or right.ndim != 1 or left._shape[-2] != right._shape[-3]:
+            (inner, width), (other_inner, _, other_width) = left._formula.shape[-2:], right._formula.shape[-3:]
+            if width != 1 or other_width != 1 or inner != other_inner:
                 raise ValueError(
                     f"K1 @ K2 needs scalar formulas of shapes (..., M, P) and (..., P, N), not {left.shape} and "
                     f"{right.shape}. For the vector axis, use `|`, matvecmult or vecmatmult."
@@ -51,13 +72,12 @@ class LazyProduct:
     @property
     def shape(self) -> tuple[int, ...]:
         """(..., M, N)."""
-        return (*self._batch, self._factors[0]._shape[-3], self._factors[-1]._shape[-2])
+        return (*self._batch, self._factors[0]._formula.shape[-3], self._factors[-1]._formula.shape[-2])
 
     @property
     def dtype(self) -> str:
         """That of the factors' product."""
-        frameless = (each._of(each._formula._replace(frame=formula.NO_FRAME)) for each in self._factors)
-        return functools.reduce(lambda left, right: left * right, frameless).dtype
+        return systems.dtype_of_product(self._factors[0]._library, [factor._formula for factor in self._factors])
 
     def __repr__(self) -> str:
         return f"LazyProduct({' @ '.join(str(factor.shape) for factor in self._factors)}, dtype={self.dtype})"
@@ -102,7 +122,9 @@ class LazyProduct:
 
     def solve(self, other: Any, **options: Any) -> Any:
         """As a lazy tensor's `solve`, for an array (N,) or (..., N, E) and a product such as `K @ K.T`."""
-        return systems.solve_product(self._factors, other, options)
+        last = self._factors[-1]
+        last._length_to_contract(other, "solve on a product")
+        return systems.solve_product(last._library, [factor._formula for factor in self._factors], other, options)
 
     def __mul__(self, number: Any) -> LazyProduct:
         return LazyProduct(self._factors[0] * self._scalar(number), *self._factors[1:])
@@ -140,12 +162,12 @@ class LazyProduct:
         if over not in (0, 1):
             raise ValueError(f"sum of shape {self.shape} needs dim={len(self._batch)} or dim={len(self._batch) + 1}.")
         *rest, last = (self if over else self.t())._factors
-        return LazyProduct(*rest).matvec(last.sum(dim=last.dim() - 2, group=group), group=group)
+        return LazyProduct(*rest).matvec(last.sum(dim=len(last._formula.frame.batch) + 1, group=group), group=group)
 
     def dense(self) -> Any:
         """Every value, as an array (..., M, N). The factors are stored a few columns at a time."""
         rows, columns = self.shape[-2:]
-        inner = max(1, *(factor._shape[-2] for factor in self._factors[:-1]))
+        inner = max(1, *(factor._formula.shape[-2] for factor in self._factors[:-1]))
         step = max(_COLUMNS_AT_ONCE, rows * columns // inner)
         if columns <= step:
             return self._at_once()
@@ -158,7 +180,7 @@ class LazyProduct:
         first, *rest = square._factors
         if len(rest) == 1:
             terms = first * rest[0].t()
-            return terms.sum(dim=terms.dim() - 2)
+            return terms.sum(dim=len(terms._formula.frame.batch) + 1)
 
         def part(product: LazyProduct, some: slice) -> Any:
             return product[..., some, some]._at_once().diagonal(0, -2, -1)
@@ -179,4 +201,4 @@ class LazyProduct:
         chunks = (slice(start, min(start + step, count)) for start in range(0, max(1, count), step))
         functions = [functools.partial(of_formulas, some) for some in chunks]
         parts = library.recomputed(functions, [factor._formula for factor in self._factors])
-        return sys.modules[library.name].concatenate(parts, -1)
+        return library.xp.concatenate(parts, -1)

@@ -9,7 +9,7 @@ from portalazy._compiler.ir import graph, ops
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import UNIFORM, Node
 from portalazy._frontend.inputs import reading
-from portalazy._frontend.inputs.array_cache import is_tensor
+from portalazy._frontend.inputs.array_types import is_tensor
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.pair_arrays import PairArray

@@ -12,7 +12,7 @@ from portalazy._frontend.inputs.arrays import of_weights, through_numpy
 from portalazy._frontend.inputs.builtin_patterns import Band
 from portalazy._frontend.inputs.options import check_for_vector_axis, checked, written
 from portalazy._frontend.inputs.placeholders import is_waiting, placeholders_in, routine
-from portalazy._frontend.linalg import operators, systems
+from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import slicing
@@ -47,9 +47,6 @@ class GenericLazyTensor(Reducing):
         raises a RuntimeError; with `max_iter`, the result may be partial instead, and then there is a RuntimeWarning.
         """
         return systems.solve(self, other, var, call, {"backend": self.backend, **options})
-
-    def _solution(self, system: operators.LinearOperator, b: Any) -> Any:
-        return operators.conjugate_gradient(system, b)
 
     def trace_operator(self, var: Any) -> Self:
         """The trace of a formula that is linear in the variable. A placeholder there needs no argument."""

@@ -9,7 +9,8 @@ from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import collective_checks, substitution
-from portalazy._frontend.inputs.options import check_for_vector_axis, checked, device_for, module_of, widened, written
+from portalazy._frontend.inputs.library import library_named
+from portalazy._frontend.inputs.options import check_for_vector_axis, checked, device_for, widened, written
 from portalazy._frontend.inputs.placeholders import is_waiting, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.symbolic import Symbolic
@@ -20,52 +21,12 @@ from portalazy._runtime.strategies.explain import Explanation
 _Lazy = TypeVar("_Lazy", bound=Symbolic)
 
 
-def _chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -> int | None:
+def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -> int | None:
     if dim is None:
         return None if axis is None else whole_number(axis, "axis")
     if axis not in (default, dim):
         raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
     return whole_number(dim, "dim")
-
-
-def _alias(name: str) -> Callable[..., Any]:
-    def method(self: "Reducing", *arguments: Any, **options: Any) -> Any:
-        return getattr(self, name)(*arguments, **options)
-
-    method.__doc__ = f"`{name}`."
-    return method
-
-
-def _over_points(name: str) -> Callable[..., Any]:
-    def method(self: "Reducing", axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
-        return self._reduce(name, _chosen_axis(axis, dim), **options)
-
-    method.__doc__ = f"`{name}`, over i or j alone."
-    return method
-
-
-# PyKeOps's names for the reductions, in `reduction` and `Genred`.
-REDUCTION_NAMES = {
-    "Sum": "sum",
-    "LogSumExp": "logsumexp",
-    "LogSumExpWeight": "logsumexp",
-    "SumSoftMaxWeight": "sumsoftmaxweight",
-    "SoftMax": "sumsoftmaxweight",
-    "Min": "min",
-    "ArgMin": "argmin",
-    "Min_ArgMin": "min_argmin",
-    "MinArgMin": "min_argmin",
-    "Max": "max",
-    "ArgMax": "argmax",
-    "Max_ArgMax": "max_argmax",
-    "MaxArgMax": "max_argmax",
-    "KMin": "Kmin",
-    "ArgKMin": "argKmin",
-    "KMin_ArgKMin": "Kmin_argKmin",
-    "KMinArgKMin": "Kmin_argKmin",
-    "Max_SumShiftExp": "max_sumshiftexp",
-    "Max_SumShiftExpWeight": "max_sumshiftexp",
-}
 
 
 def bound(lazies: Sequence[_Lazy], arguments: Sequence[Any]) -> list[_Lazy]:
@@ -88,7 +49,7 @@ def _reduce_later(
 
 def _max_and_shifted_sum(lazy: "Reducing", weight: Any, over_j: bool, options: dict[str, Any]) -> Any:
     """The state of a logsumexp: the maximum m, and beside it the sum of exp(x - m) * weight."""
-    xp = module_of(lazy._library)
+    xp = lazy._library.xp
     largest = lazy._reduce("max", lazy.nbatchdims + over_j, **options)
     terms = (lazy - type(lazy)(xp.where(xp.isinf(largest), 0, largest), int(not over_j))).exp()
     terms = terms if weight is None else terms * weight
@@ -146,10 +107,9 @@ class Reducing(Masking, VectorAxis):
             if options.group is None:
                 result = lazy._reduce(name, lazy.nbatchdims + over_j, weight, count)
             else:
-                from portalazy.torch._distributed.reduction import reduce  # Only a group needs torch.
-
                 formulas = [each._formula for each in (lazy, *operands[1:])]
-                result = reduce(self._library, name, formulas, lazy.nbatchdims + over_j, count, options.group)
+                on_ring = library_named("torch").ring_evaluator(options.group)
+                result = reductions.reduce(self._library, name, formulas, lazy.nbatchdims + over_j, count, on_ring)
         if dtype is not None:
             result = self._library.converted(result, dtype)
         return result if options.out is None else written(result, options.out)
@@ -168,94 +128,69 @@ class Reducing(Masking, VectorAxis):
         """The sum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         if type(axis) is int and axis == -1 and dim is None and not options:
             return self._map(vector_ops.reduce)
-        return self._reduce_any_axis("sum", _chosen_axis(axis, dim, -1), options, vector_ops.reduce)
+        return self._reduce_any_axis("sum", chosen_axis(axis, dim, -1), options, vector_ops.reduce)
 
     def min(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
         """The minimum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        return self._reduce_any_axis("min", _chosen_axis(axis, dim, -1), options, composites.extreme, "minimum")
+        return self._reduce_any_axis("min", chosen_axis(axis, dim, -1), options, composites.extreme, "minimum")
 
     def max(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
         """The maximum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        return self._reduce_any_axis("max", _chosen_axis(axis, dim, -1), options, composites.extreme, "maximum")
+        return self._reduce_any_axis("max", chosen_axis(axis, dim, -1), options, composites.extreme, "maximum")
 
     def argmin(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
         """The first index of the minimum, as int64 (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        axis = _chosen_axis(axis, dim, -1)
+        axis = chosen_axis(axis, dim, -1)
         return self._reduce_any_axis("argmin", axis, options, composites.extreme_position, "minimum")
 
     def argmax(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
         """The first index of the maximum, as int64 (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        axis = _chosen_axis(axis, dim, -1)
+        axis = chosen_axis(axis, dim, -1)
         return self._reduce_any_axis("argmax", axis, options, composites.extreme_position, "maximum")
 
     def min_argmin(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """`min` and `argmin` in one pass, each (..., M, D)."""
-        return self._reduce("min_argmin", _chosen_axis(axis, dim), **options)
+        return self._reduce("min_argmin", chosen_axis(axis, dim), **options)
 
     def max_argmax(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """`max` and `argmax` in one pass, each (..., M, D)."""
-        return self._reduce("max_argmax", _chosen_axis(axis, dim), **options)
+        return self._reduce("max_argmax", chosen_axis(axis, dim), **options)
 
     def Kmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The K smallest values in order, (..., M, K), or (..., M, K, D) for vectors. NaN comes last."""
-        return self._reduce("Kmin", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("Kmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The int64 indices of `Kmin`. Ties go to the lowest."""
-        return self._reduce("argKmin", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("argKmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def Kmin_argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """`Kmin` and `argKmin` in one pass."""
-        return self._reduce("Kmin_argKmin", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("Kmin_argKmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def Kmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The K largest values in order, shaped as for `Kmin`. NaN comes first, as in `torch.topk`."""
-        return self._reduce("Kmax", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("Kmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def argKmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The int64 indices of `Kmax`. Ties go to the lowest."""
-        return self._reduce("argKmax", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("argKmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def Kmax_argKmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """`Kmax` and `argKmax` in one pass."""
-        return self._reduce("Kmax_argKmax", _chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
+        return self._reduce("Kmax_argKmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
     def mean(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The mean of the kept pairs, (..., M, D); 0 if a mask keeps none. Over the vector axis it is lazy."""
-        return self._reduce_any_axis("mean", _chosen_axis(axis, dim), options, statistics.mean)
+        return self._reduce_any_axis("mean", chosen_axis(axis, dim), options, statistics.mean)
 
     def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Any) -> Any:
         """`log(sum(exp(x) * weight))` without overflow, (..., M, D). The weight broadcasts with `x`."""
-        return self._reduce("logsumexp", _chosen_axis(axis, dim), weight, **options)
+        return self._reduce("logsumexp", chosen_axis(axis, dim), weight, **options)
 
     def sumsoftmaxweight(self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """`sum(softmax(x) * weight)`, as in attention, (..., M, D). The weight broadcasts with `x`."""
-        return self._reduce("sumsoftmaxweight", _chosen_axis(axis, dim), weight, **options)
-
-    sum_reduction = _over_points("sum")
-    min_reduction, argmin_reduction = _over_points("min"), _over_points("argmin")
-    max_reduction, argmax_reduction = _over_points("max"), _over_points("argmax")
-    min_argmin_reduction, max_argmax_reduction = _alias("min_argmin"), _alias("max_argmax")
-    Kmin_reduction, argKmin_reduction = _alias("Kmin"), _alias("argKmin")
-    Kmin_argKmin_reduction = _alias("Kmin_argKmin")
-    logsumexp_reduction, sumsoftmaxweight_reduction = _alias("logsumexp"), _alias("sumsoftmaxweight")
-
-    def reduction(
-        self,
-        reduction_op: str,
-        other: Any = None,
-        opt_arg: int | None = None,
-        axis: int | None = None,
-        dim: int | None = None,
-        call: bool = True,
-        is_complex: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        """A reduction by its name in `Genred`, such as "Sum" or "ArgKMin". `other` is its weight, `opt_arg` its K."""
-        if reduction_op not in REDUCTION_NAMES:
-            raise ValueError(f"Unknown reduction {reduction_op!r}. The reductions are: {', '.join(REDUCTION_NAMES)}.")
-        options |= {"opt_arg": opt_arg, "call": call, "is_complex": is_complex}
-        return self._reduce(REDUCTION_NAMES[reduction_op], _chosen_axis(axis, dim), other, **options)
+        return self._reduce("sumsoftmaxweight", chosen_axis(axis, dim), weight, **options)
 
     def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("A lazy tensor cannot be called, but its reduction can: K.sum(dim=1, call=False)().")
@@ -271,7 +206,7 @@ class Reducing(Masking, VectorAxis):
     ) -> Explanation:
         """How the named reduction would run, by default over j. Nothing is compiled or launched."""
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
-        axis = _chosen_axis(axis, dim)
+        axis = chosen_axis(axis, dim)
         if axis is None:
             axis = self.nbatchdims + 1
         count = None if K is None else whole_number(K, "K")

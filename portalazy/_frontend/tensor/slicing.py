@@ -12,14 +12,12 @@ import numpy as np
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._frontend.inputs import array_cache, reading
-from portalazy._frontend.inputs.arrays import dtype_of
+from portalazy._frontend.inputs.array_types import dtype_of, is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame
-from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.options import module_of
+from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._frontend.inputs.pair_arrays import PairArray
-from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.patterns import Condition, Pattern, Structure
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._memo import of_both
 from portalazy._runtime.call import Memory
 from portalazy._sparsity import submatrices
@@ -39,7 +37,7 @@ class Chosen(NamedTuple):
 
     def on_host(self) -> Chosen:
         """With a slice, or an array of valid indices."""
-        return _from_host(self.key, self.size, "points") if array_cache.is_tensor(self.key) else self
+        return _from_host(self.key, self.size, "points") if is_tensor(self.key) else self
 
     @property
     def numbers(self) -> Integers:
@@ -57,7 +55,7 @@ class Chosen(NamedTuple):
         """These points of a slot's value."""
         if isinstance(self.key, slice):
             return reading.viewed(library, value, _along, self.key, axis)
-        is_there = array_cache.is_tensor(self.key) and str(self.key.device) == str(memory)
+        is_there = is_tensor(self.key) and str(self.key.device) == str(memory)
         indices = self.key if is_there else memory.adopt(self.on_host().key)
         return reading.deferred(value, _picked, indices, axis, type(library))
 
@@ -77,30 +75,26 @@ def _picked(array: Any, indices: Any, axis: int, kind: type[Library]) -> Any:
     shape = list(array.shape)
     shape[axis] = len(indices)
     once = array[tuple(slice(None if stride else 1) for stride in strides)]
-    return module_of(library).broadcast_to(_along(once, indices, axis) if strides[axis + 1] else once, shape)
+    return library.xp.broadcast_to(_along(once, indices, axis) if strides[axis + 1] else once, shape)
 
 
 def chosen(key: Any, size: int, name: str) -> Chosen:
     if isinstance(key, slice):
         points = range(size)[key]
         return Chosen(size, slice(*key.indices(size)) if points.step > 0 else np.array(points, np.int64))
-    if not isinstance(key, list | np.ndarray | range) and not array_cache.is_tensor(key):
+    if not isinstance(key, list | np.ndarray | range) and not is_tensor(key):
         raise IndexError(
             f"The {name} of a lazy tensor are chosen by a slice or an array of indices, not by {type(key).__name__}. "
             "For a single one, write k : k + 1."
         )
-    if array_cache.is_tensor(key) and key.ndim == 1 and dtype_of(key).startswith("int"):
-        from portalazy.torch import _internals, _streams
-
-        # Checking them here would wait for the GPU. torch's indexing checks them there.
-        if _streams.is_cuda(key.device):
-            with _internals.outside_transforms([key]) as (plain,):
-                return Chosen(size, plain.long().clone())
+    is_integer_tensor = is_tensor(key) and key.ndim == 1 and dtype_of(key).startswith("int")
+    if is_integer_tensor and (indices := library_of(key).indices_on_gpu(key)) is not None:
+        return Chosen(size, indices)  # Checking them here would wait for the GPU. torch's indexing checks them there.
     return _from_host(key, size, name)
 
 
 def _from_host(key: Any, size: int, name: str) -> Chosen:
-    numbers = array_cache.copy_on_host(key) if array_cache.is_tensor(key) else np.array(key)
+    numbers = array_cache.copy_on_host(key) if is_tensor(key) else np.array(key)
     if numbers.dtype == bool and numbers.shape == (size,):
         return Chosen(size, np.flatnonzero(numbers))
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):

@@ -4,10 +4,9 @@
 derivative.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -17,8 +16,8 @@ from torch.autograd import forward_ad
 from portalazy._frontend.inputs import reading, snapshots
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.pair_arrays import PairArray
+from portalazy._frontend.inputs.patterns import all_values, with_values
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._runtime.devices import explicit
 from portalazy.torch._autograd.fold import has_memory, is_tracked
 from portalazy.torch._compile.fake_mode import leave_out
@@ -72,24 +71,6 @@ def unpacked(value: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     if isinstance(value, SparseMatrix) and value.array is not None:
         return value.array, value.with_array
     return value, None
-
-
-def all_values(formula: Formula) -> list[Any]:
-    """Return the formula's values, and then those of each condition in its mask."""
-    conditions = (term.holds for term in formula.frame.mask if isinstance(term, Condition))
-    return [value for each in (formula, *conditions) for value in each.values]
-
-
-def with_values(formula: Formula, values: Iterator[Any]) -> Formula:
-    """Return the formula with each of `all_values` replaced by the iterator's next value."""
-    own = tuple(islice(values, len(formula.values)))
-    mask = tuple(
-        Condition(term.holds._replace(values=tuple(islice(values, len(term.holds.values)))))
-        if isinstance(term, Condition)
-        else term
-        for term in formula.frame.mask
-    )
-    return Formula(formula.handle, own, formula.frame._replace(mask=mask))
 
 
 def _checkpointed(function: Function, *inputs: Tensor) -> Sequence[Tensor]:

@@ -6,63 +6,49 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from portalazy._frontend.linalg.operators import LinearOperator, conjugate_gradient
+from portalazy._frontend.linalg.operators import LinearOperator, Solver
 from portalazy.torch import _internals
 from portalazy.torch._autograd.fold import has_memory
-from portalazy.torch._autograd.recomputing import all_values, unpacked, with_values
+from portalazy.torch._autograd.recomputing import unpacked
 from portalazy.torch._compile.fake_mode import leave_out
 from portalazy.torch._compile.guards import untraced
 
 
-def solution(system: LinearOperator, b: torch.Tensor) -> Any:
-    """Solve `system @ a = b` for a, differentiably in b and in the arrays of the matrix."""
+def solution(solver: Solver, operator: LinearOperator, b: torch.Tensor) -> Any:
+    """Solve `operator @ a = b` for a, differentiably in b and in the arrays of the operator."""
     if _internals.is_tracing():
         leave_out("solve")
-        return system.times(b)
+        return operator.times(b)
     if _internals.is_legacy_batched(b):
-        return _under_legacy_vmap(system, b)
-    inputs = [system.alpha, *(unpacked(value)[0] for value in system.formula.values)]
-    inputs[1 + system.slot] = None
-    in_conditions = [unpacked(value)[0] for value in all_values(system.formula)[len(system.formula.values) :]]
-    inputs += [value.detach() if isinstance(value, torch.Tensor) else value for value in in_conditions]
-    return _Solve.apply(_Matrix(system), b, *inputs)  # type: ignore[no-untyped-call]
+        return _under_legacy_vmap(solver, operator, b)
+    inputs = []
+    for value, is_differentiable in operator.inputs():
+        inner = unpacked(value)[0]
+        inputs.append(inner.detach() if isinstance(inner, torch.Tensor) and not is_differentiable else inner)
+    return _Solve.apply(_Matrix(solver, operator), b, *inputs)  # type: ignore[no-untyped-call]
 
 
-def _stacked(system: LinearOperator, size: int) -> LinearOperator:
-    """Return the same matrix with one more batch axis, for a stack of right-hand sides."""
-    frame = system.formula.frame
-    return system._replace(formula=system.formula._replace(frame=frame._replace(batch=(size, *frame.batch))))
-
-
-def _under_legacy_vmap(system: LinearOperator, b: torch.Tensor, level: int = 1) -> Any:
+def _under_legacy_vmap(solver: Solver, operator: LinearOperator, b: torch.Tensor, level: int = 1) -> Any:
     """Solve under the vmap of `is_grads_batched` and `vectorize=True`, which calls no Function's rule."""
     if not _internals.is_legacy_batched(b):
-        return solution(system, b)
+        return solution(solver, operator, b)
     stack = _internals.legacy_stack(b, level)
-    found = _under_legacy_vmap(_stacked(system, stack.shape[0]), stack, level + 1)
+    found = _under_legacy_vmap(solver, operator.stacked(stack.shape[0]), stack, level + 1)
     return found[0] if stack.shape[0] == 1 else _internals.add_legacy_batch_axis(found, 0, level)
 
 
-def _with_inputs(system: LinearOperator, values: Sequence[Any]) -> LinearOperator:
-    """Return the operator with other values: alpha, and then `all_values` of its formula."""
-    return system._replace(alpha=values[0], formula=with_values(system.formula, iter(values[1:])))
-
-
 class _Matrix:
-    """A LinearOperator without its values, as one opaque argument of an autograd Function.
+    """A LinearOperator without its values, which autograd must see as separate inputs, and its solver."""
 
-    Autograd must see the values as separate inputs, and torch.func would take the operator, a tuple, apart.
-    """
-
-    def __init__(self, system: LinearOperator) -> None:
-        self._packers = [unpacked(value)[1] for value in all_values(system.formula)]
-        self._system = _with_inputs(system, [None] * (1 + len(self._packers)))
+    def __init__(self, solver: Solver, operator: LinearOperator) -> None:
+        self.solver = solver
+        self._packers = [unpacked(held.value)[1] for held in operator.inputs()]
+        self._emptied = operator.with_inputs([None] * len(self._packers))
 
     def of(self, inputs: Sequence[Any]) -> LinearOperator:
         """Return the operator with these inputs of the Function as its values."""
-        pairs = zip(self._packers, inputs[1:], strict=True)
-        values = [value if pack is None else pack(value) for pack, value in pairs]
-        return _with_inputs(self._system, [inputs[0], *values])
+        pairs = zip(self._packers, inputs, strict=True)
+        return self._emptied.with_inputs([value if pack is None else pack(value) for pack, value in pairs])
 
     def times(self, vector: torch.Tensor, inputs: Sequence[Any], varied: Sequence[int]) -> Callable[..., Any]:
         """Return the matrix's product with a fixed vector, as a function of the `varied` inputs."""
@@ -93,7 +79,7 @@ def _vjp(function: Callable[..., Any], inputs: Sequence[torch.Tensor], adjoint: 
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(matrix: _Matrix, b: torch.Tensor, *inputs: Any) -> Any:
-        return conjugate_gradient(matrix.of(inputs), b)
+        return matrix.solver(matrix.of(inputs), b)
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -110,7 +96,7 @@ class _Solve(torch.autograd.Function):
         """With A a = b, the gradient g of b solves A' g = adjoint. A's inputs get that of -g . (A a) at a fixed a."""
         found, inputs = _saved(ctx)
         try:
-            b_gradient = solution(ctx.matrix.of(inputs).transposed(), adjoint)
+            b_gradient = solution(ctx.matrix.solver, ctx.matrix.of(inputs).transposed(), adjoint)
         except RuntimeError as error:
             error.add_note("This was in the gradient of solve, which solves the same matrix for another vector.")
             raise
@@ -135,16 +121,16 @@ class _Solve(torch.autograd.Function):
                 transpose = torch.func.vjp(ctx.matrix.times(found, inputs, varied), *(inputs[k] for k in varied))[1]
                 (change,) = torch.func.vjp(transpose, torch.zeros_like(found))[1](tuple(tangents[k] for k in varied))
                 b_tangent = b_tangent - change
-            return solution(ctx.matrix.of(inputs), b_tangent)
+            return solution(ctx.matrix.solver, ctx.matrix.of(inputs), b_tangent)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], matrix: _Matrix, *arguments: Any) -> tuple[torch.Tensor, int]:
         b, *inputs = arguments
         if all(axis is None for axis in in_dims[2:]):
-            return solution(_stacked(matrix.of(inputs), info.batch_size), b.movedim(in_dims[1], 0)), 0
+            return solution(matrix.solver, matrix.of(inputs).stacked(info.batch_size), b.movedim(in_dims[1], 0)), 0
         solutions = []
         for entry in range(info.batch_size):
             pairs = zip(arguments, in_dims[1:], strict=True)
             b, *inputs = (value if axis is None else value.select(axis, entry) for value, axis in pairs)
-            solutions.append(solution(matrix.of(inputs), b))
+            solutions.append(solution(matrix.solver, matrix.of(inputs), b))
         return torch.stack(solutions), 0

@@ -17,10 +17,9 @@ from torch.compiler import is_dynamo_compiling
 
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.pair_arrays import PairArray
-from portalazy._frontend.inputs.patterns import Pattern
+from portalazy._frontend.inputs.patterns import Condition, Pattern
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._frontend.tensor.masking import Condition
 from portalazy._runtime.call import Number
 from portalazy.torch._compile import shape_inference
 from portalazy.torch._compile.guards import untraced

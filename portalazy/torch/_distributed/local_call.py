@@ -15,7 +15,7 @@ from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import array_cache, formula, reading
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.tensor.masking import Condition
+from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Memory
 from portalazy.torch._autograd.fold import _has_tangent
 from portalazy.torch._distributed.patterns import Outline, Outliner

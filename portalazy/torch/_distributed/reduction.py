@@ -12,17 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.functions.pair_values import ALWAYS
 from portalazy._compiler.ir.graph import COLUMN
 from portalazy._compiler.ir.monoids import TopK
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._frontend.evaluation import at_pairs, hoisted, reductions, reordering
 from portalazy._frontend.evaluation.hoisted import Evaluate
-from portalazy._frontend.inputs import complex_arrays
-from portalazy._frontend.inputs.formula import Formula, of_number
+from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.tensor.masking import Condition
+from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.partition import merge_states
@@ -37,12 +35,10 @@ from portalazy.torch._distributed.ring import Ring
 from portalazy.torch._distributed.ring_autograd import RingPass, Terms
 
 
-def reduce(
-    library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None, group: Any
-) -> Any:
-    if is_complex(operands[0].node) or is_complex(operands[-1].node):
-        parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count, group)
-        return complex_arrays.from_planar(library, parts)
+def evaluate_on_ring(
+    group: Any, library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None
+) -> reductions.Folded:
+    """With `group` given, the `reductions.Evaluator` that folds over the columns of all its ranks."""
     ranks, own = Ranks(group), proposed(library, name, operands, axis, count)
     joint = agreed(ranks, own)
     inputs, travel = _inputs(own, joint)
@@ -50,16 +46,7 @@ def reduce(
     trip = _Reduction(ring, travel, own, joint, library, name, len(operands), count)
     with torch.set_grad_enabled(joint.is_tracked and torch.is_grad_enabled()):
         results = trip.tracked(inputs) if joint.is_tracked else trip.run(inputs)
-
-    if isinstance(trip.fold.monoid, TopK):
-        return reductions.selected(library, name, operands[0], count, trip.fold, trip.half_type, *results)
-    result, frame = results[0], operands[0].frame
-    if name == "mean" and frame.mask:
-        kept = reduce(library, "sum", [of_number(1)._replace(frame=frame)], axis, None, group)
-        result = result / library.converted(kept.clip(1), trip.fold.dtype.label)
-    elif name == "mean":
-        result = result / sum(ring.columns)
-    return library.converted(result, trip.half_type) if trip.half_type else result
+    return results, trip.fold, trip.half_type, sum(ring.columns)
 
 
 def _inputs(own: Proposal, joint: Agreement) -> tuple[list[Any], list[bool]]:

@@ -1,0 +1,75 @@
+"""Turns anything that users may give as a mask into a Pattern or a Condition, and adds it to a formula's mask."""
+
+from typing import Any
+
+import numpy as np
+
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._frontend.inputs import formula, pair_arrays
+from portalazy._frontend.inputs.array_types import dtype_of, is_sparse, is_tensor
+from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
+from portalazy._frontend.inputs.patterns import Condition, Pattern, Stack, as_pattern
+from portalazy._frontend.symbolic import Symbolic
+
+
+def masked(library: Library, whole: Formula, mask: Any) -> Formula:
+    """The formula with one more term in its mask. `mask` is anything that `LazyTensor.masked` takes."""
+    if (isinstance(mask, np.ndarray) or is_tensor(mask)) and not is_sparse(mask):
+        shape = tuple(mask.shape)
+        if not isinstance(mask, library.array_type):
+            raise TypeError(f"A dense mask must be a {library.name} array here, not {type(mask).__name__}.")
+        if len(shape) < 2:
+            raise ValueError(f"A dense mask needs the shape (..., M, N), not {shape}. For columns, use mask[None].")
+        if dtype_of(mask) != "bool":
+            raise TypeError(
+                f"A dense mask must be boolean, not {dtype_of(mask)}: write `mask != 0`. "
+                "For a list of edges, pass a sparse matrix, such as torch.sparse_coo_tensor(edge_index, ...)."
+            )
+        holds = pair_arrays.pair_variable(library, mask, vector=False)
+    elif isinstance(mask, Symbolic):
+        if mask._library is not library:
+            raise TypeError(MIXED_LIBRARIES)
+        holds = mask._formula
+    else:
+        return within(library, whole, pattern_of(mask))
+    node = holds.node
+    if node.op == "input" and node.attr.is_sparse:
+        matrix = holds.values[node.attr.slot]
+        term = matrix._transposed() if node.attr.is_flipped else matrix
+    elif node.dtype != DType.BOOL:
+        raise TypeError(f"A lazy mask must be a condition, such as `D_ij < r`, not {node.dtype.label}.")
+    elif node.width != 1:
+        raise ValueError(f"A mask has one value for each pair, not {node.width}. Use .min(-1) or .max(-1) first.")
+    else:
+        term = Condition(holds._replace(frame=holds.frame._replace(mask=())))
+    return _narrowed(whole, holds.frame, term)
+
+
+def within(library: Library, whole: Formula, pattern: Pattern) -> Formula:
+    """The formula with `pattern` in its mask. The pattern is checked now, if the formula's sizes are known."""
+    narrowed = _narrowed(whole, pattern._frame, pattern)
+    rows, columns = narrowed.frame[1:3]
+    if rows is not None and columns is not None and not library.is_tracing():
+        pattern._check(rows, columns)
+    return narrowed
+
+
+def is_per_entry(value: Any) -> bool:
+    """A list of six-tuples. The parts of a six-tuple are arrays, or lists of numbers and of pairs."""
+    is_sequence = isinstance(value, list | tuple) and len(value) > 0
+    return is_sequence and all(isinstance(six, list | tuple) and six and hasattr(six[0], "shape") for six in value)
+
+
+def pattern_of(value: Any) -> Pattern:
+    return Stack(list(map(as_pattern, value))) if is_per_entry(value) else as_pattern(value)
+
+
+def _narrowed(whole: Formula, frame: Frame, term: Pattern | Condition) -> Formula:
+    own = whole.frame
+    if any(None not in sizes and sizes[0] != sizes[1] for sizes in zip(own[1:3], frame[1:3], strict=True)):
+        raise ValueError(
+            f"A mask of shape {(*frame.batch, *frame.sizes)} does not fit a lazy tensor of shape "
+            f"{(*own.batch, *own.sizes)}: it needs a row for each i and a column for each j."
+        )
+    return whole._replace(frame=formula.joined(own, frame._replace(mask=(*frame.mask, term))))
