@@ -103,3 +103,17 @@ sys.exit("imported without torch")
     monkeypatch.setenv("PORTALAZY_CACHE_DIR", str(tmp_path))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_tensors_work_where_the_user_has_not_imported_torchs_side():
+    script = """
+import sys, numpy as np, portalazy, torch
+from portalazy.numpy import Vi, Vj
+ones = np.ones((3, 1))
+labels = portalazy.masks.segments(torch.tensor([0, 0, 1]))
+assert "portalazy.torch" not in sys.modules
+assert (Vi(ones) * Vj(ones)).masked(labels).sum(dim=1).tolist() == [[2], [2], [1]]
+assert portalazy.resident(torch.ones(2)).tolist() == [1, 1]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

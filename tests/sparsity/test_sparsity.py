@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import portalazy
 import portalazy.numpy
 from portalazy import masks
+from portalazy._frontend.inputs import patterns
 from portalazy._sparsity import csr as edges
 from portalazy._sparsity import keops_ranges
 from portalazy.backends.cuda import H100
@@ -67,7 +68,7 @@ def preparations(monkeypatch):
 
     for step in (
         (keops_ranges, "of_six"),
-        (portalazy._frontend.sparse, "edges"),
+        (patterns, "edges"),
         (edges.Edges, "_transpose"),
         (edges, "by_step"),
     ):
