@@ -102,8 +102,8 @@ def test_selections_in_blocks_keep_the_order_of_a_stable_sort(is_masked, count, 
         check_selection(is_masked, count, largest)
 
 
-def test_blocks_in_a_call_that_is_streamed():
-    """The pieces' states are merged on the host."""
+def test_blocks_in_a_call_that_is_cut_into_chunks():
+    """The chunks' states are merged on the host."""
     device = SmallDevice(largest=1000, is_gpu=True, simd_bytes=0, max_group_size=1, registers=255)
     with portalazy.use(device):
         check_exponentials(is_masked=True)
@@ -133,7 +133,7 @@ def test_nan_wins_a_minimum_in_blocks():
 
 
 def test_gradients_agree_with_a_forward_kernel_in_blocks():
-    """With two channels, and weights of which some are 0 where the value is far above the others."""
+    """There are two channels, and some weights are 0 where the value is far above the others."""
     rows, columns = torch.tensor([[0, 1e4], [-1e6, 3e7], [1e9, -1e12]]), 5 * torch.randn(COLUMNS, 2)
     weights = torch.rand(COLUMNS, 1).where(columns[:, :1] < 8, 0)
     columns[weights[:, 0] == 0] += 500
@@ -148,7 +148,7 @@ def test_gradients_agree_with_a_forward_kernel_in_blocks():
 
 
 def test_blocks_under_a_pattern_and_a_radius():
-    """A radius sorts the points, so that columns come with their names."""
+    """A radius sorts the points, so each column carries its original index."""
     x, y = torch.rand(700, 2), torch.rand(900, 2)
     lazy, dense = Vi(x).sqdist(Vj(y)), (x[:, None] - y).double().square().sum(-1)
     with portalazy.use(as_a_gpu("cpu")):
@@ -160,7 +160,7 @@ def test_blocks_under_a_pattern_and_a_radius():
 
 
 def check_merges(device):
-    """131 parts, which the runs cannot share equally."""
+    """There are 131 parts, which cannot be divided equally among the runs of a first merge."""
     x, y, scale = torch.randn(2, 5, 1, 3), torch.randn(2, 1, 131 * 8 - 3, 3).round(), torch.ones(1, requires_grad=True)
     lazy, dense = ((LazyTensor(x) - LazyTensor(y)) ** 2).sum(-1), (x - y).double().square().sum(-1)
     with portalazy.use(device.variant(overrides=PlanOverrides(splits=131, tile=8))):
@@ -189,5 +189,7 @@ def test_groups_fit_the_rows_and_no_work_item_merges_many_parts(rows, height):
     (traversal,) = traced(lambda: Vi(x).sqdist(Vj(y)).sum(dim=1), gpus.NVIDIA).traversals
     assert traversal.generated.plan.rows_per_group == height
     assert traversal.launch_plan.grid.groups >= 8 * H100.compute_units
-    for _, _, (_, _, _, parts, runs, *_) in (each for each in traversal.launches if each.kernel.name != "fold"):
-        assert parts / runs < 128
+    for kernel, _, arguments in (each for each in traversal.launches if each.kernel.name != "fold"):
+        parameters = traversal.generated.lowered.signatures[kernel.name].parameters
+        sizes = {parameter.key: value for parameter, value in zip(parameters, arguments, strict=True)}
+        assert sizes["parts"] / sizes["runs"] < 128

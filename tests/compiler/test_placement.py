@@ -1,4 +1,4 @@
-"""Where inputs go, and that no size or number of them stops a launch."""
+"""Inputs go to the right memory, and a launch works whatever their size and number."""
 
 from dataclasses import replace
 

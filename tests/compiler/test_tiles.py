@@ -56,8 +56,8 @@ def test_nothing_is_decided_on_tensor_cores():
     assert on_cores(DOT.floor() + DISTANCE, "logsumexp", "tensor") == ["distance"]
 
 
-def test_only_the_device_settles_the_bits_of_a_logsumexp():
-    """Its gradient's kernels are tuned, and fitted to their rows, apart from it."""
+def test_only_the_policy_settles_the_bits_of_a_logsumexp():
+    """Its gradient's kernels are tuned and fitted to their rows separately, so neither may change the bits."""
     assert on_cores(DOT, "logsumexp", "off", PlanOverrides(matmul_mode="tensor")) == []
     assert on_cores(DOT, "logsumexp", "tensor", PlanOverrides(matmul_mode="off", group_size=8)) == ["dot"]
     assert on_cores(Vi(X[:2]) | Vj(torch.zeros(1, 32).expand(2**18, 32)), "logsumexp", "tensor") == ["dot"]
@@ -69,11 +69,11 @@ def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut(is_never_cut):
         assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [is_never_cut]
 
 
-def test_the_columns_gradient_adds_the_pieces_in_the_same_order():
+def test_the_columns_gradient_adds_high_and_low_parts_in_the_same_order():
     """The other order changes a value's last bit too seldom for a small probe to meet."""
     texts = sources("logsumexp64, gradients", cuda.H100, Policy("tensor"))
     by_row, by_column = (re.findall(r"mma_tf32\(c, a\[(\d)\].*b\[(\d)\]", text)[:3] for text in texts)
-    assert len(set(by_row)) == 3 and by_column == [pieces[::-1] for pieces in by_row]
+    assert len(set(by_row)) == 3 and by_column == [parts[::-1] for parts in by_row]
 
 
 @pytest.mark.usefixtures("compiler")
@@ -93,7 +93,7 @@ def device_with(driver, mode, overrides=None, **policy):
 
 
 @simulated
-def test_the_switch(driver):
+def test_the_environment_sets_each_gpus_default_policy(driver):
     with (
         mock.patch.dict("os.environ", PORTALAZY_TILES="tensor"),
         mock.patch.object(driver, "capabilities", [(8, 0), (7, 5)]),
@@ -155,7 +155,7 @@ def test_tf32_follows_torch(driver):
 
 @pytest.mark.parametrize("mode", ["plain", "tensor"])
 @simulated
-def test_many_tiles_with_pauses(driver, mode):
+def test_many_tiles_in_a_resumable_kernel(driver, mode):
     """Scores rise, so the shift keeps moving while sums wait in registers."""
     x, y, values = torch.rand(45, 24), torch.rand(700, 24) + torch.linspace(0, 6, 700)[:, None], torch.randn(700, 70)
     kept = torch.arange(700) - torch.arange(45)[:, None] <= 600

@@ -28,7 +28,7 @@ from portalazy.backends.interface import Backend
 from portalazy.torch import Vi, Vj
 
 
-class Pausing(cpu.CpuBackend):
+class ResumingCpu(cpu.CpuBackend):
     """A cpu device that gives each group a workspace, as GPUs do, and records its launches."""
 
     def __init__(self):
@@ -76,7 +76,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_pausing_changes_no_bit(name, monkeypatch):
+def test_resuming_changes_no_bit(name, monkeypatch):
     def results(backend):
         torch.manual_seed(0)
         with portalazy.use(backend):
@@ -85,7 +85,7 @@ def test_pausing_changes_no_bit(name, monkeypatch):
     overrides = PlanOverrides(
         lanes=4, unroll=2, tile=16, splits=2, strips=2, private_bytes=0 if name == "nearest" else None
     )
-    whole, cut = Pausing().variant(overrides=overrides), Pausing().variant(overrides=overrides)
+    whole, cut = ResumingCpu().variant(overrides=overrides), ResumingCpu().variant(overrides=overrides)
     expected = results(whole)
     with shortest_launches():
         found = results(cut)
@@ -93,18 +93,18 @@ def test_pausing_changes_no_bit(name, monkeypatch):
     assert len(cut.launched) > 3 * len(whole.launched)
 
 
-def test_pausing_changes_no_bit_under_a_driver(opencl_gpu):
+def test_resuming_changes_no_bit_under_a_driver(opencl_gpu):
     """The weight's gradient is a sum over a group's rows, which has barriers."""
     with portalazy.use(opencl_gpu):
         loss, trained, dense = training_step(np.random.default_rng(0))
     expected = torch.autograd.grad(loss, trained, retain_graph=True)
     with shortest_launches() as launches:
         assert all(map(torch.equal, torch.autograd.grad(loss, trained), expected))
-    assert any(extra.get("resumption", [0])[0] for *_, extra, _, _ in launches)  # Some launch went on from a pause.
+    assert any(extra.get("resumption", [0])[0] for *_, extra, _, _ in launches)  # Some launch resumed another.
     torch.testing.assert_close(expected, torch.autograd.grad(dense(), trained))
 
 
-class Timetable(Pausing):
+class FakeClockGpu(ResumingCpu):
     """A GPU that computes nothing. Its clock advances by the pairs in each launch of `total`."""
 
     def __init__(self, pairs_per_second, monkeypatch):
@@ -160,14 +160,14 @@ class Timetable(Pausing):
     ],
 )
 def test_launches_are_short_and_few(speed, rows, columns, monkeypatch):
-    gpu = Timetable(speed, monkeypatch)
+    gpu = FakeClockGpu(speed, monkeypatch)
     gpu.run(rows, columns)
     assert sum(gpu.times) > 2 and max(gpu.times) < 0.5
     assert len(gpu.times) < sum(gpu.times) / 0.04
 
 
 def test_a_call_that_proved_short_is_one_launch_with_no_wait(monkeypatch):
-    gpu = Timetable(1e12, monkeypatch)
+    gpu = FakeClockGpu(1e12, monkeypatch)
     gpu.run(10**6, 10**5)
     assert len(gpu.times) > 1
     gpu.run(10**6, 10**5)
@@ -175,7 +175,7 @@ def test_a_call_that_proved_short_is_one_launch_with_no_wait(monkeypatch):
 
 
 def test_a_graph_that_is_being_recorded_is_cut_with_no_wait(monkeypatch):
-    gpu = Timetable(1e9, monkeypatch)
+    gpu = FakeClockGpu(1e9, monkeypatch)
     monkeypatch.setattr(HostMemory, "is_capturing", lambda _: True)
     gpu.run(10**6, 10**4)
     assert max(gpu.times) < 0.5 and gpu.waits == 1

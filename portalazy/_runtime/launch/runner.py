@@ -92,11 +92,11 @@ def _launch(
         tables: list[Buffer] = []
         if "scatter_sum" in keys:
             layouts = [(tuple(arrays[each.table.attr.slot].shape), each.table.dtype) for each in call.program.scatters]
-            tables = given["scatter_sum"] = [_zeros(queue, compiled, *layout, fetched=True) for layout in layouts]
+            tables = given["scatter_sum"] = [_zeros(queue, compiled, layout, fetched=True) for layout in layouts]
             carried = keys.get("scatter_carry", ())
-            given["scatter_carry"] = {k: _zeros(queue, compiled, *layouts[k], fetched=False) for k in carried}
+            given["scatter_carry"] = {k: _zeros(queue, compiled, layouts[k], fetched=False) for k in carried}
         if lowered.checks:
-            reports = _zeros(queue, compiled, (len(lowered.checks), REPORT_WORDS), DType.INT64, fetched=True)
+            reports = _zeros(queue, compiled, ((len(lowered.checks), REPORT_WORDS), DType.INT64), fetched=True)
             given["reports"] = [reports]
         if workspace:
             given["workspace"] = queue.scratch(workspace[0]), workspace[1]
@@ -125,7 +125,9 @@ def launch_by_item(queue: Queue, compiled: Executable, name: str, given: Values,
         queue.launch(compiled.kernels[name], groups, lowered.signatures[name].bind(given), items * cost)
 
 
-def _zeros(queue: Queue, compiled: Executable, shape: tuple[int, ...], dtype: DType, fetched: bool) -> Buffer:
+def _zeros(queue: Queue, compiled: Executable, layout: tuple[tuple[int, ...], DType], fetched: bool) -> Buffer:
+    """A buffer of zeros with this shape and dtype. One that will not be `fetched` is scratch."""
+    shape, dtype = layout
     size = math.prod(shape) * dtype.size
     buffer = queue.allocate(shape, dtype.label) if fetched else queue.scratch(size)
     launch_by_item(queue, compiled, "clear", {"size": {"items": size // 4}, "result": [buffer]}, 30)
