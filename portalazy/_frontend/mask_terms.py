@@ -56,16 +56,21 @@ def within(library: Library, whole: Formula, pattern: Pattern) -> Formula:
 
 
 def is_per_entry(value: Any) -> bool:
-    """A list of six-tuples. The parts of a six-tuple are arrays, or lists of numbers and of pairs."""
+    """Whether the value is a list of six-tuples of ranges, one for each batch entry.
+
+    The parts of a single six-tuple are arrays, or lists of numbers and of pairs.
+    """
     is_sequence = isinstance(value, list | tuple) and len(value) > 0
     return is_sequence and all(isinstance(six, list | tuple) and six and hasattr(six[0], "shape") for six in value)
 
 
 def pattern_of(value: Any) -> Pattern:
+    """Like `as_pattern`, but it also takes a six-tuple of ranges for each batch entry."""
     return Stack(list(map(as_pattern, value))) if is_per_entry(value) else as_pattern(value)
 
 
 def _narrowed(whole: Formula, frame: Frame, term: Pattern | Condition) -> Formula:
+    """The formula with `term` added to its mask. `frame` has the term's shape, which must fit the formula's."""
     own = whole.frame
     if any(None not in sizes and sizes[0] != sizes[1] for sizes in zip(own[1:3], frame[1:3], strict=True)):
         raise ValueError(

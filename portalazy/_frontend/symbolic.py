@@ -1,4 +1,4 @@
-"""The core of a lazy tensor: what it holds, its shape, and how an operation makes the next one."""
+"""The base class of lazy tensors: the formula that one holds, its shape, and how an operation makes the next one."""
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
@@ -17,10 +17,13 @@ def _is_matrix(library: Library, x: Any) -> bool:
 
 
 def sources_of(operand: Any, built: Formula) -> Sequence[Any]:
+    """The `_sources` of a lazy operand, or for any other operand the values of its formula `built`."""
     return getattr(operand, "_sources", built.values)
 
 
 class Symbolic:
+    """A Formula and its array library. The mixins in `tensor/` add the methods that users call."""
+
     # For `callfun`: a list of the operands' own `_sources`, in PyKeOps's order, or a tuple of values in no known order.
     # As a slot, it stays out of pickles and of torch.compile's records.
     __slots__ = ("__dict__", "__weakref__", "_sources")
@@ -46,17 +49,19 @@ class Symbolic:
 
     @classmethod
     def _of(cls, built: Formula) -> Self:
+        """Wrap a formula in a lazy tensor of this class, without any check."""
         lazy = cls.__new__(cls)
         lazy._formula, lazy._sources = built, built.values
         return lazy
 
     def _with(self, built: Formula) -> Self:
-        """As `_of`, for a formula with this one's variables."""
+        """Like `_of`, for a formula that has the same variables as this tensor, whose order it keeps."""
         lazy = self._of(built)
         lazy._sources = getattr(self, "_sources", built.values)
         return lazy
 
     def _operand(self, other: Any) -> Formula:
+        """The formula of an operand: a lazy tensor of the same library, an array, a number or a list."""
         if not isinstance(other, Symbolic):
             return formula.of_number(other) if type(other) is float else variables.variable(self._library, other)
         if other._library is not self._library:
@@ -64,9 +69,11 @@ class Symbolic:
         return other._formula
 
     def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
+        """The lazy tensor of `build(node, *settings)`, for this tensor's node."""
         return self._with(formula.apply(build, (self._formula,), *settings))
 
     def _combine(self, build: Callable[..., Node], *operands: Any) -> Self:
+        """The lazy tensor of `build(*nodes)`, for the nodes of the operands, whose shapes must broadcast."""
         parts = [*map(self._operand, operands)]
         lazy = self._of(formula.apply(build, parts))
         lazy._sources = [getattr(self, "_sources", ()), *map(sources_of, operands, parts)]
@@ -74,6 +81,7 @@ class Symbolic:
 
     @property
     def _shape(self) -> tuple[int, ...]:
+        """(..., M, N, D), even when D is 1."""
         return self._formula.shape
 
     @property

@@ -1,9 +1,12 @@
-"""PyKeOps has a second class for complex lazy tensors. Here there is one, and these only find and make them."""
+"""Stand-ins for PyKeOps's class of complex lazy tensors.
+
+Here one class holds both real and complex formulas, so these only construct complex ones and recognise them.
+"""
 
 from typing import Any, ClassVar
 
-from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy._keops.complex_metaclass import ByValues
+from portalazy._keops.reduction_names import KeopsLazyTensor as GenericLazyTensor
 
 __all__ = ["ComplexGenericLazyTensor", "GenericLazyTensor", "is_complex_lazytensor"]
 

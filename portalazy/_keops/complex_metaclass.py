@@ -1,4 +1,4 @@
-"""Lets `isinstance` tell a complex lazy tensor by its values, in eager code and under torch.compile."""
+"""Lets `isinstance` recognise a complex lazy tensor by its dtype, in eager code and under torch.compile."""
 
 from typing import Any
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Of the library and t = |x - y|^2 / s^2.
+# Each is a function of the array module and of t = |x - y|^2 / s^2.
 _PROFILES: dict[str, Callable[[Any, Any], Any]] = {
     "gaussian": lambda xp, t: xp.exp(-t),
     "laplacian": lambda xp, t: xp.exp(-xp.sqrt(t)),

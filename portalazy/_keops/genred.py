@@ -10,7 +10,7 @@ from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.options import checked
 from portalazy._frontend.inputs.placeholders import check_count
 from portalazy._frontend.inputs.scalars import whole_number
-from portalazy._frontend.inputs.substitution import laid_out
+from portalazy._frontend.inputs.substitution import lay_out_arguments
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy._keops.reduction_names import REDUCTION_NAMES
@@ -18,6 +18,8 @@ from portalazy._keops.strings import Expression, alias, expression
 
 
 class _StringRoutine:
+    """What `Genred` and `KernelSolve` share: parsed formula strings, and the variables that a call's arguments fill."""
+
     _kind: ClassVar[type[GenericLazyTensor]]
 
     def __init__(self, formulas: Sequence[str], aliases: Sequence[str], axis: int, **options: Any) -> None:
@@ -39,15 +41,18 @@ class _StringRoutine:
         self._orders = [self._order(part) for part in self._expressions]
 
     def _order(self, part: Expression) -> list[int]:
+        """The positions in `_variables` of an expression's operands: its own variables, and then all the others."""
         own = [self._variables.index(variable) for variable in part.variables]
         return own + [index for index in range(len(self._variables)) if index not in own]
 
     def _operands(self, arguments: Sequence[Any]) -> list[GenericLazyTensor]:
+        """Check a call's arguments, and return a lazy tensor for each of `_variables`."""
         check_count(arguments, self.nargs)
-        arrays = laid_out(self._kind._library, self._variables, arguments)
+        arrays = lay_out_arguments(self._kind._library, self._variables, arguments)
         return [self._kind(array, variable.category) for variable, array in zip(self._variables, arrays, strict=True)]
 
     def _built(self, operands: Sequence[GenericLazyTensor]) -> list[GenericLazyTensor]:
+        """The lazy tensor of each formula string."""
         return [
             operands[0]._combine(part, *[operands[index] for index in order])
             for part, order in zip(self._expressions, self._orders, strict=True)
@@ -108,7 +113,7 @@ class GenericGenred(_StringRoutine):
             options = {**options, "backend": backend, "device_id": device_id, "ranges": ranges, "out": out}
         if group is None:
             return self._reduced(args, options)
-        with collective_checks.together(options := {**options, "group": group}):
+        with collective_checks.sharing_errors(options := {**options, "group": group}):
             return self._reduced(args, options)
 
     def _reduced(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -168,7 +173,7 @@ class GenericKernelSolve(_StringRoutine):
 
 
 def shorthand(genred: type[GenericGenred], reduction_op: str) -> Callable[..., Any]:
-    """`generic_sum` and its like."""
+    """Make `generic_sum`, or its counterpart for another reduction."""
     name, library = f"generic_{reduction_op.lower()}", genred._kind._library.name
 
     def generic(formula: str, output: str, *aliases: str, **kwargs: Any) -> GenericGenred:

@@ -1,4 +1,4 @@
-"""Formula strings and aliases as trees. No text is ever run as Python, and nothing recurses."""
+"""Parses formula strings and aliases into trees. No text is ever run as Python, and nothing recurses."""
 
 import math
 import operator
@@ -50,15 +50,18 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """An operation or an operator with its operands, which are Terms, numbers and tuples. A bare name has None."""
+    """A function or an operator with its operands, which are Terms, numbers and tuples.
+
+    A bare name has None for its operands. `offset` is its position in the text.
+    """
 
     name: str
     operands: tuple[Any, ...] | None
     offset: int
 
 
-def mistake(text: str, offset: int, problem: str) -> ValueError:
-    """An error that shows the place in the text."""
+def syntax_error(text: str, offset: int, problem: str) -> ValueError:
+    """An error whose message quotes the text and points at `offset`."""
     start = text.rfind("\n", 0, offset) + 1
     before, after = text[start:offset], text[offset:].partition("\n")[0]
     place = f"column {len(before) + 1}"
@@ -85,17 +88,17 @@ def _parse(text: str, start: str) -> Any:
 
     if len(text) > MOST_CHARACTERS:
         advice = "A lazy tensor can name a part, and use it many times."
-        raise mistake(text, MOST_CHARACTERS, f"a string can have at most {MOST_CHARACTERS:,} characters. {advice}")
+        raise syntax_error(text, MOST_CHARACTERS, f"a string can have at most {MOST_CHARACTERS:,} characters. {advice}")
     try:
         return _parser().parse(text, start=start)
     except lark.UnexpectedToken as error:
         if error.token.type != "$END":
-            raise mistake(text, error.token.start_pos or 0, f"{error.token.value!r} cannot come here.") from None
+            raise syntax_error(text, error.token.start_pos or 0, f"{error.token.value!r} cannot come here.") from None
         missing = "a bracket is still open" if text.count("(") > text.count(")") else "something must follow"
-        raise mistake(text, len(text.rstrip()), f"the {start} ends, but {missing}.") from None
+        raise syntax_error(text, len(text.rstrip()), f"the {start} ends, but {missing}.") from None
     except lark.UnexpectedCharacters as error:
         advice = " Write a power as x**2." if error.char == "^" else ""
-        raise mistake(text, error.pos_in_stream or 0, f"{error.char!r} has no meaning here.{advice}") from None
+        raise syntax_error(text, error.pos_in_stream or 0, f"{error.char!r} has no meaning here.{advice}") from None
 
 
 @cache

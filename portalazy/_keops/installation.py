@@ -90,6 +90,8 @@ def install_as_pykeops() -> None:
 
 
 class _Importer:
+    """The finder and loader, on `sys.meta_path`, of the modules in `MODULES`."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Packages have an empty path, so that a module which we lack is not taken from the real PyKeOps.
         if name not in MODULES:
@@ -111,7 +113,10 @@ class _Importer:
 
 class _StandIn(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        """PyKeOps imports all its modules at once, so programs reach them as attributes."""
+        """Compute a lazy setting, or import a submodule.
+
+        PyKeOps imports all its modules at once, so programs reach them as attributes.
+        """
         source, names = MODULES[self.__name__]
         if name in names.split():
             return getattr(sys.modules[source], name)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from portalazy._frontend.tensor.reducing import Reducing, chosen_axis
+from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
+from portalazy._frontend.tensor.reducing import chosen_axis
 
 # PyKeOps's names for the reductions, in `reduction` and `Genred`.
 REDUCTION_NAMES = {
@@ -30,7 +31,7 @@ REDUCTION_NAMES = {
 
 
 def _alias(name: str) -> Callable[..., Any]:
-    def method(self: Reducing, *arguments: Any, **options: Any) -> Any:
+    def method(self: GenericLazyTensor, *arguments: Any, **options: Any) -> Any:
         return getattr(self, name)(*arguments, **options)
 
     method.__doc__ = f"`{name}`."
@@ -38,15 +39,15 @@ def _alias(name: str) -> Callable[..., Any]:
 
 
 def _over_points(name: str) -> Callable[..., Any]:
-    def method(self: Reducing, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    def method(self: GenericLazyTensor, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         return self._reduce(name, chosen_axis(axis, dim), **options)
 
     method.__doc__ = f"`{name}`, over i or j alone."
     return method
 
 
-class ReductionAliases(Reducing):
-    """A mixin of both libraries' lazy tensors."""
+class KeopsLazyTensor(GenericLazyTensor):
+    """The core's lazy tensor with these methods added. Both libraries' lazy tensors inherit from it."""
 
     sum_reduction = _over_points("sum")
     min_reduction, argmin_reduction = _over_points("min"), _over_points("argmin")

@@ -23,7 +23,7 @@ _FIRST_CACHE = os.environ.get(_CACHE_VARIABLE, "")
 
 
 def __getattr__(name: str) -> Any:
-    """Looking for a GPU starts a driver, so it waits until a program asks."""
+    """The settings that are computed when a program reads them, since looking for a GPU starts a driver."""
     if name in ("gpu_available", "use_cuda", "show_cuda_status"):
         return get_use_cuda()
     if name == "build_folder":
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
 
 
 def get_gpu_number() -> int:
-    """CUDA devices alone: programs go on to call `.cuda()`."""
+    """The number of CUDA devices. Other GPUs do not count, since programs go on to call `.cuda()`."""
     return len(DRIVERS["cuda"].discover())
 
 

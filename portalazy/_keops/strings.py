@@ -12,7 +12,7 @@ from portalazy._compiler.ir.half_types import cast_like
 from portalazy._compiler.ir.promotion import cast, common_dtype, promote
 from portalazy._frontend.inputs.placeholders import AXES, Placeholder
 from portalazy._frontend.inputs.substitution import exact_on_integers
-from portalazy._keops.grammar import Term, mistake, parse_alias, parse_formula
+from portalazy._keops.grammar import Term, parse_alias, parse_formula, syntax_error
 from portalazy._keops.vocabulary import OPERATIONS, number
 
 _CATEGORIES = {"Vi": 0, "Vj": 1, "Pm": 2, "Vx": 0, "Vy": 1}
@@ -25,25 +25,30 @@ class Alias(NamedTuple):
 
 
 def alias(text: str, position: int) -> Alias:
-    """`x = Vi(3)` is the argument at `position`, and `x = Vi(0, 3)` names its own."""
+    """Parse an alias. `x = Vi(3)` is the argument at `position`, and `x = Vi(0, 3)` gives its own position."""
     name, term = parse_alias(text)
     if isinstance(term, Term) and term.operands and term.name == "Var":
         return Alias(name, _variable(text, term, term.operands))
     if not (isinstance(term, Term) and term.name in _CATEGORIES and term.operands and len(term.operands) <= 2):
         offset = term.offset if isinstance(term, Term) else 0
-        raise mistake(text, offset, "an alias is `name = Vi(dim)` or `name = Vi(position, dim)`, with Vi, Vj or Pm.")
+        raise syntax_error(
+            text, offset, "an alias is `name = Vi(dim)` or `name = Vi(position, dim)`, with Vi, Vj or Pm."
+        )
     return Alias(name, _variable(text, term, (position, *term.operands, _CATEGORIES[term.name])[-3:]))
 
 
 def _variable(text: str, term: Term, numbers: Sequence[Any]) -> Placeholder:
     if not Placeholder.fits(numbers):
         problem = "a variable has a position from 0, a length from 1, and in Var the category 0 (i), 1 (j) or 2."
-        raise mistake(text, term.offset, problem)
+        raise syntax_error(text, term.offset, problem)
     return Placeholder(*numbers)
 
 
 class Expression:
-    """A formula string. It is called with a node for each of its `variables`, once for each set of types."""
+    """A parsed formula string. Calling it with a node for each of its `variables` builds its graph.
+
+    `formula.apply` caches the result, so that happens once for each set of dtypes.
+    """
 
     def __init__(self, text: str, aliases: tuple[str, ...]) -> None:
         self._text, self._aliases = text, aliases
@@ -52,7 +57,7 @@ class Expression:
         self.named: dict[str, Placeholder] = {}
         for line, (name, variable) in zip(aliases, declared, strict=True):
             if name is not None and self.named.setdefault(name, variable) != variable:
-                raise mistake(line, line.index(name), f"an earlier alias is called {name!r} too.")
+                raise syntax_error(line, line.index(name), f"an earlier alias is called {name!r} too.")
         self._root = parse_formula(text)
         self._steps = _operands_first(self._root)
         self._leaves = {term: read for term in self._steps if (read := self._variable_of(term))}
@@ -69,11 +74,11 @@ class Expression:
             return _variable(self._text, term, term.operands) if term.name == "Var" else None
         if term.name not in self.named:
             known = f"The aliases are: {', '.join(self.named)}." if self.named else "There are no aliases."
-            raise mistake(self._text, term.offset, f"{term.name!r} is not a variable. {known}")
+            raise syntax_error(self._text, term.offset, f"{term.name!r} is not a variable. {known}")
         return self.named[term.name]
 
     def __call__(self, *leaves: Node) -> Node:
-        """Leaves beyond the `variables` count only for the result's type."""
+        """Build the graph. Any leaves beyond those of the `variables` count only towards the result's dtype."""
         dtype = common_dtype(leaves, DType.FLOAT32)
         inputs = dict(zip(self.variables, leaves, strict=False))
         nodes: dict[Term, Node] = {}
@@ -82,24 +87,25 @@ class Expression:
             nodes[term] = node if node.dtype.is_float else cast(node, dtype)
         root = self._converted(self._root, "f", nodes)
         if root is None:
-            raise mistake(self._text, 0, "this is not a formula.")
+            raise syntax_error(self._text, 0, "this is not a formula.")
         # A formula of numbers and comparisons alone takes the type of the arguments.
         model = max(leaves, key=lambda leaf: leaf.dtype, default=root)
         return cast_like(promote(exact_on_integers(root), dtype), dtype, model)
 
     def _applied(self, term: Term, nodes: dict[Term, Node]) -> Node:
+        """The node of one operation, given the `nodes` of its operands."""
         if term.name not in OPERATIONS:
             close = difflib.get_close_matches(term.name.capitalize(), OPERATIONS, 1)
             advice = f" Did you mean {close[0]}?" if close else ""
             if term.name.endswith("_Reduction"):
                 advice = " Name the reduction with reduction_op."
-            raise mistake(self._text, term.offset, f"{term.name!r} is not an operation.{advice}")
+            raise syntax_error(self._text, term.offset, f"{term.name!r} is not an operation.{advice}")
         (kinds, build), given = OPERATIONS[term.name], term.operands or ()
         fewest = sum(map(str.islower, kinds))
         if not fewest <= len(given) <= len(kinds):
             counts = " or ".join(map(str, range(fewest, len(kinds) + 1)))
             problem = f"{term.name} takes {counts} operand{'s' * (len(kinds) > 1)}, not {len(given)}."
-            raise mistake(self._text, term.offset, problem)
+            raise syntax_error(self._text, term.offset, problem)
         operands = []
         for position, (operand, kind) in enumerate(zip(given, kinds, strict=False), 1):
             if operand is None and kind.isupper():
@@ -107,14 +113,16 @@ class Expression:
             operands.append(self._converted(operand, kind.lower(), nodes))
             if operands[-1] is None:
                 offset = operand.offset if isinstance(operand, Term) else term.offset
-                raise mistake(self._text, offset, f"operand {position} of {term.name} must be {_KINDS[kind.lower()]}.")
+                raise syntax_error(
+                    self._text, offset, f"operand {position} of {term.name} must be {_KINDS[kind.lower()]}."
+                )
         try:
             return build(*operands)
         except (ValueError, IndexError, TypeError, ArithmeticError) as error:
-            raise mistake(self._text, term.offset, f"{term.name}: {error}") from None
+            raise syntax_error(self._text, term.offset, f"{term.name}: {error}") from None
 
     def _converted(self, operand: Any, kind: str, nodes: dict[Term, Node]) -> Any:
-        """None if the operand is not of that kind."""
+        """The operand as an operation takes it, or None if it is not of that kind, a letter of `_KINDS`."""
         if isinstance(operand, Term):
             return nodes[operand] if kind == "f" or (kind == "v" and operand in self._leaves) else None
         if isinstance(operand, tuple):
@@ -126,11 +134,12 @@ class Expression:
 
 @cache
 def expression(text: str, aliases: tuple[str, ...]) -> Expression:
-    """One object for equal strings: it is the key under which what it builds is remembered."""
+    """The one Expression for this text and these aliases. It is the key under which its graphs are cached."""
     return Expression(text, aliases)
 
 
 def _operands_first(root: Any) -> list[Term]:
+    """The terms of a tree, each after its operands."""
     order, stack = [], [root]
     while stack:
         term = stack.pop()

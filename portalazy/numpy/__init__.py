@@ -7,10 +7,9 @@ from portalazy._frontend.inputs import variables as _variables
 from portalazy._frontend.inputs.pair_arrays import listed_variable as _listed_variable
 from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variable
 from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
-from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as _GenericLazyTensor
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
-from portalazy._keops.reduction_names import ReductionAliases as _ReductionAliases
+from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
 from portalazy.numpy._library import NumpyLibrary as _Library
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 
@@ -30,7 +29,7 @@ __all__ = [
 ]
 
 
-class LazyTensor(_GenericLazyTensor, _ReductionAliases):
+class LazyTensor(_KeopsLazyTensor):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,

@@ -1,4 +1,4 @@
-"""NumPy as the front end sees it."""
+"""The front end's adapter for NumPy's arrays and SciPy's sparse matrices."""
 
 from functools import cache
 from typing import Any

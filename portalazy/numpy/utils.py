@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 _Functions = dict[str, Callable[..., Any]]
-# Of t = |x - y|^2 / s^2: each kernel's logarithm, and the derivative of that.
+# Each kernel's logarithm, and the derivative of that, as functions of t = |x - y|^2 / s^2.
 _LOGARITHMS: _Functions = {
     "gaussian": np.negative,
     "laplacian": lambda t: -np.sqrt(t),

@@ -15,7 +15,7 @@ from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variab
 from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
-from portalazy._keops.reduction_names import ReductionAliases as _ReductionAliases
+from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 from portalazy.torch._compile.guards import untraced as _untraced
 from portalazy.torch._compile.tracing import recorded as _recorded
@@ -40,7 +40,7 @@ __all__ = [
 
 
 @_with_recorded_methods
-class LazyTensor(_TensorLike, _ReductionAliases):
+class LazyTensor(_TensorLike, _KeopsLazyTensor):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,

@@ -1,4 +1,4 @@
-"""torch as the front end sees it."""
+"""The front end's adapter for torch, and the runtime's `Memory` for each of torch's devices."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -193,7 +193,7 @@ class TorchLibrary(Library):
     def sharing_errors(self, group: Any) -> AbstractContextManager[None]:
         from portalazy.torch._distributed.collectives import Ranks
 
-        return Ranks(group).together()
+        return Ranks(group).sharing_errors()
 
     def ring_evaluator(self, group: Any) -> Callable[..., Any]:
         from portalazy.torch._distributed.reduction import evaluate_on_ring

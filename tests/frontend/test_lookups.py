@@ -148,7 +148,7 @@ def test_a_table_beyond_two_to_the_31():
 @pytest.mark.parametrize("entries", [4, 2**22])
 @pytest.mark.parametrize("spelling", ["by axis", "flat"])
 def test_a_gradient_of_more_terms_than_float32_counts(entries, spelling):
-    """A small table is summed on a shelf, and a large one by atomic additions."""
+    """A small table is summed in a table cache, and a large one by atomic additions."""
     table = torch.zeros(1, entries, requires_grad=True)
     rows, columns = Vi(torch.zeros(6000, 1, dtype=torch.int64)), Vj(torch.zeros(6000, 1, dtype=torch.int64))
     read = lookup(table, rows, columns) if spelling == "by axis" else Pm(table[0])[rows + columns]

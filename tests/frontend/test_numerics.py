@@ -48,7 +48,7 @@ REDUCTIONS = {
     indirect=["device"],
 )
 def test_nan_and_infinities_in_every_position(device, name):
-    """Every row of five such values, within a tile, across tiles and across splits."""
+    """Tries every row of five such values: within a column tile, across column tiles and across splits."""
     lazy, dense = REDUCTIONS[name]
     rows = torch.tensor(list(itertools.product([math.nan, math.inf, -math.inf, 1.0, -200.0], repeat=5)))
     weights = torch.rand(5, 9)

@@ -146,7 +146,7 @@ def test_a_matrix_valued_kernel_is_one_system():
 
 @pytest.fixture
 def products(monkeypatch):
-    """Gains an entry for each product with a system's matrix."""
+    """A list that gains an entry for each product with a system's matrix."""
     made, bind = [], Shifted.bind
 
     def counting(operator):

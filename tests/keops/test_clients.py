@@ -17,7 +17,7 @@ def client(name):
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The reductions that reach us. These libraries fall back to dense code in silence."""
+    """A list of the reductions that have reached us, since these libraries fall back to dense code in silence."""
     names, reduce = [], reductions.reduce
     monkeypatch.setattr(
         reductions, "reduce", lambda library, name, *rest: names.append(name) or reduce(library, name, *rest)
@@ -54,7 +54,7 @@ def test_geomloss_online(loss, options, batch, ran):
 
 @pytest.mark.parametrize("loss", ["sinkhorn", "gaussian"])
 def test_geomloss_multiscale(loss, monkeypatch):
-    """Its coarse start and its truncation change Sinkhorn's answer, so that one is checked against dense reductions."""
+    """The multiscale Sinkhorn has an answer of its own, so it is checked against itself on dense reductions."""
     x, y = clouds()
     options = {"blur": 0.02, "truncate": 8, "cluster_scale": 0.05, "backend": "multiscale"}
     shares, request = [], reductions.request

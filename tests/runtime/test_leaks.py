@@ -40,7 +40,9 @@ def test_training_leaks_nothing(device, monkeypatch):
     monkeypatch.setattr(cl, "Buffer", Counted)
     random = np.random.default_rng(0)
     with portalazy.use(device):
-        for points in range(arrays._remembered_role.cache_info().maxsize):  # New sizes would take long to fill it.
+        for points in range(
+            arrays._describe_variable_cached.cache_info().maxsize
+        ):  # New sizes would take long to fill it.
             Vj(torch.empty(1000 + points, 1))
         train(20)
         counts, growths = holdings(), []

@@ -92,7 +92,7 @@ def clouds(rows, columns):
 
 
 def lazy_distances(x, y):
-    """By their shapes alone, so that a shard of one point looks like a parameter."""
+    """Rows and columns are told by their shapes alone, so a shard of one point looks like a parameter."""
     return ((LazyTensor(x[..., :, None, :]) - LazyTensor(y[..., None, :, :])) ** 2).sum(-1)
 
 
@@ -423,7 +423,7 @@ def test_ranks_that_differ_in_what_they_differentiate(group):
     def kernel_sum(x, y):
         return (-lazy_distances(x, y)).exp().sum(dim=1, group=group)
 
-    # Rank 2 wants no gradient, and rank 1 only that of its rows. Both still owe rank 0 their part.
+    # Rank 2 wants no gradient, and rank 1 only that of its rows. Both must still add their terms to rank 0's.
     loss(kernel_sum(own_x.requires_grad_(rank < 2), own_y.requires_grad_(rank == 0))).backward()
     to_x, to_y = torch.autograd.grad(loss((-distances(x, y)).exp().sum(1)), (x, y))
     assert_close(own_x.grad, shard(to_x, rows) if rank < 2 else None)
@@ -484,7 +484,7 @@ def test_torch_compile_runs_the_reduction_between_its_graphs(group):
 
 
 @on_ranks
-def test_tensors_travel_on_a_device_that_the_group_can_send_from(group):
+def test_tensors_are_sent_from_a_device_that_the_group_supports(group):
     host, gpu = torch.device("cpu"), torch.device("cuda:1")
     carriers = {
         "cpu:gloo,cuda:gloo": [host, host],
@@ -493,7 +493,7 @@ def test_tensors_travel_on_a_device_that_the_group_can_send_from(group):
     }
     for backends, expected in carriers.items():
         with mock.patch.object(dist, "get_backend_config", return_value=backends):
-            assert list(map(transport.Ranks(group).carrier, (host, gpu))) == expected
+            assert list(map(transport.Ranks(group).transport_device, (host, gpu))) == expected
 
 
 def _trace_memory_and_overlap():
@@ -533,7 +533,7 @@ def _trace_memory_and_overlap():
     (-lazy_distances(own_x, own_y)).exp().sum(dim=1).sum().backward()
     assert largest == max(allocated), "no kernel needs more than it does for one shard"
     assert peers == {(dist.get_rank() + step) % size for step in (1, -1)}
-    # A kernel runs during every transfer but the last, which takes the gradients home.
+    # A kernel runs during every transfer but the last, which returns the gradients to their owners.
     assert re.findall(r"\((k?)k*\)", kernels) == ["k"] * (2 * size - 1) + [""]
 
 
@@ -560,7 +560,7 @@ def _lose_a_rank(fatal_turn):
 
 @pytest.mark.parametrize(("fatal_turn", "noticed"), [(0, "at once"), (1, "at once"), (5, "in the gradient")])
 def test_a_dead_rank_is_an_error_on_all_others(start, fatal_turn, noticed):
-    """Rank 2 is no neighbour of the dead one, and those that are stay alive."""
+    """Rank 2 is not next to the dead rank in the ring, and the ranks that are stay alive."""
     ranks = start(4)
     ranks.run(dist.get_rank)  # A rank that died while the others were still connecting would fail their start.
     assert ranks.run(_lose_a_rank, fatal_turn) == ["dead", *[noticed] * 3]

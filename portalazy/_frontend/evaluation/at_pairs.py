@@ -1,7 +1,7 @@
-"""A formula's values at chosen pairs.
+"""Evaluates a formula at chosen pairs: at all of them for `dense`, and at a selection's winners for its gradient.
 
-The pairs are laid out as the rows and batch entries of a sum over one column. They thereby need no kernel of their
-own, and have derivatives of every order.
+The pairs are laid out as the rows and batch entries of a sum over one column. They thereby need no kernel of their own,
+and have derivatives of every order.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,21 +33,24 @@ _MOST_GATHERED_CHANNELS = 4
 
 
 def dense(library: Library, formula: Formula) -> Any:
-    """Every pair, as (..., M, N, D), with 0 for the absent: i becomes a batch axis, and j the rows."""
+    """The value at every pair, as (..., M, N, D), with 0 where the mask drops it.
+
+    In the sum that computes it, i becomes a batch axis and j becomes the rows.
+    """
     if is_complex(formula.node):
         return complex_arrays.from_planar(library, dense(library, complex_arrays.planar(formula)))
     (formula,) = reading.current([formula])
     node, frame = formula.node, formula.frame
     rows, columns = frame.sizes
     dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
-    operands, conditions, _ = mask_planning.bind(library, [formula], frame, None)
-    layouts, values = mask_planning.shared([*operands, *conditions])
+    operands, conditions, _ = mask_planning.plan_mask(library, [formula], frame, None)
+    layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
     value, *holding = nodes_of(layouts)
     whole = program(Fold(Sum(), (promote(value, dtype),)), conditions=tuple(holding))
     call = Call(whole, frame.batch, rows, columns, frame.memory or library.default_memory(), explicit.selected())
-    call, values = hoisted.ready_for_gradients(library, call, values)
-    built, leaves = _evaluation(call.program, UNIFORM, False)
-    laid_out = _laid_out(
+    call, values = hoisted.compute_differentiably(library, call, values)
+    built, leaves = _per_pair_program(call.program, UNIFORM, False)
+    laid_out = _slot_values(
         leaves, values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
     )
     by_row = call._replace(program=built, batch=(*frame.batch, rows), rows=columns, columns=1)
@@ -58,7 +61,10 @@ def dense(library: Library, formula: Formula) -> Any:
 
 
 def at_winners(library: Library, evaluate: Evaluate, call: Call, values: Sequence[Any], best: Any, columns: Any) -> Any:
-    """A selection's `best` values again, as a function of the inputs. `evaluate` runs a call over the domain."""
+    """Compute the `best` values of a min, max or top-k again from their `columns`, so that they have derivatives.
+
+    `evaluate` runs a call over the selection's domain.
+    """
     (fold,) = call.program.folds
     if call.columns == 0:
         nothing = call._replace(program=program(Fold(Sum(), fold.values[:1])))
@@ -75,12 +81,12 @@ def at_winners(library: Library, evaluate: Evaluate, call: Call, values: Sequenc
 
 
 def _gathered(library: Library, call: Call, values: Sequence[Any], columns: Any) -> Any:
-    """The formula at some columns of each row: slots and channels become batch axes."""
+    """Evaluate the formula at the winning columns of each row. The K ranks and the channels become batch axes."""
     (fold,) = call.program.folds
     batch = (*call.batch, fold.state[0].slots, fold.channels)
     winners = columns.swapaxes(-1, -2).contiguous().reshape((*batch, call.rows))
-    built, leaves = _evaluation(program(Fold(Sum(), fold.values[:1])), ROW, fold.channels > 1)
-    laid_out = _laid_out(leaves, values, lambda array, axes: array[..., None, None, :, :])
+    built, leaves = _per_pair_program(program(Fold(Sum(), fold.values[:1])), ROW, fold.channels > 1)
+    laid_out = _slot_values(leaves, values, lambda array, axes: array[..., None, None, :, :])
     if fold.channels > 1:
         laid_out.append(library.arange(fold.channels, columns)[:, None, None])
     built = _with_chosen_columns(built, tuple([leaf.axes == COLUMN for leaf in leaves]), len(laid_out))
@@ -96,7 +102,7 @@ def _gathered(library: Library, call: Call, values: Sequence[Any], columns: Any)
 
 @cache
 def _with_chosen_columns(whole: Program, are_columns: tuple[bool, ...], slot: int) -> Program:
-    """The slots of columns become tables, which each row reads at its index in `slot`."""
+    """Turn the inputs that were columns into tables, which each row reads at the index that it has in `slot`."""
     index = graph.array_input(slot, "int64", 1, ROW)
     leaves = [leaf for leaf in whole.inputs if leaf.axes == ROW and are_columns[leaf.attr.slot]]
     tables = {leaf: graph.table_input(leaf.attr.slot, leaf.attr.storage, leaf.width) for leaf in leaves}
@@ -105,7 +111,10 @@ def _with_chosen_columns(whole: Program, are_columns: tuple[bool, ...], slot: in
 
 @cache
 def _only_at_winners(selection: Program, slot: int) -> Program:
-    """A sum over all columns that keeps each slot and channel's winner. `slot` has the winners, and the next one j."""
+    """A sum over all columns in which only the winner of each rank and channel adds anything.
+
+    The winners' indices are in `slot`, and each column's own index is in the slot after it.
+    """
     value, count = selection.values[0], selection.folds[0].state[0].slots
     winners, j = (
         graph.array_input(slot, "int64", count * value.width, ROW),
@@ -116,10 +125,11 @@ def _only_at_winners(selection: Program, slot: int) -> Program:
 
 
 @cache
-def _evaluation(whole: Program, rows_become: int, one_channel: bool) -> tuple[Program, list[Node]]:
-    """A Program whose rows are the columns of a sum, and the input of that sum that each of its slots stands for.
+def _per_pair_program(whole: Program, rows_become: int, one_channel: bool) -> tuple[Program, list[Node]]:
+    """A Program that evaluates the formula of `whole` with its columns as rows, and the old input of each slot.
 
-    With `one_channel`, a further slot says which entry of the vector to give.
+    The old rows become the axes `rows_become`. With `one_channel`, a further slot says which entry of the vector to
+    return.
     """
     leaves = whole.inputs
     slots = {leaf: slot for slot, leaf in enumerate(leaves)}
@@ -132,7 +142,8 @@ def _evaluation(whole: Program, rows_become: int, one_channel: bool) -> tuple[Pr
     return program(Fold(Sum(one_term=True), (apply("exact", value),)), conditions=tuple(conditions)), leaves
 
 
-def _laid_out(leaves: list[Node], values: Sequence[Any], lay_out: Callable[[Any, int], Any]) -> list[Any]:
+def _slot_values(leaves: list[Node], values: Sequence[Any], lay_out: Callable[[Any, int], Any]) -> list[Any]:
+    """The value of each leaf, with `lay_out(array, axes)` applied to the arrays."""
     return [
         values[leaf.attr.slot] if leaf.attr.storage == NUMBER else lay_out(values[leaf.attr.slot], leaf.axes)
         for leaf in leaves

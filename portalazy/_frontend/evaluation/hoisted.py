@@ -1,7 +1,8 @@
-"""Computes the parts of a formula that depend on one point, ahead of the pairs.
+"""Computes the parts of a formula that depend on one point once for each point, ahead of the loop over pairs.
 
-The gradient of a part runs over points, and not over the pairs that a mask keeps. A point with no such pair, as padding
-is, gets a gradient of 0, but 0 times NaN would still reach the weights. So those points are masked out of the part too.
+The gradient of such a part runs over points, and not over the pairs that a mask keeps. A point without any kept pair,
+such as padding, gets a gradient of 0, but 0 times NaN would still reach the weights. So those points are masked out of
+the part too.
 """
 
 import functools
@@ -25,8 +26,8 @@ from portalazy._sparsity.kd_tree import Reordered
 Evaluate = Callable[[Call, Sequence[Any]], Sequence[Any]]
 
 
-def after_hoisting(call: Call, values: tuple[Any, ...], evaluate: Evaluate) -> tuple[Call, tuple[Any, ...]]:
-    """Compute the parts at every point, and give the call that remains and its values."""
+def compute_parts(call: Call, values: tuple[Any, ...], evaluate: Evaluate) -> tuple[Call, tuple[Any, ...]]:
+    """Compute the hoisted parts at every point with `evaluate`, and return the call that remains and its values."""
     remaining, sections, parts = hoist(call.program, len(values), call.is_masked)
     if remaining is call.program:
         return call, values
@@ -35,10 +36,10 @@ def after_hoisting(call: Call, values: tuple[Any, ...], evaluate: Evaluate) -> t
     return call._replace(program=remaining), values
 
 
-def ready_for_gradients(
+def compute_differentiably(
     library: Library, call: Call, values: tuple[Any, ...], order: Reordered | None = None
 ) -> tuple[Call, tuple[Any, ...]]:
-    """As `after_hoisting`, with gradients that leave out the points which no kept pair reads."""
+    """Like `compute_parts`, but the parts' gradients leave out the points that no kept pair reads."""
     remaining, sections, parts = hoist(call.program, len(values), call.is_masked)
     if remaining is call.program:
         return call, values
@@ -48,7 +49,7 @@ def ready_for_gradients(
     counting = {
         slot: counter
         for slot, part in calls.items()
-        if (counter := _counting_reads(remaining, slot, call.domain is not None))
+        if (counter := _read_counter(remaining, slot, call.domain is not None))
         and library.is_tracked([values[own] for own in part.program.array_slots])
     }
     # The mask may read a part too, and needs it at every point.
@@ -58,7 +59,7 @@ def ready_for_gradients(
     for slot, counter in counting.items():
         part, is_column = calls[slot], parts[slot - len(values)].axes == COLUMN
         if (counter, is_column) not in counts:
-            counts[counter, is_column] = _counted(library, call._replace(program=counter), known, order, is_column)
+            counts[counter, is_column] = _count_reads(library, call._replace(program=counter), known, order, is_column)
         is_read = counts[counter, is_column].sum_to_size(*part.batch, part.rows, 1) > 0
         masked = library.fold(part._replace(program=_where_read(part.program, len(values))), (*values, is_read))[0]
         whole = known[slot]
@@ -67,6 +68,7 @@ def ready_for_gradients(
 
 
 def _sliced(sections: Sequence[Node], values: Sequence[Any]) -> tuple[Any, ...]:
+    """Views of the ranges of input vectors that hoisting has made inputs of their own."""
     return tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
 
 
@@ -87,6 +89,7 @@ def _per_point(node: Node) -> Program:
 
 @cache
 def _where_read(part: Program, slot: int) -> Program:
+    """The Program of a part, masked by the boolean rows in `slot`."""
     return program(*part.sinks, conditions=(graph.array_input(slot, "bool", 1, ROW),))
 
 
@@ -96,8 +99,8 @@ def _read_by_conditions(whole: Program) -> frozenset[int]:
 
 
 @cache
-def _counting_reads(whole: Program, slot: int, has_domain: bool) -> Program | None:
-    """A sum of 1 over the pairs whose gradients reach a slot. None if all do, or if it has no gradient.
+def _read_counter(whole: Program, slot: int, has_domain: bool) -> Program | None:
+    """A Program that counts the pairs whose gradients reach a slot. None if all do, or if the slot has no gradient.
 
     Beside the mask, a sparse factor stops gradients where it stores nothing: the slot is then read through gates.
     """
@@ -112,11 +115,12 @@ def _counting_reads(whole: Program, slot: int, has_domain: bool) -> Program | No
     return program(Fold(Sum(), (graph.constant(1, DType.FLOAT32),)), conditions=conditions)
 
 
-def _counted(library: Library, call: Call, values: Sequence[Any], order: Reordered | None, by_column: bool) -> Any:
+def _count_reads(library: Library, call: Call, values: Sequence[Any], order: Reordered | None, by_column: bool) -> Any:
+    """Run a `_read_counter`, with one count for each row, or for each column if `by_column`."""
     if by_column:
-        turned = _transposed(call.program)
+        transposed = _transposed(call.program)
         domain, order = call.domain and call.domain.transposed, order and order.transposed
-        call = call._replace(program=turned, rows=call.columns, columns=call.rows, domain=domain)
+        call = call._replace(program=transposed, rows=call.columns, columns=call.rows, domain=domain)
     call = call._replace(checks_input=False)  # The call itself reports a bad index.
     return (library.fold(call, values) if order is None else reordering.fold(library, order, call, values))[0]
 

@@ -1,6 +1,7 @@
-"""From a formula's mask and pair values to what a Program has: a domain to walk, conditions, and tables.
+"""Turns a formula's mask and its `Vij` values into what a Program has: a domain, conditions and tables.
 
-The kernel walks whichever structure promises the least work. Every other one becomes a condition.
+The kernel iterates over the structure that promises the least work, its domain. Each other structure becomes a
+condition that is tested at every pair of the domain.
 """
 
 import functools
@@ -31,27 +32,37 @@ from portalazy._sparsity.kd_tree import Reordered
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.set_operations import Combination, graph_union, leaves_of
 
-Lead = BlockRanges | Edges | Reordered
+# A structure whose pairs a kernel can iterate over.
+Domain = BlockRanges | Edges | Reordered
 
-_EDGE_PRICE = 8  # Against a pair in a tile, whose column is read once for all its rows.
+_EDGE_COST = 8  # Relative to a pair in a block, whose column is read once for all the block's rows.
 _LOGIC = {name: functools.partial(apply, name) for name in ("and", "or", "not")}
 _ALWAYS = Formula(pair_values.ALWAYS.handle, (), NO_FRAME)
 
 
-class Bound(NamedTuple):
+class MaskPlan(NamedTuple):
+    """The operands with their `Vij` values as table reads, the conditions, and the domain (None for all pairs)."""
+
     operands: Sequence[Formula]
     conditions: Sequence[Formula] = ()
-    lead: Lead | None = None
+    domain: Domain | None = None
 
 
 def is_plain(operands: Sequence[Formula], frame: Frame) -> bool:
+    """Whether there is no mask and no `Vij` value, so that `plan_mask` has nothing to do."""
     return not (frame.mask or any(pair_values.pair_leaves(operand.node) for operand in operands))
 
 
-def bind(library: Library, operands: Sequence[Formula], frame: Frame, factors: Sequence[Formula] | None) -> Bound:
-    """A pair adds nothing where one of the `factors` is zero. None asks for conditions alone, and no domain."""
-    binder = _Binder(library, frame, operands)
-    lazy = [term.holds for term in frame.mask if isinstance(term, Condition)]
+def plan_mask(
+    library: Library, operands: Sequence[Formula], frame: Frame, factors: Sequence[Formula] | None
+) -> MaskPlan:
+    """Choose the domain of a reduction, and express the rest of its mask as conditions.
+
+    A pair adds nothing where one of the `factors` is zero, so a sparse factor may be the domain too. If `factors` is
+    None, no domain is chosen.
+    """
+    compiler = _MaskCompiler(library, frame, operands)
+    lazy_conditions = [term.holds for term in frame.mask if isinstance(term, Condition)]
     patterns = [term for term in frame.mask if not isinstance(term, Condition)]
     if patterns and library.is_tracing():
         library.leave_out("A sparsity pattern")
@@ -62,55 +73,61 @@ def bind(library: Library, operands: Sequence[Formula], frame: Frame, factors: S
             _check_size(leaf, frame)
     structures = intersected([each for each in structures if not (isinstance(each, BlockRanges) and each.is_full)])
 
-    lead = None
+    domain = None
     if factors is not None and 0 not in (*frame.batch, *frame.sizes):
-        structures = list(dict.fromkeys(structures + [each for factor in factors for each in binder.supports(factor)]))
-        candidates = [_as_lead(each, structures[0]) for each in structures if not isinstance(each, Combination)]
-        candidates += [each for condition in lazy for each in binder.supports(condition)]
-        lead = min(candidates, key=_price, default=None)
-    conditions = [binder.condition(each) for each in structures if each is not lead]
-    conditions += [binder.with_reads(each, lead) for each in lazy]
-    return Bound([binder.with_reads(operand, lead) for operand in operands], conditions, lead)
+        structures = list(
+            dict.fromkeys(structures + [each for factor in factors for each in compiler.supports(factor)])
+        )
+        candidates = [_as_domain(each, structures[0]) for each in structures if not isinstance(each, Combination)]
+        candidates += [each for condition in lazy_conditions for each in compiler.supports(condition)]
+        domain = min(candidates, key=_cost, default=None)
+    conditions = [compiler.condition(each) for each in structures if each is not domain]
+    conditions += [compiler.with_pair_reads(each, domain) for each in lazy_conditions]
+    return MaskPlan([compiler.with_pair_reads(operand, domain) for operand in operands], conditions, domain)
 
 
 def _check_size(structure: Structure, frame: Frame) -> None:
-    """A pattern's arrays may have been resized since it was made."""
+    """Raise if a structure no longer fits the formula: a pattern's arrays may have been resized since it was made."""
     if isinstance(structure, BlockRanges | Near):
         shape = (*structure.batch, structure.rows, structure.columns)
         if shape[-2:] != frame.sizes or formula.broadcast(structure.batch, frame.batch) != frame.batch:
             raise ValueError(f"A mask now has the shape {shape}, and its formula {(*frame.batch, *frame.sizes)}.")
 
 
-def _price(lead: Lead) -> float:
-    return lead.pairs * (_EDGE_PRICE if isinstance(lead, Edges) else 1)
+def _cost(domain: Domain) -> float:
+    return domain.pairs * (_EDGE_COST if isinstance(domain, Edges) else 1)
 
 
-def _as_lead(structure: Lead | Near, first: Structure) -> Lead:
+def _as_domain(structure: Domain | Near, first: Structure) -> Domain:
+    """The domain to iterate over for a structure.
+
+    For a radius, that is its candidate pairs, narrowed to the mask's `first` structure if that is block ranges.
+    """
     if not isinstance(structure, Near):
         return structure
     return of_both(structure, first, Near.candidates_within) if isinstance(first, BlockRanges) else structure.candidates
 
 
-def shared(bound: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...]]:
-    """`share_slots` for formulas that `bind` gave, without the sources that they no longer read."""
-    layouts, values, _ = formula.share_slots(bound)
+def share_planned_slots(planned: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...]]:
+    """`share_slots` for the formulas of a MaskPlan. The `Vij` sources, which they no longer read, become None."""
+    layouts, values, _ = formula.share_slots(planned)
     return layouts, tuple([None if isinstance(value, PairArray | SparseMatrix) else value for value in values])
 
 
-def counting(memory: Memory, count: int) -> Any:
-    """The numbers from 0 to `count - 1`, as a column."""
-    numbers = _counting(memory, count)
+def index_column(memory: Memory, count: int) -> Any:
+    """The integers from 0 to `count - 1`, as a cached array (count, 1) in `memory`."""
+    numbers = _cached_index_column(memory, count)
     memory.keep([numbers])
     return numbers
 
 
 @lru_cache(maxsize=4)
-def _counting(memory: Memory, count: int) -> Any:
+def _cached_index_column(memory: Memory, count: int) -> Any:
     return memory.adopt(np.arange(count)[:, None])
 
 
 def _leaf(array: Any, storage: str, axes: int | None) -> Formula:
-    """`axes` is None for a table."""
+    """The formula that reads one array along `axes`, or as a table if that is None."""
     width = array.shape[-1]
     node = graph.table_input(0, storage, width) if axes is None else graph.array_input(0, storage, width, axes)
     return Formula(node.handle, (array,), NO_FRAME)
@@ -120,7 +137,9 @@ def _closer(x: Node, y: Node, limit: Node) -> Node:
     return lt(composites.sqdist(x, y), limit)
 
 
-class _Binder:
+class _MaskCompiler:
+    """Builds the formulas that test structures and read `Vij` values, for one reduction."""
+
     def __init__(self, library: Library, frame: Frame, operands: Sequence[Formula]) -> None:
         self._library, self._sizes, self._operands = library, frame.sizes, operands
         self._memory = frame.memory or library.default_memory()
@@ -128,6 +147,7 @@ class _Binder:
         self._tables: dict[int, Any] = {}
 
     def _sparse(self, source: SparseMatrix) -> tuple[Edges, Any]:
+        """The edges and the values of a sparse matrix, which is read once for the reduction."""
         if self._library.is_tracing():
             raise NotImplementedError("A sparse matrix cannot be traced. Reduce it outside the traced function.")
         if source.identity not in self._entries:
@@ -149,7 +169,7 @@ class _Binder:
         return structure.transposed if leaf.attr.is_flipped else structure
 
     def supports(self, operand: Formula) -> list[Edges]:
-        """Structures outside each of which the operand is zero."""
+        """Sets of edges such that the operand is zero outside each one."""
         if not any(leaf.attr.is_sparse for leaf in pair_values.pair_leaves(operand.node)):
             return []
         signs = tuple([sign_of(value.value) if isinstance(value, Number) else None for value in operand.values])
@@ -159,22 +179,24 @@ class _Binder:
             found.append(functools.reduce(lambda left, right: of_both(left, right, graph_union), parts))
         return found
 
-    def _numbers(self, axes: int) -> Formula:
+    def _indices(self, axes: int) -> Formula:
+        """The formula whose value is i, for ROW, or j, for COLUMN."""
         count = self._sizes[axes == COLUMN]
         if self._library.is_tracing():
             return _leaf(self._library.arange(count, self._memory)[:, None], "int64", axes)
-        return _leaf(counting(self._memory, count), "int64", axes)
+        return _leaf(index_column(self._memory, count), "int64", axes)
 
-    def _adopted(self, structure: Structure, arrays: Sequence[Any]) -> list[Any]:
+    def _on_device(self, structure: Structure, arrays: Sequence[Any]) -> list[Any]:
         return adopted(structure, "condition", self._memory, lambda: arrays)
 
-    def _listing(self, structure: BlockRanges | Edges, by: int) -> list[Formula]:
-        """The operands of `is_listed`, where the structure's rows are the axis `by`."""
-        spans, *bounds = self._adopted(structure, [array for array in structure.listing if array is not None])
-        across = self._numbers(ROW + COLUMN - by)
+    def _listing_operands(self, structure: BlockRanges | Edges, by: int) -> list[Formula]:
+        """The operands of `is_listed` for a structure whose rows run along the axis `by`."""
+        spans, *bounds = self._on_device(structure, [array for array in structure.listing if array is not None])
+        across = self._indices(ROW + COLUMN - by)
         return [_leaf(spans, "int64", by), across, *(_leaf(array, "int32", None) for array in bounds)]
 
     def condition(self, structure: Structure) -> Formula:
+        """The boolean formula that is true at the pairs of a structure."""
         if isinstance(structure, Combination):
             build, parts = _LOGIC[structure.operation], list(map(self.condition, structure.parts))
             if structure.operation == "not":
@@ -183,7 +205,7 @@ class _Binder:
         if isinstance(structure, Reordered):
             spans, bounds = structure.pattern.listing
             listed = spans.take(structure.row_places, -2), structure.transposed.row_places[:, None]
-            own, across, *table = self._adopted(structure, [*listed, *([] if bounds is None else [bounds])])
+            own, across, *table = self._on_device(structure, [*listed, *([] if bounds is None else [bounds])])
             operands = [
                 _leaf(own, "int64", ROW),
                 _leaf(across, "int64", COLUMN),
@@ -191,34 +213,35 @@ class _Binder:
             ]
             return formula.apply(pair_values.is_listed, operands)
         if not isinstance(structure, Near):
-            return formula.apply(pair_values.is_listed, self._listing(structure, ROW))
+            return formula.apply(pair_values.is_listed, self._listing_operands(structure, ROW))
         arrays = zip(
-            self._adopted(structure, (structure.x, structure.y, structure.limit)), (ROW, COLUMN, UNIFORM), strict=True
+            self._on_device(structure, (structure.x, structure.y, structure.limit)), (ROW, COLUMN, UNIFORM), strict=True
         )
         return formula.apply(_closer, [_leaf(array, structure.x.dtype.name, axes) for array, axes in arrays])
 
-    def with_reads(self, operand: Formula, lead: Lead | None) -> Formula:
+    def with_pair_reads(self, operand: Formula, domain: Domain | None) -> Formula:
+        """The operand with each `Vij` input replaced by a read of a table."""
         parts: list[Formula] = []
         for leaf in pair_values.pair_leaves(operand.node):
             source, by = operand.values[leaf.attr.slot], COLUMN if leaf.attr.is_flipped else ROW
             if not leaf.attr.is_sparse:
-                parts += [self._dense(source.array, leaf.attr.storage, by), _ALWAYS]
+                parts += [self._dense_read(source.array, leaf.attr.storage, by), _ALWAYS]
                 continue
             structure, values = self._sparse(source)
             values, storage, _ = admitted(self._library, values)
             if storage != leaf.attr.storage:
                 raise TypeError(f"A sparse matrix of {leaf.attr.storage} now holds {storage}. Wrap it in Vij again.")
             table = _leaf(values, storage, None)
-            if isinstance(lead, Edges) and self._edges(operand, leaf) is lead:
+            if isinstance(domain, Edges) and self._edges(operand, leaf) is domain:
                 parts += [formula.apply(pair_values.at_edge, [table]), _ALWAYS]
             else:
-                listing = self._listing(structure, by)
+                listing = self._listing_operands(structure, by)
                 value = formula.apply(pair_values.searched_value, [table, *listing])
                 parts += [value, formula.apply(pair_values.is_listed, listing)]
         return formula.apply(pair_values.substituted, [operand, *parts]) if parts else operand
 
-    def _dense(self, array: Any, storage: str, by: int) -> Formula:
-        """`by` is the axis that the array's M stands for."""
+    def _dense_read(self, array: Any, storage: str, by: int) -> Formula:
+        """The formula that reads a dense (..., M, N, D) array at each pair. Its M runs along the axis `by`."""
         key, strides = id(array), self._memory.strides(array)
         if 0 in strides[:-1] and 0 not in array.shape and not self._library.is_tracked([array]):
             # An expanded axis is read once. Its gradient, though, would differ along it.
@@ -232,5 +255,5 @@ class _Binder:
             array, rows, columns, by, across = array.swapaxes(-3, -2), columns, rows, across, by
         if key not in self._tables:
             self._tables[key] = array.reshape((*batch, rows * columns, width))
-        indices = self._numbers(by), self._numbers(across), formula.of_number(rows), formula.of_number(columns)
+        indices = self._indices(by), self._indices(across), formula.of_number(rows), formula.of_number(columns)
         return formula.apply(pair_values.at_pair, [_leaf(self._tables[key], storage, None), *indices])

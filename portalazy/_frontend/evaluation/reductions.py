@@ -1,4 +1,7 @@
-"""The reductions by name: each one's Program, and the shapes that users get back."""
+"""The table of reductions, and the one driver that runs them.
+
+`request` builds a Call, `run` runs it, and `reduce` does both and shapes the result for users.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -44,10 +47,12 @@ def _selection(largest: bool = False, nan_wins: bool = True) -> Callable[[int, N
 
 
 class Reduction(NamedTuple):
-    fold: Callable[..., Fold]  # From K and the formula, then its weight if it has one.
+    """A row of `REDUCTIONS`: how to build a reduction's Fold, and what it takes and returns."""
+
+    fold: Callable[..., Fold]  # Takes K, the formula, and its weight if it has one.
     returns: tuple[int, ...] = (0,)  # Which of the fold's results users get.
     least_dtype: DType = DType.INT64
-    weights: tuple[int, ...] = (0,)  # How many it may have.
+    weights: tuple[int, ...] = (0,)  # The numbers of weights that it accepts.
     takes_count: bool = False
     factors: tuple[int, ...] = ()  # The operands whose zeros add nothing, so that a sparse one spares those pairs.
 
@@ -74,14 +79,20 @@ REDUCTIONS = {
 
 
 class Request(NamedTuple):
+    """A checked reduction that is ready to run: its Call, and the values of that call's slots."""
+
     call: Call
     values: tuple[Any, ...]
-    transposed: bool
+    transposed: bool  # Whether the user reduces over i, so that the call's rows are the user's columns.
     order: Reordered | None = None  # The call's domain needs the points in this order.
 
 
 def is_over_j(name: str, operands: Sequence[Formula], axis: int | None) -> bool:
-    """`axis` counts in the formula's own shape, as in PyKeOps. Beyond that, it counts the weight's batch axes too."""
+    """Whether `axis` means j and not i. It raises if it means neither.
+
+    As in PyKeOps, it counts in the shape of the first operand. Beyond that shape, it counts the weight's batch axes
+    too.
+    """
     first = len(operands[0].frame.batch)
     for start in (first, len(operands[-1].frame.batch)):
         if start >= first and axis in (start, start + 1):
@@ -93,11 +104,11 @@ def is_over_j(name: str, operands: Sequence[Formula], axis: int | None) -> bool:
 
 
 def request(
-    library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None, among: int = 0
+    library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None, all_columns: int = 0
 ) -> Request:
-    """Check a reduction of `operands[0]`, weighted by the others, and say what to run.
+    """Check a reduction of `operands[0]`, weighted by the others, plan its mask, and return the Call to run.
 
-    `among` is the number of points that are reduced over, if the operands have only some of them.
+    If the operands are one shard of the points that are reduced over, `all_columns` is the number in all shards.
     """
     reduction = REDUCTIONS.get(name)
     if reduction is None:
@@ -110,8 +121,9 @@ def request(
     layouts, values, frame = share_slots(operands)
     transposed = not is_over_j(name, operands, axis)
     rows, columns = reversed(frame.sizes) if transposed else frame.sizes
-    if count is not None and not 1 <= count <= (among or columns):
-        raise ValueError(f"K must be between 1 and the {among or columns} points that are reduced over, not {count}.")
+    points = all_columns or columns
+    if count is not None and not 1 <= count <= points:
+        raise ValueError(f"K must be between 1 and the {points} points that are reduced over, not {count}.")
     memory = frame.memory or library.default_memory()
     settings = name, len(operands), transposed, count or 1, library.default_float()
     if mask_planning.is_plain(operands, frame):
@@ -119,12 +131,12 @@ def request(
         return new_tuple(Request, (call, values, transposed, None))
 
     factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
-    operands, conditions, lead = mask_planning.bind(library, operands, frame, factors)
-    lead = lead.transposed if lead and transposed else lead
-    order, domain = (lead, lead.pattern) if isinstance(lead, Reordered) else (None, lead)
-    layouts, values = mask_planning.shared([*operands, *conditions])
+    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors)
+    planned = planned.transposed if planned and transposed else planned
+    order, domain = (planned, planned.pattern) if isinstance(planned, Reordered) else (None, planned)
+    layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
     built = _program(layouts, order is not None, *settings, len(values))
-    values += (mask_planning.counting(memory, columns),) if order else ()
+    values += (mask_planning.index_column(memory, columns),) if order else ()
     call = Call(built, frame.batch, rows, columns, memory, explicit.selected(), domain=domain)
     return new_tuple(Request, (call, values, transposed, order))
 
@@ -140,7 +152,10 @@ def _program(
     default_float: DType,
     slot: int = 0,
 ) -> Program:
-    """`layouts` has the operands and then the conditions. If `is_sorted`, `slot` has the user's column numbers."""
+    """The Program of a reduction. `layouts` has the operands and then the conditions.
+
+    If `is_sorted`, the call runs on reordered points, and `slot` has each column's index in the user's order.
+    """
     reduction, nodes = REDUCTIONS[name], nodes_of(layouts)
     nodes = list(graph.transposed(nodes)) if transposed else nodes
     dtype = common_dtype(nodes[:operands], reduction.least_dtype)
@@ -187,7 +202,7 @@ def reduce(
         result = result / points
     if half_type:
         result = library.converted(result, half_type)
-    if not isinstance(fold.monoid, TopK):
+    if type(fold.monoid) is not TopK:  # `isinstance` would make a Python call, as for any abstract class.
         return result
 
     best = result > 0 if operands[0].node.dtype == DType.BOOL else result
@@ -202,28 +217,29 @@ def run(library: Library, name: str, requested: Request) -> Folded:
     call, values, _, order = requested
     half_type, returns_values = call.program.half_type, 0 in REDUCTIONS[name].returns
     if returns_values:
-        call, values = hoisted.ready_for_gradients(library, call, values, order)
+        call, values = hoisted.compute_differentiably(library, call, values, order)
     else:
-        call, values = hoisted.after_hoisting(call, values, library.fold)
+        call, values = hoisted.compute_parts(call, values, library.fold)
     (fold,) = call.program.folds
     evaluate = library.fold if order is None else partial(reordering.fold, library, order)
     results = evaluate(call, values)
-    if isinstance(fold.monoid, TopK) and returns_values and fold.dtype.is_float and library.is_tracked(values):
+    if type(fold.monoid) is TopK and returns_values and fold.dtype.is_float and library.is_tracked(values):
         best, columns = results
         results = at_pairs.at_winners(library, evaluate, call, values, best, columns), columns
     return results, fold, half_type, call.columns
 
 
 def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:
+    """What `explain` returns for a reduction. Nothing is compiled or launched."""
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
         operands = complex_arrays.real_operands(name, operands)
     call, values, transposed, _ = request(library, name, operands, axis, count)
     parts = []
 
-    def stand_in(part: Call, given: Sequence[Any]) -> Any:
+    def placeholder_result(part: Call, given: Sequence[Any]) -> Any:
         (fold,) = part.program.folds
         parts.append(part)
         return [part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))]
 
-    call, values = hoisted.after_hoisting(call, values, stand_in)
+    call, values = hoisted.compute_parts(call, values, placeholder_result)
     return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)

@@ -16,7 +16,10 @@ from portalazy._sparsity.kd_tree import Reordered
 def fold(
     library: Library, order: Reordered, call: Call, values: Sequence[Any], evaluate: Callable[..., Any] | None = None
 ) -> list[Any]:
-    """`evaluate` takes the place of `library.fold`."""
+    """Like `library.fold`, on copies of the points in the given order.
+
+    `evaluate`, if given, runs the call in its place.
+    """
     arrays = order.row_order, order.column_order, order.row_places
     rows, columns, places = adopted(order, "order", call.memory, lambda: arrays)
     moved, leaves = _with_own_slots(call.program, len(values))
@@ -27,7 +30,10 @@ def fold(
 
 @cache
 def _with_own_slots(original: Program, first: int) -> tuple[Program, list[Node]]:
-    """One array may serve as both rows and columns, whose orders differ."""
+    """Move each input of rows or columns to a new slot, from `first` on, and return those inputs too.
+
+    One array may serve as both rows and columns, whose orders differ.
+    """
     leaves = [leaf for leaf in original.inputs if leaf.axes in (ROW, COLUMN)]
     new = {leaf: graph.moved_input(leaf, slot, leaf.axes) for slot, leaf in enumerate(leaves, first)}
     return original.with_roots(graph.replace_inputs(original.roots, lambda leaf: new.get(leaf, leaf))), leaves

@@ -1,6 +1,6 @@
-"""Remembers what was prepared from some arrays, for as long as they live and hold the same values.
+"""Caches what is prepared from the arrays of a pattern, for as long as they live and hold the same values.
 
-Each use compares the values themselves. torch's version counter proves nothing: it misses collectives, fused
+Each use compares the values themselves. torch's version counter would not do: it misses edits by collectives, fused
 optimisers, compiled code, other processes, `.data` and `.numpy()`.
 """
 
@@ -41,46 +41,45 @@ def _on_host(array: Any) -> NDArray[Any]:
 
 
 def copy_on_host(tensor: Any) -> NDArray[Any]:
+    """A NumPy copy of a torch tensor on any device, which stays valid outside torch.func."""
     _refuse_capture([tensor])
     with library_of(tensor).outside_transforms([tensor]) as (plain,):
         return _on_host(plain.detach().clone())
 
 
 def _owner(array: Any) -> Any:
+    """The object that owns the array's memory. A cache entry lives as long as that does."""
     if is_tensor(array):
         return array.untyped_storage()
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
-def _place(array: Any) -> Hashable:
+def _view_key(array: Any) -> Hashable:
+    """A key that is equal for two views of the same elements."""
     if is_tensor(array):
         return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def _as_numpy(array: Any) -> NDArray[Any] | None:
-    """A view, if the array is on the host and NumPy has its dtype."""
+    """A NumPy view of the array, or None unless it is on the host and NumPy has its dtype."""
     if not is_tensor(array):
         return array  # type: ignore[no-any-return]
     return np.from_dlpack(array.detach().resolve_neg()) if array.is_cpu and "bfloat" not in str(array.dtype) else None
 
 
 def _digest(array: Any) -> bytes | None:
-    """Only for a large array on the host."""
+    """A hash of the values of a large array on the host. None for any other array."""
     view = _as_numpy(array) if array.nbytes >= _LEAST_HASHED_BYTES else None
     return None if view is None else digest(np.ascontiguousarray(view))  # A copy may have another layout.
 
 
-def _matches(array: Any, copy: Any) -> Any:
+def _equal_or_both_nan(array: Any, copy: Any) -> Any:
     return (array == copy) | ((array != array) & (copy != copy))
 
 
-def _is_being_captured(array: Any) -> bool:
-    return is_tensor(array) and library_named("torch").is_capturing(array)
-
-
 def _refuse_capture(arrays: Sequence[Any]) -> None:
-    if any(map(_is_being_captured, arrays)):
+    if any(library_of(array).is_capturing(array) for array in arrays):
         raise RuntimeError(
             "A pattern is prepared on the host, which cannot read CUDA tensors while a graph is captured. Make the "
             f"pattern's arrays, slice its lazy tensor and reduce it once before the capture. {_HOW_TO_CAPTURE}"
@@ -88,24 +87,32 @@ def _refuse_capture(arrays: Sequence[Any]) -> None:
 
 
 def _is_same(array: Any, copy: Any) -> bool:
-    """On a GPU this waits, except during a capture: the graph then compares them at each replay."""
-    if _is_being_captured(array):
-        memory = library_of(array).admit(array)[2]
+    """Whether the array still equals its cached copy or digest.
+
+    On a GPU this waits for the device. During a capture it cannot, so the graph compares them at each replay.
+    """
+    library = library_of(array)
+    if library.is_capturing(array):
+        memory = library.admit(array)[2]
         memory.keep([copy])
         message = f"portalazy: the arrays of a pattern have changed since its graph was captured. {_HOW_TO_CAPTURE}"
-        memory.require(_matches(array, copy), message)
+        memory.require(_equal_or_both_nan(array, copy), message)
         return True
     if isinstance(copy, bytes):
         return _digest(array) == copy
-    if is_tensor(array) and array.nbytes > _MOST_BYTES_COMPARED_BY_TORCH and (view := _as_numpy(array)) is not None:
-        array, copy = view, copy.numpy()
-    is_equal = array.equal(copy) if is_tensor(array) else np.array_equal(array, copy)
-    return is_equal or bool(_matches(array, copy).all())
+    is_torch = library.name == "torch"
+    if is_torch and array.nbytes > _MOST_BYTES_COMPARED_BY_TORCH and (view := _as_numpy(array)) is not None:
+        array, copy, is_torch = view, copy.numpy(), False
+    is_equal = array.equal(copy) if is_torch else np.array_equal(array, copy)
+    return is_equal or bool(_equal_or_both_nan(array, copy).all())
 
 
 @contextmanager
 def without_comparing() -> Iterator[None]:
-    """Inside, `prepared` may give what was prepared before an edit. It is for checks whose results are dropped."""
+    """A context in which `prepared` does not look for edits, and so may be stale.
+
+    It is for checks whose results are dropped.
+    """
     token = _is_comparing.set(False)
     try:
         yield
@@ -114,7 +121,10 @@ def without_comparing() -> Iterator[None]:
 
 
 def prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., _T]) -> _T:
-    """`prepare(*arrays as NumPy's)`, run again only after an edit. What it returns may keep those arrays."""
+    """Return `prepare(*arrays)`, which gets NumPy copies and may keep them.
+
+    The result is cached under `settings`, and is computed again only after an edit of the arrays.
+    """
     if any(map(is_tensor, arrays)):
         with library_named("torch").outside_transforms(arrays) as plain:
             return _prepared(plain, settings, prepare)
@@ -127,14 +137,14 @@ def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., 
     if entries is None:
         entries = _ENTRIES[id(owner)] = {}
         weakref.finalize(owner, _ENTRIES.pop, id(owner), None).atexit = False
-    places = list(map(_place, arrays))
-    key, distinct = (settings, *places), dict(zip(places, arrays, strict=True))
+    views = list(map(_view_key, arrays))
+    key, distinct = (settings, *views), dict(zip(views, arrays, strict=True))
     entry = entries.pop(key, None)
     if entry is None or (_is_comparing.get() and not all(map(_is_same, distinct.values(), entry.copies))):
         _refuse_capture(arrays)
-        copies = {place: each.detach().clone() if is_tensor(each) else each.copy() for place, each in distinct.items()}
-        on_host = {place: _on_host(copy) for place, copy in copies.items()}
-        entry = _Entry([_digest(copy) or copy for copy in copies.values()], prepare(*map(on_host.get, places)))
+        copies = {view: each.detach().clone() if is_tensor(each) else each.copy() for view, each in distinct.items()}
+        on_host = {view: _on_host(copy) for view, copy in copies.items()}
+        entry = _Entry([_digest(copy) or copy for copy in copies.values()], prepare(*map(on_host.get, views)))
     for oldest in list(entries)[: 1 - _MOST_PER_ARRAY]:
         entries.pop(oldest, None)
     entries[key] = entry

@@ -6,22 +6,24 @@ import numpy as np
 
 
 def is_tensor(array: Any) -> bool:
-    """By its looks, so that NumPy's users need no torch."""
+    """Whether this is a torch tensor. It looks for a method that only those have, so that torch is not imported."""
     return hasattr(type(array), "untyped_storage")
 
 
 def is_sparse(data: Any) -> bool:
+    """Whether this is a sparse matrix of torch or SciPy."""
     if is_tensor(data):
         return "sparse" in str(data.layout)
     return hasattr(data, "tocsr")
 
 
 def dtype_of(array: Any) -> str:
+    """The name of an array's dtype, such as "float32", for either library."""
     return str(array.dtype).removeprefix("torch.") if is_tensor(array) else str(array.dtype.name)
 
 
 def as_array(data: Any, name: str) -> Any:
-    """An array of either library as it is, and nested lists as one of NumPy's."""
+    """Return a dense array of either library unchanged, and turn nested lists into one of NumPy's."""
     if isinstance(data, np.ndarray) or (is_tensor(data) and not is_sparse(data)):
         return data
     if not isinstance(data, list | tuple):
@@ -31,6 +33,7 @@ def as_array(data: Any, name: str) -> Any:
 
 
 def integers(data: Any, name: str) -> Any:
+    """Like `as_array`, and check that the array holds integers. `name` is the argument's name, for errors."""
     array = as_array(data, name)
     if "int" not in dtype_of(array) and 0 not in array.shape:
         raise ValueError(f"{name} must hold integers, not {dtype_of(array)}.")

@@ -1,4 +1,4 @@
-"""Every array is checked here, before any kernel can see it. One of rows, columns or a parameter becomes a formula."""
+"""Checks each dense array before any kernel can see it, and makes it a formula of rows, columns or a parameter."""
 
 import math
 from collections.abc import Callable
@@ -27,6 +27,7 @@ def check_storage(storage: str) -> None:
 
 
 def admitted(library: Library, data: Any) -> tuple[Any, str, Memory]:
+    """`library.admit`, followed by a check that kernels can read the dtype."""
     array, storage, memory = library.admit(data)
     check_storage(storage)
     return array, storage, memory
@@ -41,7 +42,10 @@ def dtype_of_formula(library: Library, formula: Formula) -> str:
 
 
 def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any], vector: Any) -> Any:
-    """A torch kernel's `product` with a NumPy vector, as one too. That is how SciPy's solvers call an operator."""
+    """Apply `product`, a function of torch tensors, to a NumPy vector, and return NumPy's.
+
+    SciPy's solvers need this.
+    """
     memory = frame.memory or library.default_memory()
     result = product(memory.adopt(np.array(vector, order="C")))
     if dtype_of(result) == "bfloat16":  # NumPy has no such type.
@@ -50,17 +54,21 @@ def through_numpy(library: Library, frame: Frame, product: Callable[[Any], Any],
 
 
 def of_array(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
+    """The formula that reads an array.
+
+    `axis` is 0 for rows, 1 for columns, 2 for a parameter, or None to go by the shape.
+    """
     array, storage, memory = library.admit(data)
     if storage in complex_arrays.STORAGE:
         return complex_arrays.of_array(library, array, lambda part: of_array(library, part, axis, placement))
     check_storage(storage)
     try:
-        handle, frame, spare = _remembered_role(array.shape, storage, memory, axis, placement)
+        handle, frame, view_change = _describe_variable_cached(array.shape, storage, memory, axis, placement)
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
-        handle, frame, spare = _role(array.shape, storage, memory, axis, placement)
+        handle, frame, view_change = _describe_variable(array.shape, storage, memory, axis, placement)
     # A view of our own: it shares the user's memory and edit checks, but nothing can change its shape under us.
-    view = array.squeeze(spare) if spare < 0 else array[(None,) * spare or ...]
-    if spare == -2 and frame.rows is None and is_tensor(view):
+    view = array.squeeze(view_change) if view_change < 0 else array[(None,) * view_change or ...]
+    if view_change == -2 and frame.rows is None and is_tensor(view):
         view._may_be_a_shard = True  # Its shape (..., 1, 1, D) is also that of one point, which matters with `group=`.
     return new_tuple(Formula, (handle, (library.anchored(view, data),), frame))
 
@@ -73,16 +81,19 @@ def of_weights(library: Library, data: Any, axes: int, is_transposed: bool = Fal
     check_storage(storage)
     array = array.swapaxes(-1, -2) if is_transposed else array[...]
     shape = (*array.shape[:-axes], 1, math.prod(array.shape[-axes:]))
-    handle, frame, _ = _role(shape, storage, memory, 2, None)
+    handle, frame, _ = _describe_variable(shape, storage, memory, 2, None)
     if reading.can_merge(array.shape[-axes:], memory.strides(array)[-axes:]):
         return Formula(handle, (library.anchored(array.reshape(shape), data),), frame)
     return Formula(handle, (reading.deferred(library.anchored(array, data), reading.reshaped, shape),), frame)
 
 
-def _role(
+def _describe_variable(
     shape: tuple[int, ...], storage: str, memory: Memory, axis: int | None, placement: str | None
 ) -> tuple[int, Frame, int]:
-    """An array's node and frame, and the axis that its view drops, or else the number of axes that it adds."""
+    """The handle of the input node for an array of this shape, its frame, and how to view it as (..., points, width).
+
+    The last is the axis to squeeze if it is negative, and otherwise the number of leading axes to add.
+    """
     shape = tuple(shape)
     if shape and shape[-1] == 0:
         raise ValueError(f"The last axis is the vector axis, and cannot be empty: the shape is {shape}.")
@@ -91,15 +102,15 @@ def _role(
         0, storage, int(shape[-1]) if shape else 1, axes, ARRAY_RANK if shape else ZERO_DIM_RANK, placement
     )
     frame = Frame(batch, points if axes == ROW else None, points if axes == COLUMN else None, memory)
-    spare = (-3 if axes == COLUMN else -2) if len(shape) >= 3 and axis is None else max(0, 2 - len(shape))
-    return leaf.handle, frame, spare
+    view_change = (-3 if axes == COLUMN else -2) if len(shape) >= 3 and axis is None else max(0, 2 - len(shape))
+    return leaf.handle, frame, view_change
 
 
-_remembered_role = lru_cache(256)(_role)
+_describe_variable_cached = lru_cache(256)(_describe_variable)
 
 
 def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...], int]:
-    """The axis that an array varies over, its batch shape, and its number of points."""
+    """The axis that an array varies over (ROW, COLUMN or UNIFORM), its batch shape, and its number of points."""
     if len(shape) < 2:
         if axis in (0, 1):
             raise ValueError(f"Rows and columns need the shape (points, D), not {shape}: write x[:, None].")

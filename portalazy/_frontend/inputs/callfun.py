@@ -1,7 +1,7 @@
-"""The arrays and floats that a formula was built from, in the order in which a routine's `callfun` takes them.
+"""Lists the arrays and floats that a formula was built from, in the order in which a routine's `callfun` takes them.
 
 That is PyKeOps's order: a method's own tensor comes ahead of its arguments, so `s * K` and `K * s` both put an array
-`s` last. A graph does not remember it, so each lazy tensor does, in `_sources`.
+`s` last. The graph does not record that order, so each lazy tensor does, in `_sources`.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ class Variable(NamedTuple):
 
 
 def variables_of(lazies: Sequence[Any]) -> list[Variable]:
-    """A Python int is a constant, as in PyKeOps."""
+    """The variables of these lazy tensors, in PyKeOps's order. As there, a Python int is a constant and no variable."""
     found: dict[int, tuple[Any, Node]] = {}
     for formula in (lazy._formula for lazy in lazies):
         leaves = graph.inputs([formula.node])
@@ -59,6 +59,7 @@ def _flattened(sources: list[Any]) -> Iterator[tuple[Any, ...]]:
 
 
 def check_order(replaced: Sequence[Variable]) -> None:
+    """Raise if the order of the variables that `callfun` is to replace is not known."""
     if max(Counter(variable.rank for variable in replaced).values(), default=0) > 1:
         raise TypeError(
             "callfun cannot tell which arrays stand for which variables, since the formula has been pickled, sliced or "

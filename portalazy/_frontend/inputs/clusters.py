@@ -10,6 +10,8 @@ _MOST_CODES = 2**62
 
 
 class Clusters(ABC):
+    """The algorithms behind `portalazy.numpy.cluster` and `portalazy.torch.cluster`, which document them."""
+
     xp: Any  # The library's module, for the functions that both spell alike.
     array_type: type
 
@@ -19,7 +21,7 @@ class Clusters(ABC):
 
     @abstractmethod
     def converted(self, values: Any, dtype: Any, like: Any) -> Any:
-        """`values` as an array of `dtype`, beside `like`. Derivatives pass through."""
+        """`values` as an array of `dtype` on the device of `like`. Derivatives pass through."""
 
     @abstractmethod
     def widest_float(self, like: Any) -> Any: ...
@@ -29,7 +31,7 @@ class Clusters(ABC):
 
     @abstractmethod
     def totals(self, values: Any, labels: Any, count: int) -> Any:
-        """From (M, D), the (count, D) sums by label."""
+        """The sums by label of the values (M, D), as (count, D)."""
 
     def grid_labels(self, x: Any, size: Any, from_lowest_point: bool) -> Any:
         """The rank of each point's cell among the occupied ones, in lexicographic order."""
@@ -51,7 +53,10 @@ class Clusters(ABC):
         return self._ranks(codes)[0]
 
     def _cells(self, x: Any, sides: Any, from_lowest_point: bool) -> Any:
-        """Whole numbers, kept as floats since they may be beyond any integer type."""
+        """Each point's cell coordinates.
+
+        They are whole numbers, kept as floats since they may exceed any integer type.
+        """
 
         def computed_in(dtype: Any) -> Any:
             points = self.converted(x, dtype, x)
@@ -68,13 +73,17 @@ class Clusters(ABC):
         return cells
 
     def _digits(self, cells: Any) -> tuple[Any, int]:
-        """Integers from 0 in the order of `cells`, and a bound on them that is at most their number."""
+        """Map one axis of the cells to small integers from 0, keeping their order.
+
+        It also returns an upper bound on those integers, which is at most the number of points.
+        """
         lowest, highest = float(cells.min()), float(cells.max())
         if highest - lowest >= len(cells):
             return self._ranks(cells)
         return self.converted(cells - lowest, self.xp.int64, cells), math.floor(highest - lowest) + 1
 
     def _ranks(self, values: Any) -> tuple[Any, int]:
+        """Each value's position among the sorted distinct values, and the number of those."""
         distinct, ranks = self.xp.unique(values, return_inverse=True)
         return ranks, len(distinct)
 
@@ -144,6 +153,7 @@ class Clusters(ABC):
         return *self._by_rows(ranges_i, ranges_j, keep), *self._by_rows(ranges_j, ranges_i, keep.T)
 
     def _by_rows(self, own: Any, others: Any, keep: Any) -> tuple[Any, Any, Any]:
+        """Half of the six-tuple: the ranges of rows, where each one's list ends, and the listed ranges of columns."""
         rows, columns = self.xp.where(keep)
         return own, self.xp.bincount(rows, minlength=len(own)).cumsum(0), others[columns]
 

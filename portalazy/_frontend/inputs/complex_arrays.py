@@ -15,7 +15,10 @@ STORAGE = ("complex64", "complex128")
 
 
 def of_array(library: Library, array: Any, make: Callable[[Any], Formula]) -> Formula:
-    """`make` takes a real array. Both parts are views, so nothing is copied and autograd knows the way back."""
+    """The formula of a complex array. `make` gives the formula of a real one.
+
+    Both parts are views, so nothing is copied and gradients reach the complex array.
+    """
     if getattr(array, "is_conj", bool)():  # torch has only noted that it is conjugated.
         return apply(complex_dispatch.conj, [of_array(library, library.anchored(array.conj(), array), make)])
     return apply(
@@ -28,12 +31,16 @@ def _items(data: Any) -> Sequence[Any]:
 
 
 def has_complex_number(data: Any) -> bool:
+    """Whether this is a complex number, or a list of numbers with a complex one among them."""
     kinds = [isinstance(item, complex | np.complexfloating) for item in _items(data)]
     return any(kinds) and all(isinstance(item, int | float | complex | np.number) for item in _items(data))
 
 
 def of_numbers(data: Any, make: Callable[[Any], Formula]) -> Formula:
-    """`make` takes a list of real numbers. A factor such as `2j` gets no real part, which halves the work."""
+    """The formula of a complex number or a list of them. `make` gives the formula of a list of real numbers.
+
+    A factor such as `2j` gets no real part, which halves the work.
+    """
     numbers = list(map(complex, _items(data)))
     real, imaginary = [number.real for number in numbers], make([number.imag for number in numbers])
     if not any(real):
@@ -42,11 +49,12 @@ def of_numbers(data: Any, make: Callable[[Any], Formula]) -> Formula:
 
 
 def planar(formula: Formula) -> Formula:
+    """A real formula of twice the width: all the real parts, and then all the imaginary parts."""
     return apply(complex_dispatch.planar, [formula])
 
 
 def real_operands(name: str, operands: Sequence[Formula]) -> list[Formula]:
-    """Those of a reduction that gives the real parts of this one's results, and then their imaginary parts."""
+    """Real operands for a reduction of complex ones. Reducing them gives the complex result in `planar` form."""
     *logits, summed = operands
     if name not in ("sum", "mean", "sumsoftmaxweight") or any(is_complex(each.node) for each in logits):
         raise TypeError(
@@ -61,5 +69,6 @@ def real_operands(name: str, operands: Sequence[Formula]) -> list[Formula]:
 
 
 def from_planar(library: Library, result: Any) -> Any:
+    """The complex array whose real and imaginary parts are the two halves of the last axis of `result`."""
     half = result.shape[-1] // 2
     return library.complex_from_parts(result[..., :half], result[..., half:])

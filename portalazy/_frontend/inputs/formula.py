@@ -1,4 +1,8 @@
-"""A formula is a node of the graph, the values in its slots, and the sizes that they agree on."""
+"""The immutable value inside a lazy tensor, and how operations combine such values.
+
+A formula is a node of the graph, the values that its inputs read, and the sizes that those agree on. An input names its
+value by a position, its slot, so one graph serves any arrays.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -13,21 +17,22 @@ from portalazy._runtime.call import Memory, Number
 
 
 class Frame(NamedTuple):
-    """What the inputs have fixed so far. None is an axis, or a place, that no input has."""
+    """The sizes, the memory and the mask of a formula. None means that no input has fixed that size or memory yet."""
 
     batch: tuple[int, ...] = ()
     rows: int | None = None
     columns: int | None = None
     memory: Memory | None = None
-    mask: tuple[Any, ...] = ()  # The patterns and conditions that a pair must all meet; see tensor/masking.py.
+    mask: tuple[Any, ...] = ()  # The Patterns and Conditions, of inputs/patterns.py, that a pair must all satisfy.
 
     @property
     def sizes(self) -> tuple[int, int]:
+        """(M, N), with 1 for an axis that nothing depends on."""
         return 1 if self.rows is None else self.rows, 1 if self.columns is None else self.columns
 
 
 class Formula(NamedTuple):
-    handle: int
+    handle: int  # The node's position in NODES.
     values: tuple[Any, ...]  # Arrays of shape (..., points, width), Numbers, and the sources of pair values.
     frame: Frame
 
@@ -46,24 +51,29 @@ _NUMBER_HANDLES: dict[type, int] = {
     kind: graph.number_input(0, dtype).handle
     for kind, dtype in ((bool, DType.BOOL), (int, DType.INT64), (float, DType.FLOAT32))
 }
-# What stands for a number while an array library traces a graph. Its value may be read only at the launch.
+# The types that stand for a number while an array library traces a graph. Their values may be read only at the launch.
 STAND_INS: set[type] = set()
 _BUILT: dict[Hashable, int] = {}
 
 
 def accept_stand_in(stand_in: type, kind: type) -> None:
+    """Treat instances of `stand_in`, such as torch's SymInt, as Python numbers of the type `kind`."""
     STAND_INS.add(stand_in)
     _NUMBER_HANDLES[stand_in] = _NUMBER_HANDLES[kind]
 
 
 def of_number(value: float) -> Formula:
+    """The formula of a Python number. It is passed to kernels at run time, so a new value compiles nothing."""
     if type(value) is int and not -(2**63) <= value < 2**63:
         value = float(value)
     return new_tuple(Formula, (_NUMBER_HANDLES[type(value)], (Number(value),), NO_FRAME))
 
 
 def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Hashable) -> Formula:
-    """`build(*nodes, *settings)`, which runs only the first time: after that an operation is one lookup."""
+    """The formula of `build(*nodes, *settings)`, for the nodes of the operands.
+
+    `build` runs only the first time that it meets these nodes. After that, an operation is one dictionary lookup.
+    """
     handle, values, frame = operands[0]
     layouts: tuple[Layout, ...] = ((handle, None),)
     if len(operands) > 1:
@@ -79,12 +89,15 @@ def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Ha
     return new_tuple(Formula, (built, values, frame))
 
 
-# A node's handle, and the new slot of each of its own; None where they stay.
+# A node's handle, and the new number of each of its slots. None means that the slots keep their numbers.
 Layout = tuple[int, tuple[int, ...] | None]
 
 
 def share_slots(operands: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...], Frame]:
-    """One set of slots for all the operands, in which a value that they share appears once."""
+    """Number the slots of several formulas jointly, so that a value which they share has one slot.
+
+    It returns each operand's Layout, the values of the joint slots, and the joint frame.
+    """
     base = operands[0]
     if len(operands) == 1:
         return ((base.handle, None),), base.values, base.frame
@@ -117,10 +130,12 @@ def share_slots(operands: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[
 
 
 def nodes_of(layouts: Sequence[Layout]) -> list[Node]:
+    """The nodes of the operands of `share_slots`, rebuilt to read the joint slots."""
     return [NODES[handle] if slots is None else renumbered(NODES[handle], slots) for handle, slots in layouts]
 
 
 def transposed(formula: Formula) -> Formula:
+    """The formula with i and j exchanged, in its graph, its sizes and its mask."""
     batch, rows, columns, memory, mask = formula.frame
     frame = Frame(batch, columns, rows, memory, tuple([term._transposed() for term in mask]))
     return apply(_transposed_node, [formula])._replace(frame=frame)
@@ -132,6 +147,7 @@ def _transposed_node(node: Node) -> Node:
 
 
 def joined(left: Frame, right: Frame) -> Frame:
+    """The frame of an operation on two formulas. Their sizes and devices must agree, and their masks intersect."""
     if right is NO_FRAME or left == right:
         return left
     if left is NO_FRAME:
@@ -163,7 +179,7 @@ def _agreed(left: int | None, right: int, axis: str) -> int:
 
 
 def broadcast(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
-    """Not NumPy's, which would make torch.compile fix each size."""
+    """Broadcast two batch shapes. NumPy's function would make torch.compile specialise on each size."""
     extra = len(right) - len(left)
     pairs = list(zip((1,) * extra + left, (1,) * -extra + right, strict=True))
     if any(one != 1 and other != 1 and one != other for one, other in pairs):

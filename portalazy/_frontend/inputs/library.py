@@ -35,7 +35,8 @@ def library_named(name: str) -> "Library":
 
 def library_of(array: Any) -> "Library":
     """The adapter for an array that may be of either library, as a pattern's are. SciPy's matrices get NumPy's."""
-    return library_named("torch" if is_tensor(array) else "numpy")
+    name = "torch" if is_tensor(array) else "numpy"
+    return ADAPTERS.get(name) or library_named(name)
 
 
 class Library(ABC):

@@ -46,7 +46,7 @@ class Options(NamedTuple):
 
 
 def checked(given: Mapping[str, Any], caller: str) -> Options:
-    """None stands for any option's default."""
+    """Validate the keyword options that the function named `caller` was given. None stands for an option's default."""
     for name, value in given.items():
         if name not in Options._fields:
             raise TypeError(f"{caller} has no option {name!r}. The options are: {', '.join(Options._fields)}.")
@@ -60,6 +60,7 @@ def checked(given: Mapping[str, Any], caller: str) -> Options:
 
 
 def check_for_vector_axis(given: Mapping[str, Any], caller: str) -> None:
+    """Validate the options of a reduction over the vector axis, whose result is lazy."""
     options = checked(given, caller)
     if options.out is not None or options.ranges is not None or options.group is not None:
         raise TypeError(
@@ -68,7 +69,10 @@ def check_for_vector_axis(given: Mapping[str, Any], caller: str) -> None:
 
 
 def device_for(options: Options, frame: Frame) -> AbstractContextManager[None]:
-    """The device that the options ask for. One that the user has named wins: libraries hard-code these options."""
+    """A context that selects the device that the options ask for.
+
+    A device that the user has selected wins, since libraries hard-code these options.
+    """
     if options.backend == "CPU":
         return nullcontext() if explicit.selected() else explicit.use("cpu")
     if options.device_id < 0 or explicit.selected():
@@ -85,15 +89,16 @@ def device_for(options: Options, frame: Frame) -> AbstractContextManager[None]:
 
 @complex_dispatch.takes_complex
 def widened(node: Node) -> Node:
+    """The node in float64, for a sum that is to accumulate in that type."""
     return cast(promote(node, DType.FLOAT64), DType.FLOAT64, ARRAY_RANK)
 
 
-def written(result: Any, out: Any) -> Any:
-    """`out`, holding the result and its derivatives. A reduction that gives a pair takes a pair."""
+def write_out(result: Any, out: Any) -> Any:
+    """Copy a result into `out`, with its derivatives, and return `out`. A pair of results needs a pair of arrays."""
     if isinstance(result, tuple):
         if not isinstance(out, tuple | list) or len(out) != len(result):
             raise TypeError("This reduction gives values and indices, so out must be a pair of arrays.")
-        return tuple(map(written, result, out))
+        return tuple(map(write_out, result, out))
     if not isinstance(out, type(result)):
         raise TypeError(f"out must be a {type(result).__name__}, like the result, and not a {type(out).__name__}.")
     if _can_hold(tuple(out.shape), tuple(result.shape)):
@@ -108,7 +113,10 @@ def written(result: Any, out: Any) -> Any:
 
 
 def _can_hold(out: tuple[int, ...], result: tuple[int, ...]) -> bool:
-    """PyKeOps fills the memory of any `out`. These shapes leave no doubt about the order of the entries."""
+    """Whether a result may be reshaped to fill `out`.
+
+    PyKeOps fills the memory of an `out` of any shape. We take the shapes that leave no doubt about the entries' order.
+    """
     return [size for size in out if size != 1] in ([size for size in result if size != 1], [math.prod(result)])
 
 

@@ -1,4 +1,4 @@
-"""Values that are stored for each pair, in a dense array or a sparse matrix."""
+"""The formulas of `Vij`: values that are stored for each pair, in a dense array or a sparse matrix."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from portalazy._frontend.inputs.sparse_matrix import SparseEntries, SparseMatrix
 
 
 class PairArray:
-    """A slot's (..., M, N, D) array. A reduction decides how to read it."""
+    """A dense (..., M, N, D) array in a slot. evaluation/mask_planning.py decides how a kernel reads it."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -23,6 +23,7 @@ class PairArray:
 
 
 def pair_variable(library: Library, data: Any, vector: bool) -> Formula:
+    """The formula of `Vij(data)`. With `vector`, the last axis of a dense array is the vector axis."""
     if is_sparse(data):
         return _of_sparse(library, SparseMatrix(data))
     if not isinstance(data, library.array_type):
@@ -42,6 +43,7 @@ def pair_variable(library: Library, data: Any, vector: bool) -> Formula:
 
 
 def listed_variable(library: Library, values: Any, indices: Any, shape: Any, vector: bool) -> Formula:
+    """The formula of `Vij(values, indices=indices, shape=shape)`."""
     if indices is None or shape is None:
         raise TypeError("Vij takes indices and shape together: Vij(values, indices=edge_index, shape=(M, N)).")
     if not isinstance(values, library.array_type):

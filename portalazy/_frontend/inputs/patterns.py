@@ -1,4 +1,7 @@
-"""Sets of pairs as users hold them. A reduction asks one for its structures, so it sees every edit of its arrays."""
+"""The terms of a mask, as lazy tensors hold them: patterns, which are sets of pairs, and conditions.
+
+A pattern holds the user's arrays. Each reduction asks it for its prepared structures, and so sees every edit.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ from portalazy._sparsity.radius import Near
 from portalazy._sparsity.ragged import Integers, owners_of
 from portalazy._sparsity.set_operations import Combination, Operand
 
+# A set of pairs in a matrix of a known size, prepared for kernels.
 Structure = BlockRanges | Edges | Near | Reordered | Combination
 
 
@@ -38,15 +42,15 @@ class Pattern(ABC):
 
     @abstractmethod
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
-        """What it is the intersection of, in a matrix of this size."""
+        """The structures whose intersection is this pattern, in a matrix of this size."""
 
     def _check(self, rows: int, columns: int) -> None:
-        """Raise at the user's line what a reduction would raise later. Looking for edits is left to the reduction."""
+        """Raise now, at the user's line, any error that a reduction would raise later. It does not look for edits."""
         with array_cache.without_comparing():
             self._structures(rows, columns)
 
     def _operand(self, rows: int, columns: int, prefers_intervals: bool = False) -> Operand:
-        """As one set, for `|`, `~` or a stack."""
+        """The pattern as a single structure, which `|`, `~` and a stack need."""
         parts: list[Operand] = []
         for structure in self._structures(rows, columns):
             assert not isinstance(structure, Reordered), "only a submatrix has one, and no operator takes that"
@@ -55,7 +59,7 @@ class Pattern(ABC):
         return set_operations.combined("and", intersected(parts))
 
     def _intervals(self, rows: int, columns: int) -> BlockRanges:
-        """Written out, however much memory that takes."""
+        """The pattern as explicit block ranges, however much memory they take."""
         whole = self._operand(rows, columns)
         return whole if isinstance(whole, BlockRanges) else whole.intervals
 
@@ -113,7 +117,7 @@ def with_values(formula: Formula, values: Iterator[Any]) -> Formula:
 def _merged(
     parts: Sequence[Operand], combine: Callable[[BlockRanges, BlockRanges], BlockRanges | None]
 ) -> list[Operand]:
-    """The parts, with each set of intervals combined into the first for as long as the result stays small."""
+    """Merge the block ranges among the parts into the first, wherever `combine` finds the result small enough."""
     blocks: list[BlockRanges] = []
     for part in dict.fromkeys(each for each in parts if isinstance(each, BlockRanges)):
         if blocks and (both := of_both(blocks[0], part, combine)):
@@ -124,7 +128,7 @@ def _merged(
 
 
 def intersected(parts: Sequence[Any]) -> list[Any]:
-    """Structures with the same intersection, of which as few as possible are intervals."""
+    """Structures with the same intersection as the parts, with their block ranges merged where that is cheap."""
     return _merged(parts, set_operations.compact_intersection)
 
 
@@ -172,6 +176,8 @@ class _Union(_Compound):
 
 
 class Stack(Pattern):
+    """A pattern for each entry of a new first batch axis."""
+
     def __init__(self, parts: Sequence[Pattern]) -> None:
         self._parts = parts
         inner = functools.reduce(joined, dict.fromkeys(part._frame for part in parts))
@@ -190,11 +196,13 @@ class Stack(Pattern):
 
 
 def _identity(whole: Operand) -> Any:
-    """Equal for combinations of the same structures, and holds none of them."""
+    """A key that is equal for combinations of the same structures, and keeps none of them alive."""
     return (whole.operation, *map(_identity, whole.parts)) if isinstance(whole, Combination) else weakref.ref(whole)
 
 
 class _Ranges(Pattern):
+    """PyKeOps's six arrays of block ranges."""
+
     def __init__(self, six: Sequence[Any]) -> None:
         self._arrays = [integers(array, name) for array, name in zip(six, keops_ranges.NAMES, strict=True)]
 
@@ -238,6 +246,7 @@ class SparsePattern(Pattern):
 def parse_indices(
     layout: str, rows: int, columns: int, first: Integers, second: Integers
 ) -> tuple[Edges, Integers | None]:
+    """The edges of a sparse matrix, and each stored entry's edge, from the arrays of `Library.sparse_indices`."""
     if layout == "coo":
         return edges(rows, columns, first, second)
     counts, lines = np.diff(second.astype(np.int64)), rows if layout == "csr" else columns
@@ -251,6 +260,7 @@ def parse_indices(
 
 
 def as_pattern(data: Any) -> Pattern:
+    """Return a pattern unchanged, and make one of a sparse matrix or a six-tuple of ranges."""
     if isinstance(data, Pattern):
         return data
     if is_sparse(data):

@@ -1,4 +1,4 @@
-"""Variables that stand for the arguments of a later call, as in `Vi(0, 3)`."""
+"""Placeholders, which stand for the arguments of a later call as in `Vi(0, 3)`, and the routines that take those."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,17 +18,20 @@ from portalazy._frontend.inputs.scalars import plain_number
 from portalazy._runtime.call import Number
 
 AXES = (ROW, COLUMN, UNIFORM)
-_OF_AN_ARRAY = ("shape", "ndim", "nbytes")
+_ARRAY_ATTRIBUTES = ("shape", "ndim", "nbytes")
 
 
 @dataclass(frozen=True)
 class Placeholder:
+    """What a slot holds in place of an array, until the argument at `position` is given."""
+
     position: int
     width: int
     category: int  # 0 for rows, 1 for columns, 2 for a parameter.
 
     @staticmethod
     def fits(numbers: Sequence[Any]) -> bool:
+        """Whether these are a valid position, width and category."""
         is_triple = len(numbers) == 3 and all(type(number) is int for number in numbers)
         return is_triple and numbers[0] >= 0 and numbers[1] >= 1 and 0 <= numbers[2] <= 2
 
@@ -36,12 +39,12 @@ class Placeholder:
         return _shared, (self.position, self.width, self.category)
 
     def __getitem__(self, key: Any) -> NoReturn:
-        raise TypeError(self._complaint())
+        raise TypeError(self._error_message())
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise (TypeError if name in _OF_AN_ARRAY else AttributeError)(self._complaint())
+        raise (TypeError if name in _ARRAY_ATTRIBUTES else AttributeError)(self._error_message())
 
-    def _complaint(self) -> str:
+    def _error_message(self) -> str:
         return (
             f"The placeholder for argument {self.position} has no values yet. "
             "Reduce the formula, and call the result with the arrays."
@@ -50,7 +53,7 @@ class Placeholder:
 
 @cache
 def _shared(position: int, width: int, category: int) -> Placeholder:
-    """Slots are shared by identity, and `Vi(0, 3)` written twice is one variable."""
+    """The one Placeholder with these fields. Slots are shared by identity, and `Vi(0, 3)` twice is one variable."""
     return Placeholder(position, width, category)
 
 
@@ -64,18 +67,22 @@ def placeholder(position: Any, width: Any, category: Any) -> Formula:
 
 
 def as_complex(variable: Formula) -> Formula:
-    """A placeholder's argument is read as (real, imaginary) pairs. Anything else gets no imaginary part."""
+    """Make a variable complex.
+
+    A placeholder's argument is read as (real, imaginary) pairs; other values are real parts.
+    """
     holds_pairs = variable.node.op == "input" and placeholders_in(variable)
     return apply(complex_dispatch.view_as_complex if holds_pairs else complex_dispatch.from_real, [variable])
 
 
 def placeholders_in(*formulas: Formula) -> list[Placeholder]:
+    """The placeholders in these formulas and in the conditions of their masks."""
     whole = (*formulas, *(term.holds for term in conditions_of(formulas)))
     return [value for formula in whole for value in formula.values if type(value) is Placeholder]
 
 
-def is_waiting(formula: Formula) -> bool:
-    """Whether it has placeholders, asked in the way that costs a plain formula least."""
+def has_placeholders(formula: Formula) -> bool:
+    """`bool(placeholders_in(formula))`, but quicker for a formula without a mask."""
     return bool(placeholders_in(formula)) if formula.frame.mask else Placeholder in map(type, formula.values)
 
 
@@ -85,6 +92,8 @@ def check_count(arguments: Sequence[Any], count: int) -> None:
 
 
 def _option(name: str) -> Any:
+    """A property that reads and sets one of a routine's options."""
+
     def assign(self: "Routine", value: Any) -> None:
         self.options = {**self.options, name: value}
 
@@ -106,7 +115,7 @@ class Routine:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         options = {**self.options, **options}
         if options.get("group") is not None:
-            return self.library.operate(_run_together, self.run, self.count, arguments, options)
+            return self.library.operate(_run_in_group, self.run, self.count, arguments, options)
         check_count(arguments, self.count)
         return self.library.operate(self.run, arguments, options)
 
@@ -117,15 +126,15 @@ class Routine:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the formula, as in PyKeOps, and not that of the result. A placeholder counts as one point."""
+        """The shape of the formula, as in PyKeOps, and not that of the result. A placeholder counts as one point."""
         return self._lazies[0].shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> str | None:
-        """That of the formula, or None if it holds no array and the arguments will decide."""
+        """The dtype of the formula, or None if it holds no array and the arguments will decide."""
         return None if self._lazies[0]._formula.frame.memory is None else self._lazies[0].dtype
 
-    def _held(self) -> list[callfun.Variable]:
+    def _array_variables(self) -> list[callfun.Variable]:
         found = callfun.variables_of(self._lazies)
         return [variable for variable in found if type(variable.value) is not Placeholder]
 
@@ -134,7 +143,7 @@ class Routine:
         """The arrays in the formula, and its Python floats as arrays, as `callfun` takes them."""
         lazy, arrays = self._lazies[0], []
         memory = lazy._formula.frame.memory or self.library.default_memory()
-        for value, leaf, _ in self._held():
+        for value, leaf, _ in self._array_variables():
             if isinstance(value, Number):
                 arrays.append(memory.adopt(np.array([value.value], "float64" if leaf.dtype.size == 8 else "float32")))
             else:
@@ -143,8 +152,8 @@ class Routine:
         return (*arrays, *(other for other in self.run.args[1:2] if isinstance(other, self.library.array_type)))
 
     def callfun(self, *arguments: Any, **options: Any) -> Any:
-        """The routine on other arrays: those for its placeholders or a solve's right-hand side, then `variables`."""
-        (first, *others), held, count = self.run.args, self._held(), self.count
+        """Run on other arrays: those for the placeholders or a solve's right-hand side, and then for `variables`."""
+        (first, *others), held, count = self.run.args, self._array_variables(), self.count
         if hasattr(others[0], "_formula") and not placeholders_in(right := others[0]._formula):
             others[0] = others[0]._of(placeholder(count, right.node.width, AXES.index(right.node.axes)))
             count += 1
@@ -171,13 +180,13 @@ class Routine:
         return Routine(self.library, run, count + len(held), self.options)(*arguments[:count], *given, **options)
 
     def __iter__(self) -> NoReturn:
-        raise TypeError(self._complaint())
+        raise TypeError(self._error_message())
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{name}: {self._complaint()}")
+        raise AttributeError(f"{name}: {self._error_message()}")
 
     @staticmethod
-    def _complaint() -> str:
+    def _error_message() -> str:
         return (
             "This reduction has no result until it is called with its arrays. With placeholders, reduce by a method, "
             "such as K.mean(dim) or K.max_argmax(dim), without keepdim, and work on what the call returns."
@@ -187,13 +196,14 @@ class Routine:
         return f"<a reduction to be called with {self.count} arrays>"
 
 
-def _run_together(run: Callable[..., Any], count: int, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    with collective_checks.together(options):
+def _run_in_group(run: Callable[..., Any], count: int, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    with collective_checks.sharing_errors(options):
         check_count(arguments, count)
         return run(arguments, options)
 
 
 def routine(library: Library, run: partial[Any], wanted: Sequence[Placeholder], options: Mapping[str, Any]) -> Routine:
+    """The Routine that calls `run(arguments, options)` with an argument for each of the `wanted` placeholders."""
     # A call with no options left takes the quickest way.
     given = {name: value for name, value in options.items() if name != "call" and value is not None}
     return Routine(library, run, 1 + max((variable.position for variable in wanted), default=-1), given)

@@ -25,20 +25,20 @@ _UINT64 = np.dtype(np.uint64)
 
 
 class Deferred(NamedTuple):
-    """Stands in a slot for what the steps make of `source`."""
+    """What a slot holds for a value that needs a copy: `source`, and the steps that each reduction applies to it."""
 
     source: Any
     steps: tuple[Step, ...]
 
 
 def deferred(value: Any, function: Callable[..., Any], *arguments: Any) -> Deferred:
-    """`function(value, *arguments)`, for a slot's value and a function that may copy it."""
+    """A slot's value with one more step, `function(value, *arguments)`, put off until a reduction since it may copy."""
     source, steps = value if type(value) is Deferred else (value, ())
     return Deferred(source, (*steps, (function, arguments)))
 
 
 def viewed(library: Library, value: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(value, *arguments)`, for a slot's value and a function that gives a view."""
+    """Apply `function(value, *arguments)`, which returns a view, to a slot's value: now, unless that is deferred."""
     if type(value) is Deferred:
         return deferred(value, function, *arguments)
     return library.anchored(function(value, *arguments), value)
@@ -49,15 +49,15 @@ def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
 
 
 def can_merge(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether neighbouring axes become one without a copy."""
+    """Whether neighbouring axes with these sizes and strides can be reshaped into one without a copy."""
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
     return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
 
 
 def current(formulas: Sequence[Formula]) -> Sequence[Formula]:
-    """The formulas and their conditions, over plain arrays that hold what the users' arrays hold now.
+    """The formulas with every value brought up to date, in their conditions too.
 
-    Slots keep their order, and those that shared a value still do.
+    The slots keep their order, and those that shared a value still do.
     """
     for _, values, frame in formulas:
         if frame.mask or _may_be_stale(values):
@@ -66,11 +66,12 @@ def current(formulas: Sequence[Formula]) -> Sequence[Formula]:
 
 
 def current_value(value: Any) -> Any:
+    """One slot's value, brought up to date."""
     return _Reader().value(value)
 
 
 def _may_be_stale(values: Sequence[Any]) -> bool:
-    """Every call asks this, so it makes no Python call of its own."""
+    """Whether any value needs `_Reader`. Every reduction asks this, so it makes no Python call of its own."""
     for value in values:
         anchor = getattr(value, "_anchor", None)
         if anchor is not None:
@@ -88,6 +89,8 @@ def _may_be_stale(values: Sequence[Any]) -> bool:
 
 
 class _Reader:
+    """Brings values up to date, each once, so that a value which several slots share stays shared."""
+
     def __init__(self) -> None:
         self._done: dict[int, Any] = {}
 

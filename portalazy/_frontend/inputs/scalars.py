@@ -7,7 +7,7 @@ import numpy as np
 
 
 def plain_number(value: Any) -> float | None:
-    """`value` as a bool, an int or a float, if it is a real scalar of Python or NumPy."""
+    """`value` as a bool, an int or a float, if it is a real scalar of Python or NumPy. Otherwise None."""
     if type(value) in (float, int, bool):
         return value  # type: ignore[no-any-return]
     for kinds, convert in (((np.bool_,), bool), ((int, np.integer), int), ((float, np.floating), float)):

@@ -1,4 +1,7 @@
-"""Patterns and sparse matrices as they are at one moment. Those of users read their arrays at each reduction."""
+"""Freezes a formula's patterns and sparse matrices, for work that reads them several times, such as a solve.
+
+Those that users hold read their arrays again at each reduction, so a gradient could otherwise see a later edit.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +23,7 @@ class _FixedPattern(Pattern):
 
 
 class _FixedMatrix(SparseMatrix):
-    """Edges, and their values as (edges, D)."""
+    """A sparse matrix that is already prepared: its edges, and their values as (edges, D)."""
 
     def __init__(self, structure: Edges, values: Any, frame: Frame) -> None:
         self._structure, self._values = structure, values
@@ -42,6 +45,7 @@ class _FixedMatrix(SparseMatrix):
 
 
 def of_formula(formula: Formula) -> Formula:
+    """The formula with its patterns and sparse matrices frozen as they are now."""
     handle, values, frame = formula
     mask = tuple(of_mask_term(term, frame) for term in frame.mask)
     return Formula(handle, of_values(values, frame), frame._replace(mask=mask))
@@ -54,7 +58,7 @@ def of_mask_term(term: Pattern | Condition, frame: Frame) -> Pattern | Condition
 
 
 def of_values(values: Sequence[Any], frame: Frame) -> tuple[Any, ...]:
-    """Arrays stay as they are: autograd raises if one that it has saved is edited."""
+    """Freeze the sparse matrices among the values. Arrays need nothing: autograd raises if a saved one is edited."""
     return tuple(_of_matrix(value, frame) if isinstance(value, SparseMatrix) else value for value in values)
 
 

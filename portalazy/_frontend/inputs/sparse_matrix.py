@@ -1,4 +1,4 @@
-"""Sparse matrices of torch and SciPy, as patterns and as values."""
+"""Sparse matrices of torch and SciPy as the values of a formula."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,15 +19,16 @@ class SparseMatrix(SparsePattern):
 
     @property
     def identity(self) -> tuple[int, ...]:
-        """Equal for two sources of the same values."""
+        """A key that is equal for two objects that read the same values."""
         return (id(self.matrix),)
 
     @property
     def array(self) -> Any:
-        """The tensor through which derivatives reach it, if there is one."""
+        """The tensor through which derivatives reach the values, or None if there is none."""
         return self.matrix if self.is_tensor and self.matrix.requires_grad else None
 
     def with_array(self, array: Any) -> "SparseMatrix":
+        """The same matrix, with another tensor in the place of `array`."""
         return SparseMatrix(array)
 
     def entries(self, memory: Memory) -> tuple[Edges, Any]:
@@ -39,13 +40,16 @@ class SparseMatrix(SparsePattern):
         return structure, self._as_table(values)
 
     def _as_table(self, values: Any) -> Any:
-        """Pairs that are not stored read entry 0, and drop it."""
+        """The values as (edges, D), with at least one row: a pair that is not stored reads row 0, and drops it."""
         values = values.reshape((len(values), self.width))
         return values if len(values) else values.sum(0, dtype=values.dtype)[None]
 
 
 class SparseEntries(SparseMatrix):
-    """Indices (2, entries) and dense values (entries, D), through which derivatives of every kind and order pass."""
+    """A sparse matrix given as indices (2, entries) and dense values (entries, D).
+
+    Unlike those of a sparse tensor, its values have derivatives of every kind and order.
+    """
 
     def __init__(self, indices: Any, values: Any, shape: tuple[int, int]) -> None:
         self._indices, self._values, self.width = indices, values, values.shape[-1]

@@ -16,14 +16,14 @@ from portalazy._frontend.inputs.patterns import Condition, conditions_of
 from portalazy._frontend.inputs.placeholders import AXES, Placeholder
 
 Arguments = Sequence[Any] | Mapping[int, Any]
-_ON_LABELS = ("sub", "eq", "ne", "lt", "le")
+_EXACT_ON_INTEGERS = ("sub", "eq", "ne", "lt", "le")
 _SHAPES = ("rows, (..., M, {})", "columns, (..., N, {})", "a parameter, (..., {})")
 _MOST_REMEMBERED = 256
-_BOUND: dict[Hashable, list[tuple[int, Any]]] = {}  # Each formula's handle, and its frame but for the mask.
+_SUBSTITUTED: dict[Hashable, list[tuple[int, Any]]] = {}  # Each formula's handle, and its frame but for the mask.
 
 
-def laid_out(library: Library, wanted: Sequence[Placeholder], arguments: Arguments) -> list[Any]:
-    """Each placeholder's argument as (..., points, width), where a parameter is one point."""
+def lay_out_arguments(library: Library, wanted: Sequence[Placeholder], arguments: Arguments) -> list[Any]:
+    """Check each placeholder's argument, and return it as (..., points, width). A parameter is one point."""
     arrays = [_as_reals(library, variable, arguments[variable.position]) for variable in wanted]
     of_points = [(variable, array) for variable, array in zip(wanted, arrays, strict=True) if variable.category != 2]
     batch_axes = max((array.ndim - 2 for variable, array in of_points if _fits(variable, array)), default=0)
@@ -37,7 +37,7 @@ def laid_out(library: Library, wanted: Sequence[Placeholder], arguments: Argumen
 
 
 def _as_reals(library: Library, variable: Placeholder, array: Any) -> Any:
-    """PyKeOps reads a complex array's memory, where each entry is a pair of reals."""
+    """View a complex argument as (real, imaginary) pairs of reals, which is how PyKeOps reads its memory."""
     is_array = isinstance(array, library.array_type)
     if not is_array:
         raise TypeError(f"Argument {variable.position} must be a {library.name} array, not {type(array).__name__}.")
@@ -58,42 +58,46 @@ def _fits(variable: Placeholder, array: Any) -> bool:
 
 
 def _points(variable: Placeholder, array: Any, batch_axes: int, sizes: Sequence[tuple[int, int]]) -> Any:
-    """Points of length 1 may lack their last axis. If such an array has batch axes, it has those of the others.
+    """Lay out the argument of a Vi or a Vj.
 
-    (1, N) could also be one point of the wrong length, so it needs another array with N points in `sizes`.
+    Points of width 1 may lack their last axis, and then need as many batch axes as the other arguments. The shape (1,
+    N) could also be one point of the wrong width, so it needs another argument with N points in `sizes`.
     """
     if _fits(variable, array):
         return array
     if variable.width == 1 and array.ndim == 2 and len(array) == 1 and (variable.category, array.shape[1]) in sizes:
         return array.swapaxes(0, 1)
     if variable.width != 1 or array.ndim not in (1, batch_axes + 1):
-        raise _misfit(variable, array)
+        raise _shape_error(variable, array)
     return array[..., None]
 
 
 def _parameter(variable: Placeholder, array: Any, batch_axes: int) -> Any:
-    """PyKeOps reads a parameter's memory whatever its shape, so programs pass (1, D) and matrices too."""
+    """Lay out the argument of a Pm.
+
+    PyKeOps reads its memory whatever its shape, so programs pass (1, D) and matrices.
+    """
     shape = tuple(array.shape)
     if shape == (variable.width,):
         return array
     if math.prod(shape) == variable.width:
         return array.reshape(-1)
     if not shape or shape[-1] != variable.width:
-        raise _misfit(variable, array)
+        raise _shape_error(variable, array)
     return array if len(shape) == batch_axes + 2 and shape[-2] == 1 else array[..., None, :]
 
 
-def _misfit(variable: Placeholder, array: Any) -> ValueError:
+def _shape_error(variable: Placeholder, array: Any) -> ValueError:
     expected = _SHAPES[variable.category].format(variable.width)
     return ValueError(f"Argument {variable.position} is declared as {expected}, but has shape {tuple(array.shape)}.")
 
 
-def bound(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
-    """The formulas and their masks over the arguments. Each keeps the order of its slots."""
+def substitute(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
+    """The formulas with the arguments in place of their placeholders, in their masks too. Slots keep their order."""
     conditions = conditions_of(formulas)
     if not conditions:
-        return _bound_again(library, formulas, arguments)
-    results = _all_bound(library, [*formulas, *(term.holds for term in conditions)], arguments)
+        return _substitute_cached(library, formulas, arguments)
+    results = _substitute_all(library, [*formulas, *(term.holds for term in conditions)], arguments)
     new = {id(term): Condition(holds) for term, holds in zip(conditions, results[len(formulas) :], strict=True)}
     return [
         result._replace(frame=result.frame._replace(mask=tuple(new.get(id(term), term) for term in result.frame.mask)))
@@ -101,8 +105,8 @@ def bound(library: Library, formulas: Sequence[Formula], arguments: Arguments) -
     ]
 
 
-def _bound_again(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
-    """As `_all_bound`. Arguments like those of an earlier call need none of its checks, and give the same graphs."""
+def _substitute_cached(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
+    """Like `_substitute_all`. Arguments with the shapes and types of an earlier call's skip its checks and graphs."""
     filled: list[list[Any]] = []
     key: list[Hashable] = [library.default_float()]
     for handle, values, frame in formulas:
@@ -113,20 +117,20 @@ def _bound_again(library: Library, formulas: Sequence[Formula], arguments: Argum
                 array = arguments[value.position]
                 is_array = isinstance(array, library.array_type)
                 if not is_array or (array.ndim == 1) != (value.category == 2):
-                    return _all_bound(library, formulas, arguments)
+                    return _substitute_all(library, formulas, arguments)
                 array, storage, memory = library.admit(array)
                 if array.shape[-1:] != (value.width,) or storage.startswith("complex"):
-                    return _all_bound(library, formulas, arguments)
+                    return _substitute_all(library, formulas, arguments)
                 key += slot, id(value), array.shape, storage, memory
                 filled[-1][slot] = array[None] if value.category == 2 else array[...]
     if library.is_tracing():  # Sizes may be symbols.
-        return _all_bound(library, formulas, arguments)
-    known = _BOUND.get(signature := tuple(key))
+        return _substitute_all(library, formulas, arguments)
+    known = _SUBSTITUTED.get(signature := tuple(key))
     if known is None:
-        results = _all_bound(library, formulas, arguments)
-        if len(_BOUND) >= _MOST_REMEMBERED:
-            _BOUND.clear()
-        _BOUND[signature] = [(result.handle, result.frame[:4]) for result in results]
+        results = _substitute_all(library, formulas, arguments)
+        if len(_SUBSTITUTED) >= _MOST_REMEMBERED:
+            _SUBSTITUTED.clear()
+        _SUBSTITUTED[signature] = [(result.handle, result.frame[:4]) for result in results]
         return results
     return [
         Formula(handle, tuple(values), Frame._make((*sizes, formula.frame.mask)))
@@ -134,7 +138,7 @@ def _bound_again(library: Library, formulas: Sequence[Formula], arguments: Argum
     ]
 
 
-def _all_bound(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
+def _substitute_all(library: Library, formulas: Sequence[Formula], arguments: Arguments) -> list[Formula]:
     for formula in formulas:
         _check_sizes_are_known(formula)
     # The graph says how a placeholder is read: a transpose has changed it since it was declared.
@@ -150,16 +154,17 @@ def _all_bound(library: Library, formulas: Sequence[Formula], arguments: Argumen
     ]
     given = [
         variables.variable(library, array, variable.category)
-        for variable, array in zip(wanted, laid_out(library, wanted, arguments), strict=True)
+        for variable, array in zip(wanted, lay_out_arguments(library, wanted, arguments), strict=True)
     ]
     remaining, is_wide = iter(given), _float_type(library, formulas, given) == DType.FLOAT64
     return [
-        _bound(formula, [(slot, next(remaining)) for slot, _ in pairs], given, is_wide)
+        _substitute_one(formula, [(slot, next(remaining)) for slot, _ in pairs], given, is_wide)
         for formula, pairs in zip(formulas, readings, strict=True)
     ]
 
 
 def _check_sizes_are_known(formula: Formula) -> None:
+    """Raise if a transposed formula has a placeholder that it no longer reads, whose axis is then unknown."""
     held = [(slot, value) for slot, value in enumerate(formula.values) if type(value) is Placeholder]
     read = [(value, _categories(formula.handle, slot)) for slot, value in held if value.category != 2]
     if any(1 - value.category in categories for value, categories in read):
@@ -172,7 +177,10 @@ def _check_sizes_are_known(formula: Formula) -> None:
 
 
 def _float_type(library: Library, formulas: Sequence[Formula], given: Sequence[Formula]) -> DType:
-    """The widest among the arguments. If they are all integers, that of the formulas' own arrays, or the default."""
+    """The float type to compute in: the widest among the arguments.
+
+    If those are all integers, it is the widest among the formulas' own arrays, or else the library's default.
+    """
     if floats := [variable.node.dtype for variable in given if variable.node.dtype.is_float]:
         return max(floats)
     own = [
@@ -184,7 +192,9 @@ def _float_type(library: Library, formulas: Sequence[Formula], given: Sequence[F
     return max(own, default=library.default_float())
 
 
-def _bound(formula: Formula, own: Sequence[tuple[int, Formula]], given: Sequence[Formula], is_wide: bool) -> Formula:
+def _substitute_one(
+    formula: Formula, own: Sequence[tuple[int, Formula]], given: Sequence[Formula], is_wide: bool
+) -> Formula:
     values = list(formula.values)
     for slot, variable in own:
         values[slot] = variable.values[0]
@@ -197,12 +207,16 @@ def _bound(formula: Formula, own: Sequence[tuple[int, Formula]], given: Sequence
 
 @cache
 def _categories(handle: int, slot: int) -> tuple[int, ...]:
+    """The ways in which a graph reads a slot: 0 as rows, 1 as columns, 2 as a parameter."""
     return tuple(AXES.index(leaf.axes) for leaf in graph.inputs([NODES[handle]]) if leaf.attr.slot == slot)
 
 
 @cache
 def _retyped(handle: int, leaves: tuple[tuple[int, int], ...], is_wide: bool) -> int:
-    """A formula is built on float32 placeholders. Its constants keep all their digits, so it can be widened."""
+    """The handle of the graph rebuilt for the arguments' dtypes. `leaves` pairs each slot with its new input's handle.
+
+    A formula is first built on float32 placeholders. Its constants keep all their digits, so it can be widened.
+    """
     given = {slot: NODES[leaf] for slot, leaf in leaves}
 
     def retyped(node: Node, args: tuple[Node, ...]) -> Node:
@@ -223,10 +237,10 @@ def _retyped(handle: int, leaves: tuple[tuple[int, int], ...], is_wide: bool) ->
 
 
 def exact_on_integers(root: Node) -> Node:
-    """Integer arguments become floats, which would merge labels and times beyond 2^24. This compares them first."""
+    """Subtract and compare integer inputs before they become floats, which would merge labels and times above 2^24."""
 
     def compared_as_integers(node: Node, args: tuple[Node, ...]) -> Node:
-        if node.op in _ON_LABELS and all(arg.op == "cast" and _is_integer_input(arg.args[0]) for arg in args):
+        if node.op in _EXACT_ON_INTEGERS and all(arg.op == "cast" and _is_integer_input(arg.args[0]) for arg in args):
             return cast(ops.apply(node.op, *(arg.args[0] for arg in args)), node.dtype, node.promotion_rank)
         return graph.with_args(node, args)
 

@@ -14,7 +14,7 @@ from portalazy._frontend.inputs.scalars import plain_number
 
 
 def variable(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
-    """`axis` is 0 for rows, 1 for columns, 2 for a parameter, and None to read the role from the shape."""
+    """The formula of an operand. `axis` is 0 for rows, 1 for columns, 2 for a parameter, or None to go by the shape."""
     if axis not in (None, 0, 1, 2):
         raise ValueError(f"axis must be 0 (rows, i), 1 (columns, j) or 2 (a parameter), not {axis!r}.")
     if placement is not None and placement not in MEMORIES:
@@ -51,6 +51,7 @@ def variable(library: Library, data: Any, axis: int | None = None, placement: st
 
 
 def _has_pairs(data: Any, axis: int | None) -> bool:
+    """Whether the data has a value for each pair: a sparse matrix, or an array (..., M, N, D) with M, N > 1."""
     if is_sparse(data):
         return True
     return axis is None and getattr(data, "ndim", 0) >= 4 and 1 not in data.shape[-3:-1]

@@ -1,7 +1,7 @@
 """Conjugate gradients on NumPy or torch, for many systems at once, with the tests for giving up.
 
 The residual that the recurrence updates may rise for thousands of steps on a system that converges in the end, and may
-fall to 0 when rounding has ruined the solution. So the true residual is computed too, now and then.
+fall to 0 when rounding has ruined the solution. So the true residual is computed too, at intervals.
 """
 
 import math
@@ -44,21 +44,24 @@ def solve(xp: Any, times: Callable[[Any], Any], b: Any, axes: tuple[int, ...], e
                 f"solve did not converge: after {state.steps} iterations the residual is {worst:.3g} of the "
                 f"right-hand side, and eps is {eps:g}."
             )
-            ways_out = "a larger alpha or eps" + ", or float64" * (b.dtype != xp.float64)
+            remedies = "a larger alpha or eps" + ", or float64" * (b.dtype != xp.float64)
             if max_iter is None:
                 cause = _ILL_CONDITIONED if xp.isfinite(state.squared[failed]).all() else _NOT_FINITE
-                raise RuntimeError(f"{found} {cause} Use {ways_out}. For a partial result, give max_iter.")
-            warn(f"{found} The result is partial. Use a larger max_iter, {ways_out}.")
-        return state.in_users_units(solution)
+                raise RuntimeError(f"{found} {cause} Use {remedies}. For a partial result, give max_iter.")
+            warn(f"{found} The result is partial. Use a larger max_iter, {remedies}.")
+        return state.unscaled(solution)
 
 
 class _Iteration:
-    """Norms are squared and divided by the number of unknowns. They and the flags have one entry for each system."""
+    """The state of conjugate gradients on a batch of systems.
+
+    Norms are squared and divided by the number of unknowns. The norms and the flags have one entry for each system.
+    """
 
     def __init__(
         self, xp: Any, times: Callable[[Any], Any], b: Any, axes: tuple[int, ...], eps: float, max_iter: int | None
     ) -> None:
-        self._xp, self._users_times, self._axes, self._max_iter = xp, times, axes, max_iter
+        self._xp, self._unscaled_times, self._axes, self._max_iter = xp, times, axes, max_iter
         precision = float(xp.finfo(b.dtype).eps)
         # Both b and the matrix are scaled to a size near 1, so that no product or square leaves the range of floats.
         self._scale, self._shrink = self._largest(b), None
@@ -77,7 +80,7 @@ class _Iteration:
         self._patience = max(_LEAST_PATIENCE, min(_PATIENCE_PER_UNKNOWN * unknowns, precision**-0.5))
 
         self._solution = self._best = xp.zeros_like(b)
-        self._least = self._milestone = self.size  # Of `_best`, and the last of its values that halved the residual.
+        self._least = self._milestone = self.size  # The residual of `_best`, and its value when it last halved.
         self.steps = self._checked_at = 0
         self._idle = xp.zeros_like(self.size)  # The steps since that milestone.
         self.active = self.squared > self._goal
@@ -91,15 +94,18 @@ class _Iteration:
         return self._xp.where(largest == 0, 1, largest)
 
     def _times(self, vector: Any) -> Any:
-        """Half of the matrix's scale comes off before the product and half after, which keeps both in range."""
+        """The product with the matrix, scaled to a size near 1. The first call measures the scale.
+
+        Half of the scale is applied before the product and half after, which keeps both in the range of floats.
+        """
         xp = self._xp
         if self._shrink is not None:
-            return self._users_times(vector * self._shrink) * self._shrink
-        image = self._users_times(vector)
+            return self._unscaled_times(vector * self._shrink) * self._shrink
+        image = self._unscaled_times(vector)
         gain = self._largest(image)
         headroom = xp.where(xp.isfinite(gain), xp.ones_like(gain), _HEADROOM)
         if not xp.isfinite(gain).all():  # The entries may be finite, and only their sums too large.
-            image = self._users_times(vector / headroom)
+            image = self._unscaled_times(vector / headroom)
             gain = self._largest(image)
         self._shrink = 2.0 ** -xp.round((xp.log2(xp.where(xp.isfinite(gain), gain, 1)) + xp.log2(headroom)) / 2)
         self._is_nan = self._is_nan | xp.isnan(gain)
@@ -112,7 +118,7 @@ class _Iteration:
             self._step()
             if self.steps - self._checked_at >= max(_STEPS_BETWEEN_CHECKS, self.steps // 20):
                 self._stop_stalled(previous)
-                if self._max_iter is None and self._is_lost():
+                if self._max_iter is None and self._has_failed():
                     return
 
     def _step(self) -> None:
@@ -130,6 +136,7 @@ class _Iteration:
         self.steps += 1
 
     def _stop_stalled(self, previous: Any) -> None:
+        """Deactivate the systems that can no longer converge. `previous` is the residual before the last step."""
         xp = self._xp
         progress = xp.where(self._least > self._relative_goal, self._least, self.squared)
         has_halved = 4 * progress <= self._milestone
@@ -137,7 +144,7 @@ class _Iteration:
         self._idle = xp.where(has_halved, 0, self._idle + (self.steps - self._checked_at))
         self._checked_at = self.steps
 
-        # Rounding errors that part the two residuals add up and never cancel, so the true one cannot fall below them.
+        # Rounding errors between the two residuals add up and never cancel, so the true one cannot fall below them.
         drift = self._mean((self._b - self._times(self._solution) - self._residual) ** 2)
         is_hopeless = ~(drift <= 9 * self._tolerance)
         if self._max_iter is not None:  # A partial result is worth improving down to that floor.
@@ -152,12 +159,15 @@ class _Iteration:
         self.stalled = self.stalled | (stalled & self.active)
         self.active = self.active & ~stalled
 
-    def _is_lost(self) -> bool:
-        """Whether a system has stalled with no iterate that might do, so that the others' steps would be wasted."""
+    def _has_failed(self) -> bool:
+        """Whether a system has stalled with no acceptable iterate, so that more steps would be wasted."""
         return bool((self.stalled & (self._least > _SLACK**2 * self._relative_goal)).any())
 
     def restart(self, failed: Any) -> bool:
-        """Go on from the true residual where only the recurrence has met its goal. That undoes most of their drift."""
+        """Restart the failed systems whose recurrence has met its goal, and return whether there were any.
+
+        They go on from the true residual, which removes most of the drift between the two residuals.
+        """
         xp, again = self._xp, failed & (self.squared <= self._goal)
         if self.active.any() or not again.any():
             return False
@@ -166,8 +176,8 @@ class _Iteration:
         self._idle, self._goal, self.active = xp.zeros_like(self._idle), self._tolerance / 16, again
         return True
 
-    def _judged(self, solution: Any) -> tuple[Any, Any]:
-        """The true residual, and whether it is small enough."""
+    def _true_residual(self, solution: Any) -> tuple[Any, Any]:
+        """The squared norm of `b - A @ solution`, and whether it is small enough."""
         squared = self._mean((self._b - self._times(solution)) ** 2)
         allowed = self._xp.where(self._least <= self._relative_goal, self._tolerance, _SLACK**2 * self._relative_goal)
         return squared, (squared <= allowed) | self._is_nan
@@ -175,15 +185,18 @@ class _Iteration:
     def outcome(self) -> tuple[Any, Any, Any]:
         """The solution, its true residual, and whether that is too large."""
         xp = self._xp
-        last, last_will_do = self._judged(self._solution)
-        if last_will_do.all():
-            return self._solution, last, ~last_will_do
-        best, best_will_do = self._judged(self._best)
+        last, is_last_good = self._true_residual(self._solution)
+        if is_last_good.all():
+            return self._solution, last, ~is_last_good
+        best, is_best_good = self._true_residual(self._best)
         # Where `max_iter` cut the steps short, the last iterate is the nearest to the solution, whatever its residual.
-        takes_best = ~last_will_do & (best_will_do | (~self.active & ~(last <= best)))
+        takes_best = ~is_last_good & (is_best_good | (~self.active & ~(last <= best)))
         solution = xp.where(takes_best, self._best, self._solution)
-        return solution, xp.where(takes_best, best, last), ~(last_will_do | best_will_do)
+        return solution, xp.where(takes_best, best, last), ~(is_last_good | is_best_good)
 
-    def in_users_units(self, solution: Any) -> Any:
-        """As with a dense solver, a system whose b is not finite, or whose matrix holds NaN, gives NaN."""
+    def unscaled(self, solution: Any) -> Any:
+        """Undo the scaling.
+
+        As with a dense solver, a system whose b is not finite, or whose matrix holds NaN, gives NaN.
+        """
         return self._xp.where(self._is_nan, math.nan, solution * self._shrink * (self._scale * self._shrink))

@@ -189,6 +189,10 @@ def reads_as_points(formula: Formula, slot: int) -> bool:
 
 @cache
 def _transposed(handle: int, slot: int, kept: int) -> tuple[int, int]:
+    """The handle of the formula whose sum is the transposed map, and the axis that that sum keeps.
+
+    The transpose of a linear map is its vector-Jacobian product, with the adjoint read from the same slot.
+    """
     node = NODES[handle]
     (leaf,) = _readers(node, slot)
     seed = cast(graph.moved_input(leaf, slot, kept), node.dtype)

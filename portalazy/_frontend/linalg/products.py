@@ -76,7 +76,7 @@ class LazyProduct:
 
     @property
     def dtype(self) -> str:
-        """That of the factors' product."""
+        """The dtype of the factors' product."""
         return systems.dtype_of_product(self._factors[0]._library, [factor._formula for factor in self._factors])
 
     def __repr__(self) -> str:
@@ -105,7 +105,7 @@ class LazyProduct:
         options, last = {} if group is None else {"group": group}, self._factors[-1]
         if isinstance(v, np.ndarray) and last._library.array_type is not np.ndarray:
             return through_numpy(last._library, last._formula.frame, functools.partial(self.matvec, **options), v)
-        with collective_checks.together(options):
+        with collective_checks.sharing_errors(options):
             last._length_to_contract(v, "K @ b")
         result = v[:, None] if v.ndim == 1 else v  # As a column, since a batch of vectors would read as a matrix.
         for factor in reversed(self._factors):
@@ -121,7 +121,7 @@ class LazyProduct:
         return LazyProduct(*(factor.conj() for factor in self.t()._factors)).matvec(v, group=group)
 
     def solve(self, other: Any, **options: Any) -> Any:
-        """As a lazy tensor's `solve`, for an array (N,) or (..., N, E) and a product such as `K @ K.T`."""
+        """Like a lazy tensor's `solve`, for an array (N,) or (..., N, E) and a product such as `K @ K.T`."""
         last = self._factors[-1]
         last._length_to_contract(other, "solve on a product")
         return systems.solve_product(last._library, [factor._formula for factor in self._factors], other, options)
@@ -157,7 +157,7 @@ class LazyProduct:
         return LazyProduct(first[..., rows, :], *middle, last[..., :, columns])
 
     def sum(self, axis: int | None = None, dim: int | None = None, *, group: Any = None) -> Any:
-        """Over j, (..., M, 1), or over i, (..., N, 1)."""
+        """The sum over j, as (..., M, 1), or over i, as (..., N, 1)."""
         over = whole_number(axis if dim is None else dim, "dim") - len(self._batch)
         if over not in (0, 1):
             raise ValueError(f"sum of shape {self.shape} needs dim={len(self._batch)} or dim={len(self._batch) + 1}.")
@@ -188,11 +188,15 @@ class LazyProduct:
         return square._by_columns(count, _COLUMNS_AT_ONCE, part)[..., None]
 
     def _at_once(self) -> Any:
+        """`dense`, with the whole of the last factor stored."""
         *rest, last = self._factors
         return LazyProduct(*rest) @ last.dense()
 
     def _by_columns(self, count: int, step: int, part: Callable[[LazyProduct, slice], Any]) -> Any:
-        """The parts for a few columns at a time, joined. That keeps the memory linear, with gradients too."""
+        """Compute `part(product, columns)` for `step` columns at a time, and concatenate the results.
+
+        That keeps the memory linear, with gradients too.
+        """
         kind, library = type(self._factors[0]), self._factors[0]._library
 
         def of_formulas(some: slice, *formulas: Formula) -> Any:

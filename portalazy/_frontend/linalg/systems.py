@@ -16,7 +16,7 @@ from portalazy._frontend.inputs import reading, substitution
 from portalazy._frontend.inputs.arrays import dtype_of_formula
 from portalazy._frontend.inputs.formula import NO_FRAME, STAND_INS, Formula, Frame, apply, joined
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.options import Options, checked, device_for, written
+from portalazy._frontend.inputs.options import Options, checked, device_for, write_out
 from portalazy._frontend.inputs.placeholders import Placeholder, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.inputs.variables import variable
@@ -79,7 +79,7 @@ def _solve_later(
     library, kept = matrix._library, right._formula.node.axes
     # Autograd and the iterations need the arrays themselves, read once for the whole solve.
     left_side, right_side = reading.current([matrix._formula, right._formula])
-    (right_side,) = substitution.bound(library, [right_side], arguments)
+    (right_side,) = substitution.substitute(library, [right_side], arguments)
     if right_side.node.op == "input" and len(right_side.values) == 1:
         (b,) = right_side.values
     else:  # A sum over the axis that it does not depend on has one term, and so evaluates it.
@@ -87,10 +87,10 @@ def _solve_later(
 
     def product(vector: Any) -> tuple[Formula, int]:
         if unknown is None:
-            (entries,) = substitution.bound(library, [left_side], arguments)
+            (entries,) = substitution.substitute(library, [left_side], arguments)
             return _times_unknown(entries, variable(library, vector, int(kept == ROW)))
         given = {**dict(enumerate(arguments)), unknown.position: vector}
-        return substitution.bound(library, [left_side], given)[0], slot_of(unknown, left_side)
+        return substitution.substitute(library, [left_side], given)[0], slot_of(unknown, left_side)
 
     return solve_formula(library, product, b, kept, is_flat, options)
 
@@ -230,4 +230,4 @@ def _solution(
     operator = Shifted(operator if library.is_tracing() else operator.snapshot(), alpha)
     solution = library.converted(library.solve(solver, operator, b), dtype)
     solution = solution[..., 0] if is_flat else solution
-    return solution if options.out is None else written(solution, options.out)
+    return solution if options.out is None else write_out(solution, options.out)

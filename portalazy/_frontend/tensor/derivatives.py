@@ -27,8 +27,8 @@ def first(formula: Node, *others: Node) -> Node:
 
 
 @complex_dispatch.takes_complex
-def _beside(formula: Node, variable: Node) -> Node:
-    """The same values, from a graph that has the variable in it."""
+def _keeping_variable(formula: Node, variable: Node) -> Node:
+    """A node with the values of `formula`, whose graph also contains `variable`."""
     never, entry = graph.constant(False, DType.BOOL), composites.section(variable, 0, 1)
     if complex_dispatch.is_complex(formula):
         return complex_dispatch.complex_node(complex_math.choose(never, entry, complex_dispatch.parts(formula)))
@@ -36,21 +36,28 @@ def _beside(formula: Node, variable: Node) -> Node:
 
 
 def _holds(formula: Formula, variable: Formula) -> bool:
-    """One that an earlier derivative has removed still counts, and one that is read along the other axis does not."""
+    """Whether the formula has this variable.
+
+    One that an earlier derivative has removed from the graph still counts. One that is read along the other axis does
+    not.
+    """
     slots = {slot for slot, value in enumerate(formula.values) if any(value is own for own in variable.values)}
     axes = {leaf.axes for leaf in graph.inputs([formula.node]) if leaf.attr.slot in slots}
     return bool(slots) and (not axes or variable.node.axes in axes)
 
 
 def _placeholders_read(formula: Formula) -> dict[tuple[Placeholder, int], Node]:
-    """The leaves of those that stand for points, by the axis that they are read along."""
+    """The input node of each placeholder for rows or columns, keyed by the placeholder and the node's axes."""
     leaves = [leaf for leaf in graph.inputs([formula.node]) if leaf.axes != UNIFORM]
     held = [(formula.values[leaf.attr.slot], leaf) for leaf in leaves]
     return {(value, leaf.axes): leaf for value, leaf in held if type(value) is Placeholder}
 
 
 class Calculus(Elementwise):
-    """A variable is a lazy tensor of floats as `LazyTensor`, `Vi`, `Vj` or `Pm` made it. The others are held fixed."""
+    """Symbolic derivatives. A variable is a lazy tensor of floats, as `LazyTensor`, `Vi`, `Vj` or `Pm` made it.
+
+    All other variables are held fixed.
+    """
 
     def grad(self, other: Any, gradin: Any) -> Self:
         """The gradient of `self | gradin` in the variable `other`, with `gradin` held fixed."""
@@ -73,7 +80,10 @@ class Calculus(Elementwise):
         return self._derivative(operators.laplacian, var)
 
     def trace_operator(self, var: Any) -> Self:
-        """The trace of a formula that is linear in the variable. It does not depend on the variable's values."""
+        """The trace of a formula that is linear in the variable.
+
+        It does not depend on the variable's values, so a placeholder there needs no argument.
+        """
         traced = self._derivative(operators.trace, var)._formula
         read = {leaf.attr.slot for leaf in graph.inputs([traced.node])}
         unread = [value for value in var._formula.values if type(value) is Placeholder]
@@ -82,7 +92,7 @@ class Calculus(Elementwise):
             Number(0) if slot not in read and any(value is other for other in unread) else value
             for slot, value in enumerate(traced.values)
         ]
-        return self._of(traced._replace(values=tuple(values)))
+        return self._with(traced._replace(values=tuple(values)))
 
     def factorize(self, other: Any) -> Self:
         """The same formula: a part that is used twice, such as `other`, is always computed once."""
@@ -98,7 +108,7 @@ class Calculus(Elementwise):
                 f"A symbolic derivative is taken with respect to a lazy variable, not a {type(variable).__name__}. "
                 "Pass the x_i that the formula was built from, or use autograd."
             )
-        variable = self._as_it_reads(variable)
+        variable = self._matching_variable(variable)
         result = self._combine(build, self, variable, *others)
         own = variable._formula.values
         if not _holds(self._formula, variable._formula):
@@ -113,32 +123,35 @@ class Calculus(Elementwise):
         for (value, axes), leaf in _placeholders_read(self._formula).items():
             if (value, axes) not in kept and not (build is operators.trace and value is own[0]):
                 dropped = self._of(Formula(graph.moved_input(leaf, 0, axes).handle, (value,), NO_FRAME))
-                result = self._combine(_beside, result, dropped)
+                result = self._combine(_keeping_variable, result, dropped)
         return result
 
-    def _as_it_reads(self, variable: Symbolic) -> Symbolic:
-        """`Vi(x)` makes a new variable each time, and a derivative in one that the formula lacks would be 0."""
+    def _matching_variable(self, variable: Symbolic) -> Symbolic:
+        """The formula's own variable over the same array as `variable`, or `variable` itself if there is none.
+
+        `Vi(x)` makes a new variable each time, and a derivative in one that the formula lacks would be 0.
+        """
         given, held = self._operand(variable), self._formula
-        place = None if variable.axis is None else _place(self._library, given.values[0])
-        if place is None:
+        key = None if variable.axis is None else _view_key(self._library, given.values[0])
+        if key is None:
             return variable
-        twins = []
+        matches = []
         for leaf in graph.inputs([held.node]):
-            other = _place(self._library, held.values[leaf.attr.slot])
-            if leaf.attr.is_table and other and other[0] == place[0]:
+            other = _view_key(self._library, held.values[leaf.attr.slot])
+            if leaf.attr.is_table and other and other[0] == key[0]:
                 raise ValueError("A symbolic derivative cannot reach a variable that is indexed lazily. Use autograd.")
-            if other == place and graph.moved_input(leaf, 0, leaf.axes) is given.node:
-                twins.append(leaf)
-        if len(twins) > 1:
+            if other == key and graph.moved_input(leaf, 0, leaf.axes) is given.node:
+                matches.append(leaf)
+        if len(matches) > 1:
             raise ValueError(
-                f"The formula holds {len(twins)} variables made from this one array, so the derivative is ambiguous. "
+                f"The formula holds {len(matches)} variables made from this one array, so the derivative is ambiguous. "
                 "To move them together, make the variable once and reuse it; to hold one fixed, make it from a copy."
             )
-        return variable._of(given._replace(values=(held.values[twins[0].attr.slot],))) if twins else variable
+        return variable._of(given._replace(values=(held.values[matches[0].attr.slot],))) if matches else variable
 
 
-def _place(library: Library, value: Any) -> tuple[Any, ...] | None:
-    """Where a slot's values start, and all else that two views of the same values share."""
+def _view_key(library: Library, value: Any) -> tuple[Any, ...] | None:
+    """A key that is equal for two slots that view the same values, with their address first. None for a number."""
     if isinstance(value, SparseMatrix):
         return value.identity
     source, steps = _source_and_steps(value)
@@ -157,10 +170,10 @@ def _source_and_steps(value: Any) -> tuple[Any, tuple[reading.Step, ...]]:
 
 
 def _holds_rearranged(library: Library, formula: Formula, variable: Formula) -> bool:
-    """For a variable that the formula does not hold as it is: whether it has the same points in other places."""
+    """Whether the formula has the variable's array only transposed, or with other points chosen."""
     own = variable.values[0]
     if any(value is own for value in formula.values):
         return True
-    place, is_picked = _place(library, own), bool(_source_and_steps(own)[1])
-    others = [_place(library, value) for value in formula.values if is_picked or _source_and_steps(value)[1]]
-    return place is not None and any(other and other[0] == place[0] for other in others)
+    key, is_picked = _view_key(library, own), bool(_source_and_steps(own)[1])
+    others = [_view_key(library, value) for value in formula.values if is_picked or _source_and_steps(value)[1]]
+    return key is not None and any(other and other[0] == key[0] for other in others)

@@ -1,4 +1,4 @@
-"""A formula in words, for `repr`."""
+"""Writes a formula as a short expression, for `repr` and for error messages."""
 
 from portalazy._compiler.functions.divisions import is_checked_divisor
 from portalazy._compiler.ir.graph import NUMBER, Node
@@ -23,7 +23,7 @@ _MOST_NODES, _MOST_ARGUMENTS = 30, 4
 
 
 def described(formula: Formula) -> str:
-    """Deep parts are left out, as `...`, until it is short."""
+    """The formula as text. Its deepest parts are replaced by `...` until it is short."""
     depth = next(
         (depth for depth in range(1, _MOST_NODES) if _size(formula.node, depth + 1) > _MOST_NODES), _MOST_NODES
     )
@@ -31,6 +31,7 @@ def described(formula: Formula) -> str:
 
 
 def _shown(node: Node) -> tuple[Node, ...]:
+    """The arguments of a node that its text shows."""
     if node.op == "check":
         return node.args[2:3]
     return node.args[: 1 + len(node.args) // 2] if node.op == "gather" else node.args[:_MOST_ARGUMENTS]

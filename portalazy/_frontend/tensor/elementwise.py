@@ -17,13 +17,16 @@ _Build = Callable[..., Node]
 
 @cache
 def builder(operation: str | _Build) -> _Build:
-    """One function for each operation, since it is a key of the memo."""
+    """The function that builds an operation's node.
+
+    It is always the same object, since `formula.apply` caches by it.
+    """
     return partial(ops.apply, operation) if isinstance(operation, str) else operation
 
 
 @cache
 def configured(build: _Build, *settings: Hashable) -> _Build:
-    """One function of nodes alone for each choice of an operation's settings."""
+    """`build` with its settings fixed. Like `builder`, it returns the same object for the same arguments."""
     return partial(complex_dispatch.configured, build, settings)
 
 
@@ -39,6 +42,7 @@ def unary(operation: str | _Build, description: str) -> Callable[[_Lazy], _Lazy]
 
 
 def binary(operation: str | _Build, description: str = "", reflected: bool = False) -> Callable[[_Lazy, Any], _Lazy]:
+    """A method with one more operand, which comes first if `reflected`."""
     build = builder(operation)
 
     def method(self: _Lazy, other: Any) -> _Lazy:
@@ -137,7 +141,10 @@ class Elementwise(Symbolic):
         return self._divide(elementary.floor_divide, other, self)
 
     def _divide(self, operation: str | _Build, dividend: Any, divisor: Any, *others: Any) -> Self:
-        """An integer divisor of 0 raises. Python numbers are checked here, since a kernel's check makes a call wait."""
+        """Apply a division that raises for an integer divisor of 0.
+
+        A Python number is checked here, since a check in the kernel makes the call wait for it.
+        """
         result = self._combine(builder(operation), dividend, divisor, *others)
         if result._formula.node.dtype.is_float:
             return result

@@ -10,32 +10,34 @@ from portalazy._frontend.evaluation import at_pairs, reductions
 from portalazy._frontend.inputs import collective_checks, formula, variables
 from portalazy._frontend.inputs.arrays import of_weights, through_numpy
 from portalazy._frontend.inputs.builtin_patterns import Band
-from portalazy._frontend.inputs.options import check_for_vector_axis, checked, written
-from portalazy._frontend.inputs.placeholders import is_waiting, placeholders_in, routine
+from portalazy._frontend.inputs.options import check_for_vector_axis, checked, write_out
+from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import slicing
 from portalazy._frontend.tensor.description import described
 from portalazy._frontend.tensor.elementwise import builder
-from portalazy._frontend.tensor.reducing import Reducing, bound
-from portalazy._runtime.call import Number
+from portalazy._frontend.tensor.reducing import Reducing, with_arguments
 from portalazy._runtime.devices.location import HOST
 
 _TIMES = builder("mul")
 
 
 def _multiply_later(matrix: "GenericLazyTensor", v: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    return bound([matrix], arguments)[0].__matmul__(v, **options)
+    """What the Routine of `K @ v` runs, once it has the `arguments` for its placeholders."""
+    return with_arguments([matrix], arguments)[0].__matmul__(v, **options)
 
 
 def _multiply_from_left_later(
     matrix: "GenericLazyTensor", v: Any, arguments: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    return bound([matrix], arguments)[0].__rmatmul__(v, **options)
+    return with_arguments([matrix], arguments)[0].__rmatmul__(v, **options)
 
 
 class GenericLazyTensor(Reducing):
+    """The lazy tensor of either array library. `portalazy.numpy` and `portalazy.torch` each subclass it."""
+
     def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
         """The `a` with `K @ a + alpha * a == other`, for a symmetric positive definite K, by conjugate gradients.
 
@@ -47,13 +49,6 @@ class GenericLazyTensor(Reducing):
         raises a RuntimeError; with `max_iter`, the result may be partial instead, and then there is a RuntimeWarning.
         """
         return systems.solve(self, other, var, call, {"backend": self.backend, **options})
-
-    def trace_operator(self, var: Any) -> Self:
-        """The trace of a formula that is linear in the variable. A placeholder there needs no argument."""
-        traced = super().trace_operator(var)._formula
-        spent = placeholders_in(var._formula)
-        values = tuple(Number(0.0) if any(value is held for held in spent) else value for value in traced.values)
-        return self._with(traced._replace(values=values))
 
     def _declare_batch(self, shape: Sequence[int] | None) -> None:
         if self._formula.frame.memory is not None:
@@ -89,7 +84,7 @@ class GenericLazyTensor(Reducing):
             if options:
                 check_for_vector_axis(options, "h @ W")
             return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
-        if is_waiting(self._formula) or not options.get("call", True):
+        if has_placeholders(self._formula) or not options.get("call", True):
             checked(options, "K @ b")
             later = partial(_multiply_later, self._with(self._formula), v)
             return routine(self._library, later, placeholders_in(self._formula), {"backend": self.backend, **options})
@@ -108,6 +103,7 @@ class GenericLazyTensor(Reducing):
         return result.squeeze(-1) if v.ndim == 1 else result
 
     def _multiply_with(self, v: Any, options: dict[str, Any]) -> Any:
+        """`K @ v` for a scalar formula, with a reduction's options."""
         checked(options, "K @ b")
         out = options.pop("out", None)
         if v.ndim > 1 and v.shape[-1] == 0:
@@ -116,10 +112,10 @@ class GenericLazyTensor(Reducing):
             product = self * self._of(variables.variable(self._library, v[:, None] if v.ndim == 1 else v, axis=1))
             result = product._reduce("sum", product.nbatchdims + 1, **options)
         if v.ndim > 1:
-            return result if out is None else written(result, out)
+            return result if out is None else write_out(result, out)
         if getattr(out, "ndim", None) == result.ndim:  # PyKeOps fills a column.
-            return written(result, out).reshape(result.shape[:-1])
-        return result.squeeze(-1) if out is None else written(result.squeeze(-1), out)
+            return write_out(result, out).reshape(result.shape[:-1])
+        return result.squeeze(-1) if out is None else write_out(result.squeeze(-1), out)
 
     def matvec(self, v: Any, **options: Any) -> Any:
         """`K @ v`. With `shape`, `dtype` and `rmatvec`, it makes K a linear operator for SciPy.
@@ -128,7 +124,7 @@ class GenericLazyTensor(Reducing):
         """
         if isinstance(v, np.ndarray) and self._library.array_type is not np.ndarray:
             return through_numpy(self._library, self._formula.frame, partial(self.matvec, **options), v)
-        with collective_checks.together(options):
+        with collective_checks.sharing_errors(options):
             return self.__matmul__(v, **options)
 
     def rmatvec(self, v: Any, **options: Any) -> Any:
@@ -153,9 +149,13 @@ class GenericLazyTensor(Reducing):
         out = options.pop("out", None)
         result = self.t().__matmul__(v if v.ndim == 1 else v.swapaxes(-1, -2), **options)
         result = result if v.ndim == 1 else result.swapaxes(-1, -2)
-        return result if out is None else written(result, out)
+        return result if out is None else write_out(result, out)
 
     def _length_to_contract(self, array: Any, spelling: str) -> int:
+        """Check the array of a matrix product, and return its number of rows.
+
+        `spelling` names the product in errors.
+        """
         if isinstance(array, Symbolic) or not isinstance(array, self._library.array_type):
             raise TypeError(f"{spelling} needs a {self._library.name} array beside K, not {type(array).__name__}.")
         shape = self._library.admit(array)[0].shape
@@ -180,7 +180,7 @@ class GenericLazyTensor(Reducing):
 
     @staticmethod
     def _rows_and_columns(key: Any, shape: tuple[int, ...]) -> tuple[Any, Any] | None:
-        """The two parts of a key that chooses a submatrix of (..., M, N), if it is one."""
+        """The keys of the rows and of the columns, if `key` chooses a submatrix of (..., M, N). Otherwise None."""
         if not isinstance(key, tuple) or not key or len(key) != 2 + (key[0] is Ellipsis):
             return None
         if len(key) == 2 and len(shape) > 2:

@@ -39,7 +39,7 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
 
 
 def looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims: int, wraps: bool = True) -> Any:
-    """`lookup`, in the class of `lazy`. Unless it `wraps`, a negative lazy index is out of range."""
+    """`lookup`, with a result of the class of `lazy`. Unless `wraps` is set, a negative lazy index is out of range."""
     if not isinstance(table, lazy._library.array_type):
         raise TypeError(f"These indices need a {lazy._library.name} array as the table, not {type(table).__name__}.")
     if lazy._library.admit(table)[1] in complex_arrays.STORAGE:
@@ -104,6 +104,7 @@ def _builder(width: int, wraps: bool) -> Any:
 
 
 def _per_axis(indices: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
+    """One index for each axis of the table, with whole slices in the place of an ellipsis or of missing indices."""
     ellipses = [position for position, index in enumerate(indices) if index is Ellipsis]
     given = len(indices) - len(ellipses)
     if given > len(shape) or len(ellipses) > 1:
@@ -113,6 +114,7 @@ def _per_axis(indices: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
 
 
 def _index(lazy: Symbolic, index: Any, size: int) -> Formula:
+    """Check an index into an axis of `size`, and return its formula."""
     if size == 0:
         raise IndexError("Every index is out of range for an axis of size 0.")
     if not isinstance(index, Symbolic):

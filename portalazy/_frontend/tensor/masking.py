@@ -14,7 +14,7 @@ from portalazy._sparsity import keops_ranges
 
 
 class _Assigned(Pattern):
-    """A pattern that was set as `K.ranges`, with what to show there."""
+    """A pattern that was set as `K.ranges`. `shown` is what reading `K.ranges` returns."""
 
     def __init__(self, pattern: Pattern, shown: Any) -> None:
         self.pattern, self.shown, self._frame = pattern, shown, pattern._frame
@@ -23,11 +23,11 @@ class _Assigned(Pattern):
         return self.pattern._structures(rows, columns)
 
     def _transposed(self) -> Pattern:
-        turned = self.pattern._transposed()
+        transposed = self.pattern._transposed()
         if isinstance(self.shown, Pattern) or is_sparse(self.shown):
-            return _Assigned(turned, turned)
+            return _Assigned(transposed, transposed)
         shown = list(map(swap_axes, self.shown)) if mask_terms.is_per_entry(self.shown) else swap_axes(self.shown)
-        return _Assigned(turned, shown)
+        return _Assigned(transposed, shown)
 
 
 class Masking(Symbolic):

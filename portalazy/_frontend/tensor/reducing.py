@@ -10,8 +10,8 @@ from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import collective_checks, substitution
 from portalazy._frontend.inputs.library import library_named
-from portalazy._frontend.inputs.options import check_for_vector_axis, checked, device_for, widened, written
-from portalazy._frontend.inputs.placeholders import is_waiting, placeholders_in, routine
+from portalazy._frontend.inputs.options import check_for_vector_axis, checked, device_for, widened, write_out
+from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.masking import Masking
@@ -22,6 +22,7 @@ _Lazy = TypeVar("_Lazy", bound=Symbolic)
 
 
 def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -> int | None:
+    """The axis that the user gave as either `axis` or `dim`. `default` is the default of `axis`."""
     if dim is None:
         return None if axis is None else whole_number(axis, "axis")
     if axis not in (default, dim):
@@ -29,8 +30,9 @@ def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -
     return whole_number(dim, "dim")
 
 
-def bound(lazies: Sequence[_Lazy], arguments: Sequence[Any]) -> list[_Lazy]:
-    formulas = substitution.bound(lazies[0]._library, [lazy._formula for lazy in lazies], arguments)
+def with_arguments(lazies: Sequence[_Lazy], arguments: Sequence[Any]) -> list[_Lazy]:
+    """The lazy tensors with a routine's arguments in place of their placeholders."""
+    formulas = substitution.substitute(lazies[0]._library, [lazy._formula for lazy in lazies], arguments)
     return [lazies[0]._of(built) for built in formulas]
 
 
@@ -42,7 +44,8 @@ def _reduce_later(
     arguments: Sequence[Any],
     options: dict[str, Any],
 ) -> Any:
-    lazy, *weights = bound(operands, arguments)
+    """What the Routine of a reduction runs, once it has its `arguments`. `axis` is 0 for i and 1 for j."""
+    lazy, *weights = with_arguments(operands, arguments)
     axis += lazy.nbatchdims
     return lazy._reduce(name, axis, weights[0] if weights else None, count, **options)
 
@@ -57,8 +60,11 @@ def _max_and_shifted_sum(lazy: "Reducing", weight: Any, over_j: bool, options: d
     return xp.concatenate([xp.broadcast_to(largest, (*total.shape[:-1], largest.shape[-1])), total], -1)
 
 
-def _handed_on(name: str, weight: Any, count: int | None, given: dict[str, Any]) -> tuple[Any, int | None]:
-    """The weight and K. PyKeOps's methods hand their keywords to `reduction`, where these are `other` and `opt_arg`."""
+def _weight_and_count(name: str, weight: Any, count: int | None, given: dict[str, Any]) -> tuple[Any, int | None]:
+    """The weight and K of a reduction.
+
+    PyKeOps also takes them as the options `other` and `opt_arg`, which this pops.
+    """
     other, opt_arg = given.pop("other", None), given.pop("opt_arg", None)
     if (other is not None and weight is not None) or (opt_arg and count is not None):
         raise TypeError(f"{name} got its {'K' if opt_arg else 'weight'} twice: `other` is the weight, `opt_arg` K.")
@@ -76,16 +82,18 @@ class Reducing(Masking, VectorAxis):
     backend: str | None = None  # What this tensor's reductions take for their option of that name.
 
     def _reduce(self, name: str, axis: int | None, weight: Any = None, count: int | None = None, **options: Any) -> Any:
+        """Run the named reduction over i or j. Without options or placeholders, it goes straight to the driver."""
         if options:
-            with collective_checks.together(options):
+            with collective_checks.sharing_errors(options):
                 return self._reduce_with(name, axis, weight, count, {"backend": self.backend, **options})
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
-        if self.backend is not None or name == "max_sumshiftexp" or any(map(is_waiting, operands)):
+        if self.backend is not None or name == "max_sumshiftexp" or any(map(has_placeholders, operands)):
             return self._reduce_with(name, axis, weight, count, {"backend": self.backend})
         return reductions.reduce(self._library, name, operands, axis, count)
 
     def _reduce_with(self, name: str, axis: int | None, weight: Any, count: int | None, given: dict[str, Any]) -> Any:
-        weight, count = _handed_on(name, weight, count, given)
+        """`_reduce` with options, or with placeholders, for which it returns a Routine."""
+        weight, count = _weight_and_count(name, weight, count, given)
         options = checked(given, name)
         operands = [self._with(self._formula), *([] if weight is None else [type(self)(weight)])]
         waiting = placeholders_in(*(operand._formula for operand in operands))
@@ -94,7 +102,7 @@ class Reducing(Masking, VectorAxis):
             return routine(self._library, partial(_reduce_later, operands, name, over_j, count), waiting, given)
         if name == "max_sumshiftexp":
             result = _max_and_shifted_sum(operands[0], weight, over_j, {**given, "out": None})
-            return result if options.out is None else written(result, options.out)
+            return result if options.out is None else write_out(result, options.out)
         if options.is_complex not in (None, operands[-1].is_complex):
             view = complex_dispatch.view_as_complex if options.is_complex else complex_dispatch.view_as_real
             lazy, *weights = *operands[:-1], operands[-1]._map(view)
@@ -112,15 +120,16 @@ class Reducing(Masking, VectorAxis):
                 result = reductions.reduce(self._library, name, formulas, lazy.nbatchdims + over_j, count, on_ring)
         if dtype is not None:
             result = self._library.converted(result, dtype)
-        return result if options.out is None else written(result, options.out)
+        return result if options.out is None else write_out(result, options.out)
 
     def _reduce_any_axis(
         self, name: str, axis: int | None, options: dict[str, Any], build: Callable[..., Node], *settings: str
     ) -> Any:
+        """Run the named reduction over i or j. Over the vector axis, return the lazy tensor of `build` in its place."""
         if not self._is_vector_axis(axis):
             return self._reduce(name, axis, **options)
         if options:
-            with collective_checks.together(options):
+            with collective_checks.sharing_errors(options):
                 check_for_vector_axis(options, name)
         return self._map(build, *settings)
 

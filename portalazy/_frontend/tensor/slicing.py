@@ -1,4 +1,4 @@
-"""Some rows and columns of a lazy matrix: its arrays, its pair values and its mask are each cut."""
+"""Submatrices of a lazy matrix. Its arrays, its `Vij` values and its mask are each sliced."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ from portalazy._sparsity.set_operations import Combination
 
 
 class Chosen(NamedTuple):
-    """Points along an axis of `size`."""
+    """The points that a key chooses along an axis of `size`."""
 
     size: int
     # A slice has a positive step, and so gives views. A tensor is on a GPU, and may hold negative or bad indices.
     key: Any
 
     def on_host(self) -> Chosen:
-        """With a slice, or an array of valid indices."""
+        """The same choice, with a key that is a slice or a NumPy array of valid indices."""
         return _from_host(self.key, self.size, "points") if is_tensor(self.key) else self
 
     @property
@@ -65,7 +65,7 @@ def _along(array: Any, key: Any, axis: int) -> Any:
 
 
 def _picked(array: Any, indices: Any, axis: int, kind: type[Library]) -> Any:
-    """An expanded axis stays expanded, unless a gradient needs its full size."""
+    """Index one axis of an array. An expanded axis stays expanded, unless a gradient needs its full size."""
     library = kind()
     memory = library.admit(array)[2]
     memory.keep([indices])
@@ -79,6 +79,7 @@ def _picked(array: Any, indices: Any, axis: int, kind: type[Library]) -> Any:
 
 
 def chosen(key: Any, size: int, name: str) -> Chosen:
+    """Check the user's key for an axis of `size`. `name` is "rows" or "columns", for errors."""
     if isinstance(key, slice):
         points = range(size)[key]
         return Chosen(size, slice(*key.indices(size)) if points.step > 0 else np.array(points, np.int64))
@@ -110,25 +111,27 @@ def _from_host(key: Any, size: int, name: str) -> Chosen:
 def submatrix(library: Library, whole: Formula, rows: Chosen, columns: Chosen) -> Formula:
     if rows.is_all and columns.is_all:
         return whole
-    return _Cutter(library, whole.frame.memory or library.default_memory(), rows, columns).formula(whole)
+    return _Slicer(library, whole.frame.memory or library.default_memory(), rows, columns).formula(whole)
 
 
-class _Cutter:
+class _Slicer:
+    """Slices a formula and the conditions in its mask."""
+
     def __init__(self, library: Library, memory: Memory, rows: Chosen, columns: Chosen) -> None:
-        self._place, self._axes = (library, memory), {ROW: rows, COLUMN: columns}
-        self._cut_axes = sum(axis for axis, points in self._axes.items() if not points.is_all)
+        self._library_and_memory, self._axes = (library, memory), {ROW: rows, COLUMN: columns}
+        self._sliced_axes = sum(axis for axis, points in self._axes.items() if not points.is_all)
         self._done: dict[tuple[int, int, bool], Any] = {}  # So that a formula and its conditions still share slots.
 
     def formula(self, whole: Formula) -> Formula:
-        node, readings = _with_a_slot_per_reading(whole.node, self._cut_axes)
-        values = tuple(self._value(whole.values[slot], axes, is_flipped) for slot, axes, is_flipped in readings)
+        node, uses = _with_a_slot_per_use(whole.node, self._sliced_axes)
+        values = tuple(self._value(whole.values[slot], axes, is_flipped) for slot, axes, is_flipped in uses)
         rows, columns = self._axes.values()
         # An axis that nothing depends on stays open to broadcasting, unless a pattern has now been cut to its size.
         is_fixed = any(isinstance(term, Pattern) for term in whole.frame.mask)
         height = whole.frame.rows if rows.is_all and not is_fixed else rows.length
         width = whole.frame.columns if columns.is_all and not is_fixed else columns.length
         mask = tuple(
-            Condition(self.formula(term.holds)) if isinstance(term, Condition) else _cut(term, rows, columns)
+            Condition(self.formula(term.holds)) if isinstance(term, Condition) else _sliced(term, rows, columns)
             for term in whole.frame.mask
         )
         return Formula(node.handle, values, whole.frame._replace(rows=height, columns=width, mask=mask))
@@ -138,27 +141,32 @@ class _Cutter:
         if axes and key not in self._done:
             first, second = (self._axes[axis] for axis in ((COLUMN, ROW) if is_flipped else (ROW, COLUMN)))
             if axes != PAIR:
-                self._done[key] = self._axes[axes].of(value, -2, *self._place)
+                self._done[key] = self._axes[axes].of(value, -2, *self._library_and_memory)
             elif isinstance(value, PairArray):
-                self._done[key] = PairArray(second.of(first.of(value.array, -3, *self._place), -2, *self._place))
+                self._done[key] = PairArray(
+                    second.of(first.of(value.array, -3, *self._library_and_memory), -2, *self._library_and_memory)
+                )
             else:
                 self._done[key] = _SparseSubmatrix(value, first, second)
         return self._done.get(key, value)
 
 
 @cache
-def _with_a_slot_per_reading(root: Node, cut_axes: int) -> tuple[Node, list[tuple[int, int, bool]]]:
-    """One array may be read as rows and as columns. Each new slot's old one, the axes to cut, and if it is flipped."""
+def _with_a_slot_per_use(root: Node, sliced_axes: int) -> tuple[Node, list[tuple[int, int, bool]]]:
+    """Give each use of a slot its own, since one array may be read both as rows and as columns.
+
+    It returns the new graph, and for each new slot: the old slot, the axes to slice, and whether it is read transposed.
+    """
     slots: dict[tuple[int, int, bool], int] = {}
 
     def moved(leaf: Node) -> Node:
-        use = leaf.attr.slot, leaf.axes if leaf.axes & cut_axes else 0, leaf.attr.is_flipped
+        use = leaf.attr.slot, leaf.axes if leaf.axes & sliced_axes else 0, leaf.attr.is_flipped
         return graph.moved_input(leaf, slots.setdefault(use, len(slots)), leaf.axes)
 
     return graph.replace_inputs([root], moved)[0], list(slots)
 
 
-def _cut(pattern: Pattern, rows: Chosen, columns: Chosen) -> Pattern:
+def _sliced(pattern: Pattern, rows: Chosen, columns: Chosen) -> Pattern:
     if not isinstance(pattern, _Subpattern):
         return _Subpattern(pattern, rows, columns)
     axes = (pattern.rows, rows), (pattern.columns, columns)
@@ -166,7 +174,7 @@ def _cut(pattern: Pattern, rows: Chosen, columns: Chosen) -> Pattern:
 
 
 class _Subpattern(Pattern):
-    """Only a mask holds one, so it is never an operand of `|`."""
+    """Some rows and columns of a pattern. Only a mask holds one, so it is never an operand of `|`."""
 
     def __init__(self, whole: Pattern, rows: Chosen, columns: Chosen) -> None:
         self.whole, self.rows, self.columns = whole, rows.on_host(), columns.on_host()
@@ -174,11 +182,11 @@ class _Subpattern(Pattern):
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         structures = self.whole._structures(self.rows.size, self.columns.size)
-        return list(map(self._cut, structures))
+        return list(map(self._sliced, structures))
 
-    def _cut(self, structure: Structure) -> Structure:
+    def _sliced(self, structure: Structure) -> Structure:
         if isinstance(structure, Combination):
-            return Combination(structure.operation, tuple(map(self._cut, structure.parts)))
+            return Combination(structure.operation, tuple(map(self._sliced, structure.parts)))
         return of_both(structure, self, _part_of)[0]  # type: ignore[no-any-return]
 
     def _transposed(self) -> Pattern:
@@ -186,6 +194,7 @@ class _Subpattern(Pattern):
 
 
 def _part_of(structure: Structure, part: _Subpattern) -> tuple[Any, Integers | None]:
+    """The submatrix of a structure, and for edges also the position that each kept one had in the whole."""
     rows, columns = part.rows.numbers, part.columns.numbers
     if isinstance(structure, Edges):
         return submatrices.of_edges(structure, rows, columns)
@@ -196,6 +205,8 @@ def _part_of(structure: Structure, part: _Subpattern) -> tuple[Any, Integers | N
 
 
 class _SparseSubmatrix(SparseMatrix):
+    """Some rows and columns of a sparse matrix, with their values."""
+
     def __init__(self, whole: SparseMatrix, rows: Chosen, columns: Chosen) -> None:
         self._whole, self._part = whole, _Subpattern(whole, rows, columns)
         self._frame, self.width = self._part._frame, whole.width

@@ -1,7 +1,7 @@
-"""All that is said to the other ranks of a group, and what happens when one of them fails.
+"""All communication with the other ranks of a group, and what happens when one of them fails.
 
-Each piece of joint work opens and closes with a meeting, at which every rank hears from every other. A rank that has
-failed comes with its error, so that all raise and the group stays in step for the next call.
+Joint work opens and closes with an all-gather round, in which every rank receives a small message from every other. A
+rank that has failed sends its error, so that all raise it and the group stays in step for the next call.
 """
 
 import json
@@ -18,18 +18,20 @@ from portalazy.torch._compile.fake_mode import is_tracing
 from portalazy.torch._internals import outside_transforms
 
 _HOST = torch.device("cpu")
-_USUAL_BYTES = 256  # A longer message takes a second round.
+_USUAL_BYTES = 256  # A longer message takes a second all-gather.
 _LENGTH_BYTES = 8
 _UNANSWERED_TAG = 0x706C0000  # Far from the tags that programs choose. Those after it number a transfer's tensors.
-_RELAYED = (
+_RERAISED = (
     *(IndexError, ZeroDivisionError, TypeError, ValueError, NotImplementedError),
     *(MemoryError, torch.cuda.OutOfMemoryError),
 )
-_MEETINGS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-_OPEN_CARRIERS: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_ROUNDS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_CONNECTED_DEVICES: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 class Ranks:
+    """This process's view of a torch.distributed group."""
+
     def __init__(self, group: Any) -> None:
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise TypeError(
@@ -45,35 +47,38 @@ class Ranks:
         self._backends = {kind: backend for kind, backend in pairs if backend != "gloo" or kind == "cpu"}
 
     @property
-    def meetings(self) -> int:
-        """How many the group has had. It is the same on all ranks."""
-        return _MEETINGS.get(self._group, 0)
+    def rounds(self) -> int:
+        """The number of all-gather rounds that the group has had. It is the same on all ranks."""
+        return _ROUNDS.get(self._group, 0)
 
-    def carrier(self, device: torch.device) -> torch.device:
-        """Where tensors of `device` must be to travel."""
+    def transport_device(self, device: torch.device) -> torch.device:
+        """The device on which the group's backend can send tensors that live on `device`."""
         if device.type in self._backends:
             return device
         # A device without an index is the current one.
         return _HOST if "cpu" in self._backends else torch.device(next(iter(self._backends)))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails before its first meeting, the ranks that wait there are told why."""
-        meetings = self.meetings
+    def sharing_errors(self) -> Iterator[None]:
+        """If the block fails before any all-gather round, send its error to the ranks that wait in one."""
+        rounds = self.rounds
         try:
             yield
         except Exception as error:
-            if self.meetings == meetings:
-                self._attend(None, None, error)
+            if self.rounds == rounds:
+                self._exchange(None, None, error)
             raise
 
-    def meet(self, purpose: str, facts: Any = None, failure: Exception | None = None) -> list[Any]:
-        """Every rank's `facts`, as JSON gives them back. It raises on all if one has failed, or has another purpose."""
-        purposes, told, failures = zip(*self._attend(purpose, facts, failure), strict=True)
+    def all_gather(self, purpose: str, facts: Any = None, failure: Exception | None = None) -> list[Any]:
+        """Run an all-gather round, and return every rank's `facts` as JSON decodes them.
+
+        It raises on all ranks if one has a `failure`, or gives another `purpose`.
+        """
+        purposes, gathered, failures = zip(*self._exchange(purpose, facts, failure), strict=True)
         if failure is not None:
             raise failure
         for rank, (kind, message) in ((rank, each) for rank, each in enumerate(failures) if each):
-            raised = next((known for known in _RELAYED if known.__name__ == kind), RuntimeError)
+            raised = next((known for known in _RERAISED if known.__name__ == kind), RuntimeError)
             raise raised(f"Rank {rank} of the group failed with {kind}: {message}")
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
@@ -81,37 +86,42 @@ class Ranks:
                     f"The ranks are out of step: rank 0 is at {purposes[0]}, and rank {rank} at {other}. All must make "
                     "the same reductions in the same order, and differentiate the same ones, even with empty shards."
                 )
-        return list(told)
+        return list(gathered)
 
-    def _attend(self, purpose: str | None, facts: Any, failure: Exception | None) -> list[Any]:
-        _MEETINGS[self._group] = self.meetings + 1
+    def _exchange(self, purpose: str | None, facts: Any, failure: Exception | None) -> list[Any]:
+        """Return each rank's `[purpose, facts, failure]`, without checking them."""
+        _ROUNDS[self._group] = self.rounds + 1
         message = json.dumps([purpose, facts, failure and (type(failure).__name__, str(failure))]).encode()
-        with self.committed(), self._linked(), outside_transforms(()):
-            heard = self._gathered(message, _USUAL_BYTES)
-            longest = max(length for length, _ in heard)
-            heard = self._gathered(message, longest) if longest > _USUAL_BYTES else heard
-        return [json.loads(text) for _, text in heard]
+        with self.closing_on_error(), self._explaining_lost_contact(), outside_transforms(()):
+            received = self._gather_bytes(message, _USUAL_BYTES)
+            longest = max(length for length, _ in received)
+            received = self._gather_bytes(message, longest) if longest > _USUAL_BYTES else received
+        return [json.loads(text) for _, text in received]
 
-    def _gathered(self, message: bytes, room: int) -> list[tuple[int, bytes]]:
-        """The length of each rank's message, and as much of it as there is `room` for."""
+    def _gather_bytes(self, message: bytes, room: int) -> list[tuple[int, bytes]]:
+        """The length of each rank's message, and its first `room` bytes."""
         framed = bytearray(len(message).to_bytes(_LENGTH_BYTES) + message[:room].ljust(room))
-        sent = torch.frombuffer(framed, dtype=torch.uint8).to(self.carrier(_HOST))
+        sent = torch.frombuffer(framed, dtype=torch.uint8).to(self.transport_device(_HOST))
         received = sent.new_empty((self.size, len(framed)))
         dist.all_gather(list(received), sent, self._group)
         rows = map(bytes, received.cpu().numpy())
         return [(int.from_bytes(row[:_LENGTH_BYTES]), row[_LENGTH_BYTES:]) for row in rows]
 
-    def open(self, carrier: torch.device) -> None:
-        """NCCL connects in a group's first call, which all ranks must make. One with no points may send nothing."""
-        if carrier.type not in _OPEN_CARRIERS.setdefault(self._group, set()):
-            with self._linked():
-                dist.all_reduce(torch.zeros(1, dtype=torch.float32, device=carrier), group=self._group)
-            _OPEN_CARRIERS[self._group].add(carrier.type)
+    def connect(self, transport_device: torch.device) -> None:
+        """Make the group's first collective call on this kind of device, unless that has been done.
 
-    def pass_on(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> Callable[[], None]:
-        """Start to send to the next rank and to receive from the one before, and give the function that waits for both.
+        NCCL connects in that call, so all ranks must make it. A send would not do: a rank with no points may send
+        nothing.
+        """
+        if transport_device.type not in _CONNECTED_DEVICES.setdefault(self._group, set()):
+            with self._explaining_lost_contact():
+                dist.all_reduce(torch.zeros(1, dtype=torch.float32, device=transport_device), group=self._group)
+            _CONNECTED_DEVICES[self._group].add(transport_device.type)
 
-        The tensors are dense, and on their carrier. NCCL ignores tags, and matches them by their order.
+    def shift(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """Start to send to the next rank and to receive from the previous one. Return a function that waits for both.
+
+        The tensors are contiguous, and on their transport device. NCCL ignores tags, and matches them by their order.
         """
         ways = ((dist.isend, sent, 1), (dist.irecv, received, -1))
         transfers = [
@@ -120,11 +130,11 @@ class Ranks:
             for tag, tensor in enumerate(tensors, _UNANSWERED_TAG + 1)
             if tensor.numel()
         ]
-        with self._linked():
+        with self._explaining_lost_contact():
             pending = dist.batch_isend_irecv(transfers) if transfers else []
 
         def wait() -> None:
-            with self._linked():
+            with self._explaining_lost_contact():
                 for work in pending:
                     work.wait()
 
@@ -134,7 +144,7 @@ class Ranks:
         return dist.get_global_rank(self._group, (self.rank + step) % self.size)
 
     @contextmanager
-    def _linked(self) -> Iterator[None]:
+    def _explaining_lost_contact(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -144,16 +154,21 @@ class Ranks:
             ) from error
 
     @contextmanager
-    def committed(self) -> Iterator[None]:
-        """For a block that the other ranks rely on. If it is left early, they get an error, and do not wait for it."""
+    def closing_on_error(self) -> Iterator[None]:
+        """A context for work that the other ranks wait for.
+
+        If it is left early, they get an error in place of a hang.
+        """
         try:
             yield
         except BaseException:
-            self._hang_up()
+            self._close_connections()
             raise
 
-    def _hang_up(self) -> None:
-        """Only a dead rank's neighbours notice it. They may live on, and then their own neighbours would wait.
+    def _close_connections(self) -> None:
+        """Close this rank's connections, so that every rank that waits for it fails.
+
+        Only a dead rank's neighbours notice its death. They may live on, and then their own neighbours would wait.
 
         gloo has no call that closes a group's connections, but it closes them all when a receive times out. NCCL has a
         watchdog, which ends the process of a rank whose transfer fails or times out.

@@ -18,28 +18,31 @@ from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Memory
 from portalazy.torch._autograd.fold import _has_tangent
-from portalazy.torch._distributed.patterns import Outline, Outliner
+from portalazy.torch._distributed.patterns import PatternDescriber, PatternSpec
 
 
-class Proposal(NamedTuple):
-    """It is turned so that it runs over j."""
+class LocalCall(NamedTuple):
+    """One rank's reduction, transposed if need be so that it runs over j."""
 
-    shown: Formula  # As the user wrote it.
+    shown: Formula  # The first operand as the user wrote it, for error messages.
     roots: tuple[Node, ...]  # The operands, and then the conditions.
     values: tuple[Any, ...]
     frame: Frame  # Without its mask.
     device: torch.device
-    outlines: list[Outline]
-    pattern_arrays: list[Any]  # Rows and columns in turn.
-    counts_points: bool  # Whether a pattern depends on the points' indices.
+    pattern_specs: list[PatternSpec]
+    pattern_arrays: list[Any]  # For each pattern that has arrays: that of its rows, then that of its columns.
+    uses_indices: bool  # Whether a pattern depends on the points' indices.
     is_tracked: bool
-    guessed: list[Any]  # The values whose gradient is a parameter's only because they have one point.
-    terms: dict[str, str]  # What must be the same on every rank beside the graph, by what an error calls it.
+    ambiguous: list[Any]  # Tracked arrays of shape (..., 1, 1, D): parameters, or shards of one point.
+    terms: dict[str, str]  # What must be equal on all ranks beside the graph, keyed by its name in errors.
 
 
-def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None) -> Proposal:
+def describe_local_call(
+    library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None
+) -> LocalCall:
+    """Check that a group supports this reduction, and describe it for the handshake."""
     originals, operands = operands, reading.current(operands)
-    guessed = [
+    ambiguous = [
         value
         for original, operand in zip(originals, operands, strict=True)
         for given, value in zip(original.values, operand.values, strict=True)
@@ -53,9 +56,9 @@ def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int
     layouts, values, _ = formula.share_slots([*operands, *conditions])
     roots = tuple(formula.nodes_of(layouts))
     _check_supported(roots, values)
-    outliner = Outliner()
-    outlines = [outliner.outline(term, is_flipped) for term in frame.mask if not isinstance(term, Condition)]
-    arrays = [_beside_formula(array, library, memory, device) for array in outliner.arrays]
+    describer = PatternDescriber()
+    pattern_specs = [describer.spec(term, is_flipped) for term in frame.mask if not isinstance(term, Condition)]
+    arrays = [_on_formulas_device(array, library, memory, device) for array in describer.arrays]
 
     leaves = [leaf.attr for leaf in graph.inputs(roots) if leaf.attr.storage != NUMBER]
     weight, number = " with a weight" * (len(operands) > 1), "" if count is None else f" with K={count}"
@@ -65,16 +68,16 @@ def proposed(library: Library, name: str, operands: Sequence[Formula], axis: int
         "the dtype": " and ".join(sorted({leaf.storage for leaf in leaves})),
         "the default dtype": library.default_float().label,
         "the batch shape": str(frame.batch),
-        "the mask": f"{len(conditions)} conditions and the patterns {outlines}",
+        "the mask": f"{len(conditions)} conditions and the patterns {pattern_specs}",
         "the arrays of the mask": str([(*array.shape[:-2], array.shape[-1], str(array.dtype)) for array in arrays]),
         "the sizes of the tables": str([values[leaf.slot].shape[-2] for leaf in leaves if leaf.is_table]),
     }
     if is_flipped:
         roots, frame = graph.transposed(roots), frame._replace(rows=frame.columns, columns=frame.rows)
     frame, is_tracked = frame._replace(memory=memory, mask=()), library.is_tracked(values)
-    counts_points = outliner.counts_points
-    return Proposal(
-        operands[0], roots, values, frame, device, outlines, arrays, counts_points, is_tracked, guessed, terms
+    uses_indices = describer.uses_indices
+    return LocalCall(
+        operands[0], roots, values, frame, device, pattern_specs, arrays, uses_indices, is_tracked, ambiguous, terms
     )
 
 
@@ -93,8 +96,8 @@ def _check_supported(roots: Sequence[Node], values: Sequence[Any]) -> None:
         )
 
 
-def _beside_formula(array: Any, library: Library, memory: Memory, device: torch.device) -> Any:
-    """A pattern takes the arrays of either library, on any device."""
+def _on_formulas_device(array: Any, library: Library, memory: Memory, device: torch.device) -> Any:
+    """Convert a pattern's array, which may be of either library and on any device, to match the formula's arrays."""
     if isinstance(array, Tensor) and library.name == "torch":
         return array.detach().to(device)
     return memory.adopt(array_cache.copy_on_host(array) if isinstance(array, Tensor) else np.array(array, order="C"))

@@ -1,6 +1,7 @@
-"""A reduction of this rank's rows over the columns of all ranks.
+"""Reduces this rank's rows over the columns of all ranks.
 
-With one rank's columns it is an ordinary call, and the monoid's own kernel merges the states that those leave.
+Each rank's columns make one ordinary call, which returns the monoid's unfinished state. The monoid's own kernel merges
+those states.
 """
 
 from collections.abc import Sequence
@@ -28,9 +29,9 @@ from portalazy._sparsity.kd_tree import Reordered
 from portalazy.torch._autograd.fold import _Device, _Job, gradients_of
 from portalazy.torch._compile.guards import untraced
 from portalazy.torch._distributed.collectives import Ranks
-from portalazy.torch._distributed.handshake import Agreement, agreed
-from portalazy.torch._distributed.local_call import Proposal, proposed
-from portalazy.torch._distributed.patterns import placed
+from portalazy.torch._distributed.handshake import JointCall, handshake
+from portalazy.torch._distributed.local_call import LocalCall, describe_local_call
+from portalazy.torch._distributed.patterns import pattern_for_block
 from portalazy.torch._distributed.ring import Ring
 from portalazy.torch._distributed.ring_autograd import RingPass, Terms
 
@@ -39,27 +40,27 @@ def evaluate_on_ring(
     group: Any, library: Library, name: str, operands: Sequence[Formula], axis: int | None, count: int | None
 ) -> reductions.Folded:
     """With `group` given, the `reductions.Evaluator` that folds over the columns of all its ranks."""
-    ranks, own = Ranks(group), proposed(library, name, operands, axis, count)
-    joint = agreed(ranks, own)
-    inputs, travel = _inputs(own, joint)
+    ranks, own = Ranks(group), describe_local_call(library, name, operands, axis, count)
+    joint = handshake(ranks, own)
+    inputs, circulating = _inputs(own, joint)
     ring = Ring(ranks, joint.rows, joint.columns, own.device)
-    trip = _Reduction(ring, travel, own, joint, library, name, len(operands), count)
+    ring_pass = _Reduction(ring, circulating, own, joint, library, name, len(operands), count)
     with torch.set_grad_enabled(joint.is_tracked and torch.is_grad_enabled()):
-        results = trip.tracked(inputs) if joint.is_tracked else trip.run(inputs)
-    return results, trip.fold, trip.half_type, sum(ring.columns)
+        results = ring_pass.tracked(inputs) if joint.is_tracked else ring_pass.run(inputs)
+    return results, ring_pass.fold, ring_pass.half_type, sum(ring.columns)
 
 
-def _inputs(own: Proposal, joint: Agreement) -> tuple[list[Any], list[bool]]:
-    """The formula's arrays and then its patterns', and whether each travels."""
+def _inputs(own: LocalCall, joint: JointCall) -> tuple[list[Any], list[bool]]:
+    """The inputs of the ring pass: the formula's arrays and then its patterns', and whether each circulates."""
     read = [slot for slot, value in enumerate(joint.values) if not isinstance(value, Number)]
     # One that has dropped out of the formula still gets its gradient of zeros.
     unread = [value for value in own.values if isinstance(value, Tensor) and id(value) not in map(id, joint.values)]
-    travel = [joint.axes[slot] == COLUMN for slot in read] + [False, True] * (len(own.pattern_arrays) // 2)
-    return [*(joint.values[slot] for slot in read), *own.pattern_arrays, *unread], travel + [False] * len(unread)
+    circulating = [joint.axes[slot] == COLUMN for slot in read] + [False, True] * (len(own.pattern_arrays) // 2)
+    return [*(joint.values[slot] for slot in read), *own.pattern_arrays, *unread], circulating + [False] * len(unread)
 
 
 class _Reduction(RingPass):
-    """It keeps no array: autograd does, and frees them after the backward pass."""
+    """The ring pass of a reduction. It holds no array: autograd does, and frees them after the backward pass."""
 
     fold: Fold
     half_type: str | None
@@ -67,19 +68,19 @@ class _Reduction(RingPass):
     def __init__(
         self,
         ring: Ring,
-        travel: Sequence[bool],
-        own: Proposal,
-        joint: Agreement,
+        circulating: Sequence[bool],
+        own: LocalCall,
+        joint: JointCall,
         library: Library,
         name: str,
         operands: int,
         count: int | None,
     ) -> None:
-        super().__init__(ring, travel, joint.untracked)
-        self._library, self._name, self._count, self._named = library, name, count, explicit.selected()
+        super().__init__(ring, circulating, joint.untracked)
+        self._library, self._name, self._count, self._device = library, name, count, explicit.selected()
         self._operands, self._conditions = joint.roots[:operands], joint.roots[operands:]
         self._numbers = [value if isinstance(value, Number) else None for value in joint.values]
-        self._frame, self._outlines = own.frame, own.outlines
+        self._frame, self._pattern_specs = own.frame, own.pattern_specs
         self._devices: dict[int, _Device] = {}
 
     def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, Sequence[Any], Reordered | None]:
@@ -87,17 +88,20 @@ class _Reduction(RingPass):
         arrays, library, ring = iter(inputs), self._library, self.ring
         values = tuple([number or next(arrays) for number in self._numbers])
         frame = self._frame._replace(columns=ring.columns[owner])
-        of_patterns, lead = list(arrays), ring.first_columns[owner] - ring.first_row
+        of_patterns, offset = list(arrays), ring.first_columns[owner] - ring.first_row
         mask: list[Any] = [Condition(Formula(root.handle, values, frame)) for root in self._conditions]
-        frame = frame._replace(mask=(*mask, *(placed(outline, of_patterns, lead) for outline in self._outlines)))
+        frame = frame._replace(
+            mask=(*mask, *(pattern_for_block(spec, of_patterns, offset) for spec in self._pattern_specs))
+        )
         operands = [Formula(root.handle, values, frame) for root in self._operands]
         over_j, among = len(frame.batch) + 1, ring.first_columns[-1]
         call, values, _, order = reductions.request(library, self._name, operands, over_j, self._count, among)
         self.half_type = call.program.half_type
         # Layers of one column are computed here, and not by its owner, so that their weights' gradients stay local.
-        return *hoisted.ready_for_gradients(library, call._replace(device=self._named), values, order), order
+        return *hoisted.compute_differentiably(library, call._replace(device=self._device), values, order), order
 
     def _in_order(self, order: Reordered | None, evaluate: Evaluate) -> Evaluate:
+        """`evaluate`, run on reordered points if the domain needs that."""
         return evaluate if order is None else partial(reordering.fold, self._library, order, evaluate=evaluate)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -123,10 +127,11 @@ class _Reduction(RingPass):
         return state if self.fold.results == self.fold.state else self._merged(self.fold, [state])
 
     def _learn_outputs(self, fold: Fold) -> None:
+        """Record the fold and what RingPass needs to know of its outputs, once the first block has built it."""
         fields, is_selection = list(enumerate(fold.results)), isinstance(fold.monoid, TopK)
-        # Whether or not a call sorts its columns, it names them as their owner does.
+        # A call that sorts its columns has a second value, their original indices. Merging states does not need it.
         self.fold = replace(fold, values=fold.values[:1]) if is_selection else fold
-        self.outputs_travel = [False] * len(fields)
+        self.circulating_outputs = [False] * len(fields)
         self.constant_outputs = [
             k for k, field in fields if not (field.dtype.is_float and (is_selection or field.differentiable))
         ]
@@ -138,16 +143,16 @@ class _Reduction(RingPass):
         assert frame.memory is not None
         return merge_states.merged(fold, states, (*frame.batch, frame.sizes[0]), frame.memory, backend)
 
-    def share(self, owner: int, inputs: Sequence[Tensor], needed: Sequence[Tensor]) -> Terms:
+    def block_terms(self, owner: int, inputs: Sequence[Tensor], needed: Sequence[Tensor]) -> Terms:
         if not self.ring.columns[owner]:
-            return [None] * len(self.outputs_travel)
+            return [None] * len(self.circulating_outputs)
         call, values, order = self._block(owner, inputs)
         if isinstance(self.fold.monoid, TopK):
             return self._at_winners(call, values, order, needed[0] - self.ring.first_columns[owner]), None
         if order is not None:
             needed = [self._library.gather(result, call.memory.adopt(order.row_order)) for result in needed]
         found = dict(zip(self.needed_outputs, needed, strict=True))
-        results = [found.get(number) for number in range(len(self.outputs_travel))]
+        results = [found.get(number) for number in range(len(self.circulating_outputs))]
 
         def stand_in(call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
             job = _Job(call, self._devices[owner])
@@ -166,7 +171,10 @@ class _Reduction(RingPass):
 
 
 class _AlreadyReduced(torch.autograd.Function):
-    """A call over some columns, which is not run: its gradient needs only the results over all the columns."""
+    """Stands for the call over one rank's columns in the backward pass, and launches nothing forward.
+
+    The gradient of that call needs only the results over all the columns, which are known.
+    """
 
     @staticmethod
     def forward(ctx: Any, job: _Job, results: Sequence[Tensor | None], *values: Any) -> tuple[Tensor, ...]:

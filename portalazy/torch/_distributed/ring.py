@@ -1,7 +1,7 @@
-"""Takes each rank's columns past every rank, and brings back the sums that those owe them.
+"""Sends each rank's columns round the ring of ranks, and returns to it the sums that the others compute for them.
 
-While a rank works on one shard, the next is arriving, and so is what the earlier ranks owe the present one. Beside its
-own, it therefore holds two shards and three sums at most, however many ranks there are.
+While a rank works on one shard, the next is arriving, and so are the earlier ranks' sums for the present one. Beside
+its own shard, a rank therefore holds two shards and three sums at most, however many ranks there are.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from portalazy.torch._distributed.collectives import Ranks
 
-# From a rank and its columns, what this rank's rows add to each of the sums for those columns. None is zero.
+# Takes the rank that owns some columns, and their arrays. Returns what this rank's rows add to each of the sums for
+# those columns, where None is zero.
 Visit = Callable[[int, Sequence[Tensor]], Sequence[Tensor | None]]
 
 
 class Layout(NamedTuple):
-    """That of an array (..., points, width), but for its number of points."""
+    """The shape and dtype of an array (..., points, width), without its number of points."""
 
     batch: tuple[int, ...]
     width: int
@@ -37,12 +38,13 @@ class Ring:
         """`rows` and `columns` are the sizes of each rank's shards."""
         self.ranks, self.columns, self.device = ranks, columns, device
         self.first_row, self.first_columns = sum(rows[: ranks.rank]), [0, *accumulate(columns)]
-        self._has_rows, self._carrier = rows[ranks.rank] > 0, ranks.carrier(device)
+        self._has_rows, self._transport_device = rows[ranks.rank] > 0, ranks.transport_device(device)
 
     def circulate(self, visit: Visit, shard: Sequence[Tensor], sums: Sequence[Layout] = ()) -> list[Tensor]:
-        """Visit this rank's own `shard`, and then each other that makes any pairs. Give the sums for its own columns.
+        """Call `visit` on this rank's own `shard`, and then on each other rank's, unless that block has no pairs.
 
-        A rank whose visit fails still passes the shards on. All raise its error at the end.
+        It returns the sums over all ranks for this rank's columns, whose layouts are `sums`. A rank whose visit fails
+        still forwards the shards, and all raise its error at the end.
         """
         failures: list[Exception] = []
 
@@ -54,38 +56,38 @@ class Ring:
                     failures.append(error)
             return [None] * len(sums)
 
-        with self.ranks.committed():
-            self.ranks.open(self._carrier)
-            totals = self._go_round(attempt, shard, sums)
-        self.ranks.meet("the end of a reduction", failure=failures.pop() if failures else None)
+        with self.ranks.closing_on_error():
+            self.ranks.connect(self._transport_device)
+            totals = self._pass_around(attempt, shard, sums)
+        self.ranks.all_gather("the end of a reduction", failure=failures.pop() if failures else None)
         return totals
 
-    def _go_round(self, visit: Visit, shard: Sequence[Tensor], sums: Sequence[Layout]) -> list[Tensor]:
+    def _pass_around(self, visit: Visit, shard: Sequence[Tensor], sums: Sequence[Layout]) -> list[Tensor]:
         rank, size = self.ranks.rank, self.ranks.size
         layouts = list(map(layout_of, shard))
-        held = list(map(Tensor.copy_, self._room(layouts, rank), shard)) if size > 1 else []
-        owed: list[Tensor] = []
+        held = list(map(Tensor.copy_, self._buffers(layouts, rank), shard)) if size > 1 else []
+        outgoing_sums: list[Tensor] = []
         for turn in range(size):
             owner = (rank - turn) % size
-            # Nothing goes on from the last turn. A sum starts out at the rank after its owner.
-            coming = self._room(layouts if turn + 1 < size else (), owner - 1)
-            earlier = self._room(sums if turn > 1 else (), owner)
-            wait = self.ranks.pass_on([*held[: len(coming)], *owed], [*coming, *earlier])
+            # The last turn forwards no shard. A sum starts at the rank after the owner of its columns.
+            coming = self._buffers(layouts if turn + 1 < size else (), owner - 1)
+            earlier = self._buffers(sums if turn > 1 else (), owner)
+            wait = self.ranks.shift([*held[: len(coming)], *outgoing_sums], [*coming, *earlier])
             terms = visit(owner, held if turn else shard)
             wait()
             if turn:
-                owed = _added(earlier or [total.zero_() for total in self._room(sums, owner)], terms)
+                outgoing_sums = _added(earlier or [total.zero_() for total in self._buffers(sums, owner)], terms)
             else:
                 own = terms
             held = coming
             del wait, terms
-        returned = self._room(sums, rank)
+        returned = self._buffers(sums, rank)
         if size > 1:
-            self.ranks.pass_on(owed, returned)()
+            self.ranks.shift(outgoing_sums, returned)()
         return _added([(total if size > 1 else total.zero_()).to(self.device) for total in returned], own)
 
-    def _room(self, layouts: Sequence[Layout], owner: int) -> list[Tensor]:
-        return [layout.empty(self.columns[owner], self._carrier) for layout in layouts]
+    def _buffers(self, layouts: Sequence[Layout], owner: int) -> list[Tensor]:
+        return [layout.empty(self.columns[owner], self._transport_device) for layout in layouts]
 
 
 def _added(totals: list[Tensor], terms: Sequence[Tensor | None]) -> list[Tensor]:

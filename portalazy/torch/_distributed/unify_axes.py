@@ -1,7 +1,7 @@
-"""One graph from those that the ranks have built, which may differ only where a shard of one point was misread.
+"""Unifies the ranks' graphs, which may differ only where a shard of one point was taken for a parameter.
 
-Such a shard looks like a parameter. Read both as rows and as columns, it even makes one node of two, so the graphs are
-walked side by side, and not compared node by node.
+If such a shard is read both as rows and as columns, two nodes even become one. So the graphs are walked side by side,
+and not compared node by node.
 """
 
 import json
@@ -13,7 +13,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import UNIFORM, Node
 
 
-class Reading(NamedTuple):
+class JointInput(NamedTuple):
     """An input of the joint graph."""
 
     slots: tuple[int, ...]  # In each of the graphs.
@@ -24,9 +24,9 @@ class Reading(NamedTuple):
         return max(self.seen_as)
 
 
-class Joint(NamedTuple):
+class JointGraph(NamedTuple):
     roots: tuple[Node, ...]
-    readings: tuple[Reading, ...]  # One for each slot.
+    inputs: tuple[JointInput, ...]  # One for each slot.
 
 
 class Mismatch(NamedTuple):
@@ -36,7 +36,7 @@ class Mismatch(NamedTuple):
 
 
 @cache
-def written(roots: tuple[Node, ...]) -> str:
+def serialised(roots: tuple[Node, ...]) -> str:
     """A graph as text that means the same in every process."""
     places = {node: place for place, node in enumerate(graph.walk(roots))}
 
@@ -50,17 +50,20 @@ def written(roots: tuple[Node, ...]) -> str:
 
 
 @lru_cache(maxsize=256)
-def joined(texts: tuple[str, ...], own_roots: tuple[Node, ...]) -> Joint | Mismatch:
-    """`texts` are the graphs, each with as many roots. Its slots come in the same order whichever is this rank's."""
+def unify(texts: tuple[str, ...], own_roots: tuple[Node, ...]) -> JointGraph | Mismatch:
+    """Unify the serialised graphs `texts`, which have equally many roots. `own_roots` is this rank's among them.
+
+    The joint graph's slots come in the same order on every rank.
+    """
     rows, roots = zip(*map(json.loads, texts), strict=True)
-    own, own_nodes = texts.index(written(own_roots)), graph.walk(own_roots)
-    slots: dict[Reading, int] = {}
+    own, own_nodes = texts.index(serialised(own_roots)), graph.walk(own_roots)
+    slots: dict[JointInput, int] = {}
     new: dict[tuple[int, ...], Node] = {}
     stack = list(zip(*roots, strict=True))
     while stack:
         places = stack[-1]
         kinds, operands, leaves = zip(*(each[place] for each, place in zip(rows, places, strict=True)), strict=True)
-        if (position := _first_other(kinds)) is not None:
+        if (position := _first_different(kinds)) is not None:
             return Mismatch(position)
         args = list(zip(*operands, strict=True))
         if waiting := [arg for arg in args if arg not in new]:
@@ -70,13 +73,13 @@ def joined(texts: tuple[str, ...], own_roots: tuple[Node, ...]) -> Joint | Misma
         if node.op != "input":
             new[places] = graph.with_args(node, tuple(new[arg] for arg in args))
             continue
-        reading = Reading(*zip(*leaves, strict=True))
-        known = next((axes for axes in reading.seen_as if axes != UNIFORM), UNIFORM)
-        if (position := _first_other([axes or known for axes in reading.seen_as])) is not None:
+        joint_input = JointInput(*zip(*leaves, strict=True))
+        known = next((axes for axes in joint_input.seen_as if axes != UNIFORM), UNIFORM)
+        if (position := _first_different([axes or known for axes in joint_input.seen_as])) is not None:
             return Mismatch(position)
-        new[places] = graph.moved_input(node, slots.setdefault(reading, len(slots)), known)
-    return Joint(tuple(new[places] for places in zip(*roots, strict=True)), tuple(slots))
+        new[places] = graph.moved_input(node, slots.setdefault(joint_input, len(slots)), known)
+    return JointGraph(tuple(new[places] for places in zip(*roots, strict=True)), tuple(slots))
 
 
-def _first_other(items: Sequence[Any]) -> int | None:
+def _first_different(items: Sequence[Any]) -> int | None:
     return next((position for position, item in enumerate(items) if item != items[0]), None)
