@@ -214,7 +214,11 @@ register(
 register(
     "sparse_entries",
     SparseEntries,
-    lambda sparse: {"indices": sparse._indices, "values": _slot(sparse._values), "shape": sparse._frame.sizes},
+    lambda sparse: {
+        "indices": sparse._entry_indices,
+        "values": _slot(sparse._entry_values),
+        "shape": sparse._frame.sizes,
+    },
     lambda indices, values, shape: SparseEntries(indices, values, shape),
 )
 register(

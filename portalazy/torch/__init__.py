@@ -17,7 +17,7 @@ from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
-from portalazy.torch._compile.guards import untraced as _untraced
+from portalazy.torch._compile.boundary import untraced as _untraced
 from portalazy.torch._compile.tracing import recorded as _recorded
 from portalazy.torch._compile.tracing import with_recorded_methods as _with_recorded_methods
 from portalazy.torch._functions.protocol import TensorLike as _TensorLike

@@ -13,15 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._frontend.inputs.formula import accept_stand_in
 from portalazy._frontend.inputs.library import ADAPTERS, Library
-from portalazy._runtime.call import Call, Memory
+from portalazy._runtime.call import Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _rebinding, _resident, _sparse, _streams, _unsigned
-from portalazy.torch._autograd import fold as _autograd
+from portalazy.torch import _internals, _rebinding, _resident, _sparse, _streams, _unsigned
 from portalazy.torch._autograd import launching, recomputing
+from portalazy.torch._autograd.fold import fold, has_memory, is_tracked
 from portalazy.torch._autograd.solve import solution
-from portalazy.torch._compile.fake_mode import is_tracing, leave_out
+from portalazy.torch._compile.fake_mode import leave_out
 from portalazy.torch._compile.tracing import recorded
-from portalazy.torch._internals import outside_transforms, unless_transformed
+from portalazy.torch._internals import is_tracing, outside_transforms, unless_transformed
 from portalazy.torch._memory import location_of, on_host, queue_for
 
 accept_stand_in(torch.SymInt, int)
@@ -127,16 +127,19 @@ class TorchLibrary(Library):
 
     def address(self, array: torch.Tensor) -> Any:
         # Not `data_ptr`, which tensors lack under torch.func and torch.compile.
-        tracking = array.requires_grad, torch._C._functorch.maybe_get_level(array)
-        while torch._C._functorch.is_functorch_wrapped_tensor(array):
-            array = torch._C._functorch.get_unwrapped(array)
-        return array.untyped_storage()._cdata, array.storage_offset(), *tracking
+        plain, level = _internals.unwrapped(array), _internals.transform_level(array)
+        return _internals.storage_id(plain.untyped_storage()), plain.storage_offset(), array.requires_grad, level
 
     def shared_view(self, table: torch.Tensor, view: torch.Tensor) -> Any:
-        if view.grad_fn is None or not _autograd.has_memory(view):
+        if view.grad_fn is None or not has_memory(view):
             return view
         views = _TABLE_VIEWS.setdefault(table, WeakValueDictionary())
-        return views.setdefault((view.data_ptr(), view.shape, view.stride(), view.dtype, table._version), view)
+        key = view.data_ptr(), view.shape, view.stride(), view.dtype, _internals.version_of(table)
+        return views.setdefault(key, view)
+
+    def drop_history(self, array: torch.Tensor) -> None:
+        if not _internals.is_view(array):  # torch cannot detach a view in place.
+            array.detach_()
 
     @recorded
     def operate(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -154,15 +157,11 @@ class TorchLibrary(Library):
     recomputed = staticmethod(recomputing.recomputed)
     is_tracing = staticmethod(is_tracing)
     leave_out = staticmethod(leave_out)
-
-    def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
-        return _autograd.fold(call, values)
+    fold = staticmethod(fold)
+    is_tracked = staticmethod(is_tracked)
 
     def converted(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return array.to(getattr(torch, dtype))
-
-    def is_tracked(self, values: Sequence[Any]) -> bool:
-        return _autograd.is_tracked(values)
 
     def arange(self, count: int, like: Any) -> torch.Tensor:
         return torch.arange(count, device=like.device)
@@ -185,8 +184,8 @@ class TorchLibrary(Library):
             return matrix, "csr", (matrix.col_indices(), matrix.crow_indices())
         if matrix.layout is torch.sparse_csc:
             return matrix, "csc", (matrix.row_indices(), matrix.ccol_indices())
-        matrix = matrix if matrix.layout is torch.sparse_coo else matrix.to_sparse_coo()
-        return matrix, "coo", tuple(matrix._indices())
+        matrix = matrix if matrix.layout is torch.sparse_coo else matrix.to_sparse_coo()  # type: ignore[no-untyped-call]
+        return matrix, "coo", tuple(_internals.uncoalesced_indices(matrix))
 
     # Only a call with a group imports torch.distributed.
 

@@ -16,16 +16,16 @@ from portalazy.torch._internals import uncoalesced_values
 _GUARDED = "portalazy.guarded"
 
 
-def edge_values(matrix: torch.Tensor, structure: Edges, numbers: Integers | None, memory: Memory) -> torch.Tensor:
+def edge_values(matrix: torch.Tensor, structure: Edges, entry_edges: Integers | None, memory: Memory) -> torch.Tensor:
     """Return one value for each edge of `structure`.
 
-    `numbers` gives the edge of each stored entry. It is None if the entries are already the edges, in order.
+    `entry_edges` gives the edge of each stored entry. It is None if the entries are already the edges, in order.
     """
     if matrix.layout is not torch.sparse_coo or matrix.is_coalesced():
         stored = matrix.values()
         _guard(stored.grad_fn)
-        return by_edge(stored, structure, numbers, memory)
-    values: torch.Tensor = _Coalesced.apply(matrix, structure, numbers, memory)  # type: ignore[no-untyped-call]
+        return by_edge(stored, structure, entry_edges, memory)
+    values: torch.Tensor = _Coalesced.apply(matrix, structure, entry_edges, memory)  # type: ignore[no-untyped-call]
     _guard(values.grad_fn)
     return values
 
@@ -71,11 +71,11 @@ class _NotDifferentiable(torch.autograd.Function):
         )
 
 
-def by_edge(stored: torch.Tensor, structure: Edges, numbers: Integers | None, memory: Memory) -> torch.Tensor:
+def by_edge(stored: torch.Tensor, structure: Edges, entry_edges: Integers | None, memory: Memory) -> torch.Tensor:
     """Put stored entries in the order of the edges, adding up those of the same edge."""
-    if numbers is None:
+    if entry_edges is None:
         return stored
-    (positions,) = adopted(structure, "numbers", memory, lambda: [numbers])
+    (positions,) = adopted(structure, "numbers", memory, lambda: [entry_edges])
     return stored.new_zeros((structure.pairs, *stored.shape[1:])).index_add(0, positions, stored)
 
 
@@ -83,9 +83,9 @@ class _Coalesced(torch.autograd.Function):
     """`matrix.coalesce().values()`, without sorting the indices on every call."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: torch.Tensor, structure: Edges, numbers: Any, memory: Memory) -> torch.Tensor:
+    def forward(ctx: Any, matrix: torch.Tensor, structure: Edges, entry_edges: Any, memory: Memory) -> torch.Tensor:
         ctx.structure, ctx.memory, ctx.shape = structure, memory, matrix.shape
-        return by_edge(uncoalesced_values(matrix).clone(), structure, numbers, memory)
+        return by_edge(uncoalesced_values(matrix).clone(), structure, entry_edges, memory)
 
     @staticmethod
     def backward(ctx: Any, adjoint: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

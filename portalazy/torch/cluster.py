@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from portalazy._frontend.inputs.clusters import Clusters, swap_axes
-from portalazy.torch._compile.guards import untraced as _untraced
+from portalazy.torch._compile.boundary import untraced as _untraced
 
 __all__ = [
     "cluster_centroids",

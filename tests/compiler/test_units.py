@@ -123,7 +123,10 @@ def test_a_logit_has_the_same_bits_in_any_part_of_a_batch():
     """The gradient of a shared array runs a few entries at a time, and only the first of those holds the 0."""
     x, y = torch.rand(30, 3), torch.rand(9, 3)
     offsets, s = torch.zeros(9, 1, requires_grad=True), torch.linspace(0, 1e8, 8).view(8, 1, 1)
-    with portalazy.use("cpu"), mock.patch.object(launching, "_in_parts", partial(one_by_one, launching._in_parts)):
+    with (
+        portalazy.use("cpu"),
+        mock.patch.object(launching, "_launch_in_chunks", partial(one_by_one, launching._launch_in_chunks)),
+    ):
         found = (Vj(offsets) - Vi(x).sqdist(Vj(y)) * Pm(s) * 0.3).logsumexp(dim=2)
         assert_near(torch.autograd.grad(found.sum(), offsets)[0].sum(), torch.tensor(8 * 30))
 

@@ -149,6 +149,10 @@ class Library(ABC):
         """Whether results made from these values must carry derivatives."""
         return False
 
+    def drop_history(self, array: Any) -> None:
+        """Detach an array, in place, from the operations that computed it. Only autograd needs it."""
+        raise NotImplementedError
+
     def outside_transforms(self, arrays: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
         """A context for making arrays that outlive the call. It leaves torch.func, and gives `arrays` unwrapped."""
         return nullcontext(arrays)

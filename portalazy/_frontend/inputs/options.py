@@ -10,6 +10,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ARRAY_RANK, Node
 from portalazy._compiler.ir.promotion import cast, promote
 from portalazy._frontend.inputs.formula import Frame
+from portalazy._frontend.inputs.library import library_of
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.discovery import DRIVERS
@@ -105,9 +106,9 @@ def write_out(result: Any, out: Any) -> Any:
         result = result.reshape(out.shape)
     if _description(out) != _description(result):
         raise ValueError(f"out must be {_description(result)}, like the result, and not {_description(out)}.")
-    if getattr(out, "grad_fn", None) is not None and not out._is_view():
+    if getattr(out, "grad_fn", None) is not None:
         # A buffer that a loop fills again would otherwise keep every earlier step's graph.
-        out.detach_()
+        library_of(out).drop_history(out)
     out[...] = result
     return out
 

@@ -52,30 +52,34 @@ class SparseEntries(SparseMatrix):
     """
 
     def __init__(self, indices: Any, values: Any, shape: tuple[int, int]) -> None:
-        self._indices, self._values, self.width = indices, values, values.shape[-1]
+        self._entry_indices, self._entry_values, self.width = indices, values, values.shape[-1]
         self.is_tensor, self._frame = is_tensor(values), Frame((), *shape)
 
     @property
     def identity(self) -> tuple[int, ...]:
-        return id(self._indices), id(self._values)
+        return id(self._entry_indices), id(self._entry_values)
 
     @property
     def array(self) -> Any:
-        return self._values if self.is_tensor else None
+        return self._entry_values if self.is_tensor else None
 
     def with_array(self, array: Any) -> SparseMatrix:
-        return SparseEntries(self._indices, array, self._frame.sizes)
+        return SparseEntries(self._entry_indices, array, self._frame.sizes)
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return [self._edges()[0]]
 
     def _edges(self) -> tuple[Edges, Integers | None]:
         settings = ("coo", *self._frame.sizes)
-        return array_cache.prepared([self._indices], settings, lambda indices: parse_indices(*settings, *indices))
+        return array_cache.prepared([self._entry_indices], settings, lambda indices: parse_indices(*settings, *indices))
 
     def entries(self, memory: Memory) -> tuple[Edges, Any]:
         structure, entry_edges = self._edges()
-        if self._indices.shape[1] != len(self._values):
-            raise ValueError(f"There are now {self._indices.shape[1]} indices for {len(self._values)} values.")
-        values = self._values if self.is_tensor else current_value(self._values)  # A tensor has been read as `array`.
+        if self._entry_indices.shape[1] != len(self._entry_values):
+            raise ValueError(
+                f"There are now {self._entry_indices.shape[1]} indices for {len(self._entry_values)} values."
+            )
+        values = (
+            self._entry_values if self.is_tensor else current_value(self._entry_values)
+        )  # A tensor has been read as `array`.
         return structure, self._as_table(library_of(values).summed_by_edge(values, structure, entry_edges, memory))

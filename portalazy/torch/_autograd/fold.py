@@ -13,8 +13,8 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.devices.device_set import Device
 from portalazy.torch import _internals
 from portalazy.torch._autograd.launching import launch
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.fold_op import DeviceToken, traced_launch
-from portalazy.torch._compile.guards import untraced
 from portalazy.torch._internals import are_transforms_active, dual_level, is_tracing
 
 Tensors = Sequence[torch.Tensor]
@@ -32,12 +32,12 @@ def is_tracked(values: Sequence[Any]) -> bool:
     """Whether results computed from these values must carry derivatives."""
     if are_transforms_active():
         return True  # A mapped tensor does not show whether the one inside it needs a gradient.
-    if dual_level() >= 0 and any(_has_tangent(each) for each in values if isinstance(each, torch.Tensor)):
+    if dual_level() >= 0 and any(has_tangent(each) for each in values if isinstance(each, torch.Tensor)):
         return True
     return torch.is_grad_enabled() and True in [getattr(value, "requires_grad", False) for value in values]
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
+def has_tangent(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided:
         return False  # torch gives a sparse tensor no tangent, and raises when asked for one.
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
@@ -51,15 +51,15 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def fold(call: Call, values: Sequence[Any]) -> Tensors:
     """Return the call's results, computed in the cheapest way that gives torch the derivatives it needs."""
     if are_transforms_active():
-        return _Job(call).apply(values)
+        return OpaqueCall(call).apply(values)
     if call.program.results[0].differentiable and is_tracked(values):
-        return _Job(call).apply(values)
+        return OpaqueCall(call).apply(values)
     if _internals.is_jit_tracing():
         raise NotImplementedError("torch.jit.trace would take a reduction for a constant. Use torch.compile.")
     return traced_launch(call, values)[0] if is_tracing() else launch(call, values)[0]
 
 
-class _Device:
+class DeviceUsed:
     """Holds the device and the policy that a call ran with, once it has run.
 
     Its derivatives must use the same: another would round differently, and the gradient of logsumexp needs to
@@ -70,14 +70,14 @@ class _Device:
     policy: Policy | None = None  # A token holds its own.
 
 
-class _Job:
+class OpaqueCall:
     """A Call as one opaque argument of an autograd Function. torch.func would take the Call, a tuple, apart."""
 
     __slots__ = ("call", "device")
 
-    def __init__(self, call: Call, device: _Device | None = None) -> None:
+    def __init__(self, call: Call, device: DeviceUsed | None = None) -> None:
         self.call = call
-        self.device = device or _Device()
+        self.device = device or DeviceUsed()
 
     def apply(self, values: Sequence[Any]) -> Tensors:
         """Run the call through an autograd Function, which records it for differentiation."""
@@ -125,10 +125,10 @@ def _fold_under_legacy_vmap(call: Call, values: Sequence[Any], level: int = 1) -
     return [stack[0] if size == 1 else _internals.add_legacy_batch_axis(stack, 0, level) for stack in results]
 
 
-def _save(ctx: Any, job: _Job, values: Sequence[Any], results: Tensors) -> None:
+def _save(ctx: Any, opaque: OpaqueCall, values: Sequence[Any], results: Tensors) -> None:
     """Store in `ctx` what the derivative rules need."""
-    outputs = list(zip(results, job.call.program.results, strict=True))
-    ctx.job = job
+    outputs = list(zip(results, opaque.call.program.results, strict=True))
+    ctx.opaque = opaque
     ctx.others = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(out for out, field in outputs if not (field.differentiable and field.dtype.is_float)))
@@ -154,27 +154,29 @@ def _saved(ctx: Any) -> list[Any]:
 
 @untraced
 def _backward(ctx: Any, *adjoints: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    return None, *gradients_of(ctx.job, _saved(ctx), ctx.needs_input_grad[1:], adjoints)
+    return None, *gradients_of(ctx.opaque, _saved(ctx), ctx.needs_input_grad[1:], adjoints)
 
 
-def gradients_of(job: _Job, saved: list[Any], needs: Sequence[bool], adjoints: Sequence[Any]) -> list[Any]:
+def gradients_of(opaque: OpaqueCall, saved: list[Any], needs: Sequence[bool], adjoints: Sequence[Any]) -> list[Any]:
     """Return `derivatives.vjp` of the call, computed with torch's tensors."""
-    return derivatives.vjp(_OPS, job.evaluate_derivative, job.call, saved, needs, adjoints)
+    return derivatives.vjp(_OPS, opaque.evaluate_derivative, opaque.call, saved, needs, adjoints)
 
 
 @untraced
 def _jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    job = ctx.job
+    opaque = ctx.opaque
 
     def evaluate(call: Call, values: Sequence[Any]) -> Any:
         with _internals.forward_mode_enabled(False):  # These values have tangents at this very level.
-            return job.evaluate_derivative(call, values)
+            return opaque.evaluate_derivative(call, values)
 
     saved = _saved(ctx)
     # torch calls this rule with forward mode off. An outer jvp would then miss the arithmetic here, and give zeros.
     with _internals.forward_mode_enabled(True):
-        found = derivatives.jvp(_OPS, evaluate, job.call, saved, tangents)
-    for position, (field, (shape, dtype, device)) in enumerate(zip(job.call.program.results, ctx.layouts, strict=True)):
+        found = derivatives.jvp(_OPS, evaluate, opaque.call, saved, tangents)
+    for position, (field, (shape, dtype, device)) in enumerate(
+        zip(opaque.call.program.results, ctx.layouts, strict=True)
+    ):
         if found[position] is None and field.differentiable and field.dtype.is_float:
             found[position] = torch.zeros(shape, dtype=dtype, device=device)
     return tuple(found)
@@ -184,9 +186,9 @@ class _Fold(torch.autograd.Function):
     """A Call as an autograd Function."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, *values: Any) -> tuple[torch.Tensor, ...]:
-        results = job.launch(values)
-        _save(ctx, job, values, results)
+    def forward(ctx: Any, opaque: OpaqueCall, *values: Any) -> tuple[torch.Tensor, ...]:
+        results = opaque.launch(values)
+        _save(ctx, opaque, values, results)
         return results
 
     backward = staticmethod(_backward)
@@ -197,8 +199,8 @@ class _TransformedFold(torch.autograd.Function):
     """`_Fold` in the form that torch.func needs, which takes three times as long to call."""
 
     @staticmethod
-    def forward(job: _Job, *values: Any) -> tuple[torch.Tensor, ...]:
-        return job.launch(values)
+    def forward(opaque: OpaqueCall, *values: Any) -> tuple[torch.Tensor, ...]:
+        return opaque.launch(values)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -208,9 +210,11 @@ class _TransformedFold(torch.autograd.Function):
     jvp = staticmethod(_jvp)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *values: Any) -> tuple[Tensors, tuple[int, ...]]:
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], opaque: OpaqueCall, *values: Any
+    ) -> tuple[Tensors, tuple[int, ...]]:
         def evaluate(call: Call, stacks: Sequence[Any]) -> Tensors:
-            return _Job(call, job.device).apply(stacks)
+            return OpaqueCall(call, opaque.device).apply(stacks)
 
-        results = derivatives.vmap(_OPS, evaluate, job.call, values, in_dims[1:], info.batch_size)
+        results = derivatives.vmap(_OPS, evaluate, opaque.call, values, in_dims[1:], info.batch_size)
         return tuple(results), (0,) * len(results)

@@ -55,7 +55,7 @@ def launch(call: Call, values: Sequence[Any]) -> Outcome:
         results = zip(result_shapes(call, values), call.program.results, strict=True)
         needed = sum(math.prod(shape) * field.dtype.size for shape, field in results)
         budget = max(budget, 2 * (needed + sum(values[slot].nbytes for slot in call.program.array_slots)))
-    return _in_parts(call, values, rewritten, max(1, budget // max(1, entry_bytes + plain.total_bytes)))
+    return _launch_in_chunks(call, values, rewritten, max(1, budget // max(1, entry_bytes + plain.total_bytes)))
 
 
 def result_shapes(call: Call, values: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -116,7 +116,7 @@ def _rewritten(whole: Program, first_slot: int) -> _Rewritten | None:
     return _Rewritten(plain, copied, tuple(sources), row_bytes)
 
 
-def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: int) -> Outcome:
+def _launch_in_chunks(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: int) -> Outcome:
     """Launch the call in chunks of at most `most` batch entries, and combine their results."""
     entries = math.prod(call.batch)
     if entries <= most:
@@ -131,7 +131,7 @@ def _in_parts(call: Call, values: Sequence[Any], rewritten: _Rewritten, most: in
         own = [
             value[region.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)
         ]
-        found, ran_with = _in_parts(
+        found, ran_with = _launch_in_chunks(
             call._replace(batch=tuple(map(len, region.batch)), domain=domain), own, rewritten, most
         )
         if not number:

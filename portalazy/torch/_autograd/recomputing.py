@@ -20,8 +20,8 @@ from portalazy._frontend.inputs.patterns import all_values, with_values
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
 from portalazy._runtime.devices import explicit
 from portalazy.torch._autograd.fold import has_memory, is_tracked
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.fake_mode import leave_out
-from portalazy.torch._compile.guards import untraced
 from portalazy.torch._internals import (
     are_transforms_active,
     dual_level,

@@ -10,8 +10,8 @@ from portalazy._frontend.linalg.operators import LinearOperator, Solver
 from portalazy.torch import _internals
 from portalazy.torch._autograd.fold import has_memory
 from portalazy.torch._autograd.recomputing import unpacked
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.fake_mode import leave_out
-from portalazy.torch._compile.guards import untraced
 
 
 def solution(solver: Solver, operator: LinearOperator, b: torch.Tensor) -> Any:

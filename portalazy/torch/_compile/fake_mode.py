@@ -6,8 +6,6 @@ from contextvars import ContextVar
 
 import torch
 
-from portalazy.torch._internals import is_tracing as is_tracing
-
 
 class FakeRun:
     """What is known about one run of the front end on fake tensors."""

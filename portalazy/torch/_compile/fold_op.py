@@ -18,8 +18,8 @@ from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
 from portalazy.torch._autograd.launching import launch, result_shapes
+from portalazy.torch._compile.boundary import define_operator
 from portalazy.torch._compile.fake_mode import outside_views
-from portalazy.torch._compile.guards import define_operator
 from portalazy.torch._rebinding import check_in_place
 
 _ARRAY, _FLOAT, _INTEGER = "array", "float", "integer"

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from portalazy._frontend.inputs.patterns import Pattern
 from portalazy._runtime.devices import explicit
+from portalazy.torch._compile.boundary import define_operator
 from portalazy.torch._compile.fold_op import TRACED_ELSEWHERE, DeviceToken, as_tensor, token_for
-from portalazy.torch._compile.guards import define_operator
 from portalazy.torch._compile.records import RECORDS, flattened, leaves_within, replay
 from portalazy.torch._internals import autograd_inside_operator
 from portalazy.torch._rebinding import check_in_place

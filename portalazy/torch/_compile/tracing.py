@@ -22,7 +22,7 @@ from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.call import Number
 from portalazy.torch._compile import shape_inference
-from portalazy.torch._compile.guards import untraced
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.records import RECORDS, Description, replay
 from portalazy.torch._internals import dynamo_patches, is_tracing
 from portalazy.torch._internals.dynamo import (
@@ -59,7 +59,7 @@ def recorded(function: Function) -> Function:
     The function must have no effect other than returning its result and editing its lazy operands.
     """
     if not CAN_RECORD:
-        return untraced(dynamo_patches.applied_before(function))
+        return untraced(function)
     eagerly = untraced(function)
 
     @wraps(function)
@@ -76,6 +76,8 @@ def recorded(function: Function) -> Function:
 
 def with_recorded_methods(kind: _Class) -> _Class:
     """Apply `recorded` to the constructor and the public members of a lazy tensor's class, and to LazyProduct's."""
+    if not CAN_RECORD:
+        dynamo_patches.apply_on_complex_check(kind)
     _record_methods(kind)
     _record_methods(LazyProduct)
     kind.__init__ = recorded(kind.__init__)  # type: ignore[misc]

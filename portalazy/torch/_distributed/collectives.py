@@ -14,8 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from portalazy.torch._compile.fake_mode import is_tracing
-from portalazy.torch._internals import outside_transforms
+from portalazy.torch._internals import is_tracing, outside_transforms
 
 _HOST = torch.device("cpu")
 _USUAL_BYTES = 256  # A longer message takes a second all-gather.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from portalazy._compiler.functions.pair_values import pair_leaves
 from portalazy._compiler.ir import graph
@@ -17,8 +16,9 @@ from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Memory
-from portalazy.torch._autograd.fold import _has_tangent
+from portalazy.torch._autograd.fold import has_tangent
 from portalazy.torch._distributed.patterns import PatternDescriber, PatternSpec
+from portalazy.torch._internals import are_transforms_active, dual_level
 
 
 class LocalCall(NamedTuple):
@@ -88,8 +88,8 @@ def _check_supported(roots: Sequence[Node], values: Sequence[Any]) -> None:
             "own rows and columns. Give each point its global index with Vi and Vj, and look the pair up in a table."
         )
     tensors = (value for value in values if isinstance(value, Tensor))
-    has_tangents = forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))
-    if torch._C._are_functorch_transforms_active() or has_tangents:
+    has_tangents = dual_level() >= 0 and any(map(has_tangent, tensors))
+    if are_transforms_active() or has_tangents:
         raise NotImplementedError(
             "A reduction over a group does not work under torch.func or in forward mode. Use batch axes in place of "
             "vmap, and backward or torch.autograd.grad for derivatives of any order."

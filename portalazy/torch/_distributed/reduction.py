@@ -26,8 +26,8 @@ from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.partition import merge_states
 from portalazy._sparsity.kd_tree import Reordered
-from portalazy.torch._autograd.fold import _Device, _Job, gradients_of
-from portalazy.torch._compile.guards import untraced
+from portalazy.torch._autograd.fold import DeviceUsed, OpaqueCall, gradients_of
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._distributed.collectives import Ranks
 from portalazy.torch._distributed.handshake import JointCall, handshake
 from portalazy.torch._distributed.local_call import LocalCall, describe_local_call
@@ -81,7 +81,7 @@ class _Reduction(RingPass):
         self._operands, self._conditions = joint.roots[:operands], joint.roots[operands:]
         self._numbers = [value if isinstance(value, Number) else None for value in joint.values]
         self._frame, self._pattern_specs = own.frame, own.pattern_specs
-        self._devices: dict[int, _Device] = {}
+        self._devices: dict[int, DeviceUsed] = {}
 
     def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, Sequence[Any], Reordered | None]:
         """The call for this rank's rows and the columns of `owner`, which are among the `inputs`."""
@@ -111,8 +111,8 @@ class _Reduction(RingPass):
         def visit(owner: int, columns: Sequence[Tensor]) -> Terms:
             arrays = [tensor.numpy() for tensor in columns] if is_numpy else columns
             call, values, order = self._block(owner, self.with_columns(inputs, arrays))
-            device = self._devices[owner] = _Device()
-            launch = self._in_order(order, lambda call, values: _Job(call, device).launch(values))
+            device = self._devices[owner] = DeviceUsed()
+            launch = self._in_order(order, lambda call, values: OpaqueCall(call, device).launch(values))
             found = launch(call._replace(program=merge_states.unfinished(call.program)), values)
             if not state:
                 self._learn_outputs(call.program.folds[0])
@@ -155,8 +155,8 @@ class _Reduction(RingPass):
         results = [found.get(number) for number in range(len(self.circulating_outputs))]
 
         def stand_in(call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
-            job = _Job(call, self._devices[owner])
-            return _AlreadyReduced.apply(job, results, *values)  # type: ignore[no-any-return, no-untyped-call]
+            opaque = OpaqueCall(call, self._devices[owner])
+            return _AlreadyReduced.apply(opaque, results, *values)  # type: ignore[no-any-return, no-untyped-call]
 
         return self._in_order(order, stand_in)(call, values)
 
@@ -177,10 +177,10 @@ class _AlreadyReduced(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, results: Sequence[Tensor | None], *values: Any) -> tuple[Tensor, ...]:
-        ctx.job, ctx.values = job, [*values, *results]
+    def forward(ctx: Any, opaque: OpaqueCall, results: Sequence[Tensor | None], *values: Any) -> tuple[Tensor, ...]:
+        ctx.opaque, ctx.values = opaque, [*values, *results]
         ctx.set_materialize_grads(False)
-        call, (fold,) = job.call, job.call.program.folds
+        call, (fold,) = opaque.call, opaque.call.program.folds
         memory: Any = call.memory
         zero = torch.zeros((), dtype=getattr(torch, fold.dtype.label), device=memory.device)
         return tuple(map(zero.expand, fold.result_shapes(call.batch, call.rows, call.columns)))
@@ -188,4 +188,4 @@ class _AlreadyReduced(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, *adjoints: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients_of(ctx.job, ctx.values, ctx.needs_input_grad[2:], adjoints)
+        return None, None, *gradients_of(ctx.opaque, ctx.values, ctx.needs_input_grad[2:], adjoints)

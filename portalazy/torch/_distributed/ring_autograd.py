@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portalazy.torch._compile.guards import untraced
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._distributed.ring import Ring, layout_of
+from portalazy.torch._internals import are_transforms_active, is_legacy_batched
 
 Terms = Sequence[Tensor | None]
 
@@ -189,4 +190,4 @@ class _RingFunction(torch.autograd.Function):
 
 
 def _is_vmapped(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._are_functorch_transforms_active()
+    return bool(is_legacy_batched(tensor) or are_transforms_active())

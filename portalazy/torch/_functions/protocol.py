@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
-from portalazy.torch._compile.guards import untraced
+from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.tracing import record_torch_function, recorded, restore
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported

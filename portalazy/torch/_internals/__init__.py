@@ -93,9 +93,9 @@ def outside_transforms(arrays: Sequence[Any]) -> Iterator[list[Any]]:
         yield list(map(_unwrapped_unless_batched, arrays))
 
 
-def unless_transformed(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Return a context that leaves torch.func, or one that does nothing if a transform acts on this tensor."""
-    return nullcontext() if not are_transforms_active() or is_wrapped(tensor) else _transforms_cleared()
+def unless_transformed(matrix: Tensor) -> AbstractContextManager[Any]:
+    """Return a context that leaves torch.func, or one that does nothing if a transform acts on this matrix."""
+    return nullcontext() if not are_transforms_active() or is_wrapped(matrix) else _transforms_cleared()
 
 
 def _unwrapped_unless_batched(array: Any) -> Any:

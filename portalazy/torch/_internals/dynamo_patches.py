@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import wraps
 from types import NotImplementedType
-from typing import Any, NoReturn, cast, get_args
+from typing import Any, NoReturn, get_args
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from portalazy._frontend.linalg.products import LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._keops.complex_metaclass import ByValues
 from portalazy.torch._internals import optional, required
-from portalazy.torch._internals.dynamo import Function, constant_folded, current_tracer
+from portalazy.torch._internals.dynamo import constant_folded, current_tracer
 
 _LAZY = Symbolic, LazyProduct
 _OURS = *_LAZY, Pattern
@@ -163,18 +163,19 @@ def apply_on_first_use() -> None:
     code nothing. A release that does not ask breaks the graph at such a first operation.
     """
     for kind in _OURS:
-        kind.__dataclass_fields__ = _FirstUse()  # type: ignore[attr-defined]
+        kind.__dataclass_fields__ = _FirstUse()  # type: ignore[union-attr]
 
 
-def applied_before(function: Function) -> Function:
-    """Wrap a method of lazy tensors, for releases that neither record calls nor always ask about dataclasses.
+def apply_on_complex_check(kind: Any) -> None:
+    """Also apply the patches from `kind.is_complex`, for the old releases that may not ask about dataclasses.
 
-    They run `is_complex` while tracing `isinstance(K, ComplexLazyTensor)`, and unpatched would not guard the answer.
+    They read that property while tracing `isinstance(K, ComplexLazyTensor)`, and unpatched would not guard the answer.
     """
+    getter = kind.is_complex.fget
 
-    @wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
+    @wraps(getter)
+    def is_complex(lazy: Symbolic) -> Any:
         apply_if_tracing()
-        return function(*arguments, **options)
+        return getter(lazy)
 
-    return cast(Function, call)
+    kind.is_complex = property(is_complex)
