@@ -102,8 +102,7 @@ def solve_formula(library: Library, product: Product, b: Any, kept: int, is_flat
     """
     settings = _checked_settings(library, **options)
     formula, slot = product(b)
-    dtype = dtype_of_formula(library, formula)
-    dtype = dtype if "float" in dtype else library.default_float().label
+    dtype = _result_dtype(library, dtype_of_formula(library, formula))
     if library.admit(b)[1] != _working_dtype(dtype):
         b = library.converted(b, _working_dtype(dtype))
         formula, slot = product(b)
@@ -134,8 +133,9 @@ def solve_product(library: Library, matrices: Sequence[Formula], other: Any, opt
     operands = [*matrices, variable(library, b, 0)]
     if any(is_complex(each.node) for each in operands):
         raise TypeError(_REAL_ONLY)
-    dtype, settings = _working_dtype(dtype_of_product(library, operands)), _checked_settings(library, **options)
-    b = library.converted(b, dtype)
+    settings = _checked_settings(library, **options)
+    dtype = _result_dtype(library, dtype_of_product(library, operands))
+    b = library.converted(b, _working_dtype(dtype))
     shared = functools.reduce(joined, (Frame(each.frame.batch, memory=each.frame.memory) for each in operands))
 
     def factor(matrix: Formula) -> LinearOperator:
@@ -162,6 +162,11 @@ def slot_of(value: Any, formula: Formula) -> int:
 def _times_unknown(matrix: Formula, unknown: Formula) -> tuple[Formula, int]:
     product = apply(_TIMES, [matrix, unknown])
     return product, slot_of(unknown.values[0], product)
+
+
+def _result_dtype(library: Library, dtype: str) -> str:
+    """The dtype of the solution, for a system whose matrix times its right-hand side has `dtype`."""
+    return dtype if "float" in dtype else library.default_float().label
 
 
 def _working_dtype(dtype: str) -> str:
