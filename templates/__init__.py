@@ -1,4 +1,4 @@
-"""Internal: the mako templates of the kernels. They own loops, barriers and staging, and decide nothing."""
+"""Internal: Mako templates for the kernels' skeletons, their helper functions, the math library and the dialects."""
 
 import marshal
 import sys

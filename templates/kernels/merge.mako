@@ -1,13 +1,12 @@
 ## Joins the states that the splits left, and finishes them. An item is one channel of one row of one batch entry.
 ## With several `runs`, a batch entry's parts are cut into as many, and each leaves a state for a second launch to join.
-<%! from textwrap import indent %>\
 ${signature}
 {
     const i64 start = (GROUP_ID * ${group_size} + ITEM_ID) * ${run_length};
     for (i64 item = start; item < start + ${run_length} && item < items; item++) {
         const i64 row = channels == 1 ? item : item / channels;
         const i64 channel = item - row * channels;
-% if is_in_pieces:
+% if is_segmented:
         const i64 own = row % rows, first = row / rows * parts;
 % else:
         i64 first = row, first_part = 0, end_part = parts;
@@ -23,11 +22,6 @@ ${signature}
             first += entry * parts * rows;
         }
 % endif
-${indent(combine, "        ")}
-% if finish:
-        if (runs == 1) {
-${indent(finish, "            ")}
-        }
-% endif
+${body}
     }
 }

@@ -22,7 +22,7 @@ INLINE int any_${T}(${T} mask)
 
 ## Nothing in the library relies on the product being fused.
 <%def name="fma()">
-INLINE ${T} fma_${T}(${T} a, ${T} b, ${T} c)
+${inline} ${T} fma_${T}(${T} a, ${T} b, ${T} c)
 {
 % if not dialect.has_math_builtins:
 #if defined(__FMA__) || defined(__aarch64__)
@@ -38,14 +38,14 @@ INLINE ${T} fma_${T}(${T} a, ${T} b, ${T} c)
 </%def>
 
 <%def name="fabs()">
-INLINE ${T} fabs_${T}(${T} x)
+${inline} ${T} fabs_${T}(${T} x)
 {
     return as_${T}(${as_I}(x) & ${"0x7fffffffffffffffL" if wide else "0x7fffffff"});
 }
 </%def>
 
 <%def name="copysign()">
-INLINE ${T} copysign_${T}(${T} size, ${T} sign)
+${inline} ${T} copysign_${T}(${T} size, ${T} sign)
 {
     const ${I} unsigned_part = ${"0x7fffffffffffffffL" if wide else "0x7fffffff"};
     return as_${T}((${as_I}(size) & unsigned_part) | (${as_I}(sign) & ~unsigned_part));
@@ -54,7 +54,7 @@ INLINE ${T} copysign_${T}(${T} size, ${T} sign)
 
 <%def name="clamp()">
 /* NaN passes through. */
-INLINE ${T} clamp_${T}(${T} x, ${T} low, ${T} high)
+${inline} ${T} clamp_${T}(${T} x, ${T} low, ${T} high)
 {
     x = x < low ? low : x;
     return x > high ? high : x;
@@ -63,7 +63,7 @@ INLINE ${T} clamp_${T}(${T} x, ${T} low, ${T} high)
 
 <%def name="upper_bits()">
 /* The leading half of the digits of x: the product of two such numbers is exact. */
-INLINE ${T} upper_bits_${T}(${T} x)
+${inline} ${T} upper_bits_${T}(${T} x)
 {
     return as_${T}(${as_I}(x) & ${"~0x7ffffffL" if wide else "~0xfff"});
 }
@@ -79,14 +79,14 @@ INLINE ${T} upper_bits_${T}(${T} x)
 </%def>
 
 <%def name="rint()">
-INLINE ${T} rint_${T}(${T} x)
+${inline} ${T} rint_${T}(${T} x)
 {
 ${if_rounding_instruction()}\
     return __builtin_elementwise_roundeven(x);
 #else
 % if not dialect.has_math_builtins:
-    const ${T} size = fabs_${T}(x), whole = ${real(2**fraction_bits)};
-    return size < whole ? copysign_${T}((size + whole) - whole, x) : x;
+    const ${T} size = ${lib.fabs}(x), whole = ${real(2**fraction_bits)};
+    return size < whole ? ${lib.copysign}((size + whole) - whole, x) : x;
 % else:
     return rint(x);
 % endif
@@ -95,13 +95,13 @@ ${if_rounding_instruction()}\
 </%def>
 
 <%def name="floor()">
-INLINE ${T} floor_${T}(${T} x)
+${inline} ${T} floor_${T}(${T} x)
 {
 ${if_rounding_instruction()}\
     return __builtin_elementwise_floor(x);
 #else
 % if not dialect.has_math_builtins:
-    const ${T} nearest = rint_${T}(x);
+    const ${T} nearest = ${lib.rint}(x);
     return nearest > x ? nearest - 1 : nearest;
 % else:
     return floor(x);
@@ -111,15 +111,15 @@ ${if_rounding_instruction()}\
 </%def>
 
 <%def name="sqrt()">
-INLINE ${T} sqrt_${T}(${T} x)
+${inline} ${T} sqrt_${T}(${T} x)
 {
     return ${"sqrt" if dialect.has_math_builtins else "__builtin_elementwise_sqrt"}(x);
 }
 </%def>
 
 <%def name="rsqrt()">
-INLINE ${T} rsqrt_${T}(${T} x)
+${inline} ${T} rsqrt_${T}(${T} x)
 {
-    return 1 / sqrt_${T}(x);
+    return 1 / ${lib.sqrt}(x);
 }
 </%def>

@@ -3,7 +3,7 @@
     arguments = {"fma": "abc", "atan2": "yx", "fmod": "xy", "pow": "xy"}.get(function, "x")
     suffix = "" if wide else dialect.float32_suffix
 %>\
-INLINE ${T} ${function}_${T}(${", ".join(f"{T} {argument}" for argument in arguments)})
+${inline} ${T} ${function}_${T}(${", ".join(f"{T} {argument}" for argument in arguments)})
 {
     return ${function}${suffix}(${", ".join(arguments)});
 }

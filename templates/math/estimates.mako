@@ -14,42 +14,42 @@
     t.all = x;
     ${avx512.apply("y", "rsqrt14", "t")}
 % if wide:
-    y.all = fma_${T}(0.5f * y.all, fma_${T}(-(x * y.all), y.all, 1), y.all);
+    y.all = ${lib.fma}(0.5f * y.all, ${lib.fma}(-(x * y.all), y.all, 1), y.all);
 % endif
-    const ${T} root = x * y.all, e = fma_${T}(-root, y.all, 1);
+    const ${T} root = x * y.all, e = ${lib.fma}(-root, y.all, 1);
 </%def>
 
 <%def name="sqrt_estimate()">
-INLINE ${T} sqrt_estimate_${T}(${T} x)
+${inline} ${T} sqrt_estimate_${T}(${T} x)
 {
 ${if_estimates()}\
 ${inverse_root()}\
-    result.all = fma_${T}(0.5f * root, e, root);
+    result.all = ${lib.fma}(0.5f * root, e, root);
     ${avx512.replace_special("result", "t", zero="same", infinity="same")}
     return result.all;
 #else
-    return sqrt_${T}(x);
+    return ${lib.sqrt}(x);
 #endif
 }
 </%def>
 
 <%def name="rsqrt_estimate()">
 /* 0 at 0, like the operation. */
-INLINE ${T} rsqrt_estimate_${T}(${T} x)
+${inline} ${T} rsqrt_estimate_${T}(${T} x)
 {
 ${if_estimates(on_zen=True)}\
 ${inverse_root()}\
-    result.all = fma_${T}(0.5f * y.all, e, y.all);
+    result.all = ${lib.fma}(0.5f * y.all, e, y.all);
     ${avx512.replace_special("result", "t", zero="zero", infinity="zero")}
     return result.all;
 #else
-    return x == 0 ? ${real(0)} : rsqrt_${T}(x);
+    return x == 0 ? ${real(0)} : ${lib.rsqrt}(x);
 #endif
 }
 </%def>
 
 <%def name="reciprocal_estimate()">
-INLINE ${T} reciprocal_estimate_${T}(${T} x)
+${inline} ${T} reciprocal_estimate_${T}(${T} x)
 {
 ${if_estimates()}\
     ${avx512.registers("t", "y", "result")}
@@ -57,7 +57,7 @@ ${if_estimates()}\
     ${avx512.apply("y", "rcp14", "t")}
     result = y;
 % for _ in range(1 + wide):
-    result.all = fma_${T}(result.all, fma_${T}(-x, result.all, 1), result.all);
+    result.all = ${lib.fma}(result.all, ${lib.fma}(-x, result.all, 1), result.all);
 % endfor
     ${avx512.replace_special("result", "y", zero="same", infinity="same", minus_infinity="same")}
     return result.all;
@@ -69,7 +69,7 @@ ${if_estimates()}\
 
 ## A reciprocal can overflow where the quotient does not, and scaling the operands takes as long as dividing them.
 <%def name="div_estimate()">
-INLINE ${T} div_estimate_${T}(${T} x, ${T} y)
+${inline} ${T} div_estimate_${T}(${T} x, ${T} y)
 {
     return x / y;
 }
@@ -77,7 +77,7 @@ INLINE ${T} div_estimate_${T}(${T} x, ${T} y)
 
 ## In float64 the polynomial would take longer than the division in `log`.
 <%def name="log_estimate()">
-INLINE ${T} log_estimate_${T}(${T} x)
+${inline} ${T} log_estimate_${T}(${T} x)
 {
 % if not wide:
 ${if_estimates(on_zen=True)}\
@@ -89,18 +89,18 @@ ${if_estimates(on_zen=True)}\
     ${avx512.apply("n", "getexp", "t")}
     ${avx512.apply("k", "getexp", "m")}
     const ${T} f = m.all - 1;
-    return fma_${T}(log1p_series_${T}(f), f, (n.all - k.all) * ${real(ln2)});
+    return ${lib.fma}(${lib.log1p_series}(f), f, (n.all - k.all) * ${real(ln2)});
 #endif
 % endif
-    return log_${T}(x);
+    return ${lib.log}(x);
 }
 </%def>
 
 ## The cheaper forms of a GPU are no cheaper here.
 <%def name="same_as(name, other)">
-INLINE ${T} ${name}_${T}(${T} x)
+${inline} ${T} ${name}_${T}(${T} x)
 {
-    return ${other}_${T}(x);
+    return ${lib[other]}(x);
 }
 </%def>
 <%def name="sqrt_flushed()">${same_as("sqrt_flushed", "sqrt_estimate")}</%def>

@@ -9,7 +9,7 @@
     /* f = t - floor(t), then p 2^floor(t). Both instructions take infinities, so nothing is clamped. */
 ## 9 is: to a whole number, downwards, raising no exception.
     ${avx512.apply("f", "reduce", "t", 9)}
-    p.all = fma_${T}(exp2_series_${T}(f.all, ${real(scale)}), f.all, ${real(scale)});
+    p.all = ${lib.fma}(${lib.exp2_series}(f.all, ${real(scale)}), f.all, ${real(scale)});
 #ifndef FLUSHES_SUBNORMALS
     p.all = x < ${1 - bias} ? ${real(0)} : p.all;
 #endif
@@ -18,26 +18,26 @@
 #else
     /* The bits of 2^n are those of 0 at the lower end, and of infinity at the upper. */
     x = x < ${-bias} ? ${real(-bias)} : x;
-    const ${T} n = floor_${T}(x), f = x - n;
+    const ${T} n = ${lib.floor}(x), f = x - n;
     const ${T} power = as_${T}(${as_I}(n + ${real(rounder + bias)}) << ${fraction_bits});
-    return fma_${T}(exp2_series_${T}(f, ${real(scale)}), f, ${real(scale)}) * power;
+    return ${lib.fma}(${lib.exp2_series}(f, ${real(scale)}), f, ${real(scale)}) * power;
 #endif
 </%def>
 
 <%def name="without_clamp(name, scale)">
-INLINE ${T} ${name}_nonpositive_${T}(${T} x)
+${inline} ${T} ${name}_nonpositive_${T}(${T} x)
 {
 ${exponential(scale)}\
 }
 </%def>
 
 <%def name="with_clamp(name)">
-INLINE ${T} ${name}_${T}(${T} x)
+${inline} ${T} ${name}_${T}(${T} x)
 {
 #if !(defined(__AVX512DQ__) && defined(__AVX512VL__))
     x = x > ${bias + 1} ? ${real(bias + 1)} : x;
 #endif
-    return ${name}_nonpositive_${T}(x);
+    return ${lib[name + "_nonpositive"]}(x);
 }
 </%def>
 
@@ -49,47 +49,47 @@ INLINE ${T} ${name}_${T}(${T} x)
 ## y, or 0 where x y / scale rounds to 0. The test lifts the product clear of the subnormal numbers.
 <%def name="unless_vanishing()">
 <% lift = bias - 27 %>
-INLINE ${T} unless_vanishing_${T}(${T} x, ${T} y)
+${inline} ${T} unless_vanishing_${T}(${T} x, ${T} y)
 {
 #ifdef FLUSHES_SUBNORMALS
     return y;
 #else
-    return fabs_${T}(x * ${real(2.0**lift)} * y) < ${real(scale * 2.0**(lift - bias - fraction_bits))} ? ${real(0)} : y;
+    return ${lib.fabs}(x * ${real(2.0**lift)} * y) < ${real(scale * 2.0**(lift - bias - fraction_bits))} ? ${real(0)} : y;
 #endif
 }
 </%def>
 
 <%def name="expm1()">
-INLINE ${T} expm1_${T}(${T} x)
+${inline} ${T} expm1_${T}(${T} x)
 {
-    const ${T} t = clamp_${T}(x, -40, ${710 if wide else 89}), rounder = ${real(rounder + bias - 1)};
-    const ${T} rounded = fma_${T}(t, ${real(1 / ln2)}, rounder), n = rounded - rounder;
+    const ${T} t = ${lib.clamp}(x, -40, ${710 if wide else 89}), rounder = ${real(rounder + bias - 1)};
+    const ${T} rounded = ${lib.fma}(t, ${real(1 / ln2)}, rounder), n = rounded - rounder;
     ${T} r = t;
-% for piece in pieces(-ln2, 2, fraction_bits - 10):
-    r = fma_${T}(n, ${piece}, r);
+% for part in split(-ln2, 2, fraction_bits - 10):
+    r = ${lib.fma}(n, ${part}, r);
 % endfor
     /* 2^n (e^r - 1) + (2^n - 1), in halves because 2^n alone may overflow. */
     const ${T} scale = as_${T}(${as_I}(rounded) << ${fraction_bits});
-    const ${T} y = 2 * fma_${T}(scale, fma_${T}(r * r, expm1_series_${T}(r), r), scale - 0.5f);
-    return fabs_${T}(x) < 1e-18f ? x : y;
+    const ${T} y = 2 * ${lib.fma}(scale, ${lib.fma}(r * r, ${lib.expm1_series}(r), r), scale - 0.5f);
+    return ${lib.fabs}(x) < 1e-18f ? x : y;
 }
 </%def>
 
 <%def name="tanh()">
-INLINE ${T} tanh_${T}(${T} x)
+${inline} ${T} tanh_${T}(${T} x)
 {
-    const ${T} size = fabs_${T}(x), e = expm1_${T}(2 * (size > 20 ? ${real(20)} : size));
-    return copysign_${T}(e / (e + 2), x);
+    const ${T} size = ${lib.fabs}(x), e = ${lib.expm1}(2 * (size > 20 ? ${real(20)} : size));
+    return ${lib.copysign}(e / (e + 2), x);
 }
 </%def>
 
 <%def name="erf()">
 <% saturated = 6 if wide else 4 %>
-INLINE ${T} erf_${T}(${T} x)
+${inline} ${T} erf_${T}(${T} x)
 {
-    const ${T} size = fabs_${T}(x);
-    const ${T} small = size * (1 + erf_series_${T}(size * size));
-    const ${T} large = 1 - exp2_nonpositive_${T}(erfc_series_${T}(size - 1));
-    return copysign_${T}(size >= ${saturated} ? ${real(1)} : size < 1 ? small : large, x);
+    const ${T} size = ${lib.fabs}(x);
+    const ${T} small = size * (1 + ${lib.erf_series}(size * size));
+    const ${T} large = 1 - ${lib.exp2_nonpositive}(${lib.erfc_series}(size - 1));
+    return ${lib.copysign}(size >= ${saturated} ? ${real(1)} : size < 1 ? small : large, x);
 }
 </%def>

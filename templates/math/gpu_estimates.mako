@@ -25,42 +25,42 @@ ${nvidia}
 </%def>
 
 <%def name="exp2()">
-INLINE ${T} exp2_${T}(${T} x)
+${inline} ${T} exp2_${T}(${T} x)
 {
 ${instruction("ex2", "exp2", "exp2", "exp2(x)")}\
 }
 </%def>
 
 <%def name="exp2_nonpositive()">
-INLINE ${T} exp2_nonpositive_${T}(${T} x)
+${inline} ${T} exp2_nonpositive_${T}(${T} x)
 {
-    return exp2_${T}(x);
+    return ${lib.exp2}(x);
 }
 </%def>
 
 <%def name="sqrt_flushed()">
-INLINE ${T} sqrt_flushed_${T}(${T} x)
+${inline} ${T} sqrt_flushed_${T}(${T} x)
 {
 ${instruction("sqrt", "sqrt", "sqrt", "sqrt(x)")}\
 }
 </%def>
 
 <%def name="rsqrt_flushed()">
-INLINE ${T} rsqrt_flushed_${T}(${T} x)
+${inline} ${T} rsqrt_flushed_${T}(${T} x)
 {
 ${instruction("rsqrt", "rsq", "rsqrt", "rsqrt(x)")}\
 }
 </%def>
 
 <%def name="reciprocal_flushed()">
-INLINE ${T} reciprocal_flushed_${T}(${T} x)
+${inline} ${T} reciprocal_flushed_${T}(${T} x)
 {
 ${instruction("rcp", "rcp", "recip", "1 / x")}\
 }
 </%def>
 
 <%def name="log2_flushed()">
-INLINE ${T} log2_flushed_${T}(${T} x)
+${inline} ${T} log2_flushed_${T}(${T} x)
 {
 ${instruction("lg2", "log", "log2", "log2(x)")}\
 }
@@ -68,19 +68,19 @@ ${instruction("lg2", "log", "log2", "log2(x)")}\
 
 <%def name="log_flushed()">
 /* From 1/2 to 2 the error is absolute, like that of a rounded argument. */
-INLINE ${T} log_flushed_${T}(${T} x)
+${inline} ${T} log_flushed_${T}(${T} x)
 {
-    return ${"log(x)" if wide else f"log2_flushed_{T}(x) * {real(ln2)}"};
+    return ${"log(x)" if wide else f"{lib.log2_flushed}(x) * {real(ln2)}"};
 }
 </%def>
 
 <%def name="sqrt_estimate()">
-INLINE ${T} sqrt_estimate_${T}(${T} x)
+${inline} ${T} sqrt_estimate_${T}(${T} x)
 {
 % if wide:
-    return sqrt_flushed_${T}(x);
+    return ${lib.sqrt_flushed}(x);
 % else:
-    const ${T} y = sqrt_flushed_${T}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
+    const ${T} y = ${lib.sqrt_flushed}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
     return x < ${real(2**-126)} ? y * ${real(2**-12)} : y;
 % endif
 }
@@ -88,52 +88,52 @@ INLINE ${T} sqrt_estimate_${T}(${T} x)
 
 <%def name="rsqrt_estimate()">
 /* 0 at 0, like the operation. */
-INLINE ${T} rsqrt_estimate_${T}(${T} x)
+${inline} ${T} rsqrt_estimate_${T}(${T} x)
 {
 % if wide:
-    return x == 0 ? ${real(0)} : rsqrt_flushed_${T}(x);
+    return x == 0 ? ${real(0)} : ${lib.rsqrt_flushed}(x);
 % else:
-    const ${T} y = rsqrt_flushed_${T}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
+    const ${T} y = ${lib.rsqrt_flushed}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
     return x == 0 ? ${real(0)} : x < ${real(2**-126)} ? y * ${real(2**12)} : y;
 % endif
 }
 </%def>
 
 <%def name="div_estimate()">
-INLINE ${T} div_estimate_${T}(${T} x, ${T} y)
+${inline} ${T} div_estimate_${T}(${T} x, ${T} y)
 {
 % if wide:
     return x / y;
 % else:
-    const ${T} size = fabs_${T}(y);
+    const ${T} size = ${lib.fabs}(y);
     const ${T} scale = size < ${real(2**-126)} ? ${real(2**24)} : size > ${real(2**126)} ? (${T})0.25f : (${T})1;
-    return (x * scale) * reciprocal_flushed_${T}(y * scale);
+    return (x * scale) * ${lib.reciprocal_flushed}(y * scale);
 % endif
 }
 </%def>
 
 <%def name="reciprocal_estimate()">
-INLINE ${T} reciprocal_estimate_${T}(${T} x)
+${inline} ${T} reciprocal_estimate_${T}(${T} x)
 {
-    return div_estimate_${T}(1, x);
+    return ${lib.div_estimate}(1, x);
 }
 </%def>
 
 ## The instruction cannot keep the relative error of a result near 0.
 <%def name="log_estimate()">
-INLINE ${T} log_estimate_${T}(${T} x)
+${inline} ${T} log_estimate_${T}(${T} x)
 {
-    return log_${T}(x);
+    return ${lib.log}(x);
 }
 </%def>
 
 <%def name="log_of_rounded()">
-INLINE ${T} log_of_rounded_${T}(${T} x)
+${inline} ${T} log_of_rounded_${T}(${T} x)
 {
 % if wide:
-    return log_flushed_${T}(x);
+    return ${lib.log_flushed}(x);
 % else:
-    const ${T} y = log_flushed_${T}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
+    const ${T} y = ${lib.log_flushed}(x < ${real(2**-126)} ? x * ${real(2**24)} : x);
     return x < ${real(2**-126)} ? y - ${real(24 * ln2)} : y;
 % endif
 }

@@ -1,17 +1,17 @@
 ## C's exact fmod, for CPUs.
 
 <%def name="fmod()">
-INLINE ${T} fmod_${T}(${T} x, ${T} y)
+${inline} ${T} fmod_${T}(${T} x, ${T} y)
 {
     /* Exact while the quotient is short and no product overflows or underflows. q may be one too large. */
-    const ${T} a = fabs_${T}(x), b = fabs_${T}(y), q = floor_${T}(a / b), b_high = upper_bits_${T}(b);
+    const ${T} a = ${lib.fabs}(x), b = ${lib.fabs}(y), q = ${lib.floor}(a / b), b_high = ${lib.upper_bits}(b);
     ${T} r = (a - q * b_high) - q * (b - b_high);
     r = r < 0 ? r + b : r;
     const ${I} in_range = (b > ${real(2.0 ** (fraction_bits + 1 - bias))}) & (a + b < ${real(2.0**bias)});
     const ${I} hard = !(in_range & (q < ${2 ** ((fraction_bits + 1) // 2)}));
     if (${any_lane("hard")})
-        r = fmod_slow_${T}(a, b);
-    return copysign_${T}(r, x);
+        r = ${lib.fmod_slow}(a, b);
+    return ${lib.copysign}(r, x);
 }
 </%def>
 
@@ -20,7 +20,7 @@ static __attribute__((noinline, cold)) ${T} fmod_slow_${T}(${T} a, ${T} b)
 {
     union { ${T} all; ${S} lane[${lanes}]; } r = {a}, divisor = {b};
     for (int k = 0; k < ${lanes}; k++)
-        r.lane[k] = fmod_lane_${S}(r.lane[k], divisor.lane[k]);
+        r.lane[k] = ${scalar_lib.fmod_lane}(r.lane[k], divisor.lane[k]);
     return r.all;
 }
 </%def>
@@ -28,7 +28,7 @@ static __attribute__((noinline, cold)) ${T} fmod_slow_${T}(${T} a, ${T} b)
 <%def name="fmod_lane()">
 <% step = 63 - fraction_bits %>
 /* Long division of the digits of a by those of b, neither of them negative. */
-static ${T} fmod_lane_${T}(${T} a, ${T} b)
+${static} ${T} fmod_lane_${T}(${T} a, ${T} b)
 {
     if (!(a < INFINITY && b > 0))
         return NAN;

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import portalazy
-from portalazy._compiler.codegen.passes import outlining
+from portalazy._compiler.codegen.passes import inlining, outlining
 from portalazy._compiler.ir import graph, size_limits
 from portalazy._compiler.planning.dialect import CUDA
 from portalazy._compiler.planning.target import PlanOverrides
@@ -61,7 +61,8 @@ def test_a_long_chain_compiles_as_short_functions(spy, chain, steps, width):
 
 @pytest.fixture
 def small_outlined_functions(monkeypatch):
-    for name, value in {"_MOST_VALUES": 0, "_MOST_INLINED_CALLS": 0, "_LONGEST_RUN": 12, "_SHORTEST_RUN": 1}.items():
+    monkeypatch.setattr(inlining, "_MOST_INLINED_CALLS", 0)
+    for name, value in {"_MOST_VALUES": 0, "_LONGEST_RUN": 12, "_SHORTEST_RUN": 1}.items():
         monkeypatch.setattr(outlining, name, value)
 
 

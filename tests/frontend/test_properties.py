@@ -17,7 +17,7 @@ from random_calls import SELECTIONS, Trial, check, check_in_units, random_case, 
 
 import portalazy
 from portalazy import masks
-from portalazy._compiler.codegen.passes import outlining
+from portalazy._compiler.codegen.passes import inlining, outlining
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._keops.vocabulary import OPERATIONS
 from portalazy._runtime.devices.discovery import backend
@@ -39,8 +39,10 @@ def assert_a_random_call_is_right(random, device):
     case, plan = random_case(random), random_plan(random, not device.runs_in_process)
     is_cut = random.random() < 0.2
     note(f"{case}\n{plan}\n{device.limits}\ncut into functions: {is_cut}")
-    cut = mock.patch.multiple(outlining, _MOST_VALUES=0, _MOST_INLINED_CALLS=0, _LONGEST_RUN=20, _SHORTEST_RUN=1)
-    with portalazy.use(device.variant(overrides=plan)), cut if is_cut else contextlib.nullcontext():
+    with portalazy.use(device.variant(overrides=plan)), contextlib.ExitStack() as patches:
+        if is_cut:
+            patches.enter_context(mock.patch.multiple(outlining, _MOST_VALUES=0, _LONGEST_RUN=20, _SHORTEST_RUN=1))
+            patches.enter_context(mock.patch.object(inlining, "_MOST_INLINED_CALLS", 0))
         for number, poison in enumerate([None, None, None, math.nan]):
             check(Trial(case, number, poison))
         if case.dtype == torch.float32 and case.reduction not in SELECTIONS:  # Only float32 has a wider reference.

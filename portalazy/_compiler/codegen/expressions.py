@@ -1,4 +1,4 @@
-"""Graph nodes as C statements, computed on demand and at the outermost stage that they allow.
+"""Graph nodes as C statements, computed on demand and at the outermost loop level that they allow.
 
 A short vector is a variable for each entry. A long one is computed inside its consumer's loop, or kept in an array
 when that would repeat work.
@@ -6,48 +6,40 @@ when that would repeat work.
 
 import re
 from collections import Counter
-from collections.abc import Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import cache
 
 from portalazy._compiler.codegen import retries, soft_dtw
-from portalazy._compiler.codegen.builder import Index, KernelBuilder, LoopIndex, Reader, Scope, added, scaled, stage_of
+from portalazy._compiler.codegen.builder import Index, KernelBuilder, LoopIndex, Scope, level_of
+from portalazy._compiler.codegen.column_loop import each_column
 from portalazy._compiler.codegen.gather import Tables
 from portalazy._compiler.codegen.inputs import Inputs
-from portalazy._compiler.codegen.matmul import interface
+from portalazy._compiler.codegen.matmul.choice import matmul_for
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
+from portalazy._compiler.codegen.tree.arrays import Reader
+from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, is_variable, joined, scaled
+from portalazy._compiler.codegen.tree.statements import Unroll, assign, formula_value, if_
+from portalazy._compiler.codegen.values import Step, run, varies
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, ROW, Node, constant
+from portalazy._compiler.ir.graph import COLUMN, Node, constant
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.ops import OPS
 from portalazy._compiler.ir.program import Program
 
-_T = TypeVar("_T")
-# A step yields the steps whose results it needs, and `run` keeps the stack: formulas can be deeper than Python's.
-Step = Generator[Any, Any, _T]
-
-_CALL = re.compile(r"(\w+)_\{T\}")
 _VIEWS = ("extract", "expand", "iota")
+_LIBRARY_CALL = re.compile(r"(\w+)_\{T\}")
 
 
-def run(step: Step[_T]) -> _T:
-    stack: list[Step[Any]] = [step]
-    answer: Any = None
-    while True:
-        try:
-            stack.append(stack[-1].send(answer))
-            answer = None
-        except StopIteration as finished:
-            stack.pop()
-            answer = finished.value
-            if not stack:
-                return answer  # type: ignore[no-any-return]
-
-
-def varies(node: Node) -> bool:
-    return bool(node.axes & ROW)
+@cache
+def _pattern(code: str) -> tuple[str, tuple[str, ...], tuple[tuple[str, int], ...]]:
+    """An operation's `code` from the table, as a pattern for `c`; then the math functions and literals in its holes."""
+    literals = tuple((name, value) for value, name in enumerate(("zero", "one")) if f"{{{name}}}" in code)
+    return _LIBRARY_CALL.sub(r"{\1}", code), tuple(_LIBRARY_CALL.findall(code)), literals
 
 
 class Expressions:
+    """Writes the statements that compute nodes, each only once, and gives the expressions for their values."""
+
     def __init__(self, program: Program, code: KernelBuilder, inputs: Inputs) -> None:
         self._code = code
         self._inputs = inputs
@@ -60,37 +52,38 @@ class Expressions:
                 self._uses.update(set(node.args))
         self.retried = retries.retried(program, code.plan)
         self.tables = Tables(code, self)
-        self.panels = interface.for_long_sums(code, inputs, self)
-        run(self._compute_ahead())
+        self.matmul = matmul_for(code, inputs, self)
+        if code.plan.fissioned:
+            run(self._compute_fissioned())
 
-    def _compute_ahead(self) -> Step[None]:
-        """Write the loop for the Plan's `ahead`. The column loop then finds those values as if it had computed them."""
+    def _compute_fissioned(self) -> Step[None]:
+        """Compute the Plan's `fissioned` nodes in a loop of their own. The column loop then finds them as known."""
         code, later = self._code, self._code.scopes[COLUMN]
-        earlier = code.scopes[COLUMN] = Scope(COLUMN, ["const i64 j = tile_start + t;"])
+        earlier = code.scopes[COLUMN] = Scope(COLUMN)
         for node in code.plan.fissioned:
             for index in range(node.width):
                 held = later.known[node, index] = code.array("early", node.dtype, code.plan.tile, True)("t")
-                code.emit(f"{held} = {(yield self._element(node, index))};", earlier)
+                code.emit(earlier, assign(held, (yield self._element(node, index))))
         code.scopes[COLUMN] = later
-        self.panels.before += [code.loop("t", "tile_length", "\n".join(earlier.lines))] if code.plan.fissioned else []
+        code.before_columns.append(each_column(earlier.statements, unroll=Unroll.AUTO))
 
-    def operand(self, node: Node, index: Index, varying: bool) -> Step[str]:
+    def operand(self, node: Node, index: Index, varying: bool) -> Step[Operand]:
         """An entry of `node`, as a vector of rows if `varying`."""
-        text: str = yield self._element(node, index)
-        return self._code.splat(text, node.dtype) if varying and not varies(node) else text
+        value: Operand = yield self._element(node, index)
+        return self._code.splat(value, node.dtype) if varying and not varies(node) else value
 
-    def plus(self, total: str, node: Node, index: Index, varying: bool) -> Step[str]:
+    def plus(self, total: Operand, node: Node, index: Index, varying: bool) -> Step[Operand]:
         """`total + node[index]`."""
         sign, parts = self.summands(node, varying)
-        texts = []
+        factors = []
         for part in parts:
-            texts.append((yield self.operand(part, index, varying)))
-        return self.add_to(total, sign, texts, node.dtype, varying)
+            factors.append((yield self.operand(part, index, varying)))
+        return self.add_to(total, sign, factors, node.dtype, varying)
 
     def summands(self, node: Node, varying: bool) -> tuple[str, tuple[Node, ...]]:
         """The node's sign in a sum, and its two factors if it is a product, which one instruction then adds.
 
-        That must not depend on the product's other uses: see `rounded` in the rewrites.
+        That must not depend on the product's other uses: see `rounded` in transforms/simplify.py.
         """
         sign = "+"
         if node.op == "mul" and node.args[1] is constant(-1, node.dtype):
@@ -98,55 +91,56 @@ class Expressions:
         is_product = node.op in ("mul", "square") and varies(node) == varying
         return sign, (node.args[0], node.args[-1]) if is_product else (node,)
 
-    def add_to(self, total: str, sign: str, factors: list[str], dtype: DType, varying: bool) -> str:
+    def add_to(self, total: Operand, sign: str, factors: Sequence[Operand], dtype: DType, varying: bool) -> Operand:
+        """`total` plus or minus the product of one or two `factors`."""
         if len(factors) == 1:
-            return f"{total} {sign} {factors[0]}"
-        return self.spell("fma", dtype, varying, factors[0] if sign == "+" else f"-{factors[0]}", factors[1], total)
+            return c("{} {} {}", total, sign, factors[0])
+        return self.apply("fma", dtype, varying, factors[0] if sign == "+" else c("-{}", factors[0]), factors[1], total)
 
-    def _element(self, node: Node, index: Index) -> Step[str]:
+    def _element(self, node: Node, index: Index) -> Step[Operand]:
         code = self._code
         if node.width == 1:
             index = 0
         if node.op == "constant":
             return code.literal(float(node.attr) if node.dtype.is_float else int(node.attr), node.dtype)
         if node.op == "iota":
-            return f"(i64)({index})"
+            return c("(i64)({})", index)
         if node.op == "step":
             return "j"
         if node.op in ("extract", "expand"):
-            return (yield self._element(node.args[0], _shifted(index, node.attr or 0)))  # type: ignore[no-any-return]
+            return (yield self._element(node.args[0], index + (node.attr or 0)))  # type: ignore[no-any-return]
         if node.op == "concat" and isinstance(index, int):
             for part in node.args:
                 if index < part.width:
                     return (yield self.operand(part, index, varies(node)))  # type: ignore[no-any-return]
                 index -= part.width
 
-        scope = code.scope(index, stage_of(node.axes))
+        scope = code.scope(index, level_of(node.axes))
         key = (node, index if isinstance(index, int) else index.offset)
         if key not in scope.known:
-            if node in self._arrays or self._is_kept(node, index):
-                text = (yield self.array(node))(str(index))
+            if node in self._arrays or self._needs_array(node, index):
+                value = (yield self.array(node))(index)
             else:
-                text = yield self._compute(node, index)
-            if not text.replace("@", "").isidentifier():
+                value = yield self._compute(node, index)
+            if not is_variable(value):
                 name = code.fresh("v", varies(node))
-                code.emit(f"const {code.type(node.dtype, varies(node))} {name} = {text};", scope)
-                text = name
-            scope.known[key] = text
+                code.emit(scope, formula_value(code.type(node.dtype, varies(node)), name, value))
+                value = name
+            scope.known[key] = value
         return scope.known[key]
 
-    def _is_kept(self, node: Node, index: Index) -> bool:
+    def _needs_array(self, node: Node, index: Index) -> bool:
         """Whether to read this entry from an array of the whole vector."""
         longest = self._code.plan.unroll_width
         if node.op == "contract":
             return isinstance(index, LoopIndex) or max(node.width, node.attr.inner) > longest
-        if node.op == "recurrence" or (node.op == "gather" and self.tables.comes_in_fours(node)):
+        if node.op == "recurrence" or (node.op == "gather" and self.tables.loads_whole_entries(node)):
             return True
         if isinstance(index, int):
             return False
         if node.op == "input":
             return self._inputs.is_copied(node)
-        hoisted = stage_of(node.axes) < index.scope.stage
+        hoisted = level_of(node.axes) < index.scope.level
         # Computing again is as quick as loading when it takes one instruction on values that are at hand.
         is_cheap = node.op in OPS and OPS[node.op].cost <= 1
         is_cheap = is_cheap and all(arg.op == "input" or arg.width == 1 or arg in self._arrays for arg in node.args)
@@ -165,22 +159,22 @@ class Expressions:
         if node not in self._arrays:
             is_local = node.op == "input" and self._inputs.memory(node) == "local"
             array = self._code.array("a", node.dtype, node.width, varies(node), local=is_local)
-            if node.op == "gather" and self.tables.comes_in_fours(node):
-                yield self.tables.fill_in_fours(node, array)
+            if node.op == "gather" and self.tables.loads_whole_entries(node):
+                yield self.tables.load_whole_entries(node, array)
             else:
                 yield {"contract": self._multiply, "recurrence": self._recur}.get(node.op, self._fill)(node, array)
             self._arrays[node] = array
         return self._arrays[node]
 
     def _fill(self, node: Node, array: Reader) -> Step[None]:
-        code, stage, start = self._code, stage_of(node.axes), 0
+        code, level, start = self._code, level_of(node.axes), 0
         for part in node.args if node.op == "concat" else (node,):
-            for index in code.over(part.width, stage):
+            for index in code.over(part.width, level):
                 if part is node and node.op not in (*_VIEWS, "constant"):
-                    text = yield self._compute(node, index)
+                    value = yield self._compute(node, index)
                 else:
-                    text = yield self.operand(part, index, varies(node))
-                code.emit(f"{array(added(index, start))} = {text};", code.scope(index, stage))
+                    value = yield self.operand(part, index, varies(node))
+                code.emit(code.scope(index, level), assign(array(added(index, start)), value))
             start += part.width
 
     def _multiply(self, node: Node, result: Reader) -> Step[None]:
@@ -195,36 +189,39 @@ class Expressions:
             inner=shape.inner,
             left=lambda row, k: left(added(scaled(row, row_stride), scaled(k, left_step))),
             right=lambda k, column: right(added(scaled(column, column_stride), scaled(k, right_step))),
-            store=lambda row, column, total: f"{result(added(scaled(row, shape.columns), column))} = {total};",
+            store=lambda row, column, total: assign(
+                result(added(scaled(row, shape.columns), column)), total, is_result=is_variable(total)
+            ),
         )
         size = max(1, min(8, code.plan.accumulators // (code.plan.unroll if varying else 1)))
         tiles = (size, 1) if shape.rows > shape.columns else (1, size)
-        code.emit(product.loops(shape.rows, shape.columns, *tiles), code.scopes[stage_of(node.axes)])
+        code.emit(code.scopes[level_of(node.axes)], product.loops(shape.rows, shape.columns, *tiles))
 
     def _recur(self, node: Node, result: Reader) -> Step[None]:
         operands = []
         for arg in node.args:
             operands.append((yield self.array(arg, varies(node))))
-        text = soft_dtw.loops(self._code, node, varies(node), result, operands)
-        self._code.emit(text, self._code.scopes[stage_of(node.axes)])
+        loops = soft_dtw.loops(self._code, node, varies(node), result, operands)
+        self._code.emit(self._code.scopes[level_of(node.axes)], loops)
 
-    def _compute(self, node: Node, index: Index) -> Step[str]:
+    def _compute(self, node: Node, index: Index) -> Step[Operand]:
         if node.op == "input":
-            return self._inputs.reader(node)(str(index))
+            return self._inputs.reader(node)(index)
         if node.op in ("check", "gather"):
             step = self.tables.check(node) if node.op == "check" else self.tables.gather(node, index)
             return (yield step)  # type: ignore[no-any-return]
         if node.op == "permute":
             if isinstance(index, int):
                 return (yield self._element(node.args[0], node.attr.source(index)))  # type: ignore[no-any-return]
-            return (yield self.array(node.args[0]))(node.attr.source_text(str(index)))  # type: ignore[no-any-return]
+            source = joined(" + ", (c("({}) / {} % {} * {}", index, *digit) for digit in node.attr.digits))
+            return (yield self.array(node.args[0]))(source)  # type: ignore[no-any-return]
         if node.op == "listed":
-            return f"({self._code.type(node.dtype, True)})({', '.join(self.tables.listed(node))})"
+            return c("({})({})", self._code.type(node.dtype, True), joined(", ", self.tables.listed(node)))
         if node.op == "rank":
             return (yield self.tables.rank(node))  # type: ignore[no-any-return]
         if node.op == "reduce":
-            is_panel = self.panels.takes(node)
-            return (yield self.panels.contraction(node) if is_panel else self._reduce(node))  # type: ignore[no-any-return]
+            step = self.matmul.contraction(node) if self.matmul.takes_contraction(node) else self._reduce(node)
+            return (yield step)  # type: ignore[no-any-return]
         if node.op == "contract":
             assert isinstance(index, int)
             return (yield self._short_product(node, index))  # type: ignore[no-any-return]
@@ -233,63 +230,58 @@ class Expressions:
             operands.append((yield self.operand(arg, index, varies(node))))
         if node.op == "cast":
             return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
-        text = self.spell(node.op, node.args[-1].dtype, varies(node), *operands)
+        value = self.apply(node.op, node.args[-1].dtype, varies(node), *operands)
         if node in self.retried and (unguarded := OPS[node.op].unguarded_code):
-            return f"is_guarded ? {text} : ({self._filled(unguarded, node.dtype, True, operands)})"
-        return text
+            return c("is_guarded ? {} : ({})", value, self._filled(unguarded, node.dtype, True, operands))
+        return value
 
-    def spell(self, name: str, dtype: DType, varying: bool, *operands: str) -> str:
-        """An elementwise operation's C, for operands of type `dtype`."""
+    def apply(self, name: str, dtype: DType, varying: bool, *operands: Operand) -> Operand:
+        """An elementwise operation on operands of type `dtype`."""
         code, op = self._code, OPS[name]
         template = op.code if dtype.is_float else op.integer_code or op.code
-        assert isinstance(template, str), "rewriting spells out the operations that have no C"
+        assert isinstance(template, str), "simplification expands the operations that have no C"
         if op.kind is Kind.CHOICE:
             operands = (code.mask(operands[0], dtype, varying), *operands[1:])
-        text = self._filled(template, dtype, varying, operands)
-        return code.condition(text, dtype, varying) if op.kind is Kind.COMPARISON else text
+        value = self._filled(template, dtype, varying, operands)
+        return code.condition(value, dtype, varying) if op.kind is Kind.COMPARISON else value
 
-    def _filled(self, template: str, dtype: DType, varying: bool, operands: Sequence[str]) -> str:
-        for function in _CALL.findall(template):
-            self._code.function(function, dtype, varying)
-        zero, one = (self._code.literal(value, dtype, varying) for value in (0, 1))
-        return template.format(*operands, T=self._code.type(dtype, varying), zero=zero, one=one)
+    def _filled(self, template: str, dtype: DType, varying: bool, operands: Sequence[Operand]) -> Expr:
+        pattern, functions, literals = _pattern(template)
+        named: dict[str, Operand | Callee] = {name: self._code.function(name, dtype, varying) for name in functions}
+        named |= {name: self._code.literal(value, dtype, varying) for name, value in literals}
+        return c(pattern, *operands, **named)
 
-    def _reduce(self, node: Node) -> Step[str]:
-        code, (vector,), stage, varying = self._code, node.args, stage_of(node.axes), varies(node)
-        total, kind = code.fresh("v", varying), code.type(node.dtype, varying)
-        result = total
-        is_loop = vector.width > code.plan.unroll_width
-        if is_loop and node.attr == "add":
+    def _reduce(self, node: Node) -> Step[Operand]:
+        code, (vector,), level, varying = self._code, node.args, level_of(node.axes), varies(node)
+        result = total = code.fresh("v", varying)
+        kind = code.type(node.dtype, varying)
+        if vector.width > code.plan.unroll_width and node.attr == "add":
             start = code.literal(0, node.dtype, varying)
         else:
             start = yield self._element(vector, 0)
-        code.emit(f"{kind} {total} = {start};", code.scopes[stage])
-        for index in code.over(vector.width, stage):
+        code.emit(code.scopes[level], formula_value(kind, total, start, is_const=False))
+        for index in code.over(vector.width, level):
             if index == 0:
                 continue
             if node.attr == "add":
                 step = yield self.plus(total, vector, index, varying)
             else:
-                step = self.spell(node.attr, node.dtype, varying, total, (yield self._element(vector, index)))
-            code.emit(f"{total} = {step};", code.scope(index, stage))
-            if node.attr == "add" and (ends_block := code.in_blocks(index, vector.width, node.dtype)):
+                step = self.apply(node.attr, node.dtype, varying, total, (yield self._element(vector, index)))
+            code.emit(code.scope(index, level), assign(total, step))
+            if node.attr == "add" and (ends_block := code.ends_block(index, vector.width, node.dtype)):
                 blocks = code.fresh("v", varying)
-                code.emit(f"{kind} {blocks} = {start};", code.scopes[stage])
-                move = code.unrolled(f"{blocks} += {total};\n{total} = {start};")
-                code.emit(code.block(f"if ({ends_block})", move), code.scope(index, stage))
+                code.emit(code.scopes[level], formula_value(kind, blocks, start, is_const=False))
+                move = code.unrolled(assign(blocks, total, "+="), assign(total, start))
+                code.emit(code.scope(index, level), if_(ends_block, move))
                 result = f"{blocks} + {total}"
         return result
 
-    def _short_product(self, node: Node, index: int) -> Step[str]:
+    def _short_product(self, node: Node, index: int) -> Step[Operand]:
         row, column = divmod(index, node.attr.columns)
         (row_stride, left_step), (column_stride, right_step) = node.attr.left_strides, node.attr.right_strides
-        total = ""
+        total: Operand = 0
         for k in range(node.attr.inner):
             left = yield self.operand(node.args[0], row * row_stride + k * left_step, varies(node))
             right = yield self.operand(node.args[1], column * column_stride + k * right_step, varies(node))
-            total = self.spell("fma", node.dtype, varies(node), left, right, total) if k else f"{left} * {right}"
+            total = self.apply("fma", node.dtype, varies(node), left, right, total) if k else c("{} * {}", left, right)
         return total
-
-
-def _shifted(index: Index, offset: int) -> Index:
-    return index + offset if isinstance(index, int) else index._replace(offset=index.offset + offset)

@@ -1,25 +1,21 @@
 """How a kernel reads its inputs."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from portalazy._compiler.codegen.builder import KernelBuilder, Reader, added, scaled
+from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.tree.arrays import Reader
+from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, scaled
+from portalazy._compiler.codegen.tree.statements import Barrier, Code, Unroll, assign, constants, for_, if_
 from portalazy._compiler.ir.dtypes import HALVES, STORAGE, DType
-from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.signature import input_name
 
-
-class LocalCopy(NamedTuple):
-    """A tile of columns, or a whole parameter, that the group copies to local memory."""
-
-    name: str
-    width: int
-    source: str  # Its entry `k`, in global memory.
+_MOST_UNROLLED_COPIES = 8
 
 
 def batch_entry(axes: tuple[bool, ...]) -> str:
-    """The group's entry in an array with these of the batch axes, or nothing if it has none."""
+    """The group's entry in an array that has these of the batch axes. It is empty if the array has none."""
     entry = ""
     for axis, present in enumerate(axes):
         if present:
@@ -37,30 +33,52 @@ class Inputs:
         # How far apart their batch entries are is known only at the call.
         self.batched_tables = [leaf for leaf in self.leaves if leaf.attr.is_table and any(batch_axes[leaf.attr.slot])]
         self.halves = [name for name in HALVES if any(leaf.attr.storage == name for leaf in self.leaves)]
-        self.row_loaders: set[tuple[str, str, DType]] = set()
+        self.row_loaders: set[tuple[str, str, DType]] = set()  # The helpers that are needed: see helpers/row_io.mako.
+        shared = [input_name(leaf) for leaf in self.leaves if leaf.axes != ROW and leaf.attr.storage != NUMBER]
+        code.shared_arrays.update(shared, (f"{name}_local" for name in shared))
 
     def memory(self, leaf: Node) -> str:
         return self._code.plan.placements[leaf].memory
 
-    def _space(self, leaf: Node) -> str:
-        return "CONSTANT" if self.memory(leaf) == "constant" else "GLOBAL"
-
     def batch_offset(self, leaf: Node) -> str:
-        """Where this group's batch entry starts in the input's array, or nothing if it has no batch axis."""
+        """Where this group's batch entry starts in the input's array. It is empty if that has no batch axis."""
         entry = batch_entry(self._batch_axes.get(leaf.attr.slot, ()))
         if leaf.attr.is_table:
             return entry and f"{entry} * {input_name(leaf)}_size"
         return entry and f"{entry}{ {ROW: ' * rows', COLUMN: ' * columns'}.get(leaf.axes, '') } * {leaf.width}"
 
-    def local_copies(self, axes: int) -> list[LocalCopy]:
-        copies = []
-        for leaf in self.leaves:
-            if leaf.axes == axes and self.memory(leaf) == "local":
-                name, points = f"{input_name(leaf)}_local", self._code.plan.tile if axes == COLUMN else 1
-                self._code.local_arrays[name] = (leaf.dtype.c_name(), points * leaf.width)
-                entry = added(scaled("tile_start", leaf.width) if axes == COLUMN else 0, "k")
-                copies.append(LocalCopy(name, leaf.width, _computed(leaf, f"{input_name(leaf)}[{entry}]")))
-        return copies
+    def stage_parameters(self) -> Code:
+        """Copy to local memory the parameters that the Plan puts there."""
+        items = self._code.plan.group_size
+        loops = [for_("k", "ITEM_ID", leaf.width, self._copy(leaf), step=items) for leaf in self._staged(UNIFORM)]
+        return loops, self._barrier() if loops else None
+
+    def stage_tile(self) -> Code:
+        """Copy to local memory the current tile of each column input that the Plan puts there."""
+        plan, loops = self._code.plan, []
+        for leaf in self._staged(COLUMN):
+            steps, length = -(-plan.tile * leaf.width // plan.group_size), f"tile_length * {leaf.width}"
+            # A loop of unknown length would cost more to enter than a few copies do.
+            if plan.unrolls_copies and steps <= _MOST_UNROLLED_COPIES:
+                k = constants("int", k=f"step * {plan.group_size} + ITEM_ID")
+                loops.append(for_("step", 0, steps, k, if_(f"k < {length}", self._copy(leaf)), unroll=Unroll.FULL))
+            else:
+                loops.append(for_("k", "ITEM_ID", length, self._copy(leaf), step=plan.group_size))
+        return (self._barrier(), loops, self._barrier()) if loops else None
+
+    def _staged(self, axes: int) -> list[Node]:
+        return [leaf for leaf in self.leaves if leaf.axes == axes and self.memory(leaf) == "local"]
+
+    def _barrier(self) -> Code:
+        """A lone work-item waits for nobody, and PoCL's compiler aborts the process on some kernels that tell it to."""
+        return Barrier() if self._code.plan.group_size > 1 else None
+
+    def _copy(self, leaf: Node) -> Code:
+        """Declare an input's array in local memory, and give the statement that copies its entry `k`."""
+        name, points = input_name(leaf), self._code.plan.tile if leaf.axes == COLUMN else 1
+        self._code.local_arrays[f"{name}_local"] = (leaf.dtype.c_name(), points * leaf.width)
+        entry = added(scaled("tile_start", leaf.width) if leaf.axes == COLUMN else 0, "k")
+        return assign(f"{name}_local[k]", _widened(leaf, c("{}[{}]", name, entry)))
 
     def is_copied(self, leaf: Node) -> bool:
         """Whether a work-item that loops over the input's entries reads them from an array of its own."""
@@ -74,26 +92,27 @@ class Inputs:
         if leaf.attr.storage == NUMBER:
             return lambda index: f"(int){name}" if leaf.dtype == DType.BOOL else name
         if leaf.axes == ROW:
-            space, stored = self._space(leaf), STORAGE[leaf.attr.storage][0]
+            space, stored = "CONSTANT" if self.memory(leaf) == "constant" else "GLOBAL", STORAGE[leaf.attr.storage][0]
             self.row_loaders.add((space, stored, leaf.dtype))
-            loader = f"load_{space.lower()}_{stored}_as_{leaf.dtype.label}"
-            return lambda index: f"{loader}({added(name, index)}, {leaf.width}, row_@, rows)"
+            load = Callee(f"load_{space.lower()}_{stored}_as_{leaf.dtype.label}", leaf.dtype)
+            return lambda index: load(added(name, index), leaf.width, "row_@", "rows")
         if self.memory(leaf) == "local":
             start = scaled("t", leaf.width) if leaf.axes == COLUMN else 0
-            return lambda index: f"{name}_local[{added(start, index)}]"
+            return lambda index: c("{}[{}]", f"{name}_local", added(start, index))
         return self.in_global_memory(leaf)
 
     def in_global_memory(self, leaf: Node) -> Reader:
-        """As `reader`, whatever copy there may be."""
+        """As `reader`, but never from a copy."""
         if leaf.axes == ROW:
             return self.reader(leaf)
         start = scaled("j", leaf.width) if leaf.axes == COLUMN else 0
-        return lambda index: _computed(leaf, f"{input_name(leaf)}[{added(start, index)}]")
+        return lambda index: _widened(leaf, c("{}[{}]", input_name(leaf), added(start, index)))
 
 
-def _computed(leaf: Node, stored: str) -> str:
+def _widened(leaf: Node, stored: Expr) -> Operand:
+    """An entry as it lies in memory, in the type that the formula computes with."""
     if leaf.dtype == DType.BOOL:
-        return f"({stored} != 0)"
+        return c("({} != 0)", stored)
     if leaf.attr.storage in HALVES:
-        return f"widen_{STORAGE[leaf.attr.storage][0]}({stored})"
-    return stored if leaf.attr.storage == leaf.dtype.label else f"(i64){stored}"
+        return c(f"widen_{STORAGE[leaf.attr.storage][0]}({{}})", stored)
+    return stored if leaf.attr.storage == leaf.dtype.label else c("(i64){}", stored)

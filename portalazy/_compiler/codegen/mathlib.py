@@ -1,25 +1,22 @@
 """The kernels' math library: the C text of the functions that a source calls, and of nothing else.
 
-Each function is a `<%def>` in templates/math_*.mako, written once for every type and lane count. It depends on
-whatever `<function>_<type>` names its text mentions.
+Each function is a `<%def>` in templates/math/, written once for every type and lane count. It calls another as
+`${lib.fma}(a, b, c)`, which prints that function's name and notes that it must be defined first.
 """
 
 import math
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 from functools import cache
 
 import numpy as np
 
 from portalazy._compiler.codegen.avx512 import Avx512
+from portalazy._compiler.codegen.tree.expr import MathFunction
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.ops import SCALE
 from portalazy._compiler.planning.dialect import Dialect
 from portalazy.templates import render
-
-Function = tuple[str, DType, int]  # A name, a type and a lane count.
 
 _CONTENTS = {
     "math/basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
@@ -34,26 +31,26 @@ _CONTENTS = {
 }
 _TEMPLATE_OF = {name: template for template, names in _CONTENTS.items() for name in names.split()}
 _GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math/estimates"].split()}
-_MENTION = re.compile(rf"\b({'|'.join(_TEMPLATE_OF)})_(int|float|double)(\d*)\b")
-_DTYPE_OF = {"int": DType.BOOL, "float": DType.FLOAT32, "double": DType.FLOAT64}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 
 
-def definitions(needed: Iterable[Function], dialect: Dialect, software: bool) -> str:
+def definitions(
+    needed: Iterable[MathFunction], dialect: Dialect, software: bool, not_inlined: Collection[MathFunction] = ()
+) -> str:
     """C text, to follow the dialect's prelude, that defines `<function>_<type>` for everything `needed`.
 
     `software` selects our own vectorised code, for CPUs; without it the functions are a GPU's instructions, and the
     language's built-ins.
     """
-    texts: dict[Function, str] = {}
+    texts: dict[MathFunction, str] = {}
 
-    def define(function: Function) -> None:
+    def define(function: MathFunction) -> None:
         if function not in texts:
-            text, dependencies = _definition(function, dialect, software)
-            for dependency in dependencies:
-                define(dependency)
+            text, callees = _definition(function, dialect, software, function not in not_inlined)
+            for callee in callees:
+                define(callee)
             texts[function] = text
 
     for function in sorted(needed):
@@ -62,35 +59,53 @@ def definitions(needed: Iterable[Function], dialect: Dialect, software: bool) ->
 
 
 @cache
-def _definition(function: Function, dialect: Dialect, software: bool) -> tuple[str, tuple[Function, ...]]:
-    """One function's text, and the functions that it mentions."""
+def _definition(
+    function: MathFunction, dialect: Dialect, software: bool, may_inline: bool
+) -> tuple[str, tuple[MathFunction, ...]]:
+    """One function's text, and the functions that it calls."""
     name, dtype, lanes = function
     if name not in _TEMPLATE_OF or (dtype is not DType.BOOL if name == "any" else not dtype.is_float):
         raise ValueError(f"The math library has no {name} for {dtype.label}")
-    names = _Spelling(dtype, lanes).names() | {"dialect": dialect, "software": software}
+    spelling = _Spelling(dtype, lanes)
+    names = spelling.names() | {"dialect": dialect, "software": software}
+    names |= {"inline": "INLINE", "static": "static"} if may_inline else {"inline": "NOINLINE", "static": "NOINLINE"}
     if software or name == "any":
         text = render(_TEMPLATE_OF[name], name, **names)
     elif name in _GPU_ESTIMATES:
         text = render("math/gpu_estimates", name, **names)
     else:
         text = render("math/builtin", function=name, **names)
-    mentioned = [(callee, _DTYPE_OF[element], int(count or 1)) for callee, element, count in _MENTION.findall(text)]
-    return text.strip() + "\n", tuple(other for other in mentioned if other != function)
+    return text.strip() + "\n", tuple(spelling.callees)
 
 
-@dataclass(frozen=True)
+class _Library:
+    """The functions of one type. `lib.name` and `lib["name"]` give a function's C name, and add it to `callees`."""
+
+    def __init__(self, dtype: DType, lanes: int, callees: list[MathFunction]) -> None:
+        self._dtype, self._lanes, self._callees = dtype, lanes, callees
+
+    def __getitem__(self, name: str) -> str:
+        self._callees.append(MathFunction(name, self._dtype, self._lanes))
+        return f"{name}_{self._dtype.c_name(self._lanes)}"
+
+    def __getattr__(self, name: str) -> str:
+        return self[name]
+
+
 class _Spelling:
-    """How C writes the types and constants of one float type at one lane count."""
+    """How C writes the types, constants and functions of one float type at one lane count."""
 
-    dtype: DType
-    lanes: int
+    def __init__(self, dtype: DType, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        self.callees: list[MathFunction] = []  # What the template has called so far.
+        self._library = _Library(dtype, lanes, self.callees)
 
     @property
     def wide(self) -> bool:
         return self.dtype is DType.FLOAT64
 
     def names(self) -> dict[str, object]:
-        """All that the templates see."""
+        """The names that the templates can use."""
         integer = DType.INT64 if self.wide else DType.INT32
         fraction_bits = 52 if self.wide else 23
         return {
@@ -98,6 +113,8 @@ class _Spelling:
             "S": self.dtype.c_name(),  # One lane of T.
             "I": integer.c_name(self.lanes),  # The integers, and the masks, as wide as T.
             "as_I": "as_" + integer.c_name(self.lanes).replace("i64", "long"),
+            "lib": self._library,
+            "scalar_lib": _Library(self.dtype, 1, self.callees),
             "lanes": self.lanes,
             "size": self.dtype.size,
             "wide": self.wide,
@@ -112,7 +129,7 @@ class _Spelling:
             "scale": SCALE,
             "real": self.real,
             "bits": self.bits,
-            "pieces": self.pieces,
+            "split": self.split,
             "any_lane": self.any_lane,
             "series": self.series,
             "avx512": Avx512(self.dtype, self.lanes),
@@ -125,20 +142,20 @@ class _Spelling:
         """The integer constant with the bits of a positive `value`."""
         return f"{np.float64(value).view(np.int64):#x}L" if self.wide else f"{np.float32(value).view(np.int32):#x}"
 
-    def pieces(self, value: Fraction, count: int, digits: int) -> list[str]:
+    def split(self, value: Fraction, count: int, digits: int) -> list[str]:
         """Constants that add up to `value`. All but the last have `digits` bits, to make short products exact."""
         found = []
         for _ in range(count - 1):
             unit = Fraction(2) ** (math.frexp(value)[1] - digits)
             found.append(round(value / unit) * unit)
             value -= found[-1]
-        return [self.real(piece) for piece in (*found, value)]
+        return [self.real(part) for part in (*found, value)]
 
     def any_lane(self, mask: str) -> str:
         if self.lanes == 1:
             return mask
         narrow = f"convert_int{self.lanes}({mask})" if self.wide else mask
-        return f"any_int{self.lanes}({narrow})"
+        return f"{_Library(DType.BOOL, self.lanes, self.callees).any}({narrow})"
 
     def series(
         self, name: str, meaning: str, float32: Sequence[float], float64: Sequence[float] = (), is_scaled: bool = False
@@ -150,6 +167,6 @@ class _Spelling:
         first, *rest = (self.real(each) + " * scale" * is_scaled for each in (float64 if self.wide else float32))
         c_type = self.dtype.c_name(self.lanes)
         parameters = f"{c_type} x" + f", {self.dtype.c_name()} scale" * is_scaled
-        steps = "".join(f"    p = fma_{c_type}(p, x, {coefficient});\n" for coefficient in rest)
+        steps = "".join(f"    p = {self._library.fma}(p, x, {coefficient});\n" for coefficient in rest)
         head = f"/* {meaning} */\nINLINE {c_type} {name}_series_{c_type}({parameters})\n"
         return f"{head}{{\n    {c_type} p = {first};\n{steps}    return p;\n}}\n"

@@ -1,35 +1,91 @@
 """A `fold` that can stop after any tile of columns, and go on in a later launch with the same bits.
 
-A group's work is a line of positions: one for each tile of columns in its split, for each of its tiles of rows in turn.
-A launch takes the positions from `begin` to `end`. If it stops within a tile of rows, each work-item parks its private
+A group's work is a line of positions: one for each tile of columns in its split, for each of its row tiles in turn.
+A launch takes the positions from `begin` to `end`. If it stops within a row tile, each work-item saves its private
 state in global memory. State in the workspace stays where it is, so the next launch must take the same groups.
 """
 
-import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.domains import DomainWalk
+from portalazy._compiler.codegen.loop_nest import LoopNest, Sections
+from portalazy._compiler.codegen.memory import aligned
+from portalazy._compiler.codegen.tree.arrays import Array
+from portalazy._compiler.codegen.tree.expr import Element, Expr, Operand, c
+from portalazy._compiler.codegen.tree.statements import (
+    Barrier,
+    Code,
+    assign,
+    block,
+    constants,
+    if_,
+    loop,
+    parts_in,
+    variables,
+    walk,
+)
 
-_ALIGNMENT = 128
 
+class ResumableNest(LoopNest):
+    """The state to save is in those of the kernel's `arrays` that are private, and that the identities fill."""
 
-class Parking(NamedTuple):
-    save: str
-    restore: str
-    size: int  # In bytes, for each group.
+    def __init__(self, sections: Sections, domain: DomainWalk, code: KernelBuilder, arrays: Iterable[Array]) -> None:
+        super().__init__(sections, domain, code.plan)
+        self._code = code
+        self._saves: list[Code] = []
+        self._restores: list[Code] = []
+        self.saved_bytes = 0  # For each group.
+        code.shared_arrays.add("parking")
+        filled = {part.array for part in parts_in(sections.identities) if isinstance(part, Element)}
+        for array in arrays:
+            if array.is_private and array.name in filled:
+                self._add_to_state(array)
 
+    def _add_to_state(self, array: Array) -> None:
+        """Work-items interleave their elements, as in the workspace."""
+        code, items, start = self._code, self.plan.group_size, f"(GLOBAL {array.type}*)(parking + {self.saved_bytes})"
 
-def parking(code: KernelBuilder, identities: Sequence[str]) -> Parking:
-    """The state is whatever the identities fill. Work-items interleave their entries, as in the workspace."""
-    mentioned, items = set(re.findall(r"\w+", "\n".join(identities))), code.plan.group_size
-    saves, restores, size = [], [], 0
-    for array, kind, length, array_bytes in code.private_arrays:
-        if array.name not in mentioned:
-            continue
-        copy = f" * {array.copies} + @" if array.copies else ""
-        place = f"((GLOBAL {kind}*)(parking + {size}))[(({{}}){copy}) * {items} + ITEM_ID]"
-        saves.append(code.repeat(length, lambda k: code.unrolled(f"{place.format(k)} = {array(k)};")))  # noqa: B023
-        restores.append(code.repeat(length, lambda k: code.unrolled(f"{array(k)} = {place.format(k)};")))  # noqa: B023
-        size += -(-array_bytes * items // _ALIGNMENT) * _ALIGNMENT
-    return Parking("\n".join(saves), "\n".join(restores), size)
+        def saved(k: Operand) -> Expr:
+            place = c("({}) * {} + @", k, array.copies) if array.copies else c("({})", k)
+            return c("({})[({}) * {} + ITEM_ID]", start, place, items)
+
+        self._saves.append(code.repeat(array.length, lambda k: code.unrolled(assign(saved(k), array(k)))))
+        self._restores.append(code.repeat(array.length, lambda k: code.unrolled(assign(array(k), saved(k)))))
+        self.saved_bytes += aligned(array.size * items)
+
+    def open(self) -> Code:
+        return assign("parking", f"GROUP_ID * {self.saved_bytes}", "+="), if_("begin == 0", self.sections.openings)
+
+    def row_tiles(self, *body: Code) -> Code:
+        tile = self.plan.tile
+        return constants("i64", tiles=f"span / {tile}"), loop(
+            variables("i64", turn="begin / tiles", row_tile="strip + turn * strips"),
+            f"turn * tiles < end && row_tile * {self.plan.rows_per_group} < rows",
+            "turn++, row_tile += strips",
+            constants("i64", resume_column=f"first_column + (begin - turn * tiles) * {tile}"),
+            constants("i64", pause_column=f"first_column + (end - turn * tiles) * {tile}"),
+            *body,
+            position="row_tile",
+        )
+
+    def start_rows(self) -> Code:
+        return if_("resume_column <= first_column", self.sections.identities, otherwise=self._restores)
+
+    def column_tiles(self, start: Operand, end: Operand, *body: Code) -> Code:
+        tile = self.plan.tile
+        done = c("resume_column > {0} ? (resume_column - {0} + {1}) / {2} * {2} : 0", start, tile - 1, tile)
+        first = variables("i64", tile_start=c("{} + ({})", start, done))
+        test = c("tile_start < {} && tile_start < pause_column", end)
+        return loop(first, test, f"tile_start += {tile}", *body, position="tile_start")
+
+    def finish_rows(self) -> Code:
+        """PoCL miscompiles a barrier under this condition. So a sum over the rows runs anyway, and adds up no row."""
+        with_barrier, without = list[Code](), list[Code]()
+        for store in self.sections.stores:
+            (with_barrier if Barrier() in walk(store) else without).append(store)
+        return (
+            constants("i64", finished_rows="pause_column < first_column + span ? 0 : rows"),
+            if_("!finished_rows", self._saves, otherwise=(self.sections.before_stores, without)),
+            block(constants("i64", rows="finished_rows"), with_barrier),
+        )

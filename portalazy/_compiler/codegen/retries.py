@@ -1,4 +1,4 @@
-"""Takes the guards for subnormal numbers out of a GPU's column loop, where an unguarded mistake is sure to show.
+"""Takes the guards for subnormal numbers out of a GPU's column loop, and runs a tile again if one was needed.
 
 The instruction for a logarithm or a reciprocal takes a subnormal operand for zero, and gives infinity. If only sums and
 products lie between that and the sums over the columns, those are no longer finite. So a tile of columns first runs
@@ -7,14 +7,18 @@ without guards. A work-item that finds such a sum goes back to the start of the 
 
 from collections.abc import Sequence
 
-from portalazy._compiler.codegen.builder import KernelBuilder, Reader
+from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.column_loop import each_column
+from portalazy._compiler.codegen.tree.arrays import Array
+from portalazy._compiler.codegen.tree.expr import c, joined
+from portalazy._compiler.codegen.tree.statements import Code, assign, constants, rarely
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.op_facts import Trait
 from portalazy._compiler.ir.op_table import has_trait, op_of
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning.planner import Plan
+from portalazy._compiler.planning.plan import Plan
 
 
 def retried(program: Program, plan: Plan) -> frozenset[Node]:
@@ -31,15 +35,14 @@ def retried(program: Program, plan: Plan) -> frozenset[Node]:
     return frozenset(node for node in guarded if node not in hidden)
 
 
-def around_the_loop(code: KernelBuilder, sums: Sequence[tuple[Reader, DType, int]]) -> tuple[str, str]:
-    """The C before and after the column loop, which adds to `sums`. Its statements choose by `is_guarded`."""
-    saves, restores, tests = ["const int is_guarded = 0;"], [], []
-    for array, dtype, length in sums:
-        for entry in (array(str(k)) for k in range(length)):
+def around_the_loop(code: KernelBuilder, sums: Sequence[Array]) -> tuple[Code, Code]:
+    """The code before and after the column loop, which adds to `sums`. The loop's statements test `is_guarded`."""
+    saves, restores, tests = [], [], []
+    for array in sums:
+        for entry in map(array, range(array.length)):
             saved = code.fresh("saved", varying=True)
-            saves.append(code.unrolled(f"const {code.type(dtype, True)} {saved} = {entry};"))
-            restores.append(code.unrolled(f"{entry} = {saved};"))
-            tests += code.copies(f"({entry} - {entry} != 0)") * dtype.is_float
-    body = "\n".join(("const int is_guarded = 1;", "const i64 j = tile_start + t;", *code.scopes[COLUMN].lines))
-    again = f"#pragma unroll 1\n{code.block('for (int t = 0; t < tile_length; t++)', body)}"
-    return "\n".join(saves), code.rarely(" | ".join(tests), "\n".join((*restores, again)))
+            saves.append(code.unrolled(constants(array.type, (saved, entry))))
+            restores.append(code.unrolled(assign(entry, saved)))
+            tests += code.copies(c("({0} - {0} != 0)", entry)) if array.dtype.is_float else []
+    again = each_column(constants("int", is_guarded=1), code.scopes[COLUMN].statements)
+    return (constants("int", is_guarded=0), saves), rarely(joined(" | ", tests), restores, again)

@@ -1,13 +1,14 @@
-"""Shelves: a work-item's own copy of part of a table, whose size is known only at the call.
+"""Table caches: a work-item's own copy of part of a table, whose size is known only at the call.
 
-A tile of rows that reads `A[I_i, J_j]` copies its lines of `A` side by side, and each column is then one vector load.
-A gradient is summed on a shelf in float64, and reaches the table once per tile. The caller decides whether a shelf
+A row tile that reads `A[I_i, J_j]` copies its lines of `A` side by side, and each column is then one vector load.
+A gradient is summed in a cache in float64, and reaches the table once per row tile. The caller decides whether a cache
 pays, and passes a length of 0 if not.
 """
 
 from typing import NamedTuple
 
 from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.tree.expr import Expr, Operand, added, c, scaled
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node
 
@@ -17,21 +18,22 @@ class TableCache(NamedTuple):
     type: str
     entry_bytes: int
     sizes: tuple[int, ...]  # The slots of the numbers whose product is its length.
-    visits: int  # To its entries, for each column.
+    visits: int  # Accesses to its entries, for each column.
 
     @property
     def length(self) -> str:
+        """The kernel's parameter for its length."""
         return f"{self.name}_length"
 
 
-def new_shelf(
-    shelves: list[TableCache], code: KernelBuilder, dtype: DType, width: int, sizes: tuple[Node, ...], by_row: bool
-) -> TableCache:
-    """With `by_row`, an entry has a lane for each of the work-item's rows; without, they all share it."""
+def new_cache(code: KernelBuilder, dtype: DType, width: int, sizes: tuple[Node, ...], by_row: bool) -> TableCache:
+    """With `by_row`, an entry has a lane for each of the work-item's rows. Without it, they all share the entry."""
     rows = code.plan.lanes * code.plan.unroll
     slots = tuple(size.attr.slot for size in sizes)
     entry_bytes = dtype.size * width * (rows if by_row else 1)
-    shelves.append(
-        TableCache(code.fresh("shelf"), code.type(dtype, by_row), entry_bytes, slots, 1 if by_row else rows // 4 + 1)
-    )
-    return shelves[-1]
+    return TableCache(code.fresh("shelf"), code.type(dtype, by_row), entry_bytes, slots, 1 if by_row else rows // 4 + 1)
+
+
+def cached_entry(code: KernelBuilder, cache: TableCache, gather: Node, column: Operand, k: Operand) -> Expr:
+    """Entry `k` of what the rows gather at `column`, in a cache that is by row."""
+    return c("{}[{} + @]", cache.name, scaled(added(scaled(column, gather.width), k), code.plan.unroll))

@@ -55,10 +55,6 @@ class Permutation(NamedTuple):
     def source(self, index: int) -> int:
         return sum(index // step % size * stride for step, size, stride in self.digits)
 
-    def source_text(self, index: str) -> str:
-        """`source` as a C expression."""
-        return " + ".join(f"({index}) / {step} % {size} * {stride}" for step, size, stride in self.digits)
-
 
 def expand(x: Node, width: int) -> Node:
     """A scalar repeated `width` times. A vector of that width is returned as it is."""

@@ -1,1 +1,1 @@
-"""The code for long sums that have the shape of a matrix product."""
+"""Sums in the shape of a matrix product. `interface.py` says what they are, and `choice.py` who computes them."""

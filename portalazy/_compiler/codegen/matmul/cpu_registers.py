@@ -1,169 +1,153 @@
-"""Register tiles of rows by columns, ahead of the column loop, and of rows by entries, after it.
+"""Matrix-shaped sums on a CPU, as register tiles: rows by columns for a contraction, rows by entries for a wide sum.
 
 Each sum takes its terms in the order that a plain loop would, so a value has the same bits with or without them.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from portalazy._compiler.analysis import matmul
-from portalazy._compiler.codegen.builder import KernelBuilder, Reader, added, scaled
+from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.column_loop import at_column, each_column
+from portalazy._compiler.codegen.gather import prefetch
 from portalazy._compiler.codegen.inputs import Inputs
+from portalazy._compiler.codegen.matmul.interface import Adder, Matmul
+from portalazy._compiler.codegen.matmul.microkernel import in_tiles
+from portalazy._compiler.codegen.tree.arrays import Array, Reader
+from portalazy._compiler.codegen.tree.expr import Operand, added, c, scaled
+from portalazy._compiler.codegen.tree.statements import Code, Unroll, assign, block, constants, for_, loop, variables
+from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.vector_ops import sum_block
 from portalazy._compiler.signature import input_name
 
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.expressions import Expressions, Step
-
-_LEAST_REQUESTED = 32
+_LEAST_PREFETCHED_WIDTH = 32
 _LONGEST_PART = 512
-_COLUMN = "const int t = {};\nconst i64 j = tile_start + t;\n"
 
 
-class RegisterTiles:
-    def __init__(self, code: KernelBuilder, inputs: Inputs, expressions: Expressions) -> None:
-        self._code, self._inputs, self._expressions = code, inputs, expressions
+class RegisterTiles(Matmul):
+    """It takes no contraction and no wide sum where the Plan has no `register_tile`."""
+
+    def __init__(self, code: KernelBuilder, inputs: Inputs, values: Values) -> None:
+        super().__init__(code, inputs, values)
         self._rules = matmul.cpu_rules(code.plan.unroll_width)
         self._kept: Reader | None = None
-        self.before: list[str] = []  # For each tile of columns.
-        self.after: list[str] = []
-        self.identities: list[str] = []  # For each tile of rows.
-        self.ending: list[str] = []
-        self.definitions = ""
 
-    def takes(self, contraction: Node) -> bool:
-        return bool(self._code.plan.register_tile) and matmul.is_contraction(contraction, self._rules)
+    def takes_contraction(self, node: Node) -> bool:
+        return bool(self.code.plan.register_tile) and matmul.is_contraction(node, self._rules)
 
-    def defers(self, term: Node) -> bool:
-        return bool(self._code.plan.register_tile) and matmul.is_wide_sum(term, self._rules)
+    def takes_wide_sum(self, term: Node) -> bool:
+        return bool(self.code.plan.register_tile) and matmul.is_wide_sum(term, self._rules)
 
-    def for_each_column(self, dtype: DType) -> Reader:
-        return self._code.array("held", dtype, self._code.plan.tile, True)
+    def per_column_array(self, dtype: DType) -> Reader:
+        return self.code.array("held", dtype, self.code.plan.tile, True)
 
-    def rescaled(self, pending: Reader, text: str) -> str:
-        return "\n".join((text, self._code.loop("earlier", "t", f"{pending('earlier')} *= scale;")))
+    def rescaled(self, pending: Reader, rescale_totals: Code) -> Code:
+        return rescale_totals, self.code.loop("earlier", "t", assign(pending("earlier"), "scale", "*="))
 
-    def closing(self, totals: Reader, text: str) -> str:
-        return text
+    def _adder(self, term: Node, held: Mapping[Node, Reader]) -> Step[Adder]:
+        """The addition of an entry of the term at column `t`."""
 
-    def _reader(self, node: Node, given: Mapping[Node, Reader]) -> Step[Reader]:
-        """The node's entries for column `t`, as one expression each."""
-        code, expressions = self._code, self._expressions
-        if node in given:
-            return lambda k: given[node]("t")
-        if node.op == "input" and node.axes == COLUMN:
-            return lambda k: code.splat(self._inputs.reader(node)(k), node.dtype)
-        if node.width == 1:
-            text = yield expressions.operand(node, 0, True)
-            return lambda k: text
-        if self._rules.is_leaf(node):
-            return (yield expressions.array(node, True))  # type: ignore[no-any-return]
-        args: list[Reader] = []
-        for arg in node.args:
-            args.append((yield self._reader(arg, given)))
-        if node.op in ("expand", "extract"):
-            return lambda k: args[0](added(k, node.attr or 0))
-        if node.op == "cast":
-            return lambda k: code.convert(args[0](k), node.args[0].dtype, node.dtype, True)
-        return lambda k: f"({expressions.spell(node.op, node.args[-1].dtype, True, *(arg(k) for arg in args))})"
+        def is_column_input(node: Node) -> bool:
+            return node.op == "input" and node.axes == COLUMN
 
-    def _adder(self, term: Node, given: Mapping[Node, Reader]) -> Step[Callable[[str, str], str]]:
-        """From a running total and an index, the total with that entry of the term."""
-        sign, parts = self._expressions.summands(term, True)
-        readers: list[Reader] = []
-        for part in parts:
-            readers.append((yield self._reader(part, given)))
-        return lambda total, k: self._expressions.add_to(total, sign, [read(k) for read in readers], term.dtype, True)
+        def is_leaf(node: Node) -> bool:
+            return node in held or is_column_input(node) or node.width == 1 or self._rules.is_leaf(node)
 
-    def contraction(self, node: Node) -> Step[str]:
-        code, (term,), size = self._code, node.args, self._code.plan.register_tile
+        def leaf(node: Node) -> Step[Reader]:
+            if node in held:
+                return lambda k: held[node]("t")
+            if is_column_input(node):
+                return lambda k: self.code.splat(self.inputs.reader(node)(k), node.dtype)
+            if node.width == 1:
+                value = yield self.values.operand(node, 0, True)
+                return lambda k: value
+            return (yield self.values.array(node, True))  # type: ignore[no-any-return]
+
+        return self.adder(term, is_leaf, leaf)
+
+    def contraction(self, node: Node) -> Step[Operand]:
+        code, (term,), size = self.code, node.args, self.code.plan.register_tile
         # Each of the rows' vectors takes a register for every copy, and the sums must leave room for them.
         size = size if len(matmul.row_vectors(term, self._rules)) < 2 else max(1, size * 3 // 4)
-        add = yield self._adder(term, {})
+        add: Adder = yield self._adder(term, {})
         kind, zero = code.type(node.dtype, True), code.literal(0, node.dtype, True)
         sums = code.array("panel", node.dtype, code.plan.tile, True)
-        length = sum_block(term.width) if node.dtype.is_float else 0
+        block_length = sum_block(term.width) if node.dtype.is_float else 0  # Not 0 if the sum has two levels.
 
-        def block(count: int) -> str:
-            k, totals = code.fresh("k"), [code.fresh("s", True) for _ in range(count)]
-            entry = added("start", k) if length else k
-            starts = [f"{kind} {total} = {zero};" for total in totals]
-            steps = [
-                code.block(
-                    "", _COLUMN.format(added("first", column)) + code.unrolled(f"{total} = {add(total, entry)};")
-                )
-                for column, total in enumerate(totals)
+        def columns_at_once(count: int) -> Code:
+            k, totals = code.counter(), [code.fresh("s", True) for _ in range(count)]
+            entry, columns = added("start", k) if block_length else k, [added("first", n) for n in range(count)]
+            steps: list[Code] = [
+                block(at_column(column), code.unrolled(assign(total, add(total, entry))))
+                for column, total in zip(columns, totals, strict=True)
             ]
-            if count > 1 and length:
-                steps += self._requests(term, f"first + {size} + {k} % {size}", entry)
+            if count > 1 and block_length:
+                steps += self._prefetches(term, f"first + {size} + {k} % {size}", entry)
             elif count > 1:
-                steps += self._requests(term, added("first", size), scaled(k, size))
-            stores = [
-                f"{sums(added('first', column))} {'+' * bool(length)}= {total};" for column, total in enumerate(totals)
-            ]
-            lines = (*starts, code.loop(k, "length" if length else term.width, "\n".join(steps)), *stores)
-            body = "\n".join(map(code.unrolled, lines))
-            if length:
-                rest = f"const int length = end - start < {length} ? end - start : {length};"
-                body = code.block(f"for (int start = part; start < end; start += {length})", f"{rest}\n{body}")
-            return code.block(f"for (; first + {count} <= tile_length; first += {count})", body)
+                steps += self._prefetches(term, added("first", size), scaled(k, size))
+            body: Code = (
+                [code.unrolled(variables(kind, (total, zero))) for total in totals],
+                code.loop(k, "length" if block_length else term.width, steps),
+                [
+                    code.unrolled(assign(sums(column), total, "+=" if block_length else "="))
+                    for column, total in zip(columns, totals, strict=True)
+                ],
+            )
+            if block_length:
+                length = constants("int", length=f"end - start < {block_length} ? end - start : {block_length}")
+                body = for_("start", "part", "end", length, body, step=block_length)
+            return loop(None, f"first + {count} <= tile_length", f"first += {count}", body)
 
-        columns = "\n".join(("int first = 0;", *map(block, dict.fromkeys((size, 1)))))
-        if not length:
-            self.before.append(code.block("", columns))
+        all_columns = variables("int", first=0), [columns_at_once(count) for count in dict.fromkeys((size, 1))]
+        if not block_length:
+            code.before_columns.append(block(all_columns))
             return sums("t")
         # Each part of a very long sum serves the whole tile, while the rows' share of it is in cache.
-        step = max(length, _LONGEST_PART)
-        end = f"const int end = part + {step} < {term.width} ? part + {step} : {term.width};"
-        self.before.append(code.loop("t", "tile_length", code.unrolled(f"{sums('t')} = {zero};")))
-        self.before.append(code.block(f"for (int part = 0; part < {term.width}; part += {step})", f"{end}\n{columns}"))
+        step = max(block_length, _LONGEST_PART)
+        end = constants("int", end=f"part + {step} < {term.width} ? part + {step} : {term.width}")
+        code.before_columns.append(code.loop("t", "tile_length", code.unrolled(assign(sums("t"), zero))))
+        code.before_columns.append(for_("part", 0, term.width, end, all_columns, step=step))
         return sums("t")
 
-    def _requests(self, term: Node, column: str, offset: str) -> list[str]:
+    def _prefetches(self, term: Node, column: Operand, offset: Operand) -> list[Code]:
         """Later columns lie end to end, but are read side by side, which a processor does not foresee."""
-        leaves = matmul.column_inputs(term, self._rules) if self._code.plan.lanes > 1 else []
+        leaves = matmul.column_inputs(term, self._rules) if self.code.plan.lanes > 1 else []
         return [
-            f"PREFETCH({input_name(leaf)} + (tile_start + {column}) * {leaf.width} + {offset});"
+            prefetch(c("{} + (tile_start + {}) * {} + {}", input_name(leaf), column, leaf.width, offset))
             for leaf in leaves
-            if self._inputs.memory(leaf) == "global" and leaf.width >= _LEAST_REQUESTED
+            if self.inputs.memory(leaf) == "global" and leaf.width >= _LEAST_PREFETCHED_WIDTH
         ]
 
-    def _hold(self, text: str, dtype: DType) -> Reader:
-        """A value of the current pair, for use after the column loop."""
-        array = self.for_each_column(dtype)
-        self._code.emit(f"{array('t')} = {text};", self._code.scopes[COLUMN])
+    def _hold(self, value: Operand, dtype: DType) -> Reader:
+        """Keep a value of the current pair, for use after the column loop."""
+        array = self.per_column_array(dtype)
+        self.code.emit(self.code.scopes[COLUMN], assign(array("t"), value))
         return array
 
-    def accumulate(self, totals: Reader, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
-        """Add the term of every kept column of the tile to `totals`. `given` has what is held already."""
-        code, size, held = self._code, self._code.plan.register_tile, dict(given)
-        size = max(
-            1, size // (1 + len(matmul.row_vectors(term, self._rules)))
-        )  # A row's entry stays in a register beside its sum.
+    def add_wide_sum(self, totals: Array, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
+        code, tile, held = self.code, self.code.plan.tile, dict(given)
+        # An entry of each of the rows' vectors stays in a register beside its sum.
+        size = max(1, code.plan.register_tile // (1 + len(matmul.row_vectors(term, self._rules))))
         for scalar in matmul.column_scalars(term, self._rules):
             if scalar not in held:
-                held[scalar] = self._hold((yield self._expressions.operand(scalar, 0, True)), scalar.dtype)
+                held[scalar] = self._hold((yield self.values.operand(scalar, 0, True)), scalar.dtype)
         if code.kept and not self._kept:
             self._kept = self._hold(code.kept, DType.BOOL)
-        add = yield self._adder(term, held)
+        add: Adder = yield self._adder(term, held)
         kind, kept = code.type(term.dtype, True), self._kept and code.mask(self._kept("t"), term.dtype, True)
 
-        def block(first: str, count: int) -> str:
+        def entries_at_once(first: Operand, count: int) -> Code:
             entries = {code.fresh("s", True): added(first, offset) for offset in range(count)}
-            starts = [f"{kind} {total} = {totals(k)};" for total, k in entries.items()]
             steps = [
-                code.unrolled(f"{total} = {f'{kept} ? {add(total, k)} : {total}' if kept else add(total, k)};")
+                code.unrolled(assign(total, c("{} ? {} : {}", kept, add(total, k), total) if kept else add(total, k)))
                 for total, k in entries.items()
             ]
-            steps += self._requests(term, str(code.plan.tile), added(scaled(first, code.plan.tile), scaled("t", size)))
-            loop = code.loop("t", "tile_length", "\n".join(("const i64 j = tile_start + t;", *steps)))
-            stores = [f"{totals(k)} = {total};" for total, k in entries.items()]
-            return "\n".join(map(code.unrolled, (*starts, loop, *stores)))
+            prefetches = self._prefetches(term, tile, added(scaled(first, tile), scaled("t", size)))
+            return (
+                [code.unrolled(variables(kind, (total, totals(k)))) for total, k in entries.items()],
+                each_column(steps, prefetches, unroll=Unroll.AUTO),
+                [code.unrolled(assign(totals(k), total)) for total, k in entries.items()],
+            )
 
-        whole, rest = divmod(term.width, size)
-        self.after += [code.repeat(whole, lambda number: block(scaled(number, size), size), False)] if whole else []
-        self.after += [block(str(whole * size), rest)] if rest else []
+        code.after_columns.append(in_tiles(code, term.width, size, entries_at_once))

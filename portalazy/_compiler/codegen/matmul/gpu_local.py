@@ -1,288 +1,295 @@
-"""Long sums on a GPU, as register tiles over columns that the group stages in local memory.
+"""Matrix-shaped sums on a GPU, as register tiles over columns that the group stages in local memory.
 
-A contraction leaves a value for each pair in a slot of local memory, ahead of the column loop. That loop is the
-monoid's own; it leaves the weights of wide sums in the same slots, and those are added up after it. A wide sum's
-running totals stay in registers for many tiles, and only then go to the monoid's state.
+A contraction leaves a value for each pair in a buffer in local memory, ahead of the column loop. That loop is the
+monoid's own; it leaves the weights of wide sums in the same buffers, and those are added up after it. A wide sum's
+running totals stay in registers for many tiles, and only then are flushed to the monoid's state.
 
 A contraction takes its terms in the order that a plain loop would, so it has the same bits.
 """
 
-from __future__ import annotations
-
-import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from portalazy._compiler.analysis import matmul
-from portalazy._compiler.codegen.builder import Array, KernelBuilder, Reader, added, scaled
+from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.column_loop import COLUMN_NUMBER
 from portalazy._compiler.codegen.inputs import Inputs
+from portalazy._compiler.codegen.matmul.interface import Adder, Matmul
+from portalazy._compiler.codegen.tree.arrays import Array, Reader
+from portalazy._compiler.codegen.tree.expr import Expr, Operand, added, c, scaled
+from portalazy._compiler.codegen.tree.statements import (
+    Barrier,
+    Code,
+    Unroll,
+    assign,
+    block,
+    constants,
+    for_,
+    formula_value,
+    if_,
+    variables,
+)
+from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, UNIFORM, Node
-from portalazy._compiler.planning import gpu_tiles
-from portalazy._compiler.planning.gpu_tiles import PADDING, TiledPlan, padded
-from portalazy.templates import render
-
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.expressions import Expressions, Step
+from portalazy._compiler.planning.gpu_tiles import PADDING, SPAN, STAGED_LENGTH, TILE, TiledPlan, WideSum, padded
 
 _TILES_PER_FLUSH = 16  # This bounds the length of a plain sum, and so its rounding.
-_UNROLLED_LOOP = re.compile(
-    r"^(?P<indent> *)#pragma unroll *\n"
-    r" *for \(int (?P<name>\w+) = 0; \w+ < (?P<end>\d+); \w+(?:\+\+| \+= (?P<step>\d+))\) \{\n"
-    r"(?P<body>.*?)^(?P=indent)\}",
-    re.MULTILINE | re.DOTALL,
-)
-Adder = Callable[[str], str]  # From a running total, the total with one more term.
+_ENTRIES_AT_ONCE = 16
 
 
-class TiledCode(KernelBuilder):
-    def __init__(self, plan: TiledPlan) -> None:
-        super().__init__(plan)
-        self._in_registers: list[str] = []
-        self._is_written_out = plan.is_written_out
-
-    def registers(self, stem: str, dtype: DType, length: int) -> Array:
-        """An array for each row that is only ever indexed by constants."""
-        array, kind, copies = self.fresh(stem), dtype.c_name(), self.plan.unroll
-        self.declarations.append(f"{kind} {array}[{length}][{copies}];")
-        self._in_registers.append(f"{array}[")
-        self.private_arrays.append((Array(array, "", kind, copies, 0), kind, length, length * copies * dtype.size))
-        return self.private_arrays[-1][0]
-
-    def loop(self, counter: str, count: int | str, body: str) -> str:
-        if not any(array in body for array in self._in_registers):
-            return super().loop(counter, count, body)
-        header = f"for (int {counter} = 0; {counter} < {count}; {counter}++)"
-        return self.as_planned(f"#pragma unroll\n{self.block(header, body)}")
-
-    def as_planned(self, text: str) -> str:
-        """The text, with each loop that is to be wholly unrolled written out, where the Plan asks for that."""
-
-        def trips(loop: re.Match[str]) -> str:
-            indent, body, values = (
-                loop["indent"],
-                self.as_planned(loop["body"]),
-                range(0, int(loop["end"]), int(loop["step"] or 1)),
-            )
-            return "\n".join(f"{indent}{{ const int {loop['name']} = {value};\n{body}{indent}}}" for value in values)
-
-        return _UNROLLED_LOOP.sub(trips, text) if self._is_written_out else text
-
-    def array(
-        self, stem: str, dtype: DType, length: int, varying: bool, *, copied: bool = True, local: bool = False
-    ) -> Array:
-        """A long array is indexed by a loop's counter, which in private memory would put it in scratch."""
-        spent = self._private_bytes
-        is_long = length > self.plan.unroll_width
-        self._private_bytes = self.plan.private_bytes if is_long else spent
-        array = super().array(stem, dtype, length, varying, copied=copied, local=local)
-        self._private_bytes = spent if is_long else self._private_bytes
-        return array
-
-
-class Scale(NamedTuple):
+class DeferredScale(NamedTuple):
     """What a softmax has yet to multiply its sums by."""
 
-    of_tile: str = ""
-    catch_up: str = ""  # C that brings the monoid's state up to date.
+    of_tile: str = ""  # The variable with the factor for the running totals.
+    catch_up: Code = None  # Brings the monoid's state up to date.
 
 
-class Slot:
-    """A value for each of the tile's columns, for a work-item's own rows."""
+@dataclass(frozen=True, eq=False)
+class PairBuffer:
+    """A value for each pair of a tile, in local memory. Call it with a column for the work-item's own row's value."""
 
-    def __init__(self, tiles: LocalTiles, number: int) -> None:
-        self._tiles, self.number = tiles, number
+    plan: TiledPlan
+    number: int
 
-    def __call__(self, column: str) -> str:
-        plan = self._tiles.plan
-        return self._tiles.pair(
-            self.number, column, f"@ * {plan.group_size} + ITEM_ID" if plan.unroll > 1 else "ITEM_ID"
-        )
+    def __call__(self, column: Operand) -> Expr:
+        return self.at(column, f"@ * {self.plan.group_size} + ITEM_ID" if self.plan.unroll > 1 else "ITEM_ID")
+
+    def at(self, column: Operand, row: Operand) -> Expr:
+        pitch = self.plan.rows_per_group + PADDING
+        return c("pairs[{} + {}]", scaled(added(column, self.number * TILE), pitch), row)
 
 
-class LocalTiles:
-    """In the place of `RegisterTiles`."""
+def staged(column: Operand, entry: Operand, by_entry: bool = False) -> Expr:
+    """An entry of a column in local memory. What a register tile reads together lies together, for loads of four."""
+    line, place, length = (entry, column, TILE) if by_entry else (column, entry, SPAN)
+    return c("staged[{} + {}]", scaled(line, length + PADDING), place)
 
-    TILE, SPAN = gpu_tiles.TILE, gpu_tiles.SPAN
-    steps_at_once = 2
 
-    def __init__(self, code: TiledCode, inputs: Inputs, expressions: Expressions) -> None:
+def unrolled_loop(counter: str, count: int, *body: Code) -> Code:
+    """A loop whose counter indexes registers."""
+    return for_(counter, 0, count, *body, unroll=Unroll.REQUIRED)
+
+
+def unroll_if(indexes_registers: bool, otherwise: int = 1) -> int | Unroll:
+    return Unroll.REQUIRED if indexes_registers else otherwise
+
+
+def _entry_of_vector(number: int, span: int) -> str:
+    """Where `entry` of one of several vectors is staged."""
+    return f"{number * span} + entry" if number else "entry"
+
+
+class LocalTiles(Matmul):
+    steps_at_once = 2  # How far the innermost long loops are unrolled.
+
+    def __init__(self, code: KernelBuilder, inputs: Inputs, values: Values) -> None:
+        super().__init__(code, inputs, values)
         assert isinstance(code.plan, TiledPlan)
-        self.code, self.plan, self._inputs, self._expressions = code, code.plan, inputs, expressions
-        self.definitions = ""
-        self._tiles_done = code.array("tiles_done", DType.INT32, 1, False)("0")
-        self.before = [f"{self._tiles_done} = ({self._tiles_done} + 1) % {_TILES_PER_FLUSH};"]
-        self.after: list[str] = []
-        self.identities = [f"{self._tiles_done} = 0;"]
-        self.ending: list[str] = []
-        self._slots_taken = 0
+        self.plan, self._type = code.plan, code.plan.dtype.c_name()
+        self._tiles_done = code.array("tiles_done", DType.INT32, 1, False)(0)
+        code.before_columns.append(assign(self._tiles_done, c("({} + 1) % {}", self._tiles_done, _TILES_PER_FLUSH)))
+        code.identities.append(assign(self._tiles_done, 0))
+        self._buffers_taken = 0
         self._held: dict[Node, Reader] = {}
-        self._scales: dict[Reader, Scale] = {}
-        self._flushes: dict[Reader, list[str]] = defaultdict(list)
+        self._scales: dict[Reader, DeferredScale] = {}
+        self._flushes: dict[Array, list[Code]] = defaultdict(list)
         self._has_kept_bits = False
-        kind, pitch = self.plan.dtype.c_name(), self.plan.rows_per_group + PADDING
-        code.local_arrays["pairs"] = (kind, self.plan.local_buffers * self.TILE * pitch)
-        code.local_arrays["staged"] = (kind, gpu_tiles.STAGED_LENGTH)
-
-    def pair(self, slot: int, column: str, row: str) -> str:
-        return f"pairs[{scaled(added(column, slot * self.TILE), self.plan.rows_per_group + PADDING)} + {row}]"
-
-    def staged(self, column: str, entry: str, by_entry: bool) -> str:
-        """What a register tile reads together lies together, so that one load brings four."""
-        line, place, length = (entry, column, self.TILE) if by_entry else (column, entry, self.SPAN)
-        return f"staged[{scaled(line.removeprefix('0 + '), length + PADDING)} + {place.removeprefix('0 + ')}]"
-
-    def _spelled(self, node: Node, leaf: Callable[[Node], Step[Reader]], ends: Callable[[Node], bool]) -> Step[Reader]:
-        """The node's entries as one expression each, down to the nodes where it `ends`."""
-        if ends(node):
-            read: Reader = yield leaf(node)
-            return read if node.width > 1 else lambda k: read("0")
-        args: list[Reader] = []
-        for arg in node.args:
-            args.append((yield self._spelled(arg, leaf, ends)))
-        if node.op in ("expand", "extract"):
-            return lambda k: args[0](added(k if node.width > 1 else 0, node.attr or 0))
-        if node.op == "cast":
-            return lambda k: self.code.convert(args[0](k), node.args[0].dtype, node.dtype, True)
-        return lambda k: f"({self._expressions.spell(node.op, node.args[-1].dtype, True, *(arg(k) for arg in args))})"
+        pitch = self.plan.rows_per_group + PADDING
+        code.local_arrays["pairs"] = (self._type, self.plan.local_buffers * TILE * pitch)
+        code.local_arrays["staged"] = (self._type, STAGED_LENGTH)
 
     def _at_hand(self, node: Node) -> Step[Reader]:
         """A value that does not depend on the column."""
         if node.width > 1:
-            return (yield self._expressions.array(node))  # type: ignore[no-any-return]
-        text: str = yield self._expressions.operand(node, 0, False)
-        return lambda k: text
+            return (yield self.values.array(node))  # type: ignore[no-any-return]
+        value = yield self.values.operand(node, 0, False)
+        return lambda k: value
 
     def _from_inputs(self, node: Node) -> Step[Reader]:
         """An expression of one point, for whichever `row_@` or `j` is in scope."""
 
         def leaf(each: Node) -> Step[Reader]:
-            return (yield self._at_hand(each)) if each.axes == UNIFORM else self._inputs.in_global_memory(each)
+            return (yield self._at_hand(each)) if each.axes == UNIFORM else self.inputs.in_global_memory(each)
 
-        return self._spelled(node, leaf, matmul.is_read)
+        return self.inlined(node, matmul.is_read, leaf)
 
-    def _adder(self, term: Node, staged: list[Node], span: int, by_entry: bool) -> Step[tuple[list[Reader], Adder]]:
-        """What to stage, and the addition of entry `k`, which is staged as `entry`, for column `t`."""
+    def _adder(self, term: Node, vectors: list[Node], span: int, by_entry: bool) -> Step[tuple[list[Reader], Adder]]:
+        """How to read the `vectors` to stage; and the addition of an entry, staged as `entry`, for column `t`."""
 
         def leaf(node: Node) -> Step[Reader]:
-            if node in staged:
-                return lambda k: self.staged("t", f"{staged.index(node) * span} + entry", by_entry)
+            if node in vectors:
+                return lambda k: staged("t", _entry_of_vector(vectors.index(node), span), by_entry)
             if node.axes & COLUMN:
                 return lambda k: self._held[node]("t")
             return (yield self._at_hand(node))  # type: ignore[no-any-return]
 
-        sign, parts = self._expressions.summands(term, True)
-        factors: list[Reader] = []
-        for part in parts:
-            factors.append((yield self._spelled(part, leaf, matmul.GPU_RULES.is_leaf)))
+        add = yield self.adder(term, matmul.GPU_RULES.is_leaf, leaf)
         readers: list[Reader] = []
-        for node in staged:
+        for node in vectors:
             readers.append((yield self._from_inputs(node)))
-        texts = [read("k") for read in factors]
-        return readers, lambda total: self._expressions.add_to(total, sign, texts, term.dtype, True)
+        return readers, add
 
-    def _span(self, staged: list[Node]) -> int:
-        return self.SPAN // max(1, len(staged)) // 16 * 16
+    def _span(self, term: Node, vectors: list[Node]) -> int:
+        """The entries of each vector that are staged at once."""
+        return min(SPAN // max(1, len(vectors)) // 16 * 16, padded(term.width, 16))
 
-    def takes(self, contraction: Node) -> bool:
-        return contraction in self.plan.contractions
+    def _each_staged(self, span: int, first: str, *body: Code) -> Code:
+        """A loop in which the group shares out `span` entries of each column, from `first` on. Each is `k` of `j`."""
+        items, k = self.plan.group_size, f"{first} + entry"
+        # Where a work-item keeps to one entry, its addresses are a constant apart.
+        if items % span == 0 and TILE * span % items == 0:
+            place = constants("int", t=f"n + (uint)ITEM_ID / {span}", entry=f"(uint)ITEM_ID % {span}", k=k)
+            return for_("n", 0, TILE, place, COLUMN_NUMBER, *body, step=items // span, unroll=4)
+        place = constants("int", t=f"n / {span}", entry=f"n % {span}", k=k)
+        return for_("n", "ITEM_ID", TILE * span, place, COLUMN_NUMBER, *body, step=items, unroll=4)
 
-    def contraction(self, node: Node) -> Step[str]:
+    def _stage(self, readers: Sequence[Reader], width: int, span: int, by_entry: bool) -> Code:
+        """The group copies `span` entries of each column, from `first` on, with zeros past either end."""
+        copies = [
+            assign(
+                staged("t", _entry_of_vector(number, span), by_entry),
+                c("t < tile_length && k < {} ? {} : 0", width, read("k")),
+            )
+            for number, read in enumerate(readers)
+        ]
+        return Barrier(), self._each_staged(span, "first", copies), Barrier()
+
+    def takes_contraction(self, node: Node) -> bool:
+        return node in self.plan.contractions
+
+    def contraction(self, node: Node) -> Step[Operand]:
         code, number = self.code, list(self.plan.contractions).index(node)
-        slot = Slot(self, number if number < self.plan.local_buffers else 0)
-        text, values = code.block("", (yield self._contraction(node, slot))), slot("t")
+        buffer = PairBuffer(self.plan, number if number < self.plan.local_buffers else 0)
+        computation, value = block((yield self._contraction(node, buffer))), buffer("t")
         if number < self.plan.local_buffers:
-            self.before.append(text)
-        else:  # It borrows a slot before that is filled.
-            values = code.array("spare", node.dtype, self.TILE, True)("t")
-            self.before[:0] = [text, code.loop("t", self.TILE, code.unrolled(f"{values} = {slot('t')};"))]
-        # First of all, since the column loop reuses the slot.
+            code.before_columns.append(computation)
+        else:  # It borrows a buffer before that is filled.
+            value = code.array("spare", node.dtype, TILE, True)("t")
+            code.before_columns[:0] = [computation, code.loop("t", TILE, code.unrolled(assign(value, buffer("t"))))]
+        # First of all, since the column loop reuses the buffer.
         name = code.fresh("v", True)
-        code.scopes[COLUMN].lines.insert(0, code.unrolled(f"const {node.dtype.c_name()} {name} = {values};"))
+        code.scopes[COLUMN].statements[:0] = code.unrolled(formula_value(node.dtype.c_name(), name, value))
         return name
 
-    def _contraction(self, node: Node, slot: Slot, wanted: str = "") -> Step[str]:
-        (term,) = node.args
-        staged = matmul.staged_for_contraction(term)
-        span = min(self._span(staged), padded(term.width, 16))
-        readers, add = yield self._adder(term, staged, span, by_entry=True)
-        names = {"add": add, "slot": slot, "ends_block": self.code.in_blocks("k", term.width, node.dtype)}
-        return self._render("contraction", readers=readers, width=term.width, span=span, wanted=wanted, **names)
+    def _contraction(self, node: Node, buffer: PairBuffer, is_wanted: str = "") -> Step[Code]:
+        """Each row against all the tile's columns. Only pairs that pass `is_wanted`, a test of `t`, are stored."""
+        (term,), each, width = node.args, self.code.unrolled, node.args[0].width
+        vectors = matmul.staged_for_contraction(term)
+        span = self._span(term, vectors)
+        readers, add = yield self._adder(term, vectors, span, by_entry=True)
 
-    def _render(self, definition: str, template: str = "matmul/gpu_local", **names: object) -> str:
-        return self.code.as_planned(render(template, definition, tiles=self, **names).strip())
+        def store(value: Operand, operator: str) -> Code:
+            statement = assign(buffer("t"), value, operator)
+            return if_(is_wanted, statement) if is_wanted else statement
 
-    def defers(self, term: Node) -> bool:
+        add_entry = [
+            constants("int", k="first + entry"),
+            unrolled_loop("t", TILE, each(assign("sums_@[t]", add("sums_@[t]", "k")))),
+        ]
+        if ends_block := self.code.ends_block("k", width, node.dtype):
+            move = each(store("sums_@[t]", "+="), assign("sums_@[t]", 0))
+            add_entry.append(if_(ends_block, unrolled_loop("t", TILE, move)))
+        last = width % span
+        count = span if not last else width if width < span else f"first + {span} < {width} ? {span} : {last}"
+        is_short = width <= 16
+        add_span = (
+            self._stage(readers, width, span, by_entry=True),
+            constants("int", count=count),
+            for_("entry", 0, "count", add_entry, unroll=unroll_if(is_short, self.steps_at_once)),
+        )
+        return (
+            each(variables(self._type, (f"sums_@[{TILE}]", "{0}"))),
+            for_("t", 0, TILE, each(store(0, "=")), unroll=1) if ends_block else None,
+            for_("first", 0, width, add_span, step=span, unroll=unroll_if(is_short)),
+            unrolled_loop("t", TILE, each(store("sums_@[t]", "+=" if ends_block else "="))),
+        )
+
+    def takes_wide_sum(self, term: Node) -> bool:
         return term in self.plan.sums
 
-    def for_each_column(self, dtype: DType) -> Reader:
-        self._slots_taken += 1
-        assert self._slots_taken <= self.plan.local_buffers
-        return Slot(self, self._slots_taken - 1)
+    def per_column_array(self, dtype: DType) -> Reader:
+        self._buffers_taken += 1
+        assert self._buffers_taken <= self.plan.local_buffers
+        return PairBuffer(self.plan, self._buffers_taken - 1)
 
-    def rescaled(self, pending: Reader, text: str) -> str:
-        """The running totals wait for the end of the tile, and the state for its next use."""
-        code, kind = self.code, self.plan.dtype.c_name()
-        of_tile, of_state = code.fresh("scale", True), code.array("scale", self.plan.dtype, 1, True)("0")
-        self.before.append(code.unrolled(f"{kind} {of_tile} = 1;"))
-        self.identities.append(code.unrolled(f"{of_state} = 1;"))
-        catch_up = code.block(f"if ({of_state} != 1)", f"const {kind} scale = {of_state};\n{text}\n{of_state} = 1;")
-        self._scales[pending] = Scale(of_tile, catch_up)
-        earlier = code.loop("earlier", "t", f"{pending('earlier')} *= scale;")
-        return f"{earlier}\n{of_tile} *= scale;\n{of_state} *= scale;"
+    def rescaled(self, pending: Reader, rescale_totals: Code) -> Code:
+        """The running totals are rescaled at the end of the tile, and the monoid's state when it is next used."""
+        code = self.code
+        of_tile, of_state = code.fresh("scale", True), code.array("scale", self.plan.dtype, 1, True)(0)
+        code.before_columns.append(code.unrolled(variables(self._type, (of_tile, 1))))
+        code.identities.append(code.unrolled(assign(of_state, 1)))
+        catch_up = constants(self._type, scale=of_state), rescale_totals, assign(of_state, 1)
+        self._scales[pending] = DeferredScale(of_tile, if_(c("{} != 1", of_state), catch_up))
+        earlier = code.loop("earlier", "t", assign(pending("earlier"), "scale", "*="))
+        return earlier, assign(of_tile, "scale", "*="), assign(of_state, "scale", "*=")
 
-    def accumulate(self, totals: Reader, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
-        """Add the term of every kept column of the tile to `totals`, by the next flush. `given` is held already."""
+    def add_wide_sum(self, totals: Array, term: Node, given: Mapping[Node, Reader]) -> Step[None]:
         code, wide = self.code, self.plan.sums[term]
         self._held |= given
         if code.kept and not self._has_kept_bits:
             self._has_kept_bits = True
-            self.before.append(code.unrolled("uint kept_bits_@ = 0;"))
-            code.emit(f"kept_bits_@ |= (uint)({code.kept} != 0) << t;", code.scopes[COLUMN])
+            code.before_columns.append(code.unrolled(variables("uint", ("kept_bits_@", 0))))
+            code.emit(code.scopes[COLUMN], assign("kept_bits_@", f"(uint)({code.kept} != 0) << t", "|="))
         scalars = (scalar for part in wide.terms for scalar in matmul.column_scalars(part, matmul.GPU_RULES))
         for scalar in dict.fromkeys(scalars):
             if scalar not in self._held:
-                value = code.if_kept((yield self._expressions.operand(scalar, 0, True)), "0", scalar.dtype)
-                self._held[scalar] = self.for_each_column(scalar.dtype)
-                code.emit(f"{self._held[scalar]('t')} = {value};", code.scopes[COLUMN])
-        scale = next((self._scales[each] for each in given.values()), Scale())
-        self._flushes[totals] += filter(None, [scale.catch_up])
+                value = code.if_kept((yield self.values.operand(scalar, 0, True)), 0, scalar.dtype)
+                self._held[scalar] = self.per_column_array(scalar.dtype)
+                code.emit(code.scopes[COLUMN], assign(self._held[scalar]("t"), value))
+        scale = next((self._scales[each] for each in given.values()), DeferredScale())
+        self._flushes[totals].append(scale.catch_up)
         yield self._add_parts(totals, wide, scale)
 
-    def _add_parts(self, totals: Reader, wide: gpu_tiles.WideSum, scale: Scale) -> Step[None]:
+    def _add_parts(self, totals: Array, wide: WideSum, scale: DeferredScale) -> Step[None]:
         if (term := wide.rest) is None:
             return
-        sums = self._running_sums(term)
-        before = f"sums_@[e] = {sums('k')}{scale.of_tile and f' * {scale.of_tile}'};"
-        self.after.append((yield self._wide_sum(term, "0", str(term.width), before, f"{sums('k')} = sums_@[e];")))
-        self._flushes[totals].append(
-            self.code.loop("k", term.width, f"{totals('k')} += {sums('k')};\n{sums('k')} = 0;")
+        running = self._running_totals(term)("k")
+        load = assign("sums_@[e]", c("{} * {}", running, scale.of_tile) if scale.of_tile else running)
+        self.code.after_columns.append((yield self._wide_sum(term, 0, term.width, load, assign(running, "sums_@[e]"))))
+        flush = self.code.loop("k", term.width, assign(totals("k"), running, "+="), assign(running, 0))
+        self._flushes[totals].append(flush)
+
+    def _wide_sum(self, term: Node, start: Operand, end: Operand, load: Code, store: Code) -> Step[Code]:
+        """Entries `start` to `end` of a wide sum. `load` and `store` move entry `k` to and from `sums_@[e]`."""
+        vectors, each, width, size = matmul.staged_for_sum(term), self.code.unrolled, term.width, _ENTRIES_AT_ONCE
+        span = self._span(term, vectors)
+        readers, add = yield self._adder(term, vectors, span, by_entry=False)
+        total = add("sums_@[e]", "k")
+        total = c("(kept_bits_@ >> t & 1) ? {} : sums_@[e]", total) if self.code.kept else total
+        within_width = "first + entry" if width % size == 0 else f"first + entry < {width} ? first + entry : 0"
+        add_entry = constants("int", entry="block + e", k=within_width), each(assign("sums_@[e]", total))
+        k = constants("int", k="first + block + e")
+        add_block = if_(
+            f"first + block < {width}",
+            each(variables(self._type, (f"sums_@[{size}]", None))),
+            unrolled_loop("e", size, k, each(load)),
+            for_("t", 0, "tile_length", unrolled_loop("e", size, add_entry), unroll=self.steps_at_once),
+            unrolled_loop("e", size, k, each(store)),
         )
+        unroll = unroll_if(start == 0 and term in self.plan.resident)
+        stage = self._stage(readers, width, span, by_entry=False) if readers else None
+        blocks = for_("block", 0, span, add_block, step=size, unroll=unroll)
+        return for_("first", start, end, stage, blocks, step=span, unroll=unroll)
 
-    def _wide_sum(self, term: Node, start: str, end: str, before: str, after: str) -> Step[str]:
-        staged = matmul.staged_for_sum(term)
-        span = min(self._span(staged), padded(term.width, 16))
-        readers, add = yield self._adder(term, staged, span, by_entry=False)
-        names = {"start": start, "end": end, "before": before, "after": after, "add": add, "size": 16}
-        is_unrolled = start == "0" and term in self.plan.resident
-        return self._render("wide_sum", readers=readers, width=term.width, span=span, is_unrolled=is_unrolled, **names)
-
-    def _own(self, stem: str, length: int, is_resident: bool) -> Array:
+    def _own_array(self, stem: str, length: int, is_resident: bool) -> Array:
+        """An array for each row: in registers if it `is_resident`, and else in the workspace."""
         if is_resident:
             return self.code.registers(stem, self.plan.dtype, length)
         return self.code.array(stem, self.plan.dtype, max(length, self.plan.unroll_width + 1), True)
 
-    def _running_sums(self, term: Node) -> Array:
-        length = padded(term.width, self.TILE)
-        sums = self._own("running", length, term in self.plan.resident)
-        self.identities.append(self.code.loop("k", length, self.code.unrolled(f"{sums('k')} = 0;")))
-        return sums
+    def _running_totals(self, term: Node) -> Array:
+        length = padded(term.width, TILE)
+        totals = self._own_array("running", length, term in self.plan.resident)
+        self.code.identities.append(self.code.loop("k", length, self.code.unrolled(assign(totals("k"), 0))))
+        return totals
 
-    def closing(self, totals: Reader, text: str) -> str:
-        """A sum's `text` for the end of a tile, as seldom as its running totals leave the registers."""
+    def close_tile(self, totals: Array, closing: Code) -> Code:
+        """A wide sum is closed only when its running totals are flushed: every few tiles, and after the last."""
         if totals not in self._flushes:
-            return text
-        text = "\n".join((*self._flushes[totals], text))
-        self.ending.append(self.code.unrolled(self.code.block("", text)))
-        return self.code.block(f"if ({self._tiles_done} == 0)", text)
+            return closing
+        flush = block(self._flushes[totals], closing)
+        self.code.before_stores.append(self.code.unrolled(flush))
+        return if_(c("{} == 0", self._tiles_done), flush.body)

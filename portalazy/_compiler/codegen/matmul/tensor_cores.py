@@ -1,27 +1,45 @@
-"""Matrix products on tensor cores, in the loop nest and the slots of `LocalTiles`.
+"""Matrix products on tensor cores, in the loop nest and the buffers of `LocalTiles`.
 
-Tensor cores multiply 11 bits and truncate their sums. A float32 is therefore split into two pieces, and each step of
-eight entries starts from zero and is added outside them. What they cannot be trusted with goes to the register tiles:
-values that are not finite, and distances that are small beside the points' own from a common centre.
+Tensor cores multiply 11 bits and truncate their sums. A float32 is therefore split into a high and a low part, and each
+step of eight entries starts from zero and is added outside them. What they cannot be trusted with goes to the register
+tiles: values that are not finite, and distances that are small beside the points' own from a common centre.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import NamedTuple
 
 from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct, stored_half
-from portalazy._compiler.codegen.builder import Reader, added
+from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.inputs import Inputs
-from portalazy._compiler.codegen.matmul.gpu_local import Adder, LocalTiles, Scale, Slot, TiledCode
+from portalazy._compiler.codegen.matmul.gpu_local import (
+    DeferredScale,
+    LocalTiles,
+    PairBuffer,
+    staged,
+    unroll_if,
+    unrolled_loop,
+)
+from portalazy._compiler.codegen.matmul.mma import Encoding, MmaScheme
+from portalazy._compiler.codegen.tree.arrays import Array, Reader
+from portalazy._compiler.codegen.tree.expr import Operand, added, c, joined
+from portalazy._compiler.codegen.tree.statements import (
+    Barrier,
+    Code,
+    Jump,
+    assign,
+    block,
+    constants,
+    for_,
+    if_,
+    loop,
+    variables,
+)
+from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.ir.dtypes import STORAGE
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.planning import gpu_tiles
-from portalazy._compiler.planning.gpu_tiles import WideSum, padded
+from portalazy._compiler.planning.gpu_tiles import SPAN, TILE, WideSum, padded
 from portalazy._compiler.signature import input_name
 from portalazy.templates import render
-
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.expressions import Expressions, Step
 
 # A distance has the error of the two squared lengths, so it must be at least this share of their sum.
 _LEAST_SHARE = "0.25f"
@@ -30,193 +48,274 @@ _LARGEST_FACTOR, _LARGEST_PRODUCT = "1e15f", "1e30f"
 _LEAST_SCALED = "1e-25f"
 _MOST_CHAINED_STEPS = 4
 
-_Way = Literal["stored", "rounded", "split"]
 
+class _Epilogue(NamedTuple):
+    """How a contraction's `result` follows from a tensor core's `sums[i]`, at `row` and column `t`."""
 
-class Recipe(NamedTuple):
-    instruction: str
-    rows: _Way
-    columns: _Way
-    passes: tuple[tuple[int, int], ...]  # A piece of the row and a piece of the column, the smallest products first.
-    is_chained: bool  # Whether the sums of all steps stay inside the tensor cores.
-
-
-class _ColumnTerm(NamedTuple):
-    staging: str
-    add: Adder
+    definitions: dict[str, Operand]  # Of floats, in order. The last is `result`.
+    is_trusted: str
+    column_term: Code  # Adds the staged entries of the work-item's column to `own`, if the result needs that.
 
 
 class TensorTiles(LocalTiles):
     steps_at_once = 1  # Register tiles are the rare way here, and must not cost the usual one its registers.
 
-    def __init__(self, code: TiledCode, inputs: Inputs, expressions: Expressions) -> None:
-        super().__init__(code, inputs, expressions)
-        self.definitions = render("matmul/tensor_cores", "helpers")
-        self._near: dict[Node, str] = {}  # For a distance, whether some pair of the tile has too small a one.
+    def __init__(self, code: KernelBuilder, inputs: Inputs, values: Values) -> None:
+        super().__init__(code, inputs, values)
+        self._is_too_near: dict[Node, str] = {}  # For a distance, whether some pair of the tile has too small a one.
 
-    def _way(self, factor: Node | None) -> _Way:
+    def definitions(self) -> str:
+        return render("helpers/tensor_cores")
+
+    def _encoding(self, factor: Node | None) -> Encoding:
         """A half is a TF32 already. None stands for a value that the kernel has computed."""
         return "stored" if factor and stored_half(factor) else "rounded" if self.plan.tf32 else "split"
 
-    def _recipe(self, rows: _Way, columns: _Way, is_row_first: bool = True) -> Recipe:
+    def _scheme(self, row: Node | None, column: Node | None, is_row_first: bool = True) -> MmaScheme:
         """The order of the passes follows the formula and not the axes, so a transposed kernel has the same bits."""
+        rows, columns = self._encoding(row), self._encoding(column)
         rests = [(1, 0)] * (rows == "split") + [(0, 1)] * (columns == "split")
         passes = (*(rests if is_row_first else reversed(rests)), (0, 0))
-        return Recipe("tf32", rows, columns, passes, "rounded" in (rows, columns))
+        return MmaScheme("tf32", rows, columns, passes, "rounded" in (rows, columns))
 
-    def _tensor(self, definition: str, **names: object) -> str:
-        return self.code.unrolled(self._render(definition, "matmul/tensor_cores", **names))
-
-    def _stage(self, read: Reader, width: int) -> str:
-        span = min(self.SPAN, padded(width, 16))
-        return self._render("stage", readers=[read], width=width, span=span, by_entry=False)
+    def _stage_one(self, read: Reader, width: int) -> Code:
+        return self._stage([read], width, min(SPAN, padded(width, 16)), by_entry=False)
 
     def _centred(self, form: Bilinear) -> Step[tuple[Reader, Reader]]:
         """The row and the column, less the middle of the first row and the first column: one point for either pass."""
         readers: dict[int, Reader] = {}
         for side in (form.first, form.second):
             readers[side.axes] = yield self._from_inputs(side)
+        row, column = readers[ROW], readers[COLUMN]
         if not form.is_centred:
-            return readers[ROW], readers[COLUMN]
-        name = self.code.fresh("centre")
-        lines = (
-            "const i64 row_0 = 0, j = 0;",
-            f"const float middle = columns ? 0.5f * {readers[ROW]('k')} + 0.5f * {readers[COLUMN]('k')} : 0;",
-            f"return fabsf(middle) < {_LARGEST_FACTOR} ? middle : 0;",
-        )
-        centre = self.code.block(f"const auto {name} = [&](int k)", "\n".join(lines))
-        self.code.emit(f"{centre};", self.code.scopes[ROW])
-        return lambda k: f"({readers[ROW](k)} - {name}({k}))", lambda k: f"({readers[COLUMN](k)} - {name}({k}))"
+            return row, column
+        centre = self.code.fresh("centre")
+        middle = c("const float middle = columns ? 0.5f * {} + 0.5f * {} : 0;", row("k"), column("k"))
+        if_small = f"return fabsf(middle) < {_LARGEST_FACTOR} ? middle : 0;"
+        function = joined(" ", ("[&](int k) { const i64 row_0 = 0, j = 0;", middle, if_small, "}"))
+        self.code.emit(self.code.scopes[ROW], constants("auto", (centre, function)))
+        return lambda k: c("({} - {}({}))", row(k), centre, k), lambda k: c("({} - {}({}))", column(k), centre, k)
 
     def _two_to_a_word(self, factor: Node) -> Reader:
+        """A vector of halves, as words of 32 bits."""
         leaf, start, width = factor, 0, factor.width
         while leaf.op != "input":
             leaf, start = leaf.args[0], start + (leaf.attr if leaf.op == "extract" else 0)
         point = "j" if leaf.axes == COLUMN else "(row_0 < rows ? row_0 : rows - 1)"
 
-        def word(k: str) -> str:
-            low, high = (f"{input_name(leaf)}[{point} * {leaf.width} + {added(f'2 * {k}', start + n)}]" for n in (0, 1))
-            high = f"(2 * {k} + 1 < {width} ? {high} : 0)" if width % 2 else high
-            return f"__int_as_float({low} | (uint){high} << 16)"
+        def word(k: Operand) -> Operand:
+            entries = (added(c("2 * {}", k), start + n) for n in (0, 1))
+            low, high = (c("{}[{} * {} + {}]", input_name(leaf), point, leaf.width, entry) for entry in entries)
+            high = c("(2 * {} + 1 < {} ? {} : 0)", k, width, high) if width % 2 else high
+            return c("__int_as_float({} | (uint){} << 16)", low, high)
 
         return word
 
-    def _factors(self, form: Bilinear) -> Step[tuple[Reader, Reader, Recipe]]:
+    def _factors(self, form: Bilinear) -> Step[tuple[Reader, Reader, MmaScheme]]:
         if half := gpu_tiles.half_type(form):
             is_short = gpu_tiles.words_of(form) <= 8 * _MOST_CHAINED_STEPS
-            recipe = Recipe(STORAGE[half][0], "stored", "stored", ((0, 0),), is_short)
-            return self._two_to_a_word(form.row), self._two_to_a_word(form.column), recipe
+            scheme = MmaScheme(STORAGE[half][0], "stored", "stored", ((0, 0),), is_short)
+            return self._two_to_a_word(form.row), self._two_to_a_word(form.column), scheme
         is_row_first = form.first is form.row
         if form.kind == "distance":
             row, column = yield self._centred(form)
-            return row, column, self._recipe(self._way(None), self._way(None), is_row_first)
+            return row, column, self._scheme(None, None, is_row_first)
         row, column = (yield self._from_inputs(form.row)), (yield self._from_inputs(form.column))
-        return row, column, self._recipe(self._way(form.row), self._way(form.column), is_row_first)
+        return row, column, self._scheme(form.row, form.column, is_row_first)
 
-    def _row_terms(self, add: Adder, width: int) -> str:
+    def _row_fragments(self, read: Reader, words: int, is_resident: bool) -> Array:
+        """Load the work-item's words of its warp's rows, once for each row tile."""
+        array = self._own_array("factors", padded(words, 8), is_resident)
+        load = (
+            constants("i64", row_0=f"row_tile * {self.plan.rows_per_group} + FACTOR_ROW(r)"),
+            constants("int", k="8 * step + r / 2 % 2 * 4 + IN_QUAD"),
+            assign(array("8 * step + r"), c("k < {} ? {} : 0", words, read("k"))),
+        )
+        steps = for_("step", 0, -(-words // 8), unrolled_loop("r", 8, load), unroll=unroll_if(is_resident))
+        self.code.emit(self.code.scopes[ROW], steps)
+        return array
+
+    def _row_terms(self, next_part: Operand, width: int) -> str:
+        """Compute a sum over each row's own entries, once for each row tile, and give its value at `row`."""
         name = self.code.fresh("row_terms")
         self.code.local_arrays[name] = ("float", self.plan.rows_per_group)
+        spans = for_("first", 0, width, _add_own_span(next_part, width), step=SPAN, unroll=1)
         self.code.emit(
-            self.code.block("", self._tensor("row_term", target=name, add=add, width=width)), self.code.scopes[ROW]
+            self.code.scopes[ROW], block(variables("float", own=0), spans, assign(f"{name}[ITEM_ID]", "own"))
         )
         return f"{name}[row]"
 
-    def _contraction(self, node: Node, slot: Slot, wanted: str = "") -> Step[str]:
-        code, form = self.code, self.plan.contractions[node]
-        if form is None:
-            return (yield super()._contraction(node, slot))  # type: ignore[no-any-return]
-        row, column, recipe = yield self._factors(form)
-        words, is_resident = gpu_tiles.words_of(form), node in self.plan.resident
-        array = self._own("factors", padded(words, 8), is_resident)
-        code.emit(
-            self._tensor("fragments", array=array, read=row, words=words, is_resident=is_resident), code.scopes[ROW]
-        )
+    def _epilogue(self, form: Bilinear, row: Reader, words: int) -> Step[_Epilogue]:
+        def column_term(next_part: Operand) -> Code:
+            return if_(f"ITEM_ID < {TILE}", _add_own_span(next_part, words))
 
-        value, trusted, column_term = "value = sums[i]", f"fabsf(value) < {_LARGEST_PRODUCT}", None
-        staged = self.staged("ITEM_ID", "entry", False)
+        definitions: dict[str, Operand] = {"value": "sums[i]"}
+        is_trusted, term, own_entry = f"fabsf(value) < {_LARGEST_PRODUCT}", None, staged("ITEM_ID", "entry")
         if form.kind == "distance":
-            own = self._row_terms(lambda total: f"fmaf({row('k')}, {row('k')}, {total})", words)
-            column_term = _ColumnTerm("", lambda total: f"fmaf({staged}, {staged}, {total})")
-            value = f"lengths = {own} + column_terms[t], value = fmaf(-2.0f, sums[i], lengths)"
-            trusted = f"(value >= {_LEAST_SHARE} * lengths) & (lengths < {_LARGEST_PRODUCT})"
+            own = self._row_terms(c("fmaf({0}, {0}, part)", row("k")), words)
+            term = column_term(c("fmaf({0}, {0}, part)", own_entry))
+            definitions = {"lengths": f"{own} + column_terms[t]", "value": "fmaf(-2.0f, sums[i], lengths)"}
+            is_trusted = f"(value >= {_LEAST_SHARE} * lengths) & (lengths < {_LARGEST_PRODUCT})"
         elif form.offset:
             offset = yield self._from_inputs(form.offset)
             if form.offset.axes == ROW:
-                value += " - " + self._row_terms(lambda total: f"{total} + {offset('k')}", words)
+                definitions["value"] = f"sums[i] - {self._row_terms(c('part + {}', offset('k')), words)}"
             else:
-                column_term = _ColumnTerm(self._stage(offset, words), lambda total: f"{total} + {staged}")
-                value += " - column_terms[t]"
+                term = self._stage_one(offset, words), column_term(c("part + {}", own_entry))
+                definitions["value"] = "sums[i] - column_terms[t]"
         scales = []
         for scale in form.scales:
-            scales.append((yield self._expressions.operand(scale, 0, False)))
+            scales.append((yield self.values.operand(scale, 0, False)))
         if scales:
             # The formula scales each term, and so may stay within the range of float32 where this does not.
-            trusted = f"({trusted}) & (fabsf(value) > {_LEAST_SCALED}) & (fabsf(result) < {_LARGEST_PRODUCT})"
-        value += f", result = {' * '.join(('value', *scales))}"
-        if column_term:
-            code.local_arrays["column_terms"] = ("float", self.TILE)
+            is_trusted = f"({is_trusted}) & (fabsf(value) > {_LEAST_SCALED}) & (fabsf(result) < {_LARGEST_PRODUCT})"
+        if term:
+            self.code.local_arrays["column_terms"] = ("float", TILE)
+        return _Epilogue(definitions | {"result": joined(" * ", ("value", *scales))}, is_trusted, term)
 
-        doubt = code.fresh("doubt")
-        code.declarations.append(f"int {doubt};")
+    def _contraction(self, node: Node, buffer: PairBuffer, is_wanted: str = "") -> Step[Code]:
+        """Tensor cores leave NaN for the pairs that they are not trusted with, and register tiles compute those."""
+        code, form = self.code, self.plan.contractions[node]
+        if form is None:
+            return (yield super()._contraction(node, buffer))  # type: ignore[no-any-return]
+        row, column, scheme = yield self._factors(form)
+        words, is_resident = gpu_tiles.words_of(form), node in self.plan.resident
+        fragments = self._row_fragments(row, words, is_resident)
+        epilogue: _Epilogue = yield self._epilogue(form, row, words)
+        doubt = code.fresh("doubt")  # Whether any pair of the group is not trusted.
+        code.declarations.append(variables("int", (doubt, None)))
         if form.difference:
-            self._near[node] = doubt
-        names = {"recipe": recipe, "words": words, "array": array, "is_resident": is_resident, "doubt": doubt}
-        names |= {"staging": self._stage(column, words), "column_term": column_term, "value": value, "trusted": trusted}
-        marks = f"doubts |= (uint)({slot('t')} != {slot('t')}) << t;"
-        again = yield super()._contraction(node, slot, "doubts >> t & 1")
-        otherwise = "\n".join(("uint doubts = 0;", code.loop("t", self.TILE, marks), again))
-        quick = code.block("", self._tensor("contraction", slot=slot.number, **names))
-        return f"{quick}\n{code.block(f'if ({doubt})', otherwise)}"
+            self._is_too_near[node] = doubt
 
-    def _add_parts(self, totals: Reader, wide: WideSum, scale: Scale) -> Step[None]:
+        step = (
+            if_(f"first + 8 * step >= {words}", Jump("continue")),
+            scheme.step(fragments("first + 8 * step + r"), staged("8 * n + QUAD", "8 * step + 4 * h + IN_QUAD")),
+        )
+        add_span = (
+            self._stage_one(column, words),
+            for_("step", 0, min(SPAN // 8, -(-words // 8)), step, unroll=unroll_if(is_resident, 2)),
+            epilogue.column_term,
+        )
+        share_column_terms = if_(f"ITEM_ID < {TILE}", assign("column_terms[ITEM_ID]", "own")), Barrier()
+        store = (
+            constants("int", row="BLOCK_ROW(i)", t="BLOCK_COLUMN(i)"),
+            constants("float", *epilogue.definitions.items()),
+            constants("int", is_trusted=epilogue.is_trusted),
+            assign("is_in_doubt", "!is_trusted & (t < tile_length)", "|="),
+            assign(buffer.at("t", "row"), "is_trusted ? result : NAN"),
+        )
+        on_tensor_cores = code.unrolled(
+            variables("float", ("sums[32]", "{0}"), *[("own", 0)] * bool(epilogue.column_term)),
+            for_("first", 0, words, add_span, step=SPAN, unroll=unroll_if(is_resident)),
+            share_column_terms if epilogue.column_term else None,
+            variables("int", is_in_doubt=0),
+            unrolled_loop("i", 32, store),
+            assign(doubt, "__syncthreads_or(is_in_doubt)"),
+        )
+        find_doubts = code.loop("t", TILE, assign("doubts", c("(uint)({0} != {0}) << t", buffer("t")), "|="))
+        again = yield super()._contraction(node, buffer, "doubts >> t & 1")
+        return block(on_tensor_cores), if_(doubt, variables("uint", doubts=0), find_doubts, again)
+
+    def _add_parts(self, totals: Array, wide: WideSum, scale: DeferredScale) -> Step[None]:
         for product in wide.products:
             yield self._add_product(totals, product, scale)
         yield super()._add_parts(totals, wide, scale)
 
-    def _add_product(self, totals: Reader, product: MatrixProduct, scale: Scale) -> Step[None]:
-        code, term, vector, slot = self.code, product.term, product.vector, self._held[product.weight]
-        assert isinstance(slot, Slot)
+    def _add_product(self, totals: Array, product: MatrixProduct, scale: DeferredScale) -> Step[None]:
+        """A wide sum of weights times vectors. A tile with a huge or doubtful factor goes to the register tiles."""
+        code, term, vector, weights = self.code, product.term, product.vector, self._held[product.weight]
+        assert isinstance(weights, PairBuffer)
         if scale.of_tile:
             code.local_arrays["row_scales"] = ("float", self.plan.rows_per_group)
-        doubt, width = code.fresh("doubt"), term.width
-        self.before.append(f"int {doubt} = 0;")
-        code.emit(f"{doubt} |= !(fabsf({slot('t')}) < {_LARGEST_FACTOR});", code.scopes[COLUMN])
-        add, reset = f"{totals('k')} += value;", ""
+        doubt, width, is_resident = code.fresh("doubt"), term.width, term in self.plan.resident
+        code.before_columns.append(variables("int", (doubt, 0)))
+        code.emit(code.scopes[COLUMN], assign(doubt, c("!(fabsf({}) < {})", weights("t"), _LARGEST_FACTOR), "|="))
         if vector.axes == COLUMN:
-            read, limit = (yield self._from_inputs(vector)), _LARGEST_FACTOR
-        else:
-            # The sum of w * (x - y) is x * sum(w) - sum(w * y). Where the distance is trusted, both points are bounded.
-            distance, form = self._distance_of(vector)
-            (row, read), limit = (yield self._centred(form)), ""
-            yield self._expressions.operand(distance, 0, True)
-            weights, in_tile = code.array("weights", term.dtype, 1, False)("0"), code.fresh("weights")
-            self.identities.append(f"{weights} = 0;")
-            self.before.append(f"float {in_tile} = 0;")
-            code.emit(f"{in_tile} += {slot('t')};", code.scopes[COLUMN])
-            self.after.append(f"{doubt} = __syncthreads_or({doubt} | {self._near[distance]});")
-            self.after.append(f"{weights} += {doubt} ? 0 : {in_tile};")
-            # A row that is not finite has added nothing here, and must not be multiplied by that.
-            own = f"({weights} == 0 ? -value : fmaf({row('k')}, {weights}, -value))"
-            add, reset = f"{totals('k')} {'+' if vector.args[0].axes == ROW else '-'}= {own};", f"\n{weights} = 0;"
+            read, add, reset = (yield self._from_inputs(vector)), assign(totals("k"), "value", "+="), None
+            check = assign("is_in_doubt", f"!(fabsf(value) < {_LARGEST_FACTOR})", "|=")
+        else:  # Where the distance is trusted, both points are bounded.
+            (read, add, reset), check = (yield self._of_differences(totals, vector, weights, doubt)), None
 
-        end = f"piece + {self.SPAN}"
-        otherwise = yield self._wide_sum(
-            term, "piece", end, "sums_@[e] = 0;", f"if (k < {width}) {totals('k')} += sums_@[e];"
+        store = if_(f"k < {width}", assign(totals("k"), "sums_@[e]", "+="))
+        in_register_tiles = yield self._wide_sum(term, "piece", f"piece + {SPAN}", assign("sums_@[e]", 0), store)
+        running = self._running_totals(term)
+        self._flushes[totals].append((self._flush(running, width, is_resident, add), reset))
+
+        value = constants("float", value=c("t < tile_length && k < {} ? {} : 0", width, read("k")))
+        add_block = self._add_block(self._scheme(None, vector), weights, running, width, bool(scale.of_tile))
+        add_span = (
+            variables("int", is_in_doubt=doubt),
+            Barrier(),
+            self._each_staged(SPAN, "piece", value, check, assign(staged("t", "entry"), "value")),
+            assign("is_in_doubt", "__syncthreads_or(is_in_doubt)"),
+            for_("block", 0, SPAN, add_block, step=32, unroll=unroll_if(is_resident)),
+            if_("is_in_doubt", scale.catch_up, in_register_tiles),
         )
-        recipe = self._recipe(self._way(None), self._way(vector))
-        names = {"width": width, "array": self._running_sums(term), "is_resident": term in self.plan.resident}
-        self._flushes[totals].append(self._tensor("flush", add=add, **names) + reset)
-        names |= {
-            "recipe": recipe,
-            "read": read,
-            "limit": limit,
-            "doubt": doubt,
-            "scale": scale.of_tile,
-            "otherwise": f"{scale.catch_up}\n{otherwise}".strip(),
-        }
-        each_entry = self._render("each_entry", span=self.SPAN, first="piece")
-        self.after.append(self._tensor("wide_sum", slot=slot.number, each_entry=each_entry, **names))
+        whole = code.unrolled(
+            for_("t", "tile_length", TILE, assign(weights.at("t", "ITEM_ID"), 0), unroll=1),
+            assign("row_scales[ITEM_ID]", scale.of_tile) if scale.of_tile else None,
+            for_("piece", 0, width, add_span, step=SPAN, unroll=unroll_if(is_resident)),
+            Barrier(),
+        )
+        code.after_columns.append(whole)
 
-    def _distance_of(self, difference: Node) -> tuple[Node, Bilinear]:
-        forms = self.plan.contractions.items()
-        return next((node, form) for node, form in forms if form and form.difference is difference)
+    def _of_differences(
+        self, totals: Array, difference: Node, weights: PairBuffer, doubt: str
+    ) -> Step[tuple[Reader, Code, Code]]:
+        """The sum of w * (x - y) as x * sum(w) - sum(w * y).
+
+        This gives y, the statement that flushes a `value` of the second sum, and the one that then resets the first.
+        """
+        code, forms = self.code, self.plan.contractions.items()
+        distance, form = next((node, form) for node, form in forms if form and form.difference is difference)
+        row, column = yield self._centred(form)
+        yield self.values.operand(distance, 0, True)
+        total, in_tile = code.array("weights", difference.dtype, 1, False)(0), code.fresh("weights")
+        code.identities.append(assign(total, 0))
+        code.before_columns.append(variables("float", (in_tile, 0)))
+        code.emit(code.scopes[COLUMN], assign(in_tile, weights("t"), "+="))
+        code.after_columns.append(assign(doubt, f"__syncthreads_or({doubt} | {self._is_too_near[distance]})"))
+        code.after_columns.append(assign(total, f"{doubt} ? 0 : {in_tile}", "+="))
+        # A row that is not finite has added nothing here, and must not be multiplied by that.
+        own = c("({0} == 0 ? -value : fmaf({1}, {0}, -value))", total, row("k"))
+        return column, assign(totals("k"), own, "+=" if difference.args[0].axes == ROW else "-="), assign(total, 0)
+
+    def _add_block(self, scheme: MmaScheme, weights: PairBuffer, running: Array, width: int, rescales: bool) -> Code:
+        """Add the tile's columns to 32 entries of the running totals, from `block` on in the staged span."""
+        total = running("piece + block + i")
+        # The words of a step are columns 2 * q and 2 * q + 1, which puts a warp's loads in different banks.
+        step = scheme.step(
+            weights.at("8 * step + 2 * IN_QUAD + r / 2 % 2", "FACTOR_ROW(r)"),
+            staged("8 * step + 2 * IN_QUAD + h", "block + 8 * n + QUAD"),
+        )
+        return (
+            if_(f"piece + block >= {width}", Jump("continue")),
+            variables("float", ("sums[32]", None)),
+            unrolled_loop("i", 32, assign("sums[i]", c("{} * row_scales[BLOCK_ROW(i)]", total) if rescales else total)),
+            loop(variables("int", step=0), f"step < {TILE // 8} && !is_in_doubt", "step++", step, unroll=1),
+            unrolled_loop("i", 32, assign(total, "sums[i]")),
+        )
+
+    def _flush(self, running: Array, width: int, is_resident: bool, add: Code) -> Code:
+        """Each row takes its running totals out of the warp's fragments. `add` takes `value`, which is entry `k`."""
+        buffer, total = PairBuffer(self.plan, 0), running("block + i")
+        share = assign(buffer.at("BLOCK_COLUMN(i)", "BLOCK_ROW(i)"), total), assign(total, 0)
+        take = constants("float", value=buffer.at("k - block", "ITEM_ID")), add
+        body = (
+            Barrier(),
+            unrolled_loop("i", 32, share),
+            Barrier(),
+            loop(variables("int", k="block"), f"k < block + 32 && k < {width}", "k++", take, unroll=4),
+        )
+        return self.code.unrolled(for_("block", 0, width, body, step=32, unroll=unroll_if(is_resident)))
+
+
+def _add_own_span(next_part: Operand, width: int) -> Code:
+    """Add a span of a point's entries to `own`, in the same order whether the point is a row or a column.
+
+    `next_part` is `part` with entry `k` added.
+    """
+    test = f"entry < {SPAN} && first + entry < {width}"
+    step = constants("int", k="first + entry"), assign("part", next_part)
+    entries = loop(variables("int", entry=0), test, "entry++", step, unroll=4)
+    return variables("float", part=0), entries, assign("own", "part", "+=")

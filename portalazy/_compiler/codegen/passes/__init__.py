@@ -1,1 +1,1 @@
-"""Passes over a kernel's statements, which run before it is printed."""
+"""Tree-to-tree passes over a kernel's body. `order.py` lists them in the order in which they run."""

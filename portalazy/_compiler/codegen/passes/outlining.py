@@ -2,163 +2,222 @@
 
 A C compiler's time grows with the square of a function's length, and of the number of values that are alive at once.
 So runs of statements become functions that are never inlined, and a value that leaves its run lives in an array.
-The arithmetic is the same, to the bit.
-
-This works on the finished text, whose blocks are indented. A statement that mentions anything unknown stays in place.
+The arithmetic is the same, to the bit. A statement that needs a variable which cannot be passed stays where it is.
 """
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import collections
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.memory import Memory
+from portalazy._compiler.codegen.tree.arrays import Array
+from portalazy._compiler.codegen.tree.expr import Counter, Element, Expr, Name, Part, c, joined
+from portalazy._compiler.codegen.tree.printer import group_start, line_count
+from portalazy._compiler.codegen.tree.statements import (
+    Allocate,
+    Assign,
+    Block,
+    Body,
+    Code,
+    Decl,
+    Evaluate,
+    For,
+    Function,
+    If,
+    Statement,
+    arrays_in,
+    assign,
+    evaluate,
+    parts_in,
+    substituted,
+    transformed,
+    variables,
+    walk,
+)
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.signature import Parameter
+from portalazy._compiler.planning.plan import Plan
 
 _MOST_VALUES, _MOST_LOOPS = 3000, 250  # In a kernel that stays whole.
 _LONGEST_RUN, _SHORTEST_RUN = 128, 8  # In lines.
-_MOST_INLINED_CALLS = 160
 _MOST_CONSTANTS = 200
-
-_VALUE = re.compile(r"\bv\d+(?:_\d+)?\b")
-_DEFINITION = re.compile(rf"( *)(?:const )?(\w+) ({_VALUE.pattern}) = (.*)")
-_TYPE = r"(?:int|i64|long|float|double)\d*"
-_DECLARED = re.compile(rf"\b{_TYPE} (\w+)")
-_ARRAY = re.compile(r"((?:\w+ )?\w+\*? (\w+)(?:\[\d+\])*)(?:;| = .*)")
-_VARIABLE = re.compile(r"(?<![\w.])(?:[A-Za-z_]\w*\b(?!\()|BARRIER)")
-_FREE = re.compile(rf"{_VALUE.pattern}|{_TYPE}|const|for|if|pragma|unroll|INFINITY|NAN")
-_POSITION = re.compile(r"(t|k\d+)|j|tile_start|row_\d+")  # The first kind are ints.
-_LONG_FUNCTION = re.compile(r"\b((?:sin|cos|log\w*|expm1|tanh|erf|fmod|pow|asin|acos|atan2?)_(?:float|double)\d*)\(")
+_VISIBLE_EVERYWHERE = ("INFINITY", "NAN")
 
 
-def with_calls(definitions: str, kernel: str) -> str:
-    """The math library's `definitions`, with one copy of each long function if the kernel calls many."""
-    calls = Counter(_LONG_FUNCTION.findall(kernel))
-    if calls.total() <= _MOST_INLINED_CALLS:
-        return definitions
-    return re.sub(rf"(?:INLINE|static) (?=\w+ (?:{'|'.join(calls)})\()", "NOINLINE ", definitions)
+@dataclass(frozen=True)
+class _Run(Block):
+    """Statements that will become a function."""
+
+    needs: tuple[Name, ...]  # What they take from the kernel, apart from the formula's values.
 
 
-def without_constants(kernel: str) -> str:
-    """clang evaluates a `const` by recursion through those before it, and a long chain overflows the caller's stack."""
-    plain, count = re.subn(rf"const (?=\w+ {_VALUE.pattern})", "", kernel)
-    return plain if count > _MOST_CONSTANTS else kernel
+def outline(body: Body, plan: Plan, passable: Mapping[str, str]) -> tuple[Body, tuple[Function, ...]]:
+    """The body, and the functions that it now calls. `passable` declares the variables that those may take."""
+    statements = list(walk(body))
+    types = {each.variables[0].name: each.type for each in statements if isinstance(each, Decl) and each.is_value}
+    if len(types) <= _MOST_VALUES and sum(isinstance(each, For) for each in statements) <= _MOST_LOOPS:
+        return body, ()
+    # A function that is handed an array in local memory reads other memory on PoCL.
+    arrays = {array.name: array for array in arrays_in(body) if array.memory != "local"}
+    counters: dict[str, str] = {
+        name: f"const int {name}" for each in statements for name in _declared(each) if type(name) is Counter
+    }
+    passable = {**passable, **counters}
+    body = _Grouper(types, {*passable, *arrays}).grouped(body)
+
+    value_arrays, places = _places(_shared_values(body, types), plan, Memory(plan, arrays_in(body)))
+    arrays |= {array.name: array for array in value_arrays}
+    functions: list[Function] = []
+
+    def stored(statement: Statement) -> Statement:
+        if isinstance(statement, Decl) and statement.is_value and statement.variables[0].name in places:
+            return assign(*statement.expressions)  # type: ignore[arg-type]
+        return statement
+
+    def called(run: Statement) -> Code:
+        if not isinstance(run, _Run):
+            return run
+        used = (name for name in _names_in(run.body) if any(name == array.name for array in value_arrays))
+        function, arguments = _function(f"piece{len(functions)}", run.body, [*run.needs, *used], passable, arrays)
+        functions.append(function)
+        return evaluate(c(f"APART({function.name})({{}})", joined(", ", arguments)))
+
+    body = substituted(transformed(body, stored), lambda part: places.get(part) if isinstance(part, Name) else None)
+    body = transformed(body, called)
+    end = max((position + 1 for position, each in enumerate(body) if isinstance(each, Allocate)), default=0)
+    return (*body[:end], *map(Allocate, value_arrays), *body[end:]), tuple(functions)
 
 
-def is_long(kernel: str) -> bool:
-    return kernel.count("for (") > _MOST_LOOPS or len(set(_VALUE.findall(kernel))) > _MOST_VALUES
+def without_const(body: Body, functions: tuple[Function, ...]) -> tuple[Body, tuple[Function, ...]]:
+    """Drop `const` from the formula's values, if there are many.
+
+    clang evaluates a `const` by recursion through those before it, and a long chain overflows the caller's stack.
+    """
+
+    def is_constant(statement: Statement) -> bool:
+        return isinstance(statement, Decl) and statement.is_value and statement.is_const
+
+    def plain(statement: Statement) -> Statement:
+        if isinstance(statement, Decl) and statement.is_value:
+            return Decl(statement.type, statement.variables, is_const=False, is_value=True)
+        return statement
+
+    if sum(sum(map(is_constant, walk(each))) for each in (body, *(f.body for f in functions))) <= _MOST_CONSTANTS:
+        return body, functions
+    return transformed(body, plain), tuple(each._replace(body=transformed(each.body, plain)) for each in functions)
 
 
-class _Run(NamedTuple):
-    lines: list[str]
-    needs: dict[str, str] | None  # The declarations of what it reads from the kernel, or None if it stays there.
+class _Grouper:
+    """Finds the runs of statements that can move to a function."""
 
+    def __init__(self, values: Mapping[Name, str], passable: set[str]) -> None:
+        self._values, self._passable = values, passable
 
-class Outline:
-    """Adds its arrays to `code`. The kernel must then be written again, with them, and go through `cut`."""
-
-    def __init__(self, kernel: str, parameters: Sequence[Parameter], code: KernelBuilder) -> None:
-        self._known = {
-            each.name: each.declaration.replace(" RESTRICT", "").replace("*", "* const") for each in parameters
-        }
-        self._in_workspace: dict[str, str] = {}  # The line that finds each array there.
-        self._learn_arrays(code)
-        mentions: Counter[str] = Counter()
-        for lines, needs in self._runs(kernel):
-            names = _VALUE.findall("\n".join(lines))
-            mentions.update(names if needs is None else set(names))
-        by_type: dict[str, dict[str, None]] = defaultdict(dict)
-        for definition in map(_DEFINITION.fullmatch, kernel.split("\n")):
-            if definition and mentions[definition[3]] > 1:
-                by_type[definition[2]][definition[3]] = None
-
-        meanings = {code.type(dtype, varying): (dtype, varying) for varying in (True, False) for dtype in DType}
-        self._places: dict[str, str] = {}
-        for kind, held in by_type.items():
-            dtype, varying = meanings[kind]
-            array = code.array("values", dtype, len(held), varying, copied=False)
-            self._places.update((name, array(str(place))) for place, name in enumerate(held))
-        self._learn_arrays(code)
-
-    def _learn_arrays(self, code: KernelBuilder) -> None:
-        """Not those in local memory: a function that is handed one reads other memory on PoCL."""
-        arrays = (_ARRAY.fullmatch(line) for line in code.declarations if not line.startswith("IN_LOCAL"))
-        for array in filter(None, arrays):
-            self._known[array[2]] = array[1]
-            if "(workspace + " in array[0]:
-                self._in_workspace[array[2]] = array[0].replace("ITEM_ID", "item")
-
-    def cut(self, kernel: str) -> str:
-        functions: list[str] = []
-        remaining: list[str] = []
-        for lines, needs in self._runs(kernel):
-            lines = list(map(self._placed, lines))
-            if needs is None:
-                remaining += lines
-                continue
-            needs |= {name: self._known[name] for name in re.findall(r"\bvalues\d+", "\n".join(lines))}
-            name, indent = f"piece{len(functions)}", _indent(lines[0])
-            # As arguments, the addresses of thousands of arrays would all be alive at once.
-            found = [self._in_workspace[array] for array in needs if array in self._in_workspace]
-            needs = {each: text for each, text in needs.items() if each not in self._in_workspace}
-            needs |= {"workspace": "GLOBAL uchar* workspace", "ITEM_ID": "const int item"} if found else {}
-            body = "".join(f"    {line}\n" for line in (*found, *(line[indent:] for line in lines)))
-            functions.append(f"NOINLINE void {name}({', '.join(needs.values())})\n{{\n{body}}}\n")
-            remaining.append(f"{' ' * indent}APART({name})({', '.join(needs)});")
-        return "\n".join(functions + remaining)
-
-    def _placed(self, line: str) -> str:
-        if (definition := _DEFINITION.fullmatch(line)) and definition[3] in self._places:
-            line = f"{definition[1]}{definition[3]} = {definition[4]}"
-        return _VALUE.sub(lambda name: self._places.get(name[0], name[0]), line)
-
-    def _runs(self, kernel: str) -> Iterator[_Run]:
-        """All of the kernel's lines, in order."""
-        lines = kernel.split("\n")
+    def grouped(self, body: Body) -> Body:
+        found: list[Statement] = []
         start = 0
-        while start < len(lines):
-            end, needs = start, dict[str, str]()
-            while end - start < _LONGEST_RUN and (after := _end_of_statement(lines, end, _indent(lines[start]))):
-                if (more := self._needs(lines[end:after])) is None:
-                    break
-                end, needs = after, needs | more
-            # A block that cannot move as a whole is entered.
-            yield _Run(lines[start : max(end, start + 1)], needs if end - start >= _SHORTEST_RUN else None)
-            start = max(end, start + 1)
-
-    def _needs(self, statement: list[str]) -> dict[str, str] | None:
-        text = "\n".join(statement)
-        own = set(_DECLARED.findall(text))
-        if len(statement) == 1 and not all(map(_VALUE.fullmatch, own)):
-            return None  # Later statements would miss its variable.
-        needs = {}
-        for name in _VARIABLE.findall(text):
-            if name in own or _FREE.fullmatch(name):
-                continue
-            if position := _POSITION.fullmatch(name):
-                needs[name] = f"const {'int' if position[1] else 'i64'} {name}"
-            elif name in self._known:
-                needs[name] = self._known[name]
+        while start < len(body):
+            end, lines, needs = start, 0, dict[Name, None]()
+            while lines < _LONGEST_RUN and end < len(body) and (more := self._needs(body[end])) is not None:
+                end, lines, needs = end + 1, lines + line_count((body[end],)), needs | more
+            if end == start:  # It cannot move as a whole, but parts of its body may.
+                found.append(body[start].with_bodies(self.grouped))
             else:
-                return None
-        return needs
+                found += [_Run(body[start:end], tuple(needs))] if lines >= _SHORTEST_RUN else body[start:end]
+            start = max(end, start + 1)
+        return tuple(found)
+
+    def _needs(self, statement: Statement) -> dict[Name, None] | None:
+        """The arguments that a function would need for the statement, in order, or None if it cannot move."""
+        if not self._may_move(statement):
+            return None
+        names = [name for name in _free_names((statement,), set()) if name not in self._values]
+        needs = dict.fromkeys(name for name in names if name not in _VISIBLE_EVERYWHERE)
+        return needs if self._passable.issuperset(needs) else None
+
+    def _may_move(self, statement: Statement) -> bool:
+        if isinstance(statement, Decl):
+            return statement.is_value  # Later statements would miss any other variable.
+        if isinstance(statement, Assign | Evaluate):
+            return any(name in self._values for name in _names_in((statement,)))
+        if not (isinstance(statement, For) or (isinstance(statement, If) and not statement.otherwise)):
+            return False
+        is_short = line_count(statement.body) + 2 <= _LONGEST_RUN
+        return is_short and all(
+            isinstance(each, Decl | Assign | Evaluate | Block | For | If) for each in walk(statement.body)
+        )
 
 
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip(" "))
+def _declared(statement: Statement) -> list[Name]:
+    declaration = statement.start if isinstance(statement, For) else statement
+    return [variable.name for variable in declaration.variables] if isinstance(declaration, Decl) else []
 
 
-def _end_of_statement(lines: list[str], start: int, indent: int) -> int | None:
-    """The line after a short statement that computes a value or is a block, if one starts here with this indent."""
-    if start == len(lines) or _indent(lines[start]) != indent or not lines[start - 1].endswith((";", "{", "}")):
-        return None
-    first = start + lines[start].startswith("#pragma", indent)
-    if lines[first].endswith(";"):
-        return first + 1 if first == start and _VALUE.search(lines[first]) else None
-    if not (lines[first].endswith("{") and lines[first].startswith(("for (", "if ("), indent)):
-        return None
-    for last in range(first + 1, min(first + _LONGEST_RUN, len(lines))):
-        if _indent(lines[last]) <= indent:
-            return last + 1 if lines[last][indent:] == "}" and "else" not in lines[last + 1] else None
-    return None
+def _name(part: Part) -> Name | None:
+    return part.array if isinstance(part, Element) else part if isinstance(part, Name) else None
+
+
+def _names_in(body: Body) -> Iterator[Name]:
+    return filter(None, map(_name, parts_in(body)))
+
+
+def _own_names(statement: Statement) -> Iterator[Name]:
+    return filter(None, (_name(part) for expression in statement.expressions for part in expression.walk()))
+
+
+def _free_names(body: Body, declared: set[Name]) -> Iterator[Name]:
+    """The names that the statements use and do not declare themselves."""
+    declared = set(declared)
+    for statement in body:
+        visible = set(declared) if isinstance(statement, For) else declared
+        visible.update(_declared(statement))
+        yield from (name for name in _own_names(statement) if name not in visible)
+        for inner in statement.bodies:
+            yield from _free_names(inner, visible)
+
+
+def _shared_values(body: Body, types: Mapping[Name, str]) -> dict[str, list[Name]]:
+    """By type, the values that do not stay inside one run."""
+    mentions = collections.Counter[Name]()
+
+    def count(statements: Body) -> None:
+        for statement in statements:
+            if isinstance(statement, _Run):
+                mentions.update(set(_names_in(statement.body)))
+                continue
+            mentions.update(_own_names(statement))
+            for inner in statement.bodies:
+                count(inner)
+
+    count(body)
+    by_type = collections.defaultdict(list)
+    for name, kind in types.items():
+        if mentions[name] > 1:
+            by_type[kind].append(name)
+    return by_type
+
+
+def _places(by_type: Mapping[str, list[Name]], plan: Plan, memory: Memory) -> tuple[list[Array], dict[Name, Expr]]:
+    """An array for each type, and the element that holds each value."""
+    meanings = {dtype.c_name(lanes): (dtype, lanes) for lanes in (plan.lanes, 1) for dtype in DType}
+    arrays, places = list[Array](), dict[Name, Expr]()
+    for kind, names in by_type.items():
+        arrays.append(memory.place(Array(Name(f"values_{kind}"), *meanings[kind], len(names))))
+        places |= {name: arrays[-1](index) for index, name in enumerate(names)}
+    return arrays, places
+
+
+def _function(
+    name: str, body: Body, needs: list[Name], passable: Mapping[str, str], arrays: Mapping[Name, Array]
+) -> tuple[Function, list[str]]:
+    """The function, and the arguments to call it with."""
+    parameters: dict[str, str] = {}
+    addresses = []
+    for needed in dict.fromkeys(needs):
+        array = arrays.get(needed)
+        if array is None or array.is_private:
+            parameters[needed] = array.declarator if array else passable[needed]
+        else:  # As arguments, the addresses of thousands of arrays would all be alive at once.
+            addresses.append(variables(f"GLOBAL {array.type}*", (needed, f"{group_start(array)} + item")))
+    if addresses:
+        parameters |= {"workspace": "GLOBAL uchar* workspace", "ITEM_ID": "const int item"}
+    return Function(name, tuple(parameters.values()), (*addresses, *body)), list(parameters)

@@ -1,60 +1,152 @@
-"""Rewrites the loops over arrays that a GPU keeps in registers, so that every index is a constant.
+"""Writes out the loops over arrays that a GPU keeps in registers, and gives every other loop its pragma.
 
-Trips are written out one after another, since Intel's compiler ignores a pragma that asks for so many.
+Iterations are written out one after another, since Intel's compiler ignores a pragma that asks for so many.
 """
 
-import re
-import textwrap
+from collections.abc import Collection
+from dataclasses import replace
 
-from portalazy._compiler.codegen.passes.register_promotion import STORE, Allocation
+from portalazy._compiler.codegen.passes.register_promotion import Allocation
+from portalazy._compiler.codegen.tree.expr import Callee, Counter, Element, Name, Operand, Part, as_expr, c
+from portalazy._compiler.codegen.tree.printer import line_count
+from portalazy._compiler.codegen.tree.statements import (
+    Assign,
+    Body,
+    Code,
+    Decl,
+    For,
+    If,
+    IfDefined,
+    Statement,
+    Unroll,
+    arrays_in,
+    assign,
+    block,
+    constants,
+    evaluate,
+    flatten,
+    if_,
+    parts_in,
+    substituted,
+    transformed,
+    walk,
+)
+from portalazy._compiler.planning.gpu_tiles import TiledPlan
+from portalazy._compiler.planning.plan import Plan
 
-_LONGEST_RUN = 32  # Of trips whose loads may all start at once.
-_DECLARATION = re.compile(r"^(?:\w+\*? \w|union)", re.MULTILINE)
-_SHARED_MEMORY = (r"[py]\d+(?:_local)?", r"(?:left|right)_float\d+", "parking")
-
-
-def for_registers(allocation: Allocation, counter: str, count: int | str, body: str) -> str:
-    """The loop's text, or nothing if it can stay as it is."""
-    if counter in allocation.unrolled:
-        return _written_out(allocation, counter, int(count), body, allocation.unrolled[counter])
-    if counter in allocation.guarded:
-        return _with_guarded_stores(allocation, counter, int(count), body)
-    if any(f"{name}[{counter}]" in body for name in allocation.in_registers):  # Only a pause adds to the draft's loops.
-        return _written_out(allocation, counter, int(count), body, "row_tile")
-    return ""
-
-
-def _block(header: str, body: str) -> str:
-    return f"{header}{{\n{textwrap.indent(body, '    ')}\n}}"
-
-
-def _trips(counter: str, count: int, body: str) -> list[str]:
-    pieces = re.split(rf"\b{counter}\b", body)
-    return [str(trip).join(pieces) for trip in range(count)]
-
-
-def _written_out(allocation: Allocation, counter: str, count: int, body: str, clock: str) -> str:
-    """Every weight now has a fixed address, and compilers would load them all ahead of the loop around, or once for
-    two products, and run out of registers. An offset that they cannot know to be 0 keeps each load in its place."""
-    moved, in_memory = 0, "|".join((*_SHARED_MEMORY, *sorted(allocation.in_workspace)))
-    if clock:
-        body, moved = re.subn(rf"\b({in_memory})(?=\[| \+)", r"(\1 + zero)", body)
-    trips = _trips(counter, count, _block("", body) if _DECLARATION.search(body) else body)
-    runs = ("\n".join(trips[first : first + _LONGEST_RUN]) for first in range(0, count, _LONGEST_RUN))
-    text = "\n#ifdef KEEP_ORDER\nKEEP_ORDER();\n#endif\n".join(runs)
-    return _block("", f"const int zero = (int)(({clock} + {counter[1:]}) >> 62) * 4;\n{text}") if moved else text
+_MOST_REORDERED = 32  # Iterations whose loads may all start at once.
+_KEEP_ORDER = IfDefined((evaluate("KEEP_ORDER()"),), "KEEP_ORDER")
+_MOST_SMALL_LINES = 24
 
 
-def _with_guarded_stores(allocation: Allocation, counter: str, count: int, body: str) -> str:
-    """A whole layer written out takes seconds to compile. Only the stores need be, each set behind a test of the trip.
+def unroll_for_registers(body: Body, allocation: Allocation, shared_arrays: Collection[str]) -> Body:
+    """Make every index into `allocation.in_registers` a constant."""
+    in_memory = {*shared_arrays, *allocation.in_workspace}
 
-    The array is cleared first, or what it held for the last column would seem to be needed until now.
+    def inside(statements: Body, position: str) -> Body:
+        return flatten(*[rewritten(statement, position) for statement in statements])
+
+    def rewritten(statement: Statement, position: str) -> Code:
+        """`position` is that of the nearest loop over rows or columns, unless a written-out loop is nearer."""
+        if not isinstance(statement, For):
+            return statement.with_bodies(lambda inner: inside(inner, position))
+        is_guarded = statement.counter in allocation.guarded
+        if statement.counter in allocation.unrolled or (not is_guarded and _indexes(statement, allocation)):
+            return _written_out(replace(statement, body=inside(statement.body, "")), position, in_memory)
+        loop = replace(statement, body=inside(statement.body, statement.position or position))
+        return _with_guarded_stores(loop, allocation.in_registers) if is_guarded else loop
+
+    return inside(body, "") if allocation.in_registers else body
+
+
+def choose_pragmas(body: Body, plan: Plan) -> Body:
+    """Settle how far each loop is unrolled.
+
+    Left to themselves, drivers unroll whole nests of known length, and take a minute over a small network.
     """
-    lines = body.splitlines()
-    stores = [found for found in map(STORE.fullmatch, lines) if found and found[1] in allocation.in_registers]
-    clears = _trips(counter, count, "\n".join(f"{store[1]}{store[2]} = 0;" for store in stores))
-    moves = _trips(counter, count, "\n".join(store[0] for store in stores))
-    kept = [line for line in lines if line not in {store[0] for store in stores}]
-    tests = [_block(f"if ({counter} == {trip}) ", move) for trip, move in enumerate(moves)]
-    header = f"#pragma unroll 1\nfor (int {counter} = 0; {counter} < {count}; {counter}++) "
-    return "\n".join((*clears, _block(header, "\n".join((*kept, *tests)))))
+    in_registers = {array.name for array in arrays_in(body) if array.memory == "registers"}
+    is_written_out = isinstance(plan, TiledPlan) and plan.is_written_out
+
+    def settled(loop: Statement) -> Code:
+        if not isinstance(loop, For) or loop.unroll not in (Unroll.AUTO, Unroll.REQUIRED):
+            return loop
+        if loop.unroll is Unroll.AUTO and not (in_registers and _uses_any(loop.body, in_registers)):
+            return replace(loop, unroll=plan.loop_unroll if plan.loop_unroll > 1 and _is_small(loop.body) else 1)
+        if is_written_out and loop.values and loop.counter:
+            return [block(constants("int", (loop.counter, value)), loop.body) for value in loop.values]
+        return replace(loop, unroll=Unroll.FULL)
+
+    return transformed(body, settled)
+
+
+def _uses_any(body: Body, arrays: Collection[str]) -> bool:
+    return any(isinstance(part, Element) and part.array in arrays for part in parts_in(body))
+
+
+def _is_small(body: Body) -> bool:
+    """Whether the statements are few, with no loop, no branch, and no call on floats but to `fma`."""
+    if line_count(body) > _MOST_SMALL_LINES or any(isinstance(statement, For | If) for statement in walk(body)):
+        return False
+    callees = (part for part in parts_in(body) if isinstance(part, Callee) and part.dtype.is_float)
+    return all(callee.math and callee.math.name == "fma" for callee in callees)
+
+
+def _indexes(loop: For, allocation: Allocation) -> bool:
+    """Whether a loop that the allocation has not seen runs over an array in registers, as saving its state does."""
+    if not (isinstance(loop.counter, Counter) and loop.values):
+        return False
+    elements = (part for part in parts_in(loop.body) if isinstance(part, Element))
+    return any(each.array in allocation.in_registers and each.index == as_expr(loop.counter) for each in elements)
+
+
+def _iterations(loop: For, body: Body) -> list[Body]:
+    """The statements once for each value of the loop's counter."""
+    counter = loop.counter
+
+    def at(value: int) -> Body:
+        return substituted(body, lambda part: value if isinstance(part, Name) and part == counter else None)
+
+    return [at(value) for value in loop.values or ()]
+
+
+def _written_out(loop: For, position: str, in_memory: Collection[str]) -> Code:
+    """All the iterations of a loop, one after another.
+
+    Every weight then has a fixed address. Compilers would load them all ahead of the loop around, or once for two
+    products, and run out of registers. An offset that they cannot know to be 0 keeps each load in its place.
+    """
+    assert isinstance(loop.counter, Counter)
+
+    def offset(part: Part) -> Operand | None:
+        return c("({} + zero)", part) if isinstance(part, Name) and part in in_memory else None
+
+    body = substituted(loop.body, offset) if position else loop.body
+    scoped = (block(body),) if any(isinstance(statement, Decl) for statement in body) else body
+    code: list[Code] = []
+    for number, iteration in enumerate(_iterations(loop, scoped)):
+        code += [_KEEP_ORDER, iteration] if number and number % _MOST_REORDERED == 0 else [iteration]
+    if body == loop.body:
+        return code
+    return block(constants("int", zero=f"(int)(({position} + {loop.counter.number}) >> 62) * 4"), code)
+
+
+def _with_guarded_stores(loop: For, in_registers: Collection[str]) -> Code:
+    """The loop, with each iteration's stores written out behind a test of the counter.
+
+    Writing out a whole layer of a network takes seconds to compile, and only the stores need constant indices. The
+    array is cleared first, or what it held for the last column would seem to be needed until now.
+    """
+    stores, others = [], []
+    for statement in loop.body:
+        if isinstance(statement, Assign) and statement.is_result and _array_of(statement) in in_registers:
+            stores.append(statement)
+        else:
+            others.append(statement)
+    clears = _iterations(loop, tuple(assign(store.target, 0) for store in stores))
+    tests = [if_(f"{loop.counter} == {value}", each) for value, each in enumerate(_iterations(loop, tuple(stores)))]
+    return clears, replace(loop, body=(*others, *tests), unroll=1)
+
+
+def _array_of(store: Assign) -> Part:
+    first = store.target.parts[0]
+    return first.array if isinstance(first, Element) else first

@@ -5,40 +5,49 @@ rare branch, and leaves one exponential for each pair. It is -inf before the fir
 A GPU adds up a block of columns first, and moves the shift if that sum passes `LARGEST_BLOCK_SUM`.
 """
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from portalazy._compiler.codegen.builder import Index
+from portalazy._compiler.codegen.column_blocks import ColumnBlock
+from portalazy._compiler.codegen.sinks.context import Context, FoldContext, MergeContext
 from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.codegen.sinks.sum import close_sum, start_sum, sum_over_parts
+from portalazy._compiler.codegen.tree.arrays import Reader
+from portalazy._compiler.codegen.tree.expr import Expr, Operand, c, joined
+from portalazy._compiler.codegen.tree.statements import Code, assign, block, constants, if_, rarely, variables
+from portalazy._compiler.codegen.values import run
 from portalazy._compiler.ir.monoids import Field, ShiftedSum, exponential_term, largest_float
-from portalazy.templates import render
-
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.builder import Index, Reader
-    from portalazy._compiler.codegen.column_blocks import ColumnBlock
-    from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
-    from portalazy._compiler.ir.program import Fold
+from portalazy._compiler.ir.program import Fold
 
 SLACK = 1.0
 LARGEST_BLOCK_SUM = 16.0
 
 
-def _exp(context: FoldContext | MergeContext, argument: str, exp2: str = "exp2") -> str:
-    return f"{context.function(exp2)}(({argument}) * {context.literal(math.log2(math.e))})"
+def _exp(context: Context, argument: Operand, exp2: str = "exp2") -> Expr:
+    return context.function(exp2)(c("({}) * {}", argument, context.literal(math.log2(math.e))))
 
 
-def _add_product(context: FoldContext, total: str, term: str, weight: str) -> str:
+def _add_product(context: FoldContext, total: Operand, term: Operand, weight: Operand) -> Code:
     """An absent pair's term is 0, but its weight may be NaN."""
-    added = f"{context.function('fma')}({term}, {weight}, {total})"
-    return f"{total} = {context.if_kept(added, total)};"
+    return assign(total, context.if_kept(context.function("fma")(term, weight, total), total))
 
 
-def _counted(context: FoldContext, value: str, weight: str) -> str:
-    """A pair of weight 0 must not set the shift, or the pairs that count could all round to nothing."""
-    return f"{weight} == {context.literal(0)} ? {value} - {context.literal(math.inf)} : {value}"
+def _counted(context: FoldContext, value: Operand, weight: Operand) -> Expr:
+    """The value, or -inf at a weight of 0. If such a pair set the shift, the others could all round to nothing."""
+    return c("{1} == {2} ? {0} - {3} : {0}", value, weight, context.literal(0), context.literal(math.inf))
+
+
+def _keep_finite(context: FoldContext, name: str) -> Code:
+    largest = context.literal(largest_float(context.fold.dtype))
+    return assign(name, c("{0} > {1} ? {1} : {0} < -{1} ? -{1} : {0}", name, largest))
+
+
+def _sums(fold: Fold) -> tuple[Field, ...]:
+    """The fields of the state that follow the shift."""
+    return fold.state[1:]
 
 
 class _Addend(NamedTuple):
@@ -49,94 +58,165 @@ class _Addend(NamedTuple):
     weight: str = ""
 
 
+class _BlockSum:
+    """One channel's sums over a block of columns in float32, at one multiply-add and one `exp2` for each pair.
+
+    A term is `exp2(fma(value, rate, -offset)) * correction`, where `offset` is `shift * rate`, rounded. The product
+    inside the `fma` is exact, so that rounding scales all terms alike, and `correction` undoes it. If it is too large
+    to undo, or there is no shift yet, the offset is NaN, which sends each block the exact way.
+    """
+
+    def __init__(
+        self, context: FoldContext, columns: ColumnBlock, channel: int, value: Operand, addends: list[_Addend]
+    ) -> None:
+        self._context, self._columns, self._value, self._addends = context, columns, value, addends
+        self._shift = context.at("shift", channel)
+        self._fma, self._exp2 = context.function("fma"), context.function("exp2")
+        fresh = context.code.fresh
+        self._rate, self._offset, self._correction = (fresh(stem, True) for stem in ("rate", "offset", "correction"))
+        # The block's sum for each weight. That of the bare exponentials shows whether the shift still serves.
+        weights = dict.fromkeys(("", *(addend.weight for addend in addends)))
+        self._parts = {weight: fresh("part", True) for weight in weights}
+
+    def opening(self) -> Code:
+        names = self._rate, self._offset, self._correction
+        return self._context.code.unrolled(variables("float", *((name, None) for name in names)), self._rebase())
+
+    def lift(self) -> Code:
+        code = self._context.code
+        term = self._exp2(self._fma(self._value, self._rate, f"-{self._offset}"))
+        # Written so that NaN passes.
+        overflows = c("!({} <= {})", self._parts[""], self._context.literal(LARGEST_BLOCK_SUM))
+        move = rarely(overflows, self._move_shift()) if code.plan.unroll > 1 else self._move_shift()
+        return (
+            # Adding to -0 is free, and adding to 0 is not.
+            code.unrolled(variables("float", *((part, "-0.0f") for part in self._parts.values()))),
+            code.unrolled(self._columns.over_columns(lambda: self._add(term, self._parts.items()))),
+            rarely(joined(" | ", code.copies(overflows)), code.unrolled(move)),
+            [
+                code.unrolled(assign(total, self._fma(self._parts[weight], self._correction, total)))
+                for weight, total in self._tile_sums()
+            ],
+        )
+
+    def _tile_sums(self) -> list[tuple[str, Expr]]:
+        return [(weight, self._context.at(f"{field}_tile", entry)) for field, entry, weight in self._addends]
+
+    def _add(self, term: Operand, totals: Iterable[tuple[str, Operand]]) -> Code:
+        """Add `term` to each total, times the weight that comes with it."""
+        additions = [
+            (total, self._fma("term", weight, total) if weight else c("{} + term", total)) for weight, total in totals
+        ]
+        return constants("float", term=term), [assign(old, self._context.if_kept(new, old)) for old, new in additions]
+
+    def _rebase(self) -> Code:
+        """Beyond 2^32, other values are 256 or more from the shift, and a term is 0, 1 or infinite in any base."""
+        fabs, shift, rate = self._context.function("fabs"), self._shift, self._rate
+        return block(
+            assign(rate, c("{} < 4294967296.0f ? {} : 1.0f", fabs(shift), self._context.literal(math.log2(math.e)))),
+            constants("float", product=c("{} * {}", shift, rate), lost=self._fma(shift, rate, "-product")),
+            assign(self._offset, c("{} <= 1.0f ? product : NAN", fabs("lost"))),
+            assign(self._correction, c("{} <= 1.0f ? {} : 0.0f", fabs("lost"), self._exp2("-lost"))),
+        )
+
+    def _move_shift(self) -> Code:
+        """Move the shift to the block's maximum, and add the block again without the shortcut."""
+        context, value = self._context, self._value
+
+        def maximum() -> Code:
+            return assign("moved", c("{} ? {} : moved", context.and_kept(c("{} > moved", value)), value))
+
+        rescales = [
+            (
+                assign(context.at(field, entry), "scale", "*="),
+                assign(context.at(f"{field}_tile", entry), "scale", "*="),
+                assign(self._parts[weight], "0.0f"),
+            )
+            for field, entry, weight in self._addends
+        ]
+        return (
+            variables("float", moved=self._shift),
+            self._columns.over_columns(maximum),
+            _keep_finite(context, "moved"),
+            constants("float", scale=_exp(context, c("{} - moved", self._shift))),
+            rescales,
+            self._columns.over_columns(lambda: self._add(_exp(context, c("{} - moved", value)), self._tile_sums())),
+            assign(self._shift, "moved"),
+            self._rebase(),
+        )
+
+
 class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
     _exp2_of_a_term = "exp2"
 
-    def _sums(self, fold: Fold) -> tuple[Field, ...]:
-        return fold.state[1:]
+    def identity(self, context: FoldContext) -> Code:
+        fold = context.fold
+        shift = context.declare("shift", fold.dtype, fold.channels, -math.inf)
+        return shift, [start_sum(context, field.name, field.slots * fold.channels) for field in _sums(fold)]
 
-    def identity(self, context: FoldContext) -> str:
-        channels = context.fold.channels
-        sums = (start_sum(context, field.name, field.slots * channels) for field in self._sums(context.fold))
-        return "\n".join((context.declare("shift", context.fold.dtype, channels, -math.inf), *sums))
-
-    def _term(self, context: FoldContext, value: str, channel: Index, pending: Reader | None = None) -> str:
+    def _term(self, context: FoldContext, value: Operand, channel: Index, pending: Reader | None = None) -> str:
         """Emit the test of the shift, and give the name of `exp(value - shift)`.
 
         `pending` holds the terms of the tile's earlier columns, where those are still to be used.
         """
         code, kind, shift = context.code, context.type, context.at("shift", channel)
-        largest, slack = context.literal(largest_float(context.fold.dtype)), context.literal(SLACK)
-        gap = code.fresh("gap", varying=True)
-        absent = context.literal(-math.inf)
-        context.emit(f"{kind} {gap} = {context.if_kept(f'{value} - {shift}', absent)};", channel)
+        gap, absent = code.fresh("gap", varying=True), context.literal(-math.inf)
+        context.emit(channel, variables(kind, (gap, context.if_kept(c("{} - {}", value, shift), absent))))
 
-        def rescale(field: Field) -> str:
-            def entry(slot: str) -> str:
-                index = context.index(slot, channel)
-                return f"{context.at(field.name, index)} *= scale;\n{context.at(field.name + '_tile', index)} *= scale;"
+        def rescale(field: Field) -> Code:
+            names = field.name, f"{field.name}_tile"
+            return code.repeat(
+                field.slots,
+                lambda slot: [assign(context.at(name, context.index(slot, channel)), "scale", "*=") for name in names],
+            )
 
-            return code.repeat(field.slots, entry)
-
-        rescales = list(map(rescale, self._sums(context.fold)))
+        rescales = [rescale(field) for field in _sums(context.fold)]
         if pending:
-            rescales[-1] = context.rescaled(pending, rescales[-1])
-        move = [
-            f"{kind} moved = {value} > {shift} ? {value} : {shift};",
-            f"moved = moved > {largest} ? {largest} : moved < -{largest} ? -{largest} : moved;",
-            f"const {kind} scale = {context.if_kept(_exp(context, f'{shift} - moved'), context.literal(1))};",
-            *rescales,
-            f"{shift} = {context.if_kept('moved', shift)};",
-            f"{gap} = {context.if_kept(f'{value} - moved', absent)};",
-        ]
-        # Written so that NaN passes: -inf minus the identity is NaN.
-        context.emit(
-            code.rarely(context.any(f"!({gap} <= {slack})", across_unroll=True), "\n".join(move), True), channel
+            rescales[-1] = context.matmul.rescaled(pending, rescales[-1])
+        move = (
+            variables(kind, moved=c("{0} > {1} ? {0} : {1}", value, shift)),
+            _keep_finite(context, "moved"),
+            constants(kind, scale=context.if_kept(_exp(context, c("{} - moved", shift)), context.literal(1))),
+            rescales,
+            assign(shift, context.if_kept("moved", shift)),
+            assign(gap, context.if_kept(c("{} - moved", value), absent)),
         )
+        # Written so that NaN passes: -inf minus the identity is NaN.
+        passes_shift = context.in_any_row(c("!({} <= {})", gap, context.literal(SLACK)))
+        context.emit(channel, rarely(passes_shift, code.unrolled(block(move) if code.plan.unroll > 1 else move)))
         term = code.fresh("term", varying=True)
-        context.emit(f"const {kind} {term} = {_exp(context, gap, self._exp2_of_a_term)};", channel)
+        context.emit(channel, constants(kind, (term, _exp(context, gap, self._exp2_of_a_term))))
         return term
 
     @abstractmethod
-    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[Operand, list[_Addend]]:
         """A channel's exponent at a column of the block, and the sums that take its exponential."""
 
-    def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[str, str]:
-        openings, lifts = [], []
-        for channel in range(context.fold.channels):
-            value, addends = self._addends(context, block, channel)
-            names = {stem: context.code.fresh(stem, varying=True) for stem in ("rate", "offset", "correction")}
-            names |= {"shift": context.at("shift", channel), "log2e": context.literal(math.log2(math.e))}
-            # The first is the sum of the bare exponentials, which shows whether the shift still serves.
-            parts = {addend.weight: "" for addend in (_Addend("", 0), *addends)}
-            parts = {weight: context.code.fresh("part", varying=True) for weight in parts}
-            sums = [
-                (context.at(each, index), context.at(f"{each}_tile", index), parts[by]) for each, index, by in addends
-            ]
-            given = {"value": value, "parts": parts, "sums": sums, "limit": context.literal(LARGEST_BLOCK_SUM)}
-            openings.append(context.code.unrolled(render("sinks/logsumexp", "opening", ctx=context, **names).strip()))
-            lifts.append(render("sinks/logsumexp", "lift", ctx=context, block=block, **names, **given).strip())
-        return "\n".join(openings), "\n".join(lifts)
+    def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[Code, Code]:
+        channels = range(context.fold.channels)
+        sums = [_BlockSum(context, block, channel, *self._addends(context, block, channel)) for channel in channels]
+        return [each.opening() for each in sums], [each.lift() for each in sums]
 
-    def close_tile(self, context: FoldContext) -> str:
-        return "\n".join(close_sum(context, field.name) for field in self._sums(context.fold))
+    def close_tile(self, context: FoldContext) -> Code:
+        return [close_sum(context, field.name) for field in _sums(context.fold)]
 
-    def combine(self, context: MergeContext) -> str:
+    def combine(self, context: MergeContext) -> Code:
         shift = context.part("shift")
-        scale = f"({shift} == top ? {context.literal(1)} : {_exp(context, f'{shift} - top')})"
+        scale = c("({} == top ? {} : {})", shift, context.literal(1), _exp(context, c("{} - top", shift)))
 
-        def joined(field: Field) -> str:
-            return context.code.repeat(
-                field.slots,
-                lambda slot: sum_over_parts(
-                    context, context.result(field.name, slot), f"{context.part(field.name, slot)} * {scale}"
-                ),
-                unroll=False,
-            )
+        def combined(field: Field) -> Code:
+            def entry(slot: Operand) -> Code:
+                term = c("{} * {}", context.part(field.name, slot), scale)
+                return sum_over_parts(context, context.result(field.name, slot), term)
 
-        top = f"{context.type} top = {context.literal(-math.inf)};\n"
-        top += context.over_parts(f"top = {shift} > top ? {shift} : top;")
-        return "\n".join((top, f"{context.result('shift')} = top;", *map(joined, self._sums(context.fold))))
+            return context.code.repeat(field.slots, entry, unroll=False)
+
+        return (
+            variables(context.type, top=context.literal(-math.inf)),
+            context.over_parts(assign("top", c("{0} > top ? {0} : top", shift))),
+            assign(context.result("shift"), "top"),
+            [combined(field) for field in _sums(context.fold)],
+        )
 
 
 class LogSumExpEmitter(_ShiftedSumEmitter):
@@ -145,51 +225,49 @@ class LogSumExpEmitter(_ShiftedSumEmitter):
             value, *weights = (context.element(node, channel) for node in context.fold.values)
             total = context.at("total_tile", channel)
             if not weights:
-                context.emit(f"{total} += {self._term(context, value, channel)};", channel)
+                context.emit(channel, assign(total, self._term(context, value, channel), "+="))
                 continue
             counted = context.code.fresh("counted", varying=True)
-            context.emit(f"const {context.type} {counted} = {_counted(context, value, weights[0])};", channel)
+            context.emit(channel, constants(context.type, (counted, _counted(context, value, weights[0]))))
             term = self._term(context, counted, channel)
-            context.emit(_add_product(context, total, term, weights[0]), channel)
+            context.emit(channel, _add_product(context, total, term, weights[0]))
 
-    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[Operand, list[_Addend]]:
         value, *weights = (entries[channel % len(entries)] for entries in block.values)
-        return f"({_counted(context, value, *weights)})" if weights else value, [_Addend("total", channel, *weights)]
+        exponent = c("({})", _counted(context, value, *weights)) if weights else value
+        return exponent, [_Addend("total", channel, *weights)]
 
-    def finish(self, context: MergeContext) -> str:
-        return f"{context.result('logsumexp')} = top + {context.function('log')}({context.result('total')});"
+    def finish(self, context: MergeContext) -> Code:
+        return assign(context.result("logsumexp"), c("top + {}", context.function("log")(context.result("total"))))
 
 
 class SoftmaxAverageEmitter(_ShiftedSumEmitter):
     def lift(self, context: FoldContext) -> None:
-        value, weight = context.fold.values
-        for product in filter(context.is_deferred, self.monoid.terms(context.fold.values)):
-            pending = context.for_each_column()
+        (value, weight), matmul = context.fold.values, context.matmul
+        for product in filter(matmul.takes_wide_sum, self.monoid.terms(context.fold.values)):
+            pending = matmul.per_column_array(context.fold.dtype)
             term = self._term(context, context.element(value, 0), 0, pending)
-            context.emit(f"{context.at('total_tile', 0)} += {term};\n{pending('t')} = {term};", 0)
-            context.add_later("average_tile", product, {exponential_term(context.fold.dtype): pending})
+            context.emit(0, assign(context.at("total_tile", 0), term, "+="), assign(pending("t"), term))
+            run(matmul.add_wide_sum(context.state["average_tile"], product, {exponential_term(value.dtype): pending}))
             return
         for channel in context.over(value.width):
             term = self._term(context, context.element(value, channel), channel)
-            context.emit(f"{context.at('total_tile', channel)} += {term};", channel)
+            context.emit(channel, assign(context.at("total_tile", channel), term, "+="))
             for entry in context.over(weight.width) if value.width == 1 else [channel]:
-                context.emit(
-                    _add_product(context, context.at("average_tile", entry), term, context.element(weight, entry)),
-                    entry,
-                )
+                average = context.at("average_tile", entry)
+                context.emit(entry, _add_product(context, average, term, context.element(weight, entry)))
 
-    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[str, list[_Addend]]:
+    def _addends(self, context: FoldContext, block: ColumnBlock, channel: int) -> tuple[Operand, list[_Addend]]:
         values, weights = block.values
         entries = range(len(weights)) if len(values) == 1 else [channel]
         return values[channel], [_Addend("total", channel), *(_Addend("average", k, weights[k]) for k in entries)]
 
-    def finish(self, context: MergeContext) -> str:
-        divide = context.code.repeat(
-            context.fold.results[0].slots,
-            lambda slot: f"{context.result('average', slot)} /= {context.result('total')};",
-            False,
-        )
-        return context.code.block(f"if (top != {context.literal(-math.inf)})", divide)
+    def finish(self, context: MergeContext) -> Code:
+        def divide(slot: Operand) -> Code:
+            return assign(context.result("average", slot), context.result("total"), "/=")
+
+        divisions = context.code.repeat(context.fold.results[0].slots, divide, False)
+        return if_(c("top != {}", context.literal(-math.inf)), divisions)
 
 
 class ScaledSoftmaxAverageEmitter(SoftmaxAverageEmitter):

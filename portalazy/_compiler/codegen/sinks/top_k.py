@@ -1,38 +1,47 @@
 """The best few values of each row, with their columns: min, max and Kmin.
 
 Nearly every column loses to the worst value kept, so the loop holds one comparison and a rare branch; on a GPU, one
-branch for a block of columns.
+branch for a block of columns. A short list takes each candidate by insertion. A long one has as many places again in
+which candidates wait, and sorts them in together.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from portalazy._compiler.codegen.builder import Index
+from portalazy._compiler.codegen.column_blocks import ColumnBlock
+from portalazy._compiler.codegen.sinks.context import Context, FoldContext, MergeContext
 from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
+from portalazy._compiler.codegen.tree.expr import Expr, Operand, c
+from portalazy._compiler.codegen.tree.statements import (
+    Code,
+    Unroll,
+    assign,
+    constants,
+    evaluate,
+    for_,
+    if_,
+    loop,
+    rarely,
+    variables,
+    while_,
+)
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.monoids import Field, TopK
-from portalazy.templates import render
-
-if TYPE_CHECKING:
-    from portalazy._compiler.codegen.builder import Index
-    from portalazy._compiler.codegen.column_blocks import ColumnBlock
-    from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
-    from portalazy._compiler.ir.program import Fold
-
-_Slots = Callable[[str], str]
+from portalazy._compiler.ir.program import Fold
 
 
-def _slots(context: FoldContext, channel: object, lane: str | None = None) -> tuple[_Slots, _Slots]:
-    """A channel's values and columns by slot, for all rows or in one lane."""
+class _Entry(NamedTuple):
+    value: Operand
+    column: Operand
 
-    def at(name: str, slot: str) -> str:
-        index = context.index(slot, channel)
-        return context.at(name, index) if lane is None else context.in_lane(name, index, lane)
 
-    return partial(at, "best"), partial(at, "column")
+def _entry(context: FoldContext, channel: Operand, rank: Operand) -> _Entry:
+    """The entry of the state that has this rank in a channel. Rank 0 is the best."""
+    index = context.index(rank, channel)
+    return _Entry(context.at("best", index), context.at("column", index))
 
 
 class TopKEmitter(MonoidEmitter[TopK]):
@@ -42,171 +51,231 @@ class TopKEmitter(MonoidEmitter[TopK]):
         return -(2**63) if self.monoid.largest else 2**63 - 1
 
     def _empty(self, fold: Fold) -> float:
-        """NaN fails every comparison, so the quick test in `lift` lets anything into an empty slot."""
+        """The value of an empty entry. NaN fails every comparison, so `_may_enter` lets anything replace it."""
         return math.nan if fold.dtype.is_float else self._worst(fold)
 
     def _buffer(self, context: FoldContext) -> int:
         """How many candidates wait before they are sorted in, or 0 if each is inserted as it comes.
 
-        An insertion takes a step per slot whenever any lane has a candidate, and in a long list one nearly always has.
+        An insertion takes a step per rank whenever any lane has a candidate, and in a long list one nearly always has.
         """
-        return 1 << (self.monoid.count - 1).bit_length() if self.monoid.count > context.code.plan.unroll_width else 0
+        count = self.monoid.count
+        return 1 << (count - 1).bit_length() if count > context.code.plan.unroll_width else 0
 
-    def identity(self, context: FoldContext) -> str:
+    def identity(self, context: FoldContext) -> Code:
         buffer, channels = self._buffer(context), context.fold.channels
         length = (2 * buffer or self.monoid.count) * channels
-        arrays = [("best", context.fold.dtype, length, self._empty(context.fold)), ("column", DType.INT32, length, -1)]
-        arrays += [("filled", DType.INT32, channels, 0)] if buffer else []
-        return "\n".join(context.declare(*array) for array in arrays)
+        return (
+            context.declare("best", context.fold.dtype, length, self._empty(context.fold)),
+            context.declare("column", DType.INT32, length, -1),
+            context.declare("filled", DType.INT32, channels, 0) if buffer else None,
+        )
 
     def lift(self, context: FoldContext) -> None:
-        for channel in context.over(context.fold.channels):
-            self._offer(context, context.element(context.fold.values[0], channel), channel)
+        code, fold = context.code, context.fold
+        for channel in context.over(fold.channels):
+            value = context.element(fold.values[0], channel)
+            if fold.counts_columns:
+                column = code.splat("(int)(j - first_column)", DType.INT32)
+            else:
+                column = code.convert(context.element(fold.values[1], 0), DType.INT64, DType.INT32, varying=True)
+            entering = self._may_enter(context, value, channel)
+            if buffer := self._buffer(context):
+                is_full = context.in_any_lane(c("({} == {})", context.at("filled", channel), buffer))
+                append = self._append(context, _Entry(value, column), entering, channel)
+                take: Code = append, rarely(is_full, self._sort_in(context, channel))
+            else:
+                take = self._insert(context, _Entry(value, column), channel)
+            context.emit(channel, rarely(context.in_any_lane(entering), take))
 
-    def _may_enter(self, context: FoldContext, value: str, channel: Index) -> str:
-        """The quick test, which lets NaN pass."""
-        worse, last = "<" if self.monoid.largest else ">", _slots(context, channel)[0](str(self.monoid.count - 1))
-        may_enter = (
-            f"!({value} {worse}{'=' if context.fold.dtype.is_float and context.fold.counts_columns else ''} {last})"
-        )
-        return context.and_kept(context.condition(may_enter))
+    def _may_enter(self, context: FoldContext, value: Operand, channel: Index) -> Operand:
+        """The quick test of a value against the worst that is kept. NaN passes it."""
+        loses_ties = context.fold.dtype.is_float and context.fold.counts_columns
+        worse = ("<" if self.monoid.largest else ">") + "=" * loses_ties
+        last = _entry(context, channel, self.monoid.count - 1).value
+        return context.and_kept(context.condition(c("!({} {} {})", value, worse, last)))
 
-    def _offer(self, context: FoldContext, value: str, channel: Index) -> None:
-        code, (best, columns) = context.code, _slots(context, channel)
-        if context.fold.counts_columns:
-            column = code.splat("(int)(j - first_column)", DType.INT32)
-        else:
-            column = code.convert(context.element(context.fold.values[1], 0), DType.INT64, DType.INT32, varying=True)
-        entering = self._may_enter(context, value, channel)
-        if buffer := self._buffer(context):
-            filled, (best, columns) = context.at("filled", channel), _slots(context, channel, "l")
-            given = {"values": value, "names": column, "entering": entering, "best": best, "columns": columns}
-            append = render("sinks/top_k", "append", ctx=context, size=buffer, filled=filled, **given).strip()
-            insert = (
-                f"{append}\n{code.rarely(context.any_mask(f'({filled} == {buffer})'), self._absorb(context, channel))}"
-            )
-        else:
-            insert = self._insert(context, value, column, best, columns)
-        context.emit(code.rarely(context.any_mask(entering), insert), channel)
+    def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[Code, Code]:
+        code, counts_columns = context.code, context.fold.counts_columns
+        column = "((int)(tile_start - first_column) + block + e)" if counts_columns else f"((int){block.values[-1][0]})"
 
-    def lift_block(self, context: FoldContext, block: ColumnBlock) -> tuple[str, str]:
-        code = context.code
-        column = "(int)(tile_start - first_column) + block + e" if context.fold.counts_columns else "(int){}"
-        column = column.format(block.values[-1][0])
-
-        def take(channel: int) -> str:
+        def take(channel: int) -> Code:
             value, is_hit = block.values[0][channel], code.fresh("is_hit", varying=True)
 
-            def offer() -> str:
-                insert = self._insert(context, value, f"({column})", *_slots(context, channel))
-                return code.rarely(self._may_enter(context, value, channel), insert)
+            def offer() -> Code:
+                insert = self._insert(context, _Entry(value, column), channel)
+                return rarely(self._may_enter(context, value, channel), insert)
 
-            test = block.over_columns(lambda: f"{is_hit} |= {self._may_enter(context, value, channel)};")
-            return code.unrolled(f"int {is_hit} = 0;\n{test}\n{code.rarely(is_hit, block.over_columns(offer))}")
+            test = block.over_columns(lambda: assign(is_hit, self._may_enter(context, value, channel), "|="))
+            return code.unrolled(variables("int", (is_hit, 0)), test, rarely(is_hit, block.over_columns(offer)))
 
-        return "", "\n".join(map(take, range(context.fold.channels)))
+        return None, [take(channel) for channel in range(context.fold.channels)]
 
-    def _precedes(
-        self, context: FoldContext | MergeContext, value: str, column: str, other: str, other_column: str
-    ) -> str:
-        """The whole order of the slots."""
-        better, is_tie = f"{value} {'>' if self.monoid.largest else '<'} {other}", f"{value} == {other}"
+    def _precedes(self, context: Context, entry: _Entry, other: _Entry) -> Expr:
+        """Whether `entry` ranks before `other`, in the whole order with NaN, ties and empty entries."""
+        better = c("{} > {}" if self.monoid.largest else "{} < {}", entry.value, other.value)
+        is_tie = c("{} == {}", entry.value, other.value)
         if context.fold.dtype.is_float:
-            nan, number = (value, other) if self.monoid.nan_wins else (other, value)
-            better = f"({better}) | (({nan} != {nan}) & ({number} == {number}))"
-            is_tie = f"({is_tie}) | (({value} != {value}) & ({other} != {other}))"
-        ranks_first = f"{context.condition(better)} | ({context.condition(is_tie)} & ({column} < {other_column}))"
-        return f"({column} >= 0) & (({other_column} < 0) | {ranks_first})"
+            nan, number = (entry.value, other.value) if self.monoid.nan_wins else (other.value, entry.value)
+            better = c("({0}) | (({1} != {1}) & ({2} == {2}))", better, nan, number)
+            is_tie = c("({0}) | (({1} != {1}) & ({2} != {2}))", is_tie, entry.value, other.value)
+        return c(
+            "({0} >= 0) & (({1} < 0) | {better} | ({is_tie} & ({0} < {1})))",
+            entry.column,
+            other.column,
+            better=context.condition(better),
+            is_tie=context.condition(is_tie),
+        )
 
-    def _absorb(self, context: FoldContext, channel: object) -> str:
-        precedes = partial(self._precedes, context)
-        best, columns = _slots(context, channel)
-        given = {
-            "best": best,
-            "columns": columns,
-            "precedes": precedes,
-            "worst": context.literal(self._empty(context.fold)),
-        }
-        filled = context.at("filled", channel)
-        return render("sinks/top_k", "absorb", ctx=context, size=self._buffer(context), filled=filled, **given).strip()
-
-    def close_rows(self, context: FoldContext) -> str:
+    def _append(self, context: FoldContext, candidate: _Entry, entering: Operand, channel: Index) -> Code:
+        """Put the candidate in the buffer of each lane in which it is `entering`."""
+        lanes, filled = context.code.plan.lanes, context.at("filled", channel)
+        best, column = (context.state[name].lane(context.index("slot", channel), "l") for name in ("best", "column"))
+        lane_type = context.fold.dtype.c_name()
         return (
-            context.code.repeat(context.fold.channels, partial(self._absorb, context), False)
-            if self._buffer(context)
-            else ""
+            variables(f"union {{ {context.type} all; {lane_type} lane[{lanes}]; }}", offered=None),
+            variables(f"union {{ {context.mask_type} all; int lane[{lanes}]; }}", named=None, enters=None, slots=None),
+            assign("offered.all", candidate.value),
+            assign("named.all", candidate.column),
+            assign("enters.all", entering),
+            assign("slots.all", c("{} + {}", filled, self._buffer(context))),
+            assign(filled, "enters.all & 1", "+="),
+            variables("int", (f"waiting[{lanes + 1}]", None), count=0),
+            for_(
+                "l",
+                0,
+                lanes,
+                assign("waiting[count]", "l"),
+                assign("count", "enters.lane[l] & 1", "+="),
+                unroll=Unroll.FULL,
+            ),
+            for_(
+                "k",
+                0,
+                "count",
+                constants("int", l="waiting[k]", slot="slots.lane[l]"),
+                assign(best, "offered.lane[l]"),
+                assign(column, "named.lane[l]"),
+            ),
         )
 
-    def _insert(self, context: FoldContext, value: str, column: str, best: _Slots, columns: _Slots) -> str:
-        """Each lane shifts its worse entries down a slot and takes `value` in the gap, without branching."""
-        dtype = context.fold.dtype
-        # Where NaN comes last, a number beats all that is not as good, empty slots too. A scalar can branch on that.
-        sets_nan_apart = (
-            context.code.plan.lanes == 1 and dtype.is_float and context.fold.counts_columns and not self.monoid.nan_wins
+    def _sort_in(self, context: FoldContext, channel: Operand) -> Code:
+        """Empty the buffer by a bitonic network, in all lanes at once.
+
+        It sorts the candidates worst first, and merges them into the best. Without the pragmas, NVRTC unrolls the whole
+        network and takes half a minute.
+        """
+        size, entry = self._buffer(context), partial(_entry, context, channel)
+        a, b, swaps = entry("a"), entry("b"), context.mask("swaps")
+        is_out_of_order = self._precedes(context, _Entry("second", "second_name"), _Entry("first", "first_name"))
+        exchange = (
+            constants("int", low="pair + (pair & -gap)", is_rising=f"run > {size} || (low & run)"),
+            constants("int", start=f"run > {size} ? low : low + {size}"),
+            constants("int", a="is_rising ? start : start + gap", b="is_rising ? start + gap : start"),
+            constants(context.type, first=a.value, second=b.value),
+            constants(context.mask_type, first_name=a.column, second_name=b.column),
+            constants(context.mask_type, swaps=is_out_of_order),
+            assign(a.value, c("{} ? second : first", swaps)),
+            assign(b.value, c("{} ? first : second", swaps)),
+            assign(a.column, "swaps ? second_name : first_name"),
+            assign(b.column, "swaps ? first_name : second_name"),
+        )
+        pairs = for_("pair", 0, f"(gap == {size} ? {size} : {size // 2})", exchange, unroll=1)
+        gaps = loop(variables("int", gap="run / 2"), "gap > 0", "gap /= 2", pairs, unroll=1)
+        clear = (
+            assign(entry("slot").value, context.literal(self._empty(context.fold))),
+            assign(entry("slot").column, -1),
+        )
+        return (
+            loop(variables("int", run=2), f"run <= {2 * size}", "run *= 2", gaps, unroll=1),
+            for_("slot", size, 2 * size, clear, unroll=1),
+            assign(context.at("filled", channel), 0),
         )
 
-        def beats(slot: str) -> str:
-            kept = best(slot)
-            if not context.fold.counts_columns:
-                return context.and_kept(self._precedes(context, value, column, kept, columns(slot)))
+    def close_rows(self, context: FoldContext) -> Code:
+        if not self._buffer(context):
+            return None
+        return context.code.repeat(context.fold.channels, partial(self._sort_in, context), False)
+
+    def _insert(self, context: FoldContext, candidate: _Entry, channel: Index) -> Code:
+        """Each lane shifts its worse entries down a rank and takes the candidate in the gap, without branching."""
+        fold, monoid, value, entry = context.fold, self.monoid, candidate.value, partial(_entry, context, channel)
+        # Where NaN comes last, a number beats all that is not as good, empty entries too. A scalar can branch on that.
+        is_scalar = context.code.plan.lanes == 1
+        sets_nan_apart = is_scalar and fold.dtype.is_float and fold.counts_columns and not monoid.nan_wins
+
+        def beats(rank: int) -> Operand:
+            kept = entry(rank)
+            if not fold.counts_columns:
+                return context.and_kept(self._precedes(context, candidate, kept))
             # A later column loses every tie, which makes the test shorter.
-            better = f"{value} {'>' if self.monoid.largest else '<'} {kept}"
-            if dtype.is_float:
-                not_worse = f"!({value} {'<=' if self.monoid.largest else '>='} {kept})"
+            better = c("{} > {}" if monoid.largest else "{} < {}", value, kept.value)
+            if fold.dtype.is_float:
+                not_worse = c("!({} <= {})" if monoid.largest else "!({} >= {})", value, kept.value)
                 if sets_nan_apart:
                     return not_worse
-                better = (
-                    f"{not_worse} & ({kept} == {kept})"
-                    if self.monoid.nan_wins
-                    else f"{not_worse} & ({value} == {value})"
-                )
-            return context.and_kept(f"{context.condition(better)} | ({columns(slot)} < 0)")
+                better = c("{0} & ({1} == {1})", not_worse, kept.value if monoid.nan_wins else value)
+            return context.and_kept(c("{} | ({} < 0)", context.condition(better), kept.column))
 
-        def place(slots: _Slots, slot: str, new: str, mask: Callable[[str], str]) -> str:
-            above = f"{mask('shifts')} ? {slots(f'{slot} - 1')} : " if slot != "0" else ""
-            return f"{slots(slot)} = {above}{mask('enters')} ? {new} : {slots(slot)};"
+        def settle(rank: int) -> Code:
+            """The entry takes the one above it if that `shifts`, or else the candidate if that `enters` here."""
+            masks: list[Callable[[Operand], Operand]] = [context.mask, lambda condition: condition]
+            statements = []
+            for field, mask in enumerate(masks):
+                new = c("{} ? {} : {}", mask("enters"), candidate[field], entry(rank)[field])
+                new = c("{} ? {} : {}", mask("shifts"), entry(rank - 1)[field], new) if rank else new
+                statements.append(assign(entry(rank)[field], new))
+            return statements
 
-        def settle(slot: str) -> str:
-            return f"{place(best, slot, value, context.mask)}\n{place(columns, slot, column, str)}"
-
-        def shift(slot: str) -> str:
-            return f"shifts = {beats(f'{slot} - 1')};\n{settle(slot)}\nenters = shifts;"
-
-        last = self.monoid.count - 1
-        steps = [shift(str(slot)) for slot in range(last, 0, -1)]
-        start = f"{context.mask_type} enters = {beats(str(last))}{', shifts' if last else ''};"
-        insert = "\n".join((start, *steps, settle("0")))
+        last = monoid.count - 1
+        insert = (
+            variables(context.mask_type, ("enters", beats(last)), *[("shifts", None)] * (last > 0)),
+            [(assign("shifts", beats(n - 1)), settle(n), assign("enters", "shifts")) for n in range(last, 0, -1)],
+            settle(0),
+        )
         if not sets_nan_apart:
             return insert
-        is_nan = context.code.rarely(f"{value} != {value}", self._append_nan(column, columns))
-        return f"{is_nan}\n{context.code.block('else', insert)}"
+        return rarely(c("{0} != {0}", value), self._append_nan(context, candidate.column, channel), otherwise=insert)
 
-    def _append_nan(self, column: str, columns: _Slots) -> str:
-        """It takes the first empty slot, whose value is NaN already."""
+    def _append_nan(self, context: FoldContext, column: Operand, channel: Index) -> Code:
+        """NaN takes the first empty entry, whose value is NaN already."""
         steps = []
-        for slot in reversed(range(self.monoid.count)):
-            own = columns(str(slot))
-            follows = f" & ({columns(str(slot - 1))} >= 0)" if slot else ""
-            steps.append(f"{own} = ({own} < 0){follows} ? {column} : {own};")
-        return "\n".join(steps)
+        for rank in reversed(range(self.monoid.count)):
+            own = _entry(context, channel, rank).column
+            is_first_empty = c("({} < 0)", own)
+            if rank:
+                is_first_empty = c("{} & ({} >= 0)", is_first_empty, _entry(context, channel, rank - 1).column)
+            steps.append(assign(own, c("{} ? {} : {}", is_first_empty, column, own)))
+        return steps
 
-    def stored(self, context: FoldContext, field: Field, index: str) -> str:
-        column, empty = context.at("column", index), f"{context.at('column', index)} < 0"
+    def stored(self, context: FoldContext, field: Field, index: Operand) -> Operand:
+        column = context.at("column", index)
         if field.name == "best":
-            return f"{context.mask(empty)} ? {context.literal(self._worst(context.fold))} : {context.at('best', index)}"
+            worst = context.literal(self._worst(context.fold))
+            return c("{} ? {} : {}", context.mask(c("{} < 0", column)), worst, context.at("best", index))
         wide = context.code.convert(column, DType.INT32, DType.INT64, varying=True)
-        return f"{wide} < 0 ? {wide} : {wide} + first_column" if context.fold.counts_columns else wide
+        return c("{0} < 0 ? {0} : {0} + first_column", wide) if context.fold.counts_columns else wide
 
-    def combine(self, context: MergeContext) -> str:
-        def kept(slot: str) -> tuple[str, str]:
-            return context.result("best", slot), context.result("column", slot)
+    def combine(self, context: MergeContext) -> Code:
+        """Merge each part into the results, in place: count what stays of each list, and then fill from the end."""
 
-        def offered(slot: str) -> tuple[str, str]:
-            return context.part("best", slot), context.part("column", slot)
+        def kept(rank: Operand) -> _Entry:
+            return _Entry(context.result("best", rank), context.result("column", rank))
 
-        worst, precedes = context.literal(self._worst(context.fold)), partial(self._precedes, context)
-        empty = context.code.repeat(
-            self.monoid.count, lambda slot: "{} = {worst};\n{} = -1;".format(*kept(slot), worst=worst), False
+        def offered(rank: Operand) -> _Entry:
+            return _Entry(context.part("best", rank), context.part("column", rank))
+
+        count, empty = self.monoid.count, _Entry(context.literal(self._worst(context.fold)), -1)
+        old, new = kept("own - 1"), offered("theirs - 1")
+        is_theirs = self._precedes(context, offered("theirs"), kept("own"))
+        return context.code.repeat(count, lambda rank: map(assign, kept(rank), empty), False), context.over_parts(
+            variables("int", own=0, theirs=0),
+            while_(f"own + theirs < {count}", if_(is_theirs, evaluate("theirs++"), otherwise=evaluate("own++"))),
+            while_(
+                "theirs > 0",
+                constants("int", stays=c("own > 0 && ({})", self._precedes(context, new, old))),
+                map(assign, kept("own + theirs - 1"), map(partial(c, "stays ? {} : {}"), old, new)),
+                assign("own", "stays", "-="),
+                assign("theirs", "!stays", "-="),
+            ),
         )
-        merge = render("sinks/top_k", "merge", count=self.monoid.count, kept=kept, offered=offered, precedes=precedes)
-        return f"{empty}\n{context.over_parts(merge.strip())}"

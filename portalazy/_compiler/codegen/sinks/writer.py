@@ -4,41 +4,48 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import NamedTuple
 
+from portalazy._compiler.codegen.column_blocks import ColumnBlock
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
+from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, c, joined
+from portalazy._compiler.codegen.tree.statements import Barrier, Code, assign, evaluate, for_, if_, variables
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.ir.monoids import Field
 from portalazy._compiler.ir.program import Fold, Program
-from portalazy.templates import render
 
 _MOST_SEPARATE_FOLDS = 8
 
 
 class Writer(ABC):
-    """The methods are called in this order, for all sinks in turn."""
+    """One sink's share of the loop nest's `Sections`. The methods are called in this order, for all sinks in turn."""
 
-    def declarations(self) -> str:
-        """C to run in each work-item, in each launch."""
-        return ""
+    def declarations(self) -> Code:
+        """The code to run in each work-item, in each launch."""
+        return None
 
-    def opening(self) -> str:
-        """C to run once in each work-item, however many launches its group takes."""
-        return ""
+    def opening(self) -> Code:
+        """The code to run once in each work-item, however many launches its group takes."""
+        return None
 
-    @abstractmethod
-    def identity(self) -> str:
-        """C to run before each tile of rows."""
+    def identity(self) -> Code:
+        """The code to run before each row tile."""
+        return None
+
+    def lift_blocks(self) -> Code:
+        """The code for a tile's whole blocks of columns. It is asked for only if the Plan has a `column_block`."""
+        return None
 
     @abstractmethod
     def lift(self) -> None:
         """Emit the code for one column."""
 
-    def close_tile(self) -> str:
-        return ""
+    def close_tile(self) -> Code:
+        """The code to run after each tile of columns."""
+        return None
 
-    @abstractmethod
-    def store(self) -> str:
-        """C to run after each tile of rows."""
+    def store(self) -> Code:
+        """The code to run after each row tile."""
+        return None
 
 
 class OutputGroup(NamedTuple):
@@ -51,7 +58,7 @@ class OutputGroup(NamedTuple):
 
 
 def output_groups(program: Program) -> list[OutputGroup]:
-    """Only sums come in such numbers that a buffer for each would use up the kernel's arguments."""
+    """The folds, grouped where a buffer for each would use up the kernel's arguments. Only sums are so many."""
     together = defaultdict(list)
     for number, fold in enumerate(program.folds):
         shares = len(program.folds) > _MOST_SEPARATE_FOLDS and fold.keeps != COLUMN
@@ -64,17 +71,17 @@ def output_groups(program: Program) -> list[OutputGroup]:
 
 
 class Output(NamedTuple):
-    """Where a fold lies in its bundle's buffers."""
+    """Where a fold lies in the buffers of its output group."""
 
     prefix: str
     start: int
     channels: int
     keeps_batch: bool
 
-    def total(self, channel: str) -> str:
+    def total(self, channel: Operand) -> Expr:
         """The group's partial sum over rows. Across a batch, groups of later launches add to those of earlier ones."""
         place = "group" if self.keeps_batch else "group % places"
-        return f"{self.prefix}_sum[{place} * {self.channels} + {self.start} + {channel}]"
+        return c("{}[{} * {} + {} + {}]", f"{self.prefix}_sum", place, self.channels, self.start, channel)
 
     @property
     def is_first(self) -> str:
@@ -83,41 +90,59 @@ class Output(NamedTuple):
 
 
 class FoldWriter(Writer):
+    """A monoid over the columns, with a result for each row or one sum for all of them."""
+
     def __init__(self, context: FoldContext, output: Output) -> None:
         self.context, self.output = context, output
         self.code, self.fold, self.emitter = context.code, context.fold, emitter_of(context.fold.monoid)
 
-    def opening(self) -> str:
+    def opening(self) -> Code:
         if self.fold.keeps == ROW:
-            return ""
-        clear = self.code.repeat(self.fold.channels, lambda k: f"{self.output.total(k)} = 0;", unroll=False)
-        return self.code.block(f"if (ITEM_ID == 0 && {self.output.is_first})", clear)
+            return None
+        clear = self.code.repeat(self.fold.channels, lambda k: assign(self.output.total(k), 0), unroll=False)
+        return if_(f"ITEM_ID == 0 && {self.output.is_first}", clear)
 
-    def identity(self) -> str:
+    def identity(self) -> Code:
         return self.emitter.identity(self.context)
+
+    def lift_blocks(self) -> Code:
+        block = ColumnBlock(self.context)
+        opening, lift = self.emitter.lift_block(self.context, block)
+        return opening, block.loop(lift)
 
     def lift(self) -> None:
         self.emitter.lift(self.context)
 
-    def close_tile(self) -> str:
+    def close_tile(self) -> Code:
         return self.emitter.close_tile(self.context)
 
-    def store(self) -> str:
+    def store(self) -> Code:
         closing = self.code.unrolled(self.emitter.close_rows(self.context))
-        return "\n".join(filter(None, (closing, *map(self._store_field, self.fold.state))))
+        return closing, [self._store_field(field) for field in self.fold.state]
 
-    def _store_field(self, field: Field) -> str:
-        code, fold, label, width = self.code, self.fold, field.dtype.label, field.slots * self.output.channels
+    def _store_field(self, field: Field) -> Code:
+        code, output, width = self.code, self.output, field.slots * self.output.channels
+        store, sum_rows = (Callee(f"{name}_{field.dtype.label}", field.dtype) for name in ("store", "sum_rows"))
 
-        def by_row(k: str) -> str:
-            first = f"{self.output.prefix}_{field.name} + part * rows * {width} + {self.output.start} + {k}"
-            return code.unrolled(
-                f"store_{label}({first}, {width}, row_@, rows, {self.emitter.stored(self.context, field, k)});"
-            )
+        def by_row(k: Operand) -> Code:
+            first = c("{} + part * rows * {} + {} + {}", f"{output.prefix}_{field.name}", width, output.start, k)
+            value = self.emitter.stored(self.context, field, k)
+            return code.unrolled(evaluate(store(first, width, "row_@", "rows", value)))
 
-        def over_rows(k: str) -> str:
-            terms = code.copies(f"sum_rows_{label}(row_@, rows, {self.emitter.stored(self.context, field, k)})")
-            names = {"dtype": field.dtype, "terms": terms, "group_size": code.plan.group_size}
-            return render("kernels/fold", "total", target=self.output.total(k), **names).strip()
+        def over_rows(k: Operand) -> Code:
+            own = joined(" + ", code.copies(sum_rows("row_@", "rows", self.emitter.stored(self.context, field, k))))
+            return self._add_across_group(field, output.total(k), own)
 
-        return code.repeat(field.slots * fold.channels, by_row if fold.keeps == ROW else over_rows)
+        return code.repeat(field.slots * self.fold.channels, by_row if self.fold.keeps == ROW else over_rows)
+
+    def _add_across_group(self, field: Field, target: Operand, own: Operand) -> Code:
+        """Add every work-item's `own` to `target`. There are no atomics, so the result is the same on every run."""
+        items, shared = self.code.plan.group_size, f"shared_{field.dtype.label}"
+        if items == 1:
+            return assign(target, own, "+=")
+        add_up = (
+            variables(field.dtype.c_name(), sum=0),
+            for_("item", 0, items, assign("sum", f"{shared}[item]", "+=")),
+            assign(target, "sum", "+="),
+        )
+        return assign(f"{shared}[ITEM_ID]", own), Barrier(), if_("ITEM_ID == 0", add_up), Barrier()

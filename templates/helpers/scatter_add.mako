@@ -1,5 +1,4 @@
-## Adding to a table that other work-items add to as well. Each dialect supplies peek_<type> and swap_if_<type>.
-<%def name="helpers(dtype, plan)">
+## Functions that add to a table that other work-items add to as well. Each dialect supplies peek_<type> and swap_if_<type>.
 <%
     T, label, lanes = dtype.c_name(), dtype.label, plan.lanes
     few_ulp = "4.8e-7f" if dtype.size == 4 else "8.9e-16"
@@ -63,15 +62,3 @@ ${each_row("place_rows", f"GLOBAL {T}* table", "if (values.lane[l] != 0) table[o
 % if plan.caches_tables:
 ${each_row("shelve_rows", "GLOBAL double* shelf", "shelf[offsets.lane[l]] += values.lane[l]")}
 % endif
-</%def>
-
-<%def name="clear(signature, plan, run_length)">
-${signature}
-{
-    const i64 start = (GROUP_ID * ${plan.group_size} + ITEM_ID) * ${run_length};
-    const i64 end = start + ${run_length} < items ? start + ${run_length} : items;
-    #pragma unroll 8
-    for (i64 item = start; item < end; item++)
-        words[item] = 0;
-}
-</%def>
