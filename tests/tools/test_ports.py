@@ -18,7 +18,7 @@ from portalazy._compiler.planning.placement import MEMORIES
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.cpu import zig
 from portalazy.backends.cpu.shared_library import System
-from tools.ports import benchmark_rows, covering, foreign, gpus, oclgrind
+from tools.ports import benchmark_rows, covering, foreign, gpus, oclgrind, sorting
 from tools.ports.recording import kernels_of
 
 PACKAGE = Path(portalazy.__file__).parent
@@ -44,6 +44,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     # The math library remembers its texts.
     monkeypatch.setattr(mathlib, "_definition", mathlib._definition.__wrapped__)
     kernels = covering_kernels.__wrapped__(gpus.SMALLEST)
+    sorting.source_texts(OPENCL, gpus.SMALLEST)
     plans = [kernel.plan for kernel in kernels]
     assert {plan.walk for plan in plans} == {"dense", "block_sparse", "edges"}
     assert {place.memory for plan in plans for place in plan.placements.values()} == set(MEMORIES)
@@ -52,10 +53,16 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
 
     every = {f"{path.parent.name}/{path.stem}" for path in (PACKAGE / "templates").glob("*/*.mako")}
     only_cuda = {"dialects/cuda", "matmul/tensor_cores"}
-    only_cpus = {"dialects/cpu", "sinks/column_sum", *(name for name in every if name.startswith("math/"))}
+    only_cpus = {
+        "dialects/cpu",
+        "sinks/column_sum",
+        "sorting/serial",
+        *(name for name in every if name.startswith("math/")),
+    }
     assert every - used == only_cuda | only_cpus - {"math/builtin", "math/gpu_estimates", "math/halves"}
     for scene in covering.CPU_SCENES:
         kernels_of(partial(scene.compute, True), CPU, backend("cpu").limits, scene.overrides)
+    sorting.source_texts(CPU, backend("cpu").limits)
     assert every - used == only_cuda
 
 
@@ -65,6 +72,15 @@ def test_the_covering_set_compiles_within_local_memory(gpu):
     usages = [gpu.compile(kernel.lowered.source.text) for kernel in covering_kernels(gpu.limits)]
     assert not [fault for usage in usages for fault in gpu.faults(usage, may_use_scratch=True)]
     assert max(usage["fold"].local for usage in usages) > 4096
+
+
+@pytest.mark.usefixtures("tools")
+@pytest.mark.parametrize("gpu", [gpus.OPENCL[0], gpus.OPENCL[-1], gpus.NVIDIA], ids=lambda gpu: gpu.name)
+def test_the_sorting_kernels_compile_without_scratch(gpu):
+    usage = {
+        name: each for text in sorting.source_texts(gpu.dialect, gpu.limits) for name, each in gpu.compile(text).items()
+    }
+    assert not gpu.faults(usage, may_use_scratch=False, expected="partition")
 
 
 @pytest.mark.usefixtures("tools")

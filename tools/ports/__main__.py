@@ -17,7 +17,7 @@ from portalazy.conformance.observations import observe
 from portalazy.conformance.outcomes import Outcome
 from portalazy.conformance.report import failure_lines
 from portalazy.conformance.trials import Trial, order_of
-from tools.ports import benchmark_rows, covering, foreign, gpus, limited, oclgrind
+from tools.ports import benchmark_rows, covering, foreign, gpus, limited, oclgrind, sorting
 from tools.ports.recording import kernels_of
 
 Faults = Iterator[str]
@@ -76,7 +76,10 @@ def _compile(options: argparse.Namespace) -> Faults:
                     except RuntimeError as error:
                         faults = [str(error)]
                     yield from (f"{name} on {gpu.name}: {fault}" for fault in faults)
-        print(f"{gpu.name}: compiled {count} sources", flush=True)
+        texts = sorting.source_texts(gpu.dialect, gpu.limits)
+        usage = {name: each for text in texts for name, each in gpu.compile(text).items()}
+        yield from (f"sorting on {gpu.name}: {fault}" for fault in gpu.faults(usage, False, expected="partition"))
+        print(f"{gpu.name}: compiled {count + len(texts)} sources", flush=True)
 
 
 def _oclgrind(options: argparse.Namespace) -> Faults:
@@ -108,6 +111,7 @@ def _inside_oclgrind(options: argparse.Namespace) -> Faults:
     device, chosen = oclgrind.simulated_gpu(options.group_size), _cases(True, options)
     if not options.first:
         yield from (fault for scene in covering.SCENES for fault in covering.failures(scene, device))
+        yield from sorting.failures(device)
         yield from limited.faults(device)
     for number, case in list(enumerate(chosen))[options.first : options.end]:
         print(f"case {number}: {case}", flush=True)
@@ -124,6 +128,7 @@ def _systems(options: argparse.Namespace) -> Faults:
     for name in foreign.SYSTEMS:
         with foreign.ForeignCpu(name) as device:
             faults = [fault for scene in covering.CPU_SCENES for fault in covering.failures(scene, device)]
+            faults += sorting.failures(device)
             faults += [line for case in chosen for line in failure_lines(check(case, device))]
         yield from (f"{name}: {fault}" for fault in faults)
         print(f"{name}: ran {len(covering.CPU_SCENES)} scenes and {len(chosen)} conformance cases", flush=True)

@@ -56,12 +56,12 @@ class Gpu:
         """What each kernel uses, by name. Raises `RuntimeError` with the log if the text does not compile."""
         return self.compiler(text, self.name)
 
-    def faults(self, usage: dict[str, Usage], may_use_scratch: bool) -> list[str]:
-        """A line for each resource that a kernel overuses.
+    def faults(self, usage: dict[str, Usage], may_use_scratch: bool, expected: str = "fold") -> list[str]:
+        """A line for each resource that a kernel overuses. `expected` names a kernel that must be there.
 
         Intel's compiler accepts too much local memory without an error.
         """
-        found = [] if "fold" in usage else [f"the compiler reports no fold, only {sorted(usage)}"]
+        found = [] if expected in usage else [f"the compiler reports no {expected}, only {sorted(usage)}"]
         for name, (_, scratch, local) in usage.items():
             found += [f"{name} takes {local} bytes of local memory"] * (local > self.limits.local_bytes)
             found += [f"{name} takes {scratch} bytes of scratch"] * (scratch > 0 and not may_use_scratch)

@@ -19,8 +19,11 @@ class Dialect:
     can_flush_subnormals: bool = False  # Whether a kernel can tell the processor to round subnormal results to zero.
     is_nvidia_only: bool = False  # Whether it always becomes PTX, so that inline PTX needs no preprocessor test.
     float32_suffix: str = ""  # Ends the names of the built-in functions for float32, as in `sqrtf`.
-    int_as_float: str = "as_float"  # The two bit casts.
+    int_as_float: str = "as_float"  # The bit casts.
     float_as_int: str = "as_int"
+    long_as_double: str = "as_double"
+    double_as_long: str = "as_long"
+    atomic_add: str = "atomic_add"  # For integers of 32 bits. Only a GPU's kernels use it.
     asm_keyword: str = "__asm__"  # To clang, `asm` is no keyword in OpenCL C.
     # How float16 is widened: by `vload_half`, by the processor's instruction if it has one, or by integer arithmetic.
     half_conversion: Literal["vload_half", "instruction", "arithmetic"]
@@ -47,6 +50,9 @@ CUDA = Dialect(
     float32_suffix="f",
     int_as_float="__int_as_float",
     float_as_int="__float_as_int",
+    long_as_double="__longlong_as_double",
+    double_as_long="__double_as_longlong",
+    atomic_add="atomicAdd",
     asm_keyword="asm",
     half_conversion="arithmetic",
 )

@@ -21,6 +21,7 @@ extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_
 #define __shared__ static __attribute__((section("shim_shared")))
 #define __syncthreads() shim_barrier(__LINE__, 0)
 #define __syncthreads_or(vote) shim_barrier(__LINE__, vote)
+#define atomicAdd __sync_fetch_and_add
 #define atomicCAS __sync_val_compare_and_swap
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __float_as_int(x) __builtin_bit_cast(int, (float)(x))
