@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from portalazy._compiler.analysis import underflow
 from portalazy._compiler.analysis.ranges import Ranges, classed_inputs
-from portalazy._compiler.codegen.kernels import DOMAIN, Lowered, lower
+from portalazy._compiler.codegen.fold import DOMAIN
+from portalazy._compiler.codegen.kernels import Lowered, lower
 from portalazy._compiler.ir.domains import Walk, free_slot
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import planner

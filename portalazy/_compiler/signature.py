@@ -37,7 +37,7 @@ MERGE_SIZES = ("items", "rows", "channels", "parts", "runs")
 # The tables that each walk reads. `_runtime/launch/domain_tables.py` makes them, under these names.
 DOMAIN_TABLES: Mapping[Walk, Mapping[str, DType]] = {
     "dense": {},
-    "block_sparse": {"lists": DType.INT64, "stretches": DType.INT64, "all_words": DType.INT32},
+    "block_sparse": {"lists": DType.INT64, "ranges": DType.INT64, "all_words": DType.INT32},
     "edges": {"first_steps": DType.INT64, "all_targets": DType.INT32, "all_numbers": DType.INT32},
 }
 _NUMBER_LETTERS = {DType.BOOL: "q", DType.INT64: "q", DType.FLOAT32: "f", DType.FLOAT64: "d"}
@@ -127,7 +127,7 @@ def of_fold(
         parameters += [_shared("workspace", 0, "workspace", "uchar"), _integer("workspace", 1, "workspace_bytes")]
     if is_resumable:
         parameters += [_integer("resumption", 0, "begin"), _integer("resumption", 1, "end")]
-        parameters.append(_shared("resumption", 2, "parking", "uchar"))
+        parameters.append(_shared("resumption", 2, "saved_state", "uchar"))
     return Signature(parameters)
 
 

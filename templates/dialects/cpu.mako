@@ -18,7 +18,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 % endfor
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#define APART(function) function
+#define NOT_INLINED(function) function
 #define GLOBAL __global
 #define TABLE __constant
 #define RESTRICT restrict
@@ -27,7 +27,7 @@ typedef ${element} ${element}${lanes} __attribute__((ext_vector_type(${lanes})))
 #define GROUP_ID group_id
 #define WORKSPACE_ID worker
 #define ITEM_ID 0
-#define PULSE(columns) pulse[0] += (columns); if (RARELY(pulse[1])) return
+#define REPORT_PROGRESS(columns) progress[0] += (columns); if (RARELY(progress[1])) return
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 % for T in ("float", "double") * (lanes > 1):
@@ -47,7 +47,7 @@ INLINE __attribute__((overloadable)) ${T}4 vload4(i64 k, GLOBAL const ${T}* p) {
 static __attribute__((noinline)) void ${entry.name}(
     const i64 group_id,
     const i64 worker,
-    volatile GLOBAL i64* restrict pulse,
+    volatile GLOBAL i64* restrict progress,
     ${",\n    ".join(parameters)})\
 </%def>
 
@@ -71,11 +71,11 @@ __attribute__((visibility("default"))) void run_${entry.name}(argument* block)
     const argument* a = block + 5;
     const i64 worker = __sync_fetch_and_add(&block[3].q, 1);
     i64 unwatched[2] = {0, 0};
-    volatile GLOBAL i64* pulse = block[4].P ? (GLOBAL i64*)block[4].P + 16 * worker : (GLOBAL i64*)(i64)unwatched;
+    volatile GLOBAL i64* progress = block[4].P ? (GLOBAL i64*)block[4].P + 16 * worker : (GLOBAL i64*)(i64)unwatched;
     FLUSH_SUBNORMALS();
-    for (i64 first; !pulse[1] && (first = __sync_fetch_and_add(&block[0].q, step)) < groups;)
+    for (i64 first; !progress[1] && (first = __sync_fetch_and_add(&block[0].q, step)) < groups;)
         for (i64 group = first; group < first + step && group < groups; group++)
-            ${entry.name}(group, worker, pulse, ${", ".join("a[%d].%s" % pair for pair in enumerate(entry.parameters))});
+            ${entry.name}(group, worker, progress, ${", ".join("a[%d].%s" % pair for pair in enumerate(entry.parameters))});
     RESTORE_MODE();
 }
 % endfor

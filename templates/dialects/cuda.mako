@@ -8,7 +8,7 @@ typedef long long i64;
 #define INLINE static __device__ __forceinline__
 #define NOINLINE static __device__ __attribute__((noinline))
 ## The assembler takes a kernel and all that it calls by name as one, in quadratic time.
-#define APART(function) ([] { auto volatile pointer = function; return pointer; }())
+#define NOT_INLINED(function) ([] { auto volatile pointer = function; return pointer; }())
 #define GLOBAL
 #define LOCAL __shared__
 #define IN_LOCAL

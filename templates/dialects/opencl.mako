@@ -9,7 +9,7 @@ typedef char i8;
 typedef long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#define APART(function) function
+#define NOT_INLINED(function) function
 #define GLOBAL __global
 #define LOCAL __local
 #define IN_LOCAL __local

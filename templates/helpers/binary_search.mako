@@ -3,10 +3,10 @@
 <% ints, longs = ("int", "i64") if lanes == 1 else ("int%d" % lanes, "long%d" % lanes) %>\
 typedef union { ${ints} all; int lane[${lanes}]; } int_lanes;
 typedef union { ${longs} all; i64 lane[${lanes}]; } long_lanes;
-typedef struct { long_lanes rank; int_lanes low, high; } finding;
+typedef struct { long_lanes rank; int_lanes low, high; } search_result;
 
 ${"INLINE" if lanes == 1 else "static __attribute__((noinline))"} void search(
-    GLOBAL const int* bounds, ${longs} all_firsts, ${longs} all_ends, ${ints} all_keys, finding* found)
+    GLOBAL const int* bounds, ${longs} all_firsts, ${longs} all_ends, ${ints} all_keys, search_result* found)
 {
     long_lanes firsts, ends;
     int_lanes keys;

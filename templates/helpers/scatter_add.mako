@@ -60,5 +60,5 @@ ${each_row("scatter_rows", f"GLOBAL {T}* sum, GLOBAL {T}* carry", f"scatter_{lab
 ## An absent pair has the value 0, and may point at another pair's entry.
 ${each_row("place_rows", f"GLOBAL {T}* table", "if (values.lane[l] != 0) table[offsets.lane[l]] = values.lane[l]")}
 % if plan.caches_tables:
-${each_row("shelve_rows", "GLOBAL double* shelf", "shelf[offsets.lane[l]] += values.lane[l]")}
+${each_row("cache_rows", "GLOBAL double* cache", "cache[offsets.lane[l]] += values.lane[l]")}
 % endif

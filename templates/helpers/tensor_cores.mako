@@ -24,11 +24,11 @@ INLINE uint round_tf32(float value)
 }
 
 ## The same rounding in half the instructions. It may lose NaN, which the low part then keeps.
-INLINE uint lead_tf32(float value)
+INLINE uint high_tf32(float value)
 {
     uint bits = __float_as_int(value);
     asm volatile("add.u32 %0, %0, 0x1000;" : "+r"(bits));
     return bits & 0xffffe000u;
 }
 
-INLINE uint rest_tf32(float value, uint lead) { return (uint)__float_as_int(value - __int_as_float(lead)) & 0xffffe000u; }
+INLINE uint low_tf32(float value, uint high) { return (uint)__float_as_int(value - __int_as_float(high)) & 0xffffe000u; }

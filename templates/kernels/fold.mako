@@ -37,11 +37,11 @@ ${signature}
     workspace += WORKSPACE_ID * workspace_bytes;
 % endif
 % if table_caches:
-    GLOBAL uchar* next_shelf = workspace + ${array_bytes};
+    GLOBAL uchar* next_cache = workspace + ${array_bytes};
 % endif
 % for cache in table_caches:
-    GLOBAL ${cache.type}* ${cache.name} = (GLOBAL ${cache.type}*)next_shelf;
-    next_shelf += (${cache.length} * ${cache.entry_bytes} + 127) / 128 * 128;
+    GLOBAL ${cache.type}* ${cache.name} = (GLOBAL ${cache.type}*)next_cache;
+    next_cache += (${cache.length} * ${cache.entry_bytes} + 127) / 128 * 128;
 % endfor
 ${body}
 }

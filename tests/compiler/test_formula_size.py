@@ -93,7 +93,7 @@ def test_an_outlined_kernel_compiles_for_cuda(small_outlined_functions, missing)
     gpu.dialect = CUDA
     with portalazy.use(gpu):
         source = rescaled(Vi(torch.ones(2, 20)), Vj(torch.ones(2, 20)), 3).explain().source
-    assert "NOINLINE void piece1(" in source
+    assert "NOINLINE void outlined1(" in source
     try:
         nvrtc.version()
     except Exception as error:

@@ -222,14 +222,14 @@ def test_outlining_passes_what_a_run_needs_and_leaves_what_cannot_move(monkeypat
     body, functions = outlining.outline(body, builder().plan, {"x": "float* x", "j": "int j", "y": "int y"})
     assert lines(body)[:4] == [
         "float values_float[2];",
-        "APART(piece0)(x, j, values_float);",
+        "NOT_INLINED(outlined0)(x, j, values_float);",
         "BARRIER();",
         "values_float[1] = values_float[0] + unknown;",
     ]
     assert "break;" in lines(body)
     assert [printed_function(function).split("\n") for function in functions] == [
         [
-            "NOINLINE void piece0(float* x, int j, float values_float[2])",
+            "NOINLINE void outlined0(float* x, int j, float values_float[2])",
             *("{", "    const float v0 = x[j];", "    values_float[0] = v0 * v0;", "}"),
         ]
     ]
@@ -263,6 +263,6 @@ def test_a_resumable_kernel_saves_the_private_arrays_that_its_identities_fill():
     nest = ResumableNest(sections, walk_for(code), code, arrays_in(tuple(code.declarations)))
     _, if_paused, always = nest.finish_rows()
     assert nest.saved_bytes == 128
-    assert lines(if_paused.body) == ["((GLOBAL float*)(parking + 0))[((0)) * 4 + ITEM_ID] = state0[0];"]
+    assert lines(if_paused.body) == ["((GLOBAL float*)(saved_state + 0))[((0)) * 4 + ITEM_ID] = state0[0];"]
     assert lines(if_paused.otherwise) == ["plain();"]
     assert lines(always.body)[1:] == ["BARRIER();", "shared();"]

@@ -57,7 +57,7 @@ def test_ranks_slices_and_integers():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.usefixtures("device_in_use")
-def test_long_lines_are_shelved_along_either_axis(dtype):
+def test_long_lines_are_cached_along_either_axis(dtype):
     table, rows, columns = torch.randn(37, 53, dtype=dtype), torch.randint(37, (70, 1)), torch.randint(53, (90, 1))
     lazy = table[Vi(rows), Vj(columns)]
     for dim in (0, 1):

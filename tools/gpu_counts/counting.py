@@ -79,16 +79,16 @@ def _structure(text: str, kernel: str, gpu: Gpu) -> tuple[flow.Loop, dict[int, s
 def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float]]:
     """Names' values and loops' trips, for the average group."""
     plan, grid, domain = traversal.generated.plan, traversal.launch_plan.grid, traversal.launch_plan.domain
-    stretches = (
+    ranges = (
         float((domain.tables["lists"][..., 1] - domain.tables["lists"][..., 0]).double().mean())
         if plan.walk == "block_sparse"
         else 1
     )
-    columns = domain.extent.mean / grid.splits / stretches
+    columns = domain.extent.mean / grid.splits / ranges
     tiles = max(1, columns / plan.tile)
     trips = {
         "for (i64 row_tile": math.ceil(domain.extent.rows / plan.rows_per_group) / grid.strips,
-        "for (i64 number": stretches,
+        "for (i64 number": ranges,
         "for (i64 tile_start": tiles,
     }
     return {"tile_length": round(columns / tiles), "items": plan.group_size}, trips

@@ -47,16 +47,16 @@ class _BlockSparse(DomainWalk):
 
     def visit(self, columns: VisitColumns) -> Code:
         own_word = f"ITEM_ID * {self.plan.bits_per_item} / 32"
-        words = f"all_words + stretch[2] + (tile_start - stretch[0]) * word_step + {own_word}"
+        words = f"all_words + range[2] + (tile_start - range[0]) * word_step + {own_word}"
         return for_(
             "number",
             "lists[2 * row_tile]",
             "lists[2 * row_tile + 1]",
-            variables("GLOBAL const i64*", stretch="stretches + 4 * number"),
-            constants("i64", stretch_start="stretch[0] > first_column ? stretch[0] : first_column"),
-            constants("i64", stretch_end="stretch[1] < end_column ? stretch[1] : end_column"),
-            constants("int", word_step="(int)stretch[3]"),
-            columns("stretch_start", "stretch_end", each_tile=variables("GLOBAL const int*", words=words)),
+            variables("GLOBAL const i64*", range="ranges + 4 * number"),
+            constants("i64", range_start="range[0] > first_column ? range[0] : first_column"),
+            constants("i64", range_end="range[1] < end_column ? range[1] : end_column"),
+            constants("int", word_step="(int)range[3]"),
+            columns("range_start", "range_end", each_tile=variables("GLOBAL const int*", words=words)),
             type="i64",
         )
 

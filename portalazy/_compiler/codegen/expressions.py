@@ -62,7 +62,7 @@ class Expressions:
         earlier = code.scopes[COLUMN] = Scope(COLUMN)
         for node in code.plan.fissioned:
             for index in range(node.width):
-                held = later.known[node, index] = code.array("early", node.dtype, code.plan.tile, True)("t")
+                held = later.known[node, index] = code.array("fissioned", node.dtype, code.plan.tile, True)("t")
                 code.emit(earlier, assign(held, (yield self._element(node, index))))
         code.scopes[COLUMN] = later
         code.before_columns.append(each_column(earlier.statements, unroll=Unroll.AUTO))

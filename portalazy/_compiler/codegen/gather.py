@@ -68,7 +68,7 @@ class Tables:
         self.needs_search = True
         # What was found holds for as long as the list stays the same.
         forget = assign(f"{found}.low.all", c("{}.high.all = {}", found, code.literal(0, DType.INT32, True)))
-        code.emit(code.scopes[max(ROW, level_of(node.args[1].axes))], variables("finding", (found, None)), forget)
+        code.emit(code.scopes[max(ROW, level_of(node.args[1].axes))], variables("search_result", (found, None)), forget)
         is_stale = code.any(c("(({0} < {1}.low.all) | ({0} >= {1}.high.all))", key, found), True)
         search = c("search({}, {}, {}, {}, &{})", input_name(node.args[0]), first, end, key, found)
         code.emit(code.scopes[level_of(node.axes)], rarely(is_stale, evaluate(search)))

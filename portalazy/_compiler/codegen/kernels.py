@@ -8,7 +8,6 @@ from typing import NamedTuple
 from portalazy._compiler import signature
 from portalazy._compiler.codegen import mathlib
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.fold import DOMAIN as DOMAIN
 from portalazy._compiler.codegen.fold import FoldKernel
 from portalazy._compiler.codegen.gather import FAILED
 from portalazy._compiler.codegen.passes import unrolling
@@ -44,7 +43,7 @@ class Lowered:
     items_per_group: int  # Of a merge, or of `clear`.
     workspace_bytes: int  # Per group, ahead of the table caches.
     with_pauses: Callable[[], "Lowered"]  # Lowers the Program again, to a `fold` that can stop and resume.
-    parking_bytes: int  # Per group, for the saved state of such a `fold`.
+    saved_state_bytes: int  # Per group, in such a `fold`.
 
 
 class _Kernel(NamedTuple):
@@ -59,10 +58,10 @@ def lower(
     batch_axes: Mapping[int, tuple[bool, ...]],
     dialect: Dialect,
     is_gpu: bool,
-    can_pause: bool = False,
+    is_resumable: bool = False,
 ) -> Lowered:
     """`batch_axes` says which batch axes each array has, by its slot, and which the domain has, under `DOMAIN`."""
-    fold_kernel = FoldKernel(program, plan, batch_axes, can_pause)
+    fold_kernel = FoldKernel(program, plan, batch_axes, is_resumable)
     code, tables = fold_kernel.code, fold_kernel.tables
     entry, header = _header("fold", fold_kernel.signature, plan, dialect)
     kernels = [_Kernel(entry, fold_kernel.signature, fold_kernel.text(header))]
@@ -96,7 +95,7 @@ def lower(
         tuple(tables.caches),
         plan.group_size * plan.groups_per_block * run_length,
         fold_kernel.workspace_bytes,
-        partial(lower, program, plan, batch_axes, dialect, is_gpu, can_pause=True),
+        partial(lower, program, plan, batch_axes, dialect, is_gpu, is_resumable=True),
         fold_kernel.saved_bytes,
     )
 

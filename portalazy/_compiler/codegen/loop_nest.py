@@ -22,7 +22,7 @@ from portalazy._compiler.codegen.tree.statements import (
 from portalazy._compiler.planning.plan import Plan
 
 # Lets the host of a CPU's kernel see its progress, and stop it.
-_REPORT_PROGRESS = IfDefined((evaluate("PULSE(tile_length)"),), "PULSE")
+_REPORT_PROGRESS = IfDefined((evaluate("REPORT_PROGRESS(tile_length)"),), "REPORT_PROGRESS")
 
 
 @dataclass(frozen=True, kw_only=True)

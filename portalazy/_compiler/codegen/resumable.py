@@ -36,7 +36,7 @@ class ResumableNest(LoopNest):
         self._saves: list[Code] = []
         self._restores: list[Code] = []
         self.saved_bytes = 0  # For each group.
-        code.shared_arrays.add("parking")
+        code.shared_arrays.add("saved_state")
         filled = {part.array for part in parts_in(sections.identities) if isinstance(part, Element)}
         for array in arrays:
             if array.is_private and array.name in filled:
@@ -44,7 +44,8 @@ class ResumableNest(LoopNest):
 
     def _add_to_state(self, array: Array) -> None:
         """Work-items interleave their elements, as in the workspace."""
-        code, items, start = self._code, self.plan.group_size, f"(GLOBAL {array.type}*)(parking + {self.saved_bytes})"
+        code, items = self._code, self.plan.group_size
+        start = f"(GLOBAL {array.type}*)(saved_state + {self.saved_bytes})"
 
         def saved(k: Operand) -> Expr:
             place = c("({}) * {} + @", k, array.copies) if array.copies else c("({})", k)
@@ -55,7 +56,7 @@ class ResumableNest(LoopNest):
         self.saved_bytes += aligned(array.size * items)
 
     def open(self) -> Code:
-        return assign("parking", f"GROUP_ID * {self.saved_bytes}", "+="), if_("begin == 0", self.sections.openings)
+        return assign("saved_state", f"GROUP_ID * {self.saved_bytes}", "+="), if_("begin == 0", self.sections.openings)
 
     def row_tiles(self, *body: Code) -> Code:
         tile = self.plan.tile

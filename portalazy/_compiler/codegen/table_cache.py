@@ -31,7 +31,7 @@ def new_cache(code: KernelBuilder, dtype: DType, width: int, sizes: tuple[Node, 
     rows = code.plan.lanes * code.plan.unroll
     slots = tuple(size.attr.slot for size in sizes)
     entry_bytes = dtype.size * width * (rows if by_row else 1)
-    return TableCache(code.fresh("shelf"), code.type(dtype, by_row), entry_bytes, slots, 1 if by_row else rows // 4 + 1)
+    return TableCache(code.fresh("cache"), code.type(dtype, by_row), entry_bytes, slots, 1 if by_row else rows // 4 + 1)
 
 
 def cached_entry(code: KernelBuilder, cache: TableCache, gather: Node, column: Operand, k: Operand) -> Expr:

@@ -75,7 +75,7 @@ def tables_for(call: Call, plan: Plan) -> DomainTables:
 
 def _block_sparse(domain: BlockRanges, plan: Plan, memory: Memory) -> DomainTables:
     lists, ranges, words, mean, longest = tile_lists.for_pattern(domain, np.array(plan.row_bits))
-    tables = _adopt_all(memory, lists=lists, stretches=ranges, all_words=words)
+    tables = _adopt_all(memory, lists=lists, ranges=ranges, all_words=words)
     return DomainTables(Extent(1, domain.rows, domain.columns, mean, longest), tables)
 
 

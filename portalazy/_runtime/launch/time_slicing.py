@@ -171,7 +171,7 @@ class _Slicer:
         known, limits = self._compiled.long_runs, self._backend.limits
         if known.resumable is None:
             lowered = self._compiled.generated.lowered.with_pauses()
-            known.resumable = Resumable(self._compile(lowered), lowered.signatures["fold"], lowered.parking_bytes)
+            known.resumable = Resumable(self._compile(lowered), lowered.signatures["fold"], lowered.saved_state_bytes)
         kernel, signature, size = known.resumable
         groups = min(self._busy, self._trip.grid.groups, min(_MOST_SAVED_BYTES, limits.largest_scratch) // max(1, size))
         return _Resumption(kernel, signature, self._queue.scratch(groups * size), groups) if kernel and groups else None

@@ -72,7 +72,7 @@ class RegisterTiles(Matmul):
         size = size if len(matmul.row_vectors(term, self._rules)) < 2 else max(1, size * 3 // 4)
         add: Adder = yield self._adder(term, {})
         kind, zero = code.type(node.dtype, True), code.literal(0, node.dtype, True)
-        sums = code.array("panel", node.dtype, code.plan.tile, True)
+        sums = code.array("contracted", node.dtype, code.plan.tile, True)
         block_length = sum_block(term.width) if node.dtype.is_float else 0  # Not 0 if the sum has two levels.
 
         def columns_at_once(count: int) -> Code:

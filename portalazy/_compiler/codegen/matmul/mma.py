@@ -41,6 +41,6 @@ class MmaScheme(NamedTuple):
 
 
 def _encoded(value: Operand, encoding: Encoding, high: str, low: str) -> Code:
-    function = {"stored": "__float_as_int", "rounded": "round_tf32", "split": "lead_tf32"}[encoding]
-    rest = assign(low, f"rest_tf32(value, {high})") if encoding == "split" else None
+    function = {"stored": "__float_as_int", "rounded": "round_tf32", "split": "high_tf32"}[encoding]
+    rest = assign(low, f"low_tf32(value, {high})") if encoding == "split" else None
     return constants("float", value=value), assign(high, f"{function}(value)"), rest

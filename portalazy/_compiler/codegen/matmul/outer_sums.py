@@ -78,7 +78,7 @@ class InOneItem(OuterSum):
             factor = self._or_zero(run(self._values.operand(self._broadcast, k, varying=True)))
             code.emit(code.scope(k, COLUMN), assign(scalars(added(scaled(k, unroll), "@")), factor))
         source = self._factor(self._transposed)
-        transposed = code.array("turned", dtype, rows * blocks, True, copied=False)
+        transposed = code.array("transposed", dtype, rows * blocks, True, copied=False)
 
         def transpose(block: Operand) -> Code:
             # Lanes past the factor's end repeat its last entry, and their sums are never stored.

@@ -237,7 +237,9 @@ class TensorTiles(LocalTiles):
             (read, add, reset), check = (yield self._of_differences(totals, vector, weights, doubt)), None
 
         store = if_(f"k < {width}", assign(totals("k"), "sums_@[e]", "+="))
-        in_register_tiles = yield self._wide_sum(term, "piece", f"piece + {SPAN}", assign("sums_@[e]", 0), store)
+        in_register_tiles = yield self._wide_sum(
+            term, "span_start", f"span_start + {SPAN}", assign("sums_@[e]", 0), store
+        )
         running = self._running_totals(term)
         self._flushes[totals].append((self._flush(running, width, is_resident, add), reset))
 
@@ -246,7 +248,7 @@ class TensorTiles(LocalTiles):
         add_span = (
             variables("int", is_in_doubt=doubt),
             Barrier(),
-            self._each_staged(SPAN, "piece", value, check, assign(staged("t", "entry"), "value")),
+            self._each_staged(SPAN, "span_start", value, check, assign(staged("t", "entry"), "value")),
             assign("is_in_doubt", "__syncthreads_or(is_in_doubt)"),
             for_("block", 0, SPAN, add_block, step=32, unroll=unroll_if(is_resident)),
             if_("is_in_doubt", scale.catch_up, in_register_tiles),
@@ -254,7 +256,7 @@ class TensorTiles(LocalTiles):
         whole = code.unrolled(
             for_("t", "tile_length", TILE, assign(weights.at("t", "ITEM_ID"), 0), unroll=1),
             assign("row_scales[ITEM_ID]", scale.of_tile) if scale.of_tile else None,
-            for_("piece", 0, width, add_span, step=SPAN, unroll=unroll_if(is_resident)),
+            for_("span_start", 0, width, add_span, step=SPAN, unroll=unroll_if(is_resident)),
             Barrier(),
         )
         code.after_columns.append(whole)
@@ -282,14 +284,14 @@ class TensorTiles(LocalTiles):
 
     def _add_block(self, scheme: MmaScheme, weights: PairBuffer, running: Array, width: int, rescales: bool) -> Code:
         """Add the tile's columns to 32 entries of the running totals, from `block` on in the staged span."""
-        total = running("piece + block + i")
+        total = running("span_start + block + i")
         # The words of a step are columns 2 * q and 2 * q + 1, which puts a warp's loads in different banks.
         step = scheme.step(
             weights.at("8 * step + 2 * IN_QUAD + r / 2 % 2", "FACTOR_ROW(r)"),
             staged("8 * step + 2 * IN_QUAD + h", "block + 8 * n + QUAD"),
         )
         return (
-            if_(f"piece + block >= {width}", Jump("continue")),
+            if_(f"span_start + block >= {width}", Jump("continue")),
             variables("float", ("sums[32]", None)),
             unrolled_loop("i", 32, assign("sums[i]", c("{} * row_scales[BLOCK_ROW(i)]", total) if rescales else total)),
             loop(variables("int", step=0), f"step < {TILE // 8} && !is_in_doubt", "step++", step, unroll=1),

@@ -77,9 +77,9 @@ def outline(body: Body, plan: Plan, passable: Mapping[str, str]) -> tuple[Body, 
         if not isinstance(run, _Run):
             return run
         used = (name for name in _names_in(run.body) if any(name == array.name for array in value_arrays))
-        function, arguments = _function(f"piece{len(functions)}", run.body, [*run.needs, *used], passable, arrays)
+        function, arguments = _function(f"outlined{len(functions)}", run.body, [*run.needs, *used], passable, arrays)
         functions.append(function)
-        return evaluate(c(f"APART({function.name})({{}})", joined(", ", arguments)))
+        return evaluate(c(f"NOT_INLINED({function.name})({{}})", joined(", ", arguments)))
 
     body = substituted(transformed(body, stored), lambda part: places.get(part) if isinstance(part, Name) else None)
     body = transformed(body, called)

@@ -65,7 +65,7 @@ class ScatterWriter(Writer):
                     cached = assign(entry, code.convert(value, dtype, DType.FLOAT64, True), "+=")
                 else:
                     where = added(cache.name, start), self._row_offsets()
-                    cached = self._call("shelve_rows", *where, "row_@", "rows", value)
+                    cached = self._call("cache_rows", *where, "row_@", "rows", value)
                 addition = if_(cache.length, code.unrolled(cached), otherwise=code.unrolled(addition))
             code.emit(code.scope(k, COLUMN), addition)
 

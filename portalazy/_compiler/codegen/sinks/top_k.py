@@ -130,15 +130,15 @@ class TopKEmitter(MonoidEmitter[TopK]):
     def _append(self, context: FoldContext, candidate: _Entry, entering: Operand, channel: Index) -> Code:
         """Put the candidate in the buffer of each lane in which it is `entering`."""
         lanes, filled = context.code.plan.lanes, context.at("filled", channel)
-        best, column = (context.state[name].lane(context.index("slot", channel), "l") for name in ("best", "column"))
+        best, column = (context.state[name].lane(context.index("rank", channel), "l") for name in ("best", "column"))
         lane_type = context.fold.dtype.c_name()
         return (
             variables(f"union {{ {context.type} all; {lane_type} lane[{lanes}]; }}", offered=None),
-            variables(f"union {{ {context.mask_type} all; int lane[{lanes}]; }}", named=None, enters=None, slots=None),
+            variables(f"union {{ {context.mask_type} all; int lane[{lanes}]; }}", named=None, enters=None, ranks=None),
             assign("offered.all", candidate.value),
             assign("named.all", candidate.column),
             assign("enters.all", entering),
-            assign("slots.all", c("{} + {}", filled, self._buffer(context))),
+            assign("ranks.all", c("{} + {}", filled, self._buffer(context))),
             assign(filled, "enters.all & 1", "+="),
             variables("int", (f"waiting[{lanes + 1}]", None), count=0),
             for_(
@@ -153,7 +153,7 @@ class TopKEmitter(MonoidEmitter[TopK]):
                 "k",
                 0,
                 "count",
-                constants("int", l="waiting[k]", slot="slots.lane[l]"),
+                constants("int", l="waiting[k]", rank="ranks.lane[l]"),
                 assign(best, "offered.lane[l]"),
                 assign(column, "named.lane[l]"),
             ),
@@ -183,12 +183,12 @@ class TopKEmitter(MonoidEmitter[TopK]):
         pairs = for_("pair", 0, f"(gap == {size} ? {size} : {size // 2})", exchange, unroll=1)
         gaps = loop(variables("int", gap="run / 2"), "gap > 0", "gap /= 2", pairs, unroll=1)
         clear = (
-            assign(entry("slot").value, context.literal(self._empty(context.fold))),
-            assign(entry("slot").column, -1),
+            assign(entry("rank").value, context.literal(self._empty(context.fold))),
+            assign(entry("rank").column, -1),
         )
         return (
             loop(variables("int", run=2), f"run <= {2 * size}", "run *= 2", gaps, unroll=1),
-            for_("slot", size, 2 * size, clear, unroll=1),
+            for_("rank", size, 2 * size, clear, unroll=1),
             assign(context.at("filled", channel), 0),
         )
 
