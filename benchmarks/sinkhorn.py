@@ -17,7 +17,7 @@ from races import TOLERANCE, Race, default_devices, run_race
 from torch import Tensor
 
 import portalazy
-from portalazy._compiler.planning.target import Limits, PlanOverrides
+from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.devices.explicit import selected
 from portalazy.backends.interface import Backend
@@ -76,8 +76,8 @@ def _in_worker(function: Callable[..., list[Any]], *arguments: Any) -> list[Tens
 
 
 @cache
-def _variant(name: str, limits: Limits, overrides: PlanOverrides) -> Backend:
-    return backend(name).variant(limits, overrides)
+def _variant(name: str, limits: Limits, overrides: PlanOverrides, policy: Policy) -> Backend:
+    return backend(name).variant(limits, overrides, policy)
 
 
 def _on_portalazy(job: Job, *device: Any) -> list[Any]:
@@ -88,7 +88,7 @@ def _on_portalazy(job: Job, *device: Any) -> list[Any]:
 def _ours(job: Job) -> list[Tensor]:
     """Run the job on portalazy in the worker, on the device that this process has chosen."""
     device = selected()
-    return _in_worker(_on_portalazy, job, device.name, device.limits, device.overrides)
+    return _in_worker(_on_portalazy, job, device.name, device.limits, device.overrides, device.policy)
 
 
 class _Softmin(torch.autograd.Function):
