@@ -6,7 +6,7 @@ from dataclasses import replace
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import gpu_tiles, heuristics, loops
 from portalazy._compiler.planning.loops import CallShape
-from portalazy._compiler.planning.plan import Plan as Plan
+from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy, Target
 
 _LEAST_HEIGHT = 8
