@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum, Flag, IntEnum, auto
 
 from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.interval import Interval
 
 
 class Kind(Enum):
@@ -89,6 +90,8 @@ class Op:
     sign: Callable[[Sequence[int]], int] | None = None  # 1, -1, or 0 if unknown.
     exponent: Callable[[Sequence[float]], float] | None = None  # An upper bound on |log2 |value||.
     least: Callable[[Sequence[float], int], float] | None = None  # A lower bound on log2 |value|; also given its sign.
+    # Bounds on the result over many columns, given the node and bounds on its operands: see interval_rules.py.
+    interval: Callable[..., Interval] | None = None
 
 
 def positive(signs: Sequence[int]) -> int:

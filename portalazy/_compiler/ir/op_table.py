@@ -6,6 +6,7 @@ The two halves are apart because the structural derivatives are built with eleme
 from functools import partial
 from typing import NoReturn
 
+from portalazy._compiler.ir import interval_rules as rules
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._compiler.ir.op_facts import Care, Kind, Op, Trait, Zero, least_operand, same_sign
@@ -24,17 +25,22 @@ _COPIES = Trait.LINEAR | Trait.SELECTS | Trait.KEEPS_RELATIVE_ERROR | Trait.KEEP
 # fmt: off
 _STRUCTURAL_OPS: dict[str, Op] = {
     "cast": _copy(Kind.CONVERSION, derivative=lambda g, y, x: (cast(g, x.dtype),),
-                  zero=Zero.FIRST, traits=Trait.KEEPS_RELATIVE_ERROR),
-    "expand": _copy(Kind.CONVERSION, derivative=lambda g, y, x: (g,), zero=Zero.FIRST, traits=_COPIES),
-    "extract": _copy(Kind.VECTOR, derivative=vector_ops.extract_derivative, zero=Zero.FIRST, traits=_COPIES),
-    "concat": _copy(Kind.VECTOR, derivative=vector_ops.concat_derivative, zero=Zero.ALL, traits=_COPIES),
+                  zero=Zero.FIRST, traits=Trait.KEEPS_RELATIVE_ERROR, interval=rules.cast),
+    "expand": _copy(Kind.CONVERSION, derivative=lambda g, y, x: (g,), zero=Zero.FIRST, traits=_COPIES,
+                    interval=rules.expand),
+    "extract": _copy(Kind.VECTOR, derivative=vector_ops.extract_derivative, zero=Zero.FIRST, traits=_COPIES,
+                     interval=rules.rearranged),
+    "concat": _copy(Kind.VECTOR, derivative=vector_ops.concat_derivative, zero=Zero.ALL, traits=_COPIES,
+                    interval=rules.concat),
     "permute": _structural(Kind.VECTOR, derivative=lambda g, y, x: (vector_ops.permute(g, *y.attr.inverse),),
-                           zero=Zero.FIRST, traits=Trait.LINEAR),
+                           zero=Zero.FIRST, traits=Trait.LINEAR, interval=rules.rearranged),
     # A kernel's sums start from +0, so a sum of negative zeros is positive: only a positive sign is kept.
     "reduce": _structural(Kind.VECTOR, derivative=vector_ops.reduce_derivative, node_cost=lambda y: y.args[0].width,
-                          zero=Zero.FIRST, sign=lambda signs: max(signs[0], 0), traits=Trait.ROUNDS),
+                          zero=Zero.FIRST, sign=lambda signs: max(signs[0], 0), traits=Trait.ROUNDS,
+                          interval=rules.reduce),
     "contract": _structural(Kind.VECTOR, derivative=vector_ops.contract_derivative,
-                            node_cost=lambda y: y.width * y.attr.inner, zero=Zero.ANY, traits=Trait.ROUNDS),
+                            node_cost=lambda y: y.width * y.attr.inner, zero=Zero.ANY, traits=Trait.ROUNDS,
+                            interval=rules.contract),
     "recurrence": _structural(Kind.VECTOR, derivative=lambda g, y, *operands: y.attr.adjoints(g, y, *operands),
                               node_cost=lambda y: y.attr.cost),  # See functions/soft_dtw.py.
     "complex": _structural(Kind.VECTOR, derivative=_no_derivative),  # See functions/complex_dispatch.py.

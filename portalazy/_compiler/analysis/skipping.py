@@ -1,0 +1,61 @@
+"""Decides from a Program alone whether its bounds could let a kernel skip pairs, and what a tree must then hold."""
+
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler.analysis import bounds, coordinates
+from portalazy._compiler.analysis.coordinates import Coordinates
+from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.domains import free_slot
+from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.program import Program
+
+_MOST_NODES = 1500  # The bounds have several times as many, and compiling them would take longer than skipping saves.
+_MOST_DIMENSIONS = 32  # A tree of a billion points has fewer levels, so it leaves further axes uncut.
+_MOST_BOXED_VALUES = 1024
+# A leaf holds a few dozen columns. Bounds that cost more than those pairs must rule out nearly all to gain anything.
+_MOST_COST_IN_PAIRS = 32
+
+_PARTS = {
+    "gather": "a table or an array of pairs that is read for each pair",
+    "rank": "a sparse pattern",
+    "recurrence": "soft-DTW",
+    "contract": "a matrix product of integers",
+    "bitand": "an integer power",
+}
+
+
+class Skipping(NamedTuple):
+    reason: str | None  # Why no pair can be skipped, in the user's words. None if some may be.
+    features: tuple[Node, ...] = ()  # Of float32, float64 or int64.
+    coordinates: Coordinates = Coordinates()
+    unbounded: tuple[str, ...] = ()  # The parts of the formula that have no bound, in the user's words.
+    cost: int = 0  # Roughly, the instructions for one row at one node of the tree.
+
+
+@cache
+def analyse(program: Program) -> Skipping:
+    if sum(bool(node.axes & COLUMN) for node in program.nodes) > _MOST_NODES:
+        return Skipping("the formula is too long to bound")
+    candidates = bounds.candidate_features(program)
+    boxes = bounds.box_tables(candidates, free_slot(program))
+    found = bounds.of(program, candidates, boxes)
+    read = set(graph.walk(found.roots))
+    features = tuple(feature for feature, box in zip(candidates, boxes, strict=True) if box in read)
+    parts = tuple(dict.fromkeys(_PARTS.get(node.op, f"`{node.op}`") for node in found.unbounded))
+    skipping = Skipping(None, features, coordinates.of(program, features), parts, bounds.node_cost(found.roots))
+    return skipping._replace(reason=_obstacle(program, found, skipping))
+
+
+def _obstacle(program: Program, found: bounds.Bounds, skipping: Skipping) -> str | None:
+    if not found.excluded.axes & COLUMN and any(bounds.is_true(value.unknown) for value in found.values):
+        return f"there is no bound for {' or '.join(skipping.unbounded) or 'NaN'}"
+    if not skipping.features:
+        return "the formula does not depend on the column"
+    if (dimensions := sum(node.width for node in skipping.coordinates.columns)) > _MOST_DIMENSIONS:
+        return f"the points have {dimensions} dimensions, and a tree helps with at most {_MOST_DIMENSIONS}"
+    if (values := sum(feature.width for feature in skipping.features)) > _MOST_BOXED_VALUES:
+        return f"each column has {values} values, and a tree bounds at most {_MOST_BOXED_VALUES}"
+    if skipping.cost > _MOST_COST_IN_PAIRS * program.pair_cost:
+        return f"a bound on the formula costs as much as {skipping.cost // program.pair_cost} pairs"
+    return None

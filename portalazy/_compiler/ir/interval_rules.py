@@ -1,0 +1,533 @@
+"""The `interval` column of the table of operations: bounds on a result, from bounds on the operands.
+
+A rule takes the node `y` and an `Interval` for each operand. Its bounds hold for the values that a kernel computes,
+and not only for real numbers. Rounding is monotone, so a correctly rounded operation needs only to be applied to the
+right ends. Any other is widened by more than twice the error that a device may make.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.graph import Node, constant, with_args
+from portalazy._compiler.ir.interval import (
+    FALSE,
+    TRUE,
+    Ends,
+    Interval,
+    all_of,
+    any_entry,
+    any_of,
+    at_most,
+    equal,
+    larger,
+    less,
+    minus,
+    negated,
+    negation,
+    operation,
+    over_entries,
+    plus,
+    reduced,
+    repeated,
+    select,
+    smaller,
+    times,
+    unbounded,
+)
+
+Rule = Callable[..., Interval]
+
+_MOST_PIECES = 4  # Enough for a wrap in each direction.
+_ULP = {DType.FLOAT32: 2.0**-23, DType.FLOAT64: 2.0**-52}  # Relative to the number, at most.
+_SMALLEST_NORMAL = {DType.FLOAT32: 2.0**-126, DType.FLOAT64: 2.0**-1022}
+# OpenCL lets a quotient or a root be off by 3 ulp, and other functions by up to 16. Both an end and a value may be.
+_DIVISION_ULPS, _FUNCTION_ULPS = 8, 64
+_SUMMABLE_INTEGER, _MULTIPLIABLE_INTEGER = 2**62, 2**31
+
+
+def _unknown(*operands: Interval) -> Node:
+    return any_of(*(x.unknown for x in operands))
+
+
+def _common_sign(*operands: Interval) -> int:
+    return operands[0].sign if len({x.sign for x in operands}) == 1 else 0
+
+
+def _is_negative(end: Node, sign: int) -> Node:
+    """For choosing a factor, so either answer serves at 0."""
+    return {1: FALSE, -1: TRUE}.get(sign) or less(end, 0)
+
+
+def may_wrap(*operands: Interval, limit: int = _SUMMABLE_INTEGER) -> Node:
+    """Whether an integer operand may reach `limit` in size, beyond which the result could wrap round."""
+    beyond = (any_of(at_most(x.low, -limit), negation(less(x.high, limit))) for x in operands if not x.dtype.is_float)
+    return any_of(*map(any_entry, beyond))
+
+
+def _widened(x: Interval, ulps: float) -> Interval:
+    """`x` with its ends moved outwards by a relative amount, so that 0 stays 0."""
+    more, fewer = (constant(1 + side * ulps * _ULP[x.dtype], x.dtype) for side in (1, -1))
+    low = times(x.low, select(_is_negative(x.low, x.sign), more, fewer))
+    high = times(x.high, select(_is_negative(x.high, x.sign), fewer, more))
+    return replace(x, low=low, high=high, known_magnitude=x.known_magnitude and times(x.known_magnitude, more))
+
+
+def _underflow_error(size: Node, count: int = 1) -> Node:
+    """A bound on what `count` operations lose to underflow, even if they flush it. Nothing, where `size` is 0."""
+    error = constant(2 * count * _SMALLEST_NORMAL[size.dtype], size.dtype)
+    return select(equal(size, 0), constant(0, size.dtype), error)
+
+
+def _summation_error(size: Node, count: int) -> Node:
+    """How far two sums of `count` products can differ by order and by fusing, if their magnitudes add up to `size`."""
+    return plus(times(size, 2 * (count + 2) * _ULP[size.dtype]), _underflow_error(size, count))
+
+
+def _piecewise(rule: Rule) -> Rule:
+    """The rule, applied also to every combination of the operands' pieces."""
+
+    @functools.wraps(rule)
+    def with_pieces(y: Node, *operands: Interval) -> Interval:
+        whole, parts = rule(y, *operands), [x.parts for x in operands]
+        if whole.pieces or not 1 < math.prod(map(len, parts)) <= _MOST_PIECES:
+            return whole
+        return replace(whole, pieces=tuple(rule(y, *each).ends for each in itertools.product(*parts)))
+
+    return with_pieces
+
+
+def _applied(y: Node, *ends: Node) -> Node:
+    """The operation of `y` on other operands."""
+    return with_args(y, tuple(repeated(end, arg.width) for end, arg in zip(ends, y.args, strict=True)))
+
+
+def _at_ends(y: Node, *operands: Interval) -> Ends:
+    return _applied(y, *(x.low for x in operands)), _applied(y, *(x.high for x in operands))
+
+
+# Copies and conversions.
+
+
+def unchanged(y: Node, *operands: Interval) -> Interval:
+    """For an operation that only marks its last operand."""
+    return operands[-1]
+
+
+def expand(y: Node, x: Interval) -> Interval:
+    return x
+
+
+@_piecewise
+def rearranged(y: Node, *operands: Interval) -> Interval:
+    """For an operation that only moves entries."""
+    magnitude = _applied(y, *(x.magnitude for x in operands)) if y.dtype.is_float else None
+    is_finite = all(x.is_finite for x in operands)
+    ends = _at_ends(y, *operands)
+    return Interval(*ends, _unknown(*operands), _common_sign(*operands), is_finite, known_magnitude=magnitude)
+
+
+def concat(y: Node, *operands: Interval) -> Interval:
+    """Each entry picks a piece by itself, so the operands' pieces can be laid side by side."""
+    parts = [x.parts for x in operands]
+    count = max(map(len, parts))
+    pieces = tuple(_at_ends(y, *(each[k % len(each)] for each in parts)) for k in range(count) if count > 1)
+    return replace(rearranged(y, *(replace(x, pieces=()) for x in operands)), pieces=pieces)
+
+
+@_piecewise
+def cast(y: Node, x: Interval) -> Interval:
+    if y.dtype == DType.BOOL:
+        return unbounded(y.dtype)
+    if x.dtype == DType.BOOL:
+        low, high = _at_ends(y, x)
+        return Interval(low, high, sign=1, is_finite=True, pieces=((low, low), (high, high)))
+    if x.dtype.is_float and not y.dtype.is_float:
+        fits, zero = less(x.magnitude, float(_SUMMABLE_INTEGER)), constant(0, x.dtype)
+        low, high = (_applied(y, select(fits, end, zero)) for end in x.ends)  # C leaves the others undefined.
+        return Interval(low, high, any_of(x.unknown, any_entry(negation(fits))), x.sign)
+    is_finite = not x.dtype.is_float or (x.is_finite and y.dtype >= x.dtype)
+    return Interval(*_at_ends(y, x), x.unknown, x.sign, is_finite)
+
+
+# Arithmetic.
+
+
+def _opposite(x: Interval) -> Interval:
+    return replace(x, low=negated(x.high), high=negated(x.low), sign=-x.sign, pieces=())
+
+
+@_piecewise
+def neg(y: Node, x: Interval) -> Interval:
+    return replace(_opposite(x), unknown=any_of(x.unknown, may_wrap(x)))
+
+
+def _both_infinite(a: Interval, b: Interval) -> Node:
+    both = all_of(a.may_be_infinite, b.may_be_infinite)
+    # A point is mostly a row or a parameter, which a kernel tests once.
+    return both if both is FALSE else next((x.may_be_infinite for x in (a, b) if x.is_point), both)
+
+
+def _sum(low: Node, high: Node, a: Interval, b: Interval, sign: int) -> Interval:
+    cancels = FALSE if sign else _both_infinite(a, b)
+    return Interval(low, high, any_of(a.unknown, b.unknown, cancels, may_wrap(a, b)), sign)
+
+
+@_piecewise
+def add(y: Node, a: Interval, b: Interval) -> Interval:
+    return _sum(plus(a.low, b.low), plus(a.high, b.high), a, b, _common_sign(a, b))
+
+
+@_piecewise
+def sub(y: Node, a: Interval, b: Interval) -> Interval:
+    return _sum(minus(a.low, b.high), minus(a.high, b.low), a, b, _common_sign(a, _opposite(b)))
+
+
+def _product_ends(a: Interval, b: Interval) -> Ends:
+    for x, factor in sorted([(a, b), (b, a)], key=lambda pair: not pair[1].is_point):
+        if factor.is_point or x.sign > 0:
+            low = times(factor.low, select(_is_negative(factor.low, factor.sign), x.high, x.low))
+            return low, times(factor.high, select(_is_negative(factor.high, factor.sign), x.low, x.high))
+    if a.sign or b.sign:
+        low, high = _product_ends(_opposite(a), b) if a.sign else _product_ends(a, _opposite(b))
+        return negated(high), negated(low)
+    corners = [times(p, q) for p in a.ends for q in b.ends]
+    return functools.reduce(smaller, corners), functools.reduce(larger, corners)
+
+
+def _zero_times_infinity(x: Interval, other: Interval) -> Node:
+    if x.is_nonzero:
+        return FALSE
+    return all_of(any_entry(equal(x.low, 0)) if x.is_point else TRUE, other.may_be_infinite)
+
+
+@_piecewise
+def _product(y: Node, a: Interval, b: Interval) -> Interval:
+    invalid = any_of(_zero_times_infinity(a, b), _zero_times_infinity(b, a))
+    unknown = any_of(a.unknown, b.unknown, invalid, may_wrap(a, b, limit=_MULTIPLIABLE_INTEGER))
+    return Interval(*_product_ends(a, b), unknown, a.sign * b.sign, known_magnitude=times(a.magnitude, b.magnitude))
+
+
+def mul(y: Node, a: Interval, b: Interval) -> Interval:
+    return square(y, a) if y.args[0] is y.args[1] else _product(y, a, b)
+
+
+def square(y: Node, x: Interval) -> Interval:
+    unknown = any_of(x.unknown, may_wrap(x, limit=_MULTIPLIABLE_INTEGER))
+    return Interval(operation("square", x.least_magnitude), operation("square", x.magnitude), unknown, 1)
+
+
+def absolute(y: Node, x: Interval) -> Interval:
+    return Interval(x.least_magnitude, x.magnitude, any_of(x.unknown, may_wrap(x)), 1, x.is_finite)
+
+
+def _spans_zero(x: Interval) -> Node:
+    """For each entry."""
+    if x.is_nonzero:
+        return FALSE
+    return all_of(TRUE if x.sign < 0 else at_most(x.low, 0), TRUE if x.sign > 0 else negation(less(x.high, 0)))
+
+
+def _quotient(a: Interval, b: Interval) -> Interval:
+    """Where `b` does not span zero. Both are first negated, if `b` is negative."""
+    flips = _is_negative(b.high, b.sign)
+    top_low, top_high = select(flips, negated(a.high), a.low), select(flips, negated(a.low), a.high)
+    least, most = select(flips, negated(b.high), b.low), select(flips, negated(b.low), b.high)
+    sign = a.sign * b.sign
+    low = operation("div", top_low, select(_is_negative(top_low, sign), least, most))
+    high = operation("div", top_high, select(_is_negative(top_high, sign), most, least))
+    unknown = any_of(a.unknown, b.unknown, _both_infinite(a, b))
+    magnitude = operation("div", a.magnitude, least)
+    return _widened(Interval(low, high, unknown, sign, known_magnitude=magnitude), _DIVISION_ULPS)
+
+
+@_piecewise
+def div(y: Node, a: Interval, b: Interval) -> Interval:
+    quotient = _quotient(a, b)
+    return replace(quotient, unknown=any_of(quotient.unknown, any_entry(_spans_zero(b))))
+
+
+def _zero_at_zero(x: Interval, elsewhere: Interval, is_singular: Node) -> Interval:
+    """For a function that has a pole at 0, and is defined to be 0 there."""
+    is_zero, zero = equal(x.magnitude, 0), constant(0, x.dtype)
+    unknown = any_of(x.unknown, any_entry(all_of(is_singular, negation(is_zero))))
+    return Interval(
+        select(is_zero, zero, elsewhere.low), select(is_zero, zero, elsewhere.high), unknown, elsewhere.sign
+    )
+
+
+def reciprocal_or_zero(y: Node, x: Interval) -> Interval:
+    one = constant(1, y.dtype)
+    return _zero_at_zero(x, _quotient(Interval(one, one, sign=1, is_finite=True), x), _spans_zero(x))
+
+
+def rsqrt(y: Node, x: Interval) -> Interval:
+    high, low = _at_ends(y, x)
+    return _zero_at_zero(x, _widened(Interval(low, high, sign=1), 2 * _DIVISION_ULPS), at_most(x.low, 0))
+
+
+def _extreme(pick: Callable[[Node, Node], Node], side: int, a: Interval, b: Interval) -> Interval:
+    sign = side if side in (a.sign, b.sign) else _common_sign(a, b)
+    return Interval(pick(a.low, b.low), pick(a.high, b.high), _unknown(a, b), sign, a.is_finite and b.is_finite)
+
+
+def minimum(y: Node, a: Interval, b: Interval) -> Interval:
+    return _extreme(smaller, -1, a, b)
+
+
+def maximum(y: Node, a: Interval, b: Interval) -> Interval:
+    return _extreme(larger, 1, a, b)
+
+
+def clamp(y: Node, x: Interval, low: Interval, high: Interval) -> Interval:
+    return minimum(y, high, maximum(y, low, x))
+
+
+def relu(y: Node, x: Interval) -> Interval:
+    return Interval(larger(x.low, 0), larger(x.high, 0), x.unknown, 1, x.is_finite)
+
+
+def unless_vanishing(y: Node, first: Interval, x: Interval) -> Interval:
+    return Interval(smaller(x.low, 0), larger(x.high, 0), _unknown(first, x), x.sign, x.is_finite)
+
+
+# Jumps.
+
+
+def monotone(y: Node, x: Interval) -> Interval:
+    """For a function that never decreases as a kernel computes it, and that keeps 0."""
+    return Interval(*_at_ends(y, x), x.unknown, x.sign)
+
+
+def whole_number(y: Node, x: Interval) -> Interval:
+    """The lowest whole number is a piece of its own, so `r - L * round(r / L)` has a piece for each periodic image."""
+    if not y.dtype.is_float:
+        return x
+    low, high = _at_ends(y, x)
+    return Interval(low, high, x.unknown, x.sign, x.is_finite, pieces=((low, low), (smaller(plus(low, 1), high), high)))
+
+
+def _invalid_remainder(x: Interval, modulus: Interval) -> Node:
+    invalid = any_of(x.may_be_infinite, modulus.may_be_infinite, any_entry(_spans_zero(modulus)))
+    return any_of(x.unknown, modulus.unknown, invalid, may_wrap(x, modulus))
+
+
+def remainder(y: Node, x: Interval, modulus: Interval) -> Interval:
+    """Less than a period of `x` gives one piece, or two if it wraps."""
+    bottom, top = smaller(modulus.low, 0), larger(modulus.high, 0)
+    whole = Interval(bottom, top, _invalid_remainder(x, modulus), modulus.sign, is_finite=True)
+    if not modulus.is_point:
+        return whole
+    first, last = _at_ends(y, x, modulus)
+    # The margin keeps rounding from hiding a wrap.
+    is_short = less(
+        minus(x.high, x.low), times(modulus.magnitude, 1 - 2**-10) if y.dtype.is_float else modulus.magnitude
+    )
+    is_unbroken = all_of(is_short, at_most(first, last))
+    low, high = select(is_unbroken, first, bottom), select(is_unbroken, last, top)
+    pieces = (select(is_short, first, bottom), high), (low, select(is_short, last, top))
+    return replace(whole, low=low, high=high, pieces=pieces)
+
+
+def fmod(y: Node, x: Interval, modulus: Interval) -> Interval:
+    low, high = larger(smaller(x.low, 0), negated(modulus.magnitude)), smaller(larger(x.high, 0), modulus.magnitude)
+    return Interval(low, high, _invalid_remainder(x, modulus), x.sign, is_finite=True)
+
+
+# Functions of the math library.
+
+
+def increasing(start: float = -math.inf, end: float = math.inf, *, keeps_sign: bool = True) -> Rule:
+    """The rule for a function that increases from `start` to `end`, and is NaN elsewhere."""
+
+    def rule(y: Node, x: Interval) -> Interval:
+        bounds = Interval(*_at_ends(y, x), any_of(x.unknown, _outside(x, start, end)), x.sign * keeps_sign)
+        return _widened(bounds, _FUNCTION_ULPS)
+
+    return rule
+
+
+def _outside(x: Interval, start: float, end: float) -> Node:
+    below = FALSE if start == -math.inf or x.sign > 0 else less(x.low, start)
+    above = FALSE if end == math.inf or x.sign < 0 else negation(at_most(x.high, end))
+    return any_entry(any_of(below, above))
+
+
+def sqrt(y: Node, x: Interval) -> Interval:
+    unknown = any_of(x.unknown, _outside(x, 0, math.inf))
+    return _widened(Interval(*_at_ends(y, x), unknown, 1, x.is_finite), _DIVISION_ULPS)
+
+
+def exp(y: Node, x: Interval) -> Interval:
+    """Where the result underflows, neighbouring arguments lie too far apart for an error to reorder their values."""
+    return _widened(Interval(*_at_ends(y, x), x.unknown, 1, x.sign < 0), _FUNCTION_ULPS)
+
+
+def sigmoid(y: Node, x: Interval) -> Interval:
+    return replace(exp(y, x), is_finite=True)
+
+
+def acos(y: Node, x: Interval) -> Interval:
+    high, low = _at_ends(y, x)
+    return _widened(Interval(low, high, any_of(x.unknown, _outside(x, -1, 1)), 1, True), _FUNCTION_ULPS)
+
+
+def atan2(y: Node, a: Interval, b: Interval) -> Interval:
+    half_turn = constant(math.pi, y.dtype)
+    return _widened(Interval(negated(half_turn), half_turn, _unknown(a, b), is_finite=True), _FUNCTION_ULPS)
+
+
+def _widened_past_underflow(low: Node, high: Node, unknown: Node, size: Node) -> Interval:
+    """For a result that is not negative, may be subnormal, and is exact where `size` is 0."""
+    bounds, error = _widened(Interval(low, high, sign=1), _FUNCTION_ULPS), _underflow_error(size)
+    return Interval(larger(minus(bounds.low, error), 0), plus(bounds.high, error), unknown, 1)
+
+
+def hypot(y: Node, a: Interval, b: Interval) -> Interval:
+    low, high = _applied(y, a.least_magnitude, b.least_magnitude), _applied(y, a.magnitude, b.magnitude)
+    return _widened_past_underflow(low, high, _unknown(a, b), high)
+
+
+def power(y: Node, base: Interval, exponent: Interval) -> Interval:
+    """A power of a positive base is monotone in each operand, so its extremes are at corners."""
+    if exponent.is_point and exponent.sign:
+        low, high = (_applied(y, end, exponent.low) for end in base.ends[:: exponent.sign])
+    else:
+        corners = list(dict.fromkeys(_applied(y, b, e) for b in base.ends for e in exponent.ends))
+        low, high = functools.reduce(smaller, corners), functools.reduce(larger, corners)
+    pole = all_of(_spans_zero(base), _is_negative(exponent.low, exponent.sign))  # The sign of a zero would matter.
+    unknown = any_of(base.unknown, exponent.unknown, _outside(base, 0, math.inf), any_entry(pole))
+    return _widened_past_underflow(low, high, unknown, base.high)
+
+
+def wave(crest: float) -> Rule:
+    """The rule for a sinusoid that is 1 at `crest` turns."""
+
+    def rule(y: Node, x: Interval) -> Interval:
+        error, one = _FUNCTION_ULPS * _ULP[y.dtype], constant(1, y.dtype)
+        margin = times(plus(x.magnitude, 1), error)
+        first = minus(times(x.low, 1 / math.tau), margin)
+        last = plus(times(x.high, 1 / math.tau), margin)
+
+        def passes(turns: float) -> Node:
+            return at_most(minus(first, turns), operation("floor", minus(last, turns)))
+
+        a, b = _at_ends(y, x)
+        slack = times(smaller(plus(x.magnitude, larger(operation("abs", a), operation("abs", b))), 1), error)
+        low = minus(select(passes(crest + 0.5), negated(one), smaller(a, b)), slack)
+        high = plus(select(passes(crest), one, larger(a, b)), slack)
+        return Interval(low, high, any_of(x.unknown, x.may_be_infinite), is_finite=True)
+
+    return rule
+
+
+# Conditions.
+
+
+def _condition(surely: Node, maybe: Node, *operands: Interval) -> Interval:
+    unknown = _unknown(*operands)
+    return Interval(all_of(surely, negation(unknown)), any_of(maybe, unknown))
+
+
+def ordered(y: Node, a: Interval, b: Interval) -> Interval:
+    """For `<` and `<=`."""
+    return _condition(_applied(y, a.high, b.low), _applied(y, a.low, b.high), a, b)
+
+
+def eq(y: Node, a: Interval, b: Interval) -> Interval:
+    if y.args[0] is y.args[1]:  # A test for NaN.
+        return _condition(TRUE, TRUE, a)
+    surely = all_of(at_most(a.high, b.low), at_most(b.high, a.low))
+    return _condition(surely, all_of(at_most(a.low, b.high), at_most(b.low, a.high)), a, b)
+
+
+def ne(y: Node, a: Interval, b: Interval) -> Interval:
+    return logical_not(y, eq(y, a, b))
+
+
+def logical_not(y: Node, x: Interval) -> Interval:
+    return Interval(negation(x.high), negation(x.low))
+
+
+def logical_and(y: Node, a: Interval, b: Interval) -> Interval:
+    return Interval(all_of(a.low, b.low), all_of(a.high, b.high))
+
+
+def logical_or(y: Node, a: Interval, b: Interval) -> Interval:
+    return Interval(any_of(a.low, b.low), any_of(a.high, b.high))
+
+
+def where(y: Node, condition: Interval, a: Interval, b: Interval) -> Interval:
+    """Each branch gives its pieces. Where no column takes a branch, the other stands in for it, NaN and all."""
+    takes_a, skips_b = condition.high, condition.low
+
+    def chosen(test: Node, first: Ends, second: Ends) -> Ends:
+        return select(test, first[0], second[0]), select(test, first[1], second[1])
+
+    first, second = chosen(takes_a, a.ends, b.ends), chosen(skips_b, a.ends, b.ends)
+    pieces = [chosen(takes_a, part.ends, b.parts[0].ends) for part in a.parts]
+    pieces += [chosen(skips_b, a.parts[0].ends, part.ends) for part in b.parts]
+    unknown = any_of(all_of(any_entry(takes_a), a.unknown), all_of(any_entry(negation(skips_b)), b.unknown))
+    bounds = Interval(smaller(first[0], second[0]), larger(first[1], second[1]), unknown)
+    if y.dtype == DType.BOOL:
+        return bounds
+    return replace(
+        bounds,
+        sign=_common_sign(a, b),
+        is_finite=a.is_finite and b.is_finite,
+        pieces=tuple(pieces) if len(pieces) <= _MOST_PIECES else (first, second),
+        known_magnitude=larger(*(select(test, a.magnitude, b.magnitude) for test in (takes_a, skips_b))),
+    )
+
+
+# Sums along the vector axis.
+
+
+def _fused_operation(term: Node) -> str | None:
+    """The product, if any, that a kernel adds to a sum without rounding it."""
+    while term.op in ("exact", "gate"):
+        term = term.args[-1]
+    return term.op if term.op in ("mul", "square") else None
+
+
+def reduce(y: Node, x: Interval) -> Interval:
+    (terms,), (low, high) = y.args, _at_ends(y, x)
+    if y.attr != "add":
+        return Interval(low, high, x.unknown, x.sign, x.is_finite)
+    wraps = may_wrap(x, limit=_SUMMABLE_INTEGER // terms.width)
+    fused = {_fused_operation(repeated(each, terms.width)) for each in (terms, *x.ends)}
+    if not y.dtype.is_float or fused in ({None}, {"square"}):
+        # A kernel adds the ends by the same instructions as the values, in the same order, and each is monotone.
+        return Interval(low, high, any_of(x.unknown, wraps, FALSE if x.sign else x.may_be_infinite), x.sign)
+    size = reduced(repeated(x.magnitude, terms.width), "add")
+    error = _summation_error(size, terms.width)
+    low, high, magnitude = minus(low, error), plus(high, error), plus(size, error)
+    unknown = any_of(x.unknown, negation(less(magnitude, math.inf)))
+    low, high = larger(low, 0) if x.sign > 0 else low, smaller(high, 0) if x.sign < 0 else high
+    return Interval(low, high, unknown, x.sign, known_magnitude=magnitude)
+
+
+def contract(y: Node, a: Interval, b: Interval) -> Interval:
+    """By midpoints and radii, which takes two matrix products if one factor is a point."""
+    if not y.dtype.is_float:
+        return unbounded(y.dtype)
+    count = y.attr.inner
+
+    def midpoint(x: Interval) -> Node:
+        return x.low if x.is_point else plus(times(x.low, 0.5), times(x.high, 0.5))
+
+    def radius(x: Interval) -> Node:
+        """With room for the rounding of the sums, which is in proportion to each factor."""
+        reach = larger(minus(x.high, midpoint(x)), minus(midpoint(x), x.low))
+        return plus(reach, times(_summation_error(x.magnitude, count), 2))
+
+    radii = [] if a.is_point else [_applied(y, radius(a), b.magnitude)]
+    radii += [] if b.is_point and radii else [_applied(y, a.magnitude, radius(b))]
+    sizes = [over_entries(x.magnitude, "add") for x in (a, b)]
+    reach = plus(functools.reduce(plus, radii), _underflow_error(smaller(*sizes), 4 * count))
+    centre = _applied(y, midpoint(a), midpoint(b))
+    overflows = negation(less(times(*sizes), 1 / (4 * count * _SMALLEST_NORMAL[y.dtype])))
+    return Interval(minus(centre, reach), plus(centre, reach), any_of(a.unknown, b.unknown, overflows))
