@@ -11,9 +11,20 @@ from portalazy._keops.installation import install_as_pykeops
 from portalazy._progress import show_progress
 from portalazy._runtime.devices.discovery import devices
 from portalazy._runtime.devices.explicit import use
+from portalazy._runtime.tolerance import tolerance
 from portalazy._version import __version__
 
-__all__ = ["__version__", "devices", "install_as_pykeops", "lookup", "masks", "resident", "show_progress", "use"]
+__all__ = [
+    "__version__",
+    "devices",
+    "install_as_pykeops",
+    "lookup",
+    "masks",
+    "resident",
+    "show_progress",
+    "tolerance",
+    "use",
+]
 
 
 # `masks`, `resident` and `group=` meet arrays of a library whose lazy tensors the user may never have imported. The

@@ -23,6 +23,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["PORTALAZY_CACHE_DIR"] = folder.name
     os.environ.pop("PORTALAZY_DEVICE", None)
+    os.environ.pop("PORTALAZY_TOLERANCE", None)
     os.environ.setdefault("PORTALAZY_DRIVER_SECONDS", "100")  # A busy machine must not pass for a driver that hangs.
 
 

@@ -69,6 +69,19 @@ class Memory(Protocol):
         """Whether additions to a table must come in the same order on every run. Raises where they cannot."""
 
 
+class Tree(NamedTuple):
+    """A k-d tree of a call's columns, which its kernel walks to skip the pairs that cannot matter.
+
+    The rows and the columns are already in the tree's order. strategies/skipping.py makes such calls.
+    """
+
+    first_slot: int  # The boxes of `skipping.analyse(program).features` are in this slot and those after it.
+    leaf: int  # The columns in a leaf.
+    visits: float  # Roughly, the columns that a row will compute.
+    only_conditions: bool = False  # Whether to compute every pair that the conditions keep, however little it matters.
+    counts_visits: bool = False  # If so, the call has one more result, whose mean is what `visits` estimates.
+
+
 class Call(NamedTuple):
     """A Program with its sizes and settings. The values of its slots are passed beside it."""
 
@@ -84,6 +97,8 @@ class Call(NamedTuple):
     domain: BlockRanges | Edges | None = None  # The pairs that exist, if not all. Its batch axes are the call's last.
     unclassed: frozenset[int] = frozenset()  # Slots whose magnitude no kernel may rely on: see `ready_for_cutting`.
     policy: Policy | None = None  # None until the call is launched. Its parts and its derivatives then keep that one.
+    is_sparse: bool = False  # A promise that the conditions keep few pairs, so that a tree pays and needs no probe.
+    tree: Tree | None = None  # Only a call without a domain has one, and only on the way to its one traversal.
 
     @property
     def is_masked(self) -> bool:

@@ -13,7 +13,7 @@ import portalazy
 
 # A module may import from its own layer, and from those before it. It belongs to the longest name that it starts with.
 LAYERS = """
-    _version _memo _cache _progress templates
+    _version _memo _scoped _cache _progress templates
     _compiler.ir _compiler.analysis _compiler.autodiff _compiler.functions _compiler.transforms _compiler.planning
     _compiler.signature _compiler.codegen _compiler
     backends _sparsity

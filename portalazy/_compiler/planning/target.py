@@ -52,13 +52,14 @@ class Limits:
 class Policy(NamedTuple):
     """The choices that belong to a call and not to its device. They may change the bits of its results.
 
-    A policy is part of a kernel's key. A call's derivatives keep its policy, since the gradient of a `logsumexp`
-    computes the formula again and needs the same bits.
+    A policy is part of a kernel's key, but for its tolerance, which only the runtime reads. A call's derivatives keep
+    its policy, since the gradient of a `logsumexp` computes the formula again and needs the same bits.
     """
 
     matmul_mode: str = "off"  # One of `MATMUL_MODES`.
     tf32: bool = False  # Whether tensor cores may round float32 factors to 11 bits.
     is_never_cut: bool = False  # Whether the arrays are on the device, so that no call on them is cut into chunks.
+    tolerance: float | None = None  # See `portalazy.tolerance`.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class PlanOverrides:
     matmul_mode: str | None = None
     shortcuts: bool | None = None  # Whether to take those of `_runtime/strategies/shortcuts.py`, at any size.
     private_bytes: int | None = None
+    tree: bool | None = None  # Whether to walk a tree of the columns, at any size, wherever the formula has bounds.
+    leaf: int | None = None  # The columns in a leaf of that tree: a power of two.
 
 
 class Target(NamedTuple):

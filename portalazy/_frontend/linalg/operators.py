@@ -23,6 +23,7 @@ from portalazy._frontend.inputs.formula import Formula, apply
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.options import widened
 from portalazy._frontend.inputs.patterns import all_values, with_values
+from portalazy._runtime import tolerance
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
 
@@ -107,6 +108,7 @@ class FormulaOperator(LinearOperator):
     kept: int  # The axis of the result: ROW for a sum over j, and COLUMN for one over i.
     device: Device | None = None  # The device that the user has chosen, which derivatives keep.
     sums_in_float64: bool = False
+    tolerance: float | None = None  # Derivatives keep this too.
 
     def bind(self) -> Matvec:
         library, argument = self.library, object()  # It marks the slot, which planning a mask may move.
@@ -118,7 +120,8 @@ class FormulaOperator(LinearOperator):
 
         def times(vector: Any) -> Any:
             values = tuple([vector if value is argument else value for value in request.values])
-            (total, *_), _, half_type, _ = reductions.run(library, "sum", request._replace(values=values))
+            with tolerance.restored(self.tolerance):
+                (total, *_), _, half_type, _ = reductions.run(library, "sum", request._replace(values=values))
             return library.converted(total, wanted) if (wanted := dtype or half_type) else total
 
         return times

@@ -31,6 +31,7 @@ from portalazy._frontend.linalg.operators import (
     with_value,
 )
 from portalazy._frontend.symbolic import Symbolic
+from portalazy._runtime import tolerance
 from portalazy._runtime.devices import explicit
 
 # From an array for the unknown: the formula whose sum is the matrix times that array, and the array's slot in it.
@@ -207,7 +208,8 @@ def _conjugate_gradient(xp: Any, eps: float, max_iter: int | None, operator: Lin
 def _operator(library: Library, formula: Formula, slot: int, kept: int, options: Options) -> LinearOperator:
     with device_for(options, formula.frame):
         device = explicit.selected()
-    return FormulaOperator(library, with_value(formula, slot, None), slot, kept, device, options.sums_in_float64)
+    emptied = with_value(formula, slot, None)
+    return FormulaOperator(library, emptied, slot, kept, device, options.sums_in_float64, tolerance.current())
 
 
 def _solution(

@@ -1,42 +1,15 @@
 """The device that the user named, with `use` or PORTALAZY_DEVICE."""
 
-import contextlib
 import os
-from collections import deque
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar, Token
 from typing import Any
 
+from portalazy import _scoped
 from portalazy._runtime.devices.device_set import Device, device_set_of
 from portalazy._runtime.devices.discovery import backend
+from portalazy._scoped import Choice
 
-# A scope lists the choices made in it, and the last one counts. `use` cannot know whether a `with` follows, so it
-# adds its choice to the current scope, and `with` takes it back out. Restoring a saved value instead would let two
-# threads restore each other's. Earlier entries matter only between `use` and `with`, so the list can be bounded.
-_SCOPE_LENGTH = 256
-_PROCESS: deque["Choice"] = deque(maxlen=_SCOPE_LENGTH)
-_scope = ContextVar("portalazy.use", default=_PROCESS)
-
-
-class Choice:
-    """What `use` returns. Entering it narrows the choice to a block."""
-
-    def __init__(self, device: Device | None) -> None:
-        self.device = device
-        self._made_in = _scope.get()
-        self._made_in.append(self)
-        self._tokens: list[Token[deque[Choice]]] = []
-
-    def __enter__(self) -> None:
-        with contextlib.suppress(ValueError):  # It has been entered before.
-            self._made_in.remove(self)
-        self._tokens.append(_scope.set(deque([self], maxlen=_SCOPE_LENGTH)))
-
-    def __exit__(self, *exception: object) -> None:
-        _scope.reset(self._tokens.pop())
-
-    def __repr__(self) -> str:
-        return f"portalazy.use({self.device.name if self.device else None!r})"
+_SETTING = _scoped.setting("portalazy.use")
 
 
 def use(name: str | Device | Sequence[str | Device] | Mapping[Any, float] | None) -> Choice:
@@ -56,10 +29,10 @@ def use(name: str | Device | Sequence[str | Device] | Mapping[Any, float] | None
     array([3., 3., 3.])
     """
     if name is None:
-        return Choice(None)
+        return Choice(_SETTING, None)
     if isinstance(name, list | tuple | Mapping):
-        return Choice(device_set_of(list(map(_resolve, name)), name if isinstance(name, Mapping) else None))
-    return Choice(_resolve(name))
+        return Choice(_SETTING, device_set_of(list(map(_resolve, name)), name if isinstance(name, Mapping) else None))
+    return Choice(_SETTING, _resolve(name))
 
 
 def _resolve(name: object) -> Device:
@@ -72,13 +45,8 @@ def _resolve(name: object) -> Device:
 
 def selected() -> Device | None:
     """The device that the user named for this thread, if any."""
-    scope = _scope.get()
-    try:
-        device = scope[-1].device if scope else None
-    except IndexError:  # Another thread's `with` has just taken the only entry.
-        device = None
-    if device is not None:
-        return device
+    if (scope := _SETTING.get()) and (choice := _scoped.latest(scope)) and choice.value is not None:
+        return choice.value  # type: ignore[no-any-return]
     name = os.environ.get("PORTALAZY_DEVICE")
     if not name:
         return None

@@ -9,6 +9,7 @@ from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.planning.target import MATMUL_MODES, Policy
 from portalazy._compiler.transforms import scaling
+from portalazy._runtime import tolerance
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import automatic
 from portalazy._runtime.devices.device_set import Device, DeviceSet, members_of
@@ -19,6 +20,8 @@ from portalazy.backends.interface import Backend
 
 # With fewer operations than these, scaling the results back would cost more than subnormal numbers usually do.
 _LEAST_SCALED_WORK, _LEAST_SCALED_WORK_PER_BYTE = 1e6, 64
+# With fewer pairs in a batch entry, neither a call nor its derivatives skip any, so it need not look up the tolerance.
+FEWEST_PAIRS_FOR_A_TREE = 2**18
 
 
 class Prepared(NamedTuple):
@@ -30,6 +33,8 @@ class Prepared(NamedTuple):
     arrays: dict[int, Any]  # The arrays that the kernel reads, by slot.
     work: float  # An estimate of the call's operations.
     copied: int  # The bytes of its inputs, and of its results for rows and columns.
+    policy: Policy
+    may_skip: bool  # False if the call is surely too small for a tree.
 
 
 def prepare(call: Call, values: Sequence[Any]) -> Prepared:
@@ -49,8 +54,13 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     moved = copied - _resident_bytes(call, arrays) if SNAPSHOTS and work > automatic.SMALL_WORK else copied
     backend = automatic.choose(call.device, call.memory.location, work, moved, program.uses_float64)
     policy = call.policy or backend.policy
-    if call.policy is None and (policy.matmul_mode == "tensor" or isinstance(call.device, DeviceSet)):
-        policy = policy_for(call.device or backend, call.memory)
+    may_skip = bool(call.rows * call.columns >= FEWEST_PAIRS_FOR_A_TREE or call.is_sparse or backend.overrides.tree)
+    if call.policy is None:
+        is_shared = isinstance(call.device, DeviceSet)
+        if policy.matmul_mode == "tensor" or is_shared:
+            policy = policy_for(call.device or backend, call.memory)
+        if (may_skip or is_shared) and (asked := tolerance.current()) is not None:
+            policy = policy._replace(tolerance=asked)
     shares_entries = bool(program.scatters) and not all(
         scatter.is_exclusive(batch_axes[program.array_slots.index(scatter.table.attr.slot)])
         for scatter in program.scatters
@@ -64,9 +74,9 @@ def prepare(call: Call, values: Sequence[Any]) -> Prepared:
         tuple([_rounded_up(arrays[slot].nbytes) for slot in program.constant_slots]),
         shares_entries and call.memory.needs_fixed_order(backend),
         scaling.scaled(program) if may_scale else None,
-        policy,
+        policy if policy.tolerance is None else policy._replace(tolerance=None),
     )
-    return Prepared(backend, known, batch_sizes, arrays, work, copied)
+    return Prepared(backend, known, batch_sizes, arrays, work, copied, policy, may_skip)
 
 
 def policy_for(device: Device, memory: Memory) -> Policy:

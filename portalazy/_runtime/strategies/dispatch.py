@@ -50,9 +50,9 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
 def launch(call: Call, values: Sequence[Any]) -> Outcome:
     """Run a call. Returns the results that `traverse` describes, and the device and policy for its derivatives."""
     prepared = prepare(call, values)
-    policy = prepared.known.policy
-    if policy is not prepared.backend.policy:
-        call = call._replace(policy=policy)  # Its parts must not work out policies of their own.
+    policy = prepared.policy
+    if policy is not prepared.backend.policy or isinstance(call.device, DeviceSet):
+        call = call._replace(policy=policy)  # Its parts, in any thread, must not work out policies of their own.
     decision = decide(call, values, prepared, DEVICES)
     if decision is None:
         return traverse(call, values, prepared), (prepared.backend, policy)

@@ -41,7 +41,7 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     """
     heading = f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else "")
     prepared, top, strategies, device = prepare(call, values), dispatch.DEVICES, [], None
-    call = call._replace(policy=prepared.known.policy)
+    call = call._replace(policy=prepared.policy)
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision
         label, text, call, values = strategy.describe()

@@ -18,6 +18,7 @@ from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.pair_arrays import PairArray
 from portalazy._frontend.inputs.patterns import all_values, with_values
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
+from portalazy._runtime import tolerance
 from portalazy._runtime.devices import explicit
 from portalazy.torch._autograd.fold import has_memory, is_tracked
 from portalazy.torch._compile.boundary import untraced
@@ -49,13 +50,13 @@ def recomputed(functions: Sequence[Callable[..., Tensor]], formulas: Sequence[Fo
     # Autograd must hold the tensors, and nothing else may: under torch.func they belong to one level.
     others = [(None if isinstance(inner, Tensor) else inner, repack) for inner, repack in values]
     emptied = [with_values(formula, iter([None] * len(values))) for formula in formulas]
-    device = explicit.selected()
+    device, asked = explicit.selected(), tolerance.current()
 
     def of_tensors(function: Callable[..., Tensor], *given: Tensor) -> Sequence[Tensor]:
         rest = iter(given)
         inners = ((next(rest) if other is None else other, repack) for other, repack in others)
         repacked = (repack(inner) if repack else inner for inner, repack in inners)
-        with nullcontext() if explicit.selected() is device else explicit.use(device):
+        with nullcontext() if explicit.selected() is device else explicit.use(device), tolerance.restored(asked):
             return (function(*(with_values(formula, repacked) for formula in emptied)),)
 
     return [_checkpointed(partial(of_tensors, function), *tensors)[0] for function in functions]

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from portalazy._compiler.planning.target import Policy
 from portalazy._frontend.inputs.patterns import Pattern
+from portalazy._runtime import tolerance
 from portalazy._runtime.devices import explicit
 from portalazy.torch._compile.boundary import define_operator
 from portalazy.torch._compile.fold_op import TRACED_ELSEWHERE, DeviceToken, as_tensor, token_for
@@ -92,7 +94,8 @@ def _forward(key: str, kinds: str, integers: list[int], tensors: list[Tensor], c
     check_in_place(tensors)
     with autograd_inside_operator():
         results = _results(key, kinds, integers, [tensor.detach() for tensor in tensors])
-    return [*map(_own_copy, (*results, *(tensors[k] for k in copied))), token_for(explicit.selected())]
+    token = token_for(explicit.selected(), Policy(tolerance=tolerance.current()))
+    return [*map(_own_copy, (*results, *(tensors[k] for k in copied))), token]
 
 
 def _fake_forward(key: str, kinds: str, integers: Any, tensors: Any, copied: Any, forms: str, sizes: Any) -> Any:
@@ -116,7 +119,8 @@ def _backward(
 ) -> list[Tensor]:
     # An array that has not changed is used in place of its copy, because the pattern built from it is cached.
     earlier = {k: copy for k, copy in zip(copied, copies, strict=True) if not torch.equal(copy, tensors[k])}
-    with autograd_inside_operator(), explicit.use(DeviceToken(token).backend):
+    device, policy = DeviceToken(token).backend, DeviceToken(token).policy or Policy()
+    with autograd_inside_operator(), explicit.use(device), tolerance.restored(policy.tolerance):
         tensors = [earlier.get(k, tensor).detach().requires_grad_(k in wanted) for k, tensor in enumerate(tensors)]
         pairs = zip(_results(key, kinds, integers, tensors), adjoints, strict=True)
         outputs, seeds = zip(*((result, adjoint) for result, adjoint in pairs if result.requires_grad), strict=True)

@@ -148,6 +148,7 @@ class _Reduction(RingPass):
             return [None] * len(self.circulating_outputs)
         call, values, order = self._block(owner, inputs)
         if isinstance(self.fold.monoid, TopK):
+            call = call._replace(policy=self._devices[owner].policy)
             return self._at_winners(call, values, order, needed[0] - self.ring.first_columns[owner]), None
         if order is not None:
             needed = [self._library.gather(result, call.memory.adopt(order.row_order)) for result in needed]
