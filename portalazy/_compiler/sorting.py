@@ -123,8 +123,8 @@ def for_order(dialect: Dialect, limits: Limits, layout: Layout, batch_rank: int)
     )
     broadcast = render("sorting/common", "broadcast", rank=batch_rank)
 
-    def widest_axis(record: str) -> str:
-        return render("sorting/records", "widest_axis", layout=layout, record=record)
+    def widest_axis(record: str, by_vectors: bool = False) -> str:
+        return render("sorting/records", "widest_axis", layout=layout, record=record, by_vectors=by_vectors)
 
     def compare(left: Callable[[int], str], right: Callable[[int], str]) -> str:
         return render("sorting/records", "compare", layout=layout, left=left, right=right)

@@ -11,8 +11,9 @@ ${indent(broadcast, "    ")}\
 % if not is_gpu:
     for (i64 row = 0; row < rows; row++) {
         /* Rows are far apart in memory. Asking early for a later one lets their cache misses overlap. */
-        const i64 ahead = order[LESSER(row + 16, rows - 1)] * width;
-        PREFETCH(is_inverse ? (i64)(target + ahead) : (i64)(source + ahead));
+        const i64 ahead = order[LESSER(row + 32, rows - 1)] * width;
+        PREFETCH((is_inverse ? target : source) + ahead);
+        PREFETCH((is_inverse ? target : source) + ahead + width - 1);
         const i64 sorted = (start + row) * width, original = order[row] * width;
         const i64 from = is_inverse ? sorted : original, to = is_inverse ? original : sorted;
         for (i64 channel = 0; channel < width; channel++)

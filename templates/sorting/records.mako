@@ -60,23 +60,33 @@ INLINE int sample_position(int sample, int length)
 
 ## Sets `axis` to the widest in a sample of the cell, which ignores most outliers. `record` is the one at `position`.
 ## If the sample shows no extent the levels take turns, since a few other points may hide among duplicates.
-<%def name="widest_axis(layout, record)">\
+## `by_vectors` takes four words of a record at a time, for coordinates of one word.
+<%def name="widest_axis(layout, record, by_vectors)">\
+<%
+    T, most = ("int4", "(int4)MOST_INT") if by_vectors else ("coordinate", "MOST_COORDINATE")
+    first, end, step = (layout.label_words // 4 * 4 - layout.label_words, layout.axes, 4) if by_vectors else (0, layout.axes, 1)
+%>\
 axis = level % ${max(1, layout.axes)};
 extent widest = 0;
-for (int other = 0; other < ${layout.axes}; other++) {
-    coordinate least = MOST_COORDINATE, most = -MOST_COORDINATE - 1;
+for (int other = ${first}; other < ${end}; other += ${step}) {
+    ${T} least = ${most}, most = -${most} - 1;
     for (int sample = 0; sample < LESSER(length, 32); sample++) {
         const int position = sample_position(sample, length);
+% if by_vectors:
+        const int4 value = *(GLOBAL const int4*)(${record} + ${layout.label_words} + other);
+% else:
         const coordinate value = coordinate_of(${record}, other);
-        least = LESSER(least, value);
-% if layout.is_float:
-        if (value != MOST_COORDINATE)
 % endif
-            most = GREATER(most, value);
+        const ${T} finite = ${"value == %s ? most : value" % most if layout.is_float else "value"};
+        least = LESSER(least, value), most = GREATER(most, finite);
     }
-    const extent width = least < most ? extent_of(least, most) : 0;
-    axis = width > widest ? other : axis;
-    widest = GREATER(width, widest);
+% for lane, part in enumerate((".s0", ".s1", ".s2", ".s3") if by_vectors else ("",)):
+    if (other + ${lane} >= 0 && other + ${lane} < ${end} && least${part} < most${part}) {
+        const extent width = extent_of(least${part}, most${part});
+        axis = width > widest ? other + ${lane} : axis;
+        widest = GREATER(width, widest);
+    }
+% endfor
 }
 </%def>
 

@@ -31,6 +31,14 @@ INLINE int padded(GLOBAL int* keys, i64 count)
     return (int)(count / ${lanes});
 }
 
+INLINE void find_range(GLOBAL const ${V}* keys, int vectors, int* low, int* high)
+{
+    ${V} least = keys[0], most = least;
+    for (int vector = 1; vector < vectors; vector++)
+        least = LESSER(least, keys[vector]), most = GREATER(most, keys[vector]);
+    *low = least_of_lanes(least), *high = most_of_lanes(most);
+}
+
 INLINE int count_below(GLOBAL const ${V}* keys, int vectors, int guess)
 {
     ${V} counts = 0;
@@ -74,7 +82,7 @@ ${header}
                 continue;
             }
             int axis;
-${indent(widest_axis("source + (i64)position * WORDS"), " " * 12)}\
+${indent(widest_axis("source + (i64)position * WORDS", by_vectors=layout.axis_words == 1), " " * 12)}\
 
             /* The left half gets the keys below the pivot, and the first `ties` of those that equal it. */
             int ties = middle;
@@ -82,13 +90,13 @@ ${indent(widest_axis("source + (i64)position * WORDS"), " " * 12)}\
             const int place${word} = key_word(${word}, axis);
             int pivot${word} = LEAST_INT;
             if (ties) {
-                int count = 0, low = MOST_INT, high = LEAST_INT;
+                int count = 0;
                 for (GLOBAL const int* record = source; record < source + (i64)length * WORDS; record += WORDS) {
-                    const int key = keys[count] = record[place${word}];
+                    keys[count] = record[place${word}];
                     count += ${" & ".join(f"(record[place{each}] == pivot{each})" for each in range(word)) or 1};
-                    low = LESSER(low, key), high = GREATER(high, key);
                 }
-                int vectors = padded(keys, count), dropped = 0, below = 0, up_to_high = count;
+                int low, high, vectors = padded(keys, count), dropped = 0, below = 0, up_to_high = count;
+                find_range((GLOBAL const ${V}*)keys, vectors, &low, &high);
                 while (below != ties && low != high) {
                     if (RARELY(vectors > 256)) {
                         PULSE(0);

@@ -6,6 +6,7 @@ import signal
 import threading
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -153,6 +154,8 @@ def test_bad_sizes_are_refused(cpu):
         order(HOST_MEMORY, cpu, cloud, np.zeros((3, 1), int))
     with pytest.raises(ValueError, match="3 points does not fit an array of 4"):
         permute(HOST_MEMORY, cpu, cloud, np.arange(3, dtype=np.int32))
+    with pytest.raises(TypeError, match="int32, not int64"):
+        permute(HOST_MEMORY, cpu, cloud, np.arange(4, dtype=np.int64))
     with pytest.raises(ValueError, match="power of two, not 12"):
         boxes(HOST_MEMORY, cpu, cloud, 12)
 
@@ -208,6 +211,22 @@ def test_ctrl_c_stops_a_sort_and_leaves_no_order_behind(sorts, monkeypatch):
     assert_is_kd_order(order(HOST_MEMORY, device, cloud), cloud)
 
 
+def test_a_driver_gets_short_launches_and_is_waited_for_between_them(opencl_gpu, sorts, monkeypatch):
+    queued, queue_type = [0], type(opencl_gpu.queue())
+    launch, fetch = queue_type.launch, queue_type.fetch
+
+    def counted(*arguments):
+        queued[-1] += arguments[-1]
+        launch(*arguments)
+
+    monkeypatch.setattr(queue_type, "launch", counted)
+    monkeypatch.setattr(queue_type, "fetch", lambda *arguments: queued.append(0) or fetch(*arguments))
+    monkeypatch.setattr(launching, "_MOST_WORK", 5e6)
+    cloud = hard_clouds(9000)["cube"]
+    assert_is_kd_order(order(HOST_MEMORY, opencl_gpu, cloud), cloud)
+    assert max(queued) < 1e7 < sum(queued) / 4
+
+
 @simulated
 def test_cuda_tensors_are_sorted_in_a_graph_without_waiting(driver):
     clouds = hard_clouds(530)
@@ -215,7 +234,7 @@ def test_cuda_tensors_are_sorted_in_a_graph_without_waiting(driver):
     with simulated_cuda_tensors(driver) as cuda:
         memory = _memory_of(cloud)
         order(memory, gpu, cloud[:3])  # No capture can open the device's context.
-        with cuda.graph() as replay:
+        with cuda.graph() as replay, mock.patch.object(launching, "_MOST_WORK", 5000):
             found = order(memory, gpu, cloud)
             ordered = permute(memory, gpu, cloud, found)
             tree = boxes(memory, gpu, ordered, 8)
@@ -239,6 +258,5 @@ def test_a_gpu_with_tiny_groups_and_short_launches(driver):
 
     gpu.compile = compile_small
     cloud = np.stack([hard_clouds(150)[name] for name in ("lattice", "not finite")])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launching, "_MOST_WORK", 5000)
+    with mock.patch.object(launching, "_MOST_WORK", 1e5):
         assert np.array_equal(check_whole_tree(gpu, cloud), order(HOST_MEMORY, backend("cpu"), cloud))

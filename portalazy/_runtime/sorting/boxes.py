@@ -5,7 +5,7 @@ from typing import Any
 
 from portalazy._compiler import sorting
 from portalazy._runtime.call import Memory
-from portalazy._runtime.sorting.launching import bits_of, compiled, storage_of
+from portalazy._runtime.sorting.launching import Launcher, bits_of, compiled, storage_of
 from portalazy.backends.interface import Backend
 
 _FAN_IN = 16  # One launch makes four levels of the tree, each node straight from up to this many boxes.
@@ -26,14 +26,15 @@ def boxes(memory: Memory, backend: Backend, array: Any, leaf: int, storage: str 
     *batch, points, width = array.shape
     leaves = 1 << max(0, -(-points // leaf) - 1).bit_length()
     kernels = compiled(backend, sorting.for_boxes, storage or storage_of(array))
-    per_group = kernels.group_size * (1 if kernels.is_gpu else sorting.BOX_RUN)
+    per_group = kernels.group_size * (1 if backend.limits.is_gpu else sorting.BOX_RUN)
     with memory.queue(backend) as queue:
+        launcher = Launcher(memory, backend, queue, kernels)
         result = queue.allocate((*batch, 2 * leaves, 2 * width), bits_of(array))
         given = {"values": queue.read(array), "boxes": result, "width": width, "leaves": leaves}
 
         def launch(name: str, nodes: int, values: int, **more: int) -> None:
             items, work = math.prod(batch) * nodes * width, per_group * (_ITEM_COST + _VALUE_COST * values)
-            kernels.launch(queue, name, -(-items // per_group), work, {**given, **more, "items": items})
+            launcher.launch(name, -(-items // per_group), work, {**given, **more, "items": items})
 
         launch("leaf_boxes", leaves, min(leaf, points), points=points, leaf=leaf)
         base = leaves

@@ -14,12 +14,15 @@ from portalazy._compiler.sorting import BINS, LAST_LEVEL, Layout
 from portalazy._runtime.call import Memory
 from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.sorting import order_cache
-from portalazy._runtime.sorting.launching import Compiled, broadcast, compiled, storage_of
+from portalazy._runtime.sorting.launching import Launcher, broadcast, compiled, storage_of
 from portalazy.backends.interface import Backend, Queue
 
 MOST_POINTS = 2**31 - 1
 _CHUNK = 2048  # The points for one group, where several share a cell. Two counts of them must fit in 32 bits.
 _WORD_COST = 25  # A pass over records takes as long as this many operations for each word.
+_GROUP_COST = 5000  # However few points it has.
+# Where a CPU may start to go depth first. Lower levels are not worth a launch each, and higher ones outgrow its cache.
+_LOWEST_START, _HIGHEST_START = 12, 18
 _CELLS_PER_CORE = 8  # With this many cells each, a CPU's threads finish together.
 
 
@@ -41,7 +44,7 @@ def order(memory: Memory, backend: Backend, coordinates: Any, labels: Any = None
     sort = partial(_sort, memory, backend, layout, coordinates, arrays[-1])
     if memory.location != HOST:  # To compare the contents of arrays on a GPU would mean waiting for it.
         return sort()
-    return order_cache.remembered(memory, arrays, (backend.name, backend.limits, layout), sort)
+    return order_cache.remembered(memory, arrays, (type(backend), backend.name, backend.limits, layout), sort)
 
 
 def scratch_bytes(coordinates: Any, labels: Any = None) -> int:
@@ -62,11 +65,11 @@ def _sort(memory: Memory, backend: Backend, layout: Layout, coordinates: Any, la
         result = queue.allocate((*batch, points), "int32")
         if entries and points:
             kernels = compiled(backend, sorting.for_order, layout, rank)
-            run = _Sort(queue, kernels, layout, entries, points, result)
+            run = _Sort(queue, Launcher(memory, backend, queue, kernels), layout, entries, points, result)
             read = queue.read(coordinates)
             run.load({**load, "coordinates": read, "labels": queue.read(labels) if layout.labels else read})
-            if kernels.is_gpu:
-                run.split_in_parallel()
+            if backend.limits.is_gpu:
+                run.split_in_parallel(kernels.group_size)
             else:
                 run.split_serially(backend.limits.compute_units)
         return queue.fetch(result)
@@ -75,8 +78,10 @@ def _sort(memory: Memory, backend: Backend, layout: Layout, coordinates: Any, la
 class _Sort:
     """The launches of one sort. Each level reads the records from one buffer, and writes them to the other."""
 
-    def __init__(self, queue: Queue, kernels: Compiled, layout: Layout, entries: int, points: int, result: Any) -> None:
-        self._queue, self._kernels, self._layout = queue, kernels, layout
+    def __init__(
+        self, queue: Queue, launcher: Launcher, layout: Layout, entries: int, points: int, result: Any
+    ) -> None:
+        self._queue, self._launcher, self._layout = queue, launcher, layout
         self._entries, self._points = entries, points
         self._given = {"points": points, "order": result}
         self._records = [self._words(points * layout.words) for _ in range(2)]  # By the parity of the level.
@@ -90,14 +95,15 @@ class _Sort:
         even, odd = self._records
         self._given |= {"even": even, "odd": odd, "all_keys": self._words(-(-self._points // 16) * 16)}
         level = self._root
-        while level > 12 and (level > 18 or self._entries * self._runs(1 << level) < _CELLS_PER_CORE * cores):
+        while level > _LOWEST_START:
+            if level <= _HIGHEST_START and self._entries * self._runs(1 << level) >= _CELLS_PER_CORE * cores:
+                break
             self._launch("split", 1 << level, 1, top_level=level, last_level=level)
             level -= 1
         self._launch("split", 1 << level, level - LAST_LEVEL + 1, top_level=level, last_level=LAST_LEVEL)
 
-    def split_in_parallel(self) -> None:
-        """Several launches for each level whose cells are larger than a group, and then one for all the others."""
-        items = self._kernels.group_size
+    def split_in_parallel(self, items: int) -> None:
+        """Several launches for each level whose cells outgrow a group of `items`, and one for all the others."""
         levels = range(self._root, max(LAST_LEVEL, items.bit_length()) - 1, -1)
         if levels:
             cells = self._runs(1 << levels[-1])
@@ -125,5 +131,5 @@ class _Sort:
 
     def _launch(self, name: str, length: int, passes: float, **more: Any) -> None:
         """Launch a group for each run of `length` positions. It takes as long as `passes` over their records."""
-        work = max(min(length, self._points), self._kernels.group_size) * passes * self._layout.words * _WORD_COST
-        self._kernels.launch(self._queue, name, self._entries * self._runs(length), work, self._given | more)
+        work = _GROUP_COST + min(length, self._points) * passes * self._layout.words * _WORD_COST
+        self._launcher.launch(name, self._entries * self._runs(length), work, self._given | more)

@@ -11,10 +11,12 @@ from portalazy import _memo
 from portalazy._compiler.signature import Signature
 from portalazy._compiler.sorting import Kernels
 from portalazy._runtime import forks
+from portalazy._runtime.call import Memory
 from portalazy.backends.interface import Backend, GroupTooLarge, Kernel, Queue
 
-# The most operations in a GPU's launch: some hundredths of a second on a slow one, far below any watchdog's limit.
+# The most operations in a launch through a driver: about a tenth of a second on a slow device.
 _MOST_WORK = 4e9
+_MOST_GROUPS = 2**30
 _LEAST_RANK = 2  # Batches with up to this many axes share their kernels with calls that have none.
 
 
@@ -22,15 +24,30 @@ class Compiled(NamedTuple):
     kernels: Mapping[str, Kernel]
     signatures: Mapping[str, Signature]
     group_size: int
-    is_gpu: bool
 
-    def launch(self, queue: Queue, name: str, groups: int, group_work: float, given: Mapping[str, Any]) -> None:
+
+class Launcher:
+    """Launches one source's kernels in a queue, in pieces that are short enough for a watchdog and for Ctrl-C."""
+
+    def __init__(self, memory: Memory, backend: Backend, queue: Queue, kernels: Compiled) -> None:
+        self._backend, self._queue, self._kernels = backend, queue, kernels
+        # A call on a GPU's own arrays never waits. Any other would wait once, at its end, and be deaf to Ctrl-C.
+        self._may_wait = not backend.runs_in_process and memory.location.name != backend.name
+        self._queued_work = 0.0
+
+    def launch(self, name: str, groups: int, group_work: float, given: Mapping[str, Any]) -> None:
         """Run `groups` groups of `group_work` operations each. `given` has the arguments by name."""
-        step = max(1, min(2**30, int(_MOST_WORK / group_work))) if self.is_gpu else 2**30
+        step = _MOST_GROUPS
+        if not self._backend.runs_in_process:
+            step = min(step, max(self._backend.limits.compute_units, int(_MOST_WORK / group_work)))
         for first in range(0, groups, step):
+            if self._may_wait and self._queued_work >= _MOST_WORK:
+                self._queue.fetch(self._queue.allocate((1,), "int32"))
+                self._queued_work = 0
             count = min(step, groups - first)
-            arguments = self.signatures[name].bind({"size": {**given, "first_group": first}, "array": given})
-            queue.launch(self.kernels[name], count, arguments, count * group_work)
+            arguments = self._kernels.signatures[name].bind({"size": {**given, "first_group": first}, "array": given})
+            self._queue.launch(self._kernels.kernels[name], count, arguments, count * group_work)
+            self._queued_work += count * group_work
 
 
 def compiled(backend: Backend, write: Callable[..., Kernels], *details: Hashable) -> Compiled:
@@ -41,7 +58,7 @@ def compiled(backend: Backend, write: Callable[..., Kernels], *details: Hashable
         while True:
             source, signatures, group_size = write(backend.dialect, limits, *details)
             try:
-                return Compiled(backend.compile(source), signatures, group_size, limits.is_gpu)
+                return Compiled(backend.compile(source), signatures, group_size)
             except GroupTooLarge as refusal:
                 if not 0 < refusal.largest < group_size:
                     raise

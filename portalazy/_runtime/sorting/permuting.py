@@ -5,7 +5,7 @@ from typing import Any
 
 from portalazy._compiler import sorting
 from portalazy._runtime.call import Memory
-from portalazy._runtime.sorting.launching import bits_of, broadcast, compiled
+from portalazy._runtime.sorting.launching import Launcher, bits_of, broadcast, compiled, storage_of
 from portalazy.backends.interface import Backend
 
 _ELEMENTS_PER_GROUP = 4096
@@ -24,6 +24,8 @@ def unpermute(memory: Memory, backend: Backend, array: Any, order: Any) -> Any:
 
 def _copy(memory: Memory, backend: Backend, array: Any, order: Any, is_inverse: bool) -> Any:
     points, width = array.shape[-2:]
+    if storage_of(order) != "int32":
+        raise TypeError(f"An order must be int32, not {storage_of(order)}.")
     if order.shape[-1] != points:
         raise ValueError(f"An order of {order.shape[-1]} points does not fit an array of {points}.")
     batch, rank, given = broadcast(array.shape[:-2], order.shape[:-1])
@@ -34,5 +36,6 @@ def _copy(memory: Memory, backend: Backend, array: Any, order: Any, is_inverse: 
         given |= {"source": queue.read(array), "order": queue.read(order), "target": target}
         given |= {"points": points, "width": width, "chunk": chunk, "is_inverse": int(is_inverse)}
         work = min(chunk, points) * (_ROW_COST + _ELEMENT_COST * width) + 1
-        kernels.launch(queue, f"permute{array.itemsize}", math.prod(batch) * -(-points // chunk), work, given)
+        groups = math.prod(batch) * -(-points // chunk)
+        Launcher(memory, backend, queue, kernels).launch(f"permute{array.itemsize}", groups, work, given)
         return queue.fetch(target).view(array.dtype)
