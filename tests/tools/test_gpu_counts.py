@@ -12,18 +12,18 @@ from tools.ports import gpus
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
-# A trip of the inner loop has ten multiply-adds, and the rare branch has six sines.
+# An iteration of the inner loop has ten multiply-adds, and the rare branch has six sines.
 CHAIN = "".join(f"            x = fma(x, x, {k}.5f);\n" for k in range(10))
 SINES = "".join(f"                x = SINE(x + {k}.5f);\n" for k in range(6))
 BODY = f"""(
     GLOBAL float* out,
-    const int trips)
+    const int iterations)
 {{
     float x = out[ITEM];
     #pragma unroll 1
-    for (int k = 0; k < trips; k++) {{
+    for (int k = 0; k < iterations; k++) {{
         #pragma unroll 4
-        for (int t = 0; t < trips; t++) {{
+        for (int t = 0; t < iterations; t++) {{
 {CHAIN}\
             if (RARELY(x > 3.0f)) {{
 {SINES}\
@@ -47,7 +47,7 @@ def test_a_kernel_of_known_cost_is_counted(gpu, missing):
     text = f"#define RARELY(test) __builtin_expect(test, 0)\n{HEADS[gpu.dialect.name]} void fold{BODY}"
     nests = source.nests(text)
     root = flow.outermost_loop(listings(text, gpu)["fold"], nests)
-    launch = weights.Launch({"trips": 1000}, {}, 32, 32, lambda rows, columns: 0)
+    launch = weights.Launch({"iterations": 1000}, {}, 32, 32, lambda rows, columns: 0)
     never, half, always = (
         sum(count for _, count in weights.executed(root, 1, replace(launch, rare=lambda *_, p=p: p), nests)) / 1000**2
         for p in (0, 0.5, 1)

@@ -19,7 +19,7 @@ _SAMPLED_ROWS = 512
 
 
 class RareBranch:
-    """For the first rows of a call, and the columns of its first split."""
+    """A model of the rare branch, from the first rows of a call and the columns of its first split."""
 
     def __init__(self, call: Call, values: Sequence[Any], columns: int) -> None:
         self._call, self._values, self._columns = call, values, min(columns, call.columns)
@@ -27,7 +27,7 @@ class RareBranch:
         self._taken = cache(self._by_row)
 
     def chance(self, rows: int, columns: int) -> float:
-        """That a test which stands for so many rows and columns succeeds."""
+        """The chance that a test which stands for so many rows and columns succeeds."""
         if self._fold is None:
             return 0.0
         taken = self._taken(columns)

@@ -59,10 +59,14 @@ def _by_loop(traversal: Traversal, launched: Launched, gpu: Gpu) -> Iterator[tup
     parameters = traversal.generated.lowered.signatures[kernel.name].parameters
     named = zip((parameter.name for parameter in parameters), launched.arguments, strict=True)
     values = {name: value for name, value in named if isinstance(value, int)} | {"ITEM_ID": 0}
-    more_values, trips = _fold_sizes(traversal) if kernel.name == "fold" else _merge_sizes(traversal, values)
+    more_values, iterations = _fold_sizes(traversal) if kernel.name == "fold" else _merge_sizes(traversal, values)
     branch = RareBranch(traversal.call, traversal.values, traversal.launch_plan.grid.span)
     launch = weights.Launch(
-        values | more_values, trips, warp, kernel.group_size, lambda rows, columns: branch.chance(rows * warp, columns)
+        values | more_values,
+        iterations,
+        warp,
+        kernel.group_size,
+        lambda rows, columns: branch.chance(rows * warp, columns),
     )
     lanes = launched.groups * math.ceil(kernel.group_size / warp) * warp
     root, nests = _structure(text, kernel.name, gpu)
@@ -77,7 +81,7 @@ def _structure(text: str, kernel: str, gpu: Gpu) -> tuple[flow.Loop, dict[int, s
 
 
 def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float]]:
-    """Names' values and loops' trips, for the average group."""
+    """Names' values and loops' iterations, for the average group."""
     plan, grid, domain = traversal.generated.plan, traversal.launch_plan.grid, traversal.launch_plan.domain
     ranges = (
         float((domain.tables["lists"][..., 1] - domain.tables["lists"][..., 0]).double().mean())
@@ -86,12 +90,12 @@ def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float
     )
     columns = domain.extent.mean / grid.splits / ranges
     tiles = max(1, columns / plan.tile)
-    trips = {
+    iterations = {
         "for (i64 row_tile": math.ceil(domain.extent.rows / plan.rows_per_group) / grid.strips,
         "for (i64 number": ranges,
         "for (i64 tile_start": tiles,
     }
-    return {"tile_length": round(columns / tiles), "items": plan.group_size}, trips
+    return {"tile_length": round(columns / tiles), "items": plan.group_size}, iterations
 
 
 def _merge_sizes(traversal: Traversal, values: dict[str, int]) -> tuple[dict[str, float], dict[str, float]]:

@@ -12,7 +12,7 @@ from tools.gpu_counts.listings import Instruction, Listing
 from tools.gpu_counts.source import Nest, Statement
 
 _EXIT = -1
-_TELLING = 8  # A shorter block is placed in the source by the blocks that only it leads to.
+_LEAST_TELLING_SIZE = 8  # A shorter block is placed in the source by the blocks that only it leads to.
 
 
 @dataclass(eq=False)
@@ -54,7 +54,9 @@ def outermost_loop(listing: Listing, nests: dict[int, Nest]) -> Loop:
         if start and start not in _chain(followers, dominators[start]):
             # One jump guards one branch: what the compiler made into selects or predicates always runs.
             led = [each for each in networkx.dfs_preorder_nodes(tree, start) if heads_of.get(each) == heads]
-            evidence = code[start] if len(code[start]) >= _TELLING else [each for own in led for each in code[own]]
+            evidence = (
+                code[start] if len(code[start]) >= _LEAST_TELLING_SIZE else [each for own in led for each in code[own]]
+            )
             guards = tuple(each for each in _commonest(evidence, nests) if not each.is_loop)[: len(guards) + 1]
         if start in bodies:
             parent = loops[heads[1]] if heads[1:] else root

@@ -1,4 +1,4 @@
-"""The loops and branches of a generated kernel, read from its indentation."""
+"""The loops and branches of a generated kernel, by line number, since that is how machine code refers to them."""
 
 import math
 import re
@@ -28,8 +28,8 @@ class Statement(NamedTuple):
         found = _COUNTED_LOOP.match(self.text)
         return _evaluated(found[4], values) if found and found[4] else 1
 
-    def trips(self, values: Mapping[str, float]) -> int:
-        """Of a loop with a counter, given the values of the names in its bounds."""
+    def iterations(self, values: Mapping[str, float]) -> int:
+        """How often a loop with a counter runs, given the values of the names in its bounds."""
         found = _COUNTED_LOOP.match(self.text)
         if not found:
             raise ValueError(f"Cannot tell how often this loop runs: {self.text}")

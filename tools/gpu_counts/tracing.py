@@ -66,7 +66,7 @@ class _Tracer(Recorder):
 
 
 def traced(work: Callable[[], object], gpu: Gpu) -> Trace:
-    """Of the second call, since a first one may prepare a pattern or measure a kernel."""
+    """The trace of the second call, since a first one may prepare a pattern or measure a kernel."""
     tracer = _Tracer(gpu)
 
     def inspect(_: object, array: Any) -> Any:

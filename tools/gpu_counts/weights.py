@@ -15,21 +15,21 @@ _GLOBAL_LOADS = ("LDG", "global_load", "flat_load")
 
 @dataclass(frozen=True)
 class Launch:
-    """What the machine code does not say."""
+    """The facts about one launch that its machine code does not show."""
 
     values: Mapping[str, float]  # Of the names in the bounds of loops.
-    trips: Mapping[str, float]  # Of the loops whose bounds do not tell, by the start of their text.
+    iterations: Mapping[str, float]  # Of the loops whose bounds do not tell, by the start of their text.
     warp: int
     group_size: int
     # How often a warp takes a rare branch that stands for so many rows of each work-item, and so many columns.
     rare: Callable[[int, int], float]
 
-    def trips_of(self, loop: Statement) -> float:
-        known = [trips for start, trips in self.trips.items() if loop.text.startswith(start)]
-        return known[0] if known else loop.trips(self.values)
+    def iterations_of(self, loop: Statement) -> float:
+        known = [iterations for start, iterations in self.iterations.items() if loop.text.startswith(start)]
+        return known[0] if known else loop.iterations(self.values)
 
     def chance(self, guards: Nest, nests: Mapping[int, Nest]) -> float:
-        """That a warp enters all of these branches. A rare branch inside another is taken only if that one is."""
+        """The chance that a warp enters all these branches. A rare branch inside another is taken only with it."""
         rare, common = 1.0, 1.0
         for guard in guards:
             loops = loops_of(nests[guard.line])
@@ -42,22 +42,22 @@ class Launch:
             elif guard.text.startswith("if (ITEM_ID == 0"):
                 common /= math.ceil(self.group_size / self.warp)
             elif loops and guard.text.startswith(f"if ({loops[-1].counter} == "):
-                common /= self.trips_of(loops[-1])
+                common /= self.iterations_of(loops[-1])
         return rare * common
 
 
-def executed(loop: Loop, turns: float, launch: Launch, nests: Mapping[int, Nest]) -> Iterator[tuple[Loop, float]]:
+def executed(loop: Loop, runs: float, launch: Launch, nests: Mapping[int, Nest]) -> Iterator[tuple[Loop, float]]:
     """Each loop inside `loop`, and itself, with all the instructions that its own blocks run."""
     copied = {inner.source for inner in loop.inner}
     counted = (block for block in loop.blocks if not _is_slow_path(block) and not _is_remainder(block, copied))
-    yield loop, turns * sum(len(block.instructions) * launch.chance(block.guards, nests) for block in counted)
+    yield loop, runs * sum(len(block.instructions) * launch.chance(block.guards, nests) for block in counted)
 
-    source_turns = turns * _unroll(loop, nests)
+    source_runs = runs * _unroll(loop, nests)
     for source in copied:
-        # The largest copy is the unrolled loop, and it is charged for all trips. The others take what it leaves over.
+        # The largest copy is the unrolled loop, and is charged for all iterations. The others take what it leaves.
         main = max((inner for inner in loop.inner if inner.source == source), key=lambda inner: inner.size)
-        trips = math.prod(launch.trips_of(each) for each in source[len(loop.source) :])
-        yield from executed(main, source_turns * trips / _unroll(main, nests), launch, nests)
+        iterations = math.prod(launch.iterations_of(each) for each in source[len(loop.source) :])
+        yield from executed(main, source_runs * iterations / _unroll(main, nests), launch, nests)
 
 
 def _is_slow_path(block: Block) -> bool:
@@ -66,14 +66,14 @@ def _is_slow_path(block: Block) -> bool:
 
 
 def _is_remainder(block: Block, copied: set[Nest]) -> bool:
-    """Whether the block holds trips that an unrolled loop left over."""
+    """Whether the block holds iterations that an unrolled loop left over."""
     loops = loops_of(block.source)
     on_header = sum(each.line == loops[-1].line for each in block.instructions) if loops else 0
     return block.is_optional and loops in copied and 2 * on_header < len(block.instructions)
 
 
 def _unroll(loop: Loop, nests: Mapping[int, Nest]) -> int:
-    """The source's trips in one turn: how often most of its body's instructions recur. A pragma is only a limit."""
+    """How many times the compiler unrolled a loop: how often most of its instructions recur. A pragma is a limit."""
     if not loop.source or (loop.inner and not loop.source[-1].unroll):
         return 1
     header = loop.source[-1]
