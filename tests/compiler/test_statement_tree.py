@@ -62,7 +62,7 @@ def test_an_expression_lists_what_it_reads():
     array, exp2 = code.array("a", FLOAT, 4, False), code.function("exp2", FLOAT, False)
     expression = c("(float){} * 1e-3f + pair.low[{n}] + fabsf(x)", exp2(array("k + 1")), n="j")
     assert text(expression) == "(float)exp2_float(a0[k + 1]) * 1e-3f + pair.low[j] + fabsf(x)"
-    assert list(expression.walk()) == [exp2, Element("a0", as_expr("k + 1"), None), "k", "pair", "j", "x"]
+    assert list(expression.references) == [exp2, Element("a0", as_expr("k + 1"), None), "k", "pair", "j", "x"]
     assert exp2.math == MathFunction("exp2", FLOAT, 1)
 
 

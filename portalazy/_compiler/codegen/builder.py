@@ -34,7 +34,7 @@ from portalazy._compiler.codegen.tree.statements import (
     Unroll,
     flatten,
     for_,
-    parts_in,
+    references_in,
     substituted,
 )
 from portalazy._compiler.ir.dtypes import DType
@@ -166,14 +166,14 @@ class KernelBuilder:
     def copies(self, operand: Operand) -> list[Expr]:
         """The operand in each copy, or just once if it is the same in all."""
         expression = as_expr(operand)
-        if PerCopy not in map(type, expression.walk()):
+        if PerCopy not in map(type, expression.references):
             return [expression]
         return [expression.substituted(in_copy(copy)) for copy in range(self.plan.unroll)]
 
     def unrolled(self, *code: Code) -> Body:
         """All of the statements for the first copy, then all for the next; or just once if none depends on the copy."""
         body = flatten(*code)
-        if PerCopy not in map(type, parts_in(body)):
+        if PerCopy not in map(type, references_in(body)):
             return body
         return tuple([each for copy in range(self.plan.unroll) for each in substituted(body, in_copy(copy))])
 

@@ -21,7 +21,7 @@ from portalazy._compiler.codegen.tree.statements import (
     constants,
     if_,
     loop,
-    parts_in,
+    references_in,
     variables,
     walk,
 )
@@ -37,7 +37,7 @@ class ResumableNest(LoopNest):
         self._restores: list[Code] = []
         self.saved_bytes = 0  # For each group.
         code.shared_arrays.add("saved_state")
-        filled = {part.array for part in parts_in(sections.identities) if isinstance(part, Element)}
+        filled = {part.array for part in references_in(sections.identities) if isinstance(part, Element)}
         for array in arrays:
             if array.is_private and array.name in filled:
                 self._add_to_state(array)

@@ -18,7 +18,7 @@ _UNROLL_WIDTH = 16
 # gradient needs far more. These numbers keep the benchmarks out of scratch memory on every compiler of tools/ports.
 _SCALAR_REGISTERS = 56
 _CROWDED_REGISTERS = 144
-_MOST_ALLOCATED_NODES = 400  # Register allocation lowers a formula twice, which a longer one does not repay.
+_MOST_ALLOCATED_NODES = 400  # A longer formula does not repay the time that register promotion takes.
 # A longer formula stages nothing. Its loads take no time beside its arithmetic, and code that reads local memory cannot
 # be moved into a function: see codegen/passes/outlining.py.
 _MOST_SHORT_NODES = 500

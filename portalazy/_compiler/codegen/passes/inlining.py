@@ -1,7 +1,7 @@
 """Chooses the math functions that are not inlined, because so many copies of them would compile slowly."""
 
 from portalazy._compiler.codegen.tree.expr import Callee, MathFunction
-from portalazy._compiler.codegen.tree.statements import Body, parts_in
+from portalazy._compiler.codegen.tree.statements import Body, references_in
 
 _MOST_INLINED_CALLS = 160
 _LONG_FUNCTIONS = frozenset(
@@ -11,6 +11,6 @@ _LONG_FUNCTIONS = frozenset(
 
 
 def not_inlined(body: Body) -> frozenset[MathFunction]:
-    called = (part.math for part in parts_in(body) if isinstance(part, Callee))
+    called = (part.math for part in references_in(body) if isinstance(part, Callee))
     calls = [function for function in called if function and function.name in _LONG_FUNCTIONS]
     return frozenset(calls if len(calls) > _MOST_INLINED_CALLS else ())

@@ -28,7 +28,7 @@ from portalazy._compiler.codegen.tree.statements import (
     arrays_in,
     assign,
     evaluate,
-    parts_in,
+    references_in,
     substituted,
     transformed,
     variables,
@@ -157,11 +157,11 @@ def _name(part: Part) -> Name | None:
 
 
 def _names_in(body: Body) -> Iterator[Name]:
-    return filter(None, map(_name, parts_in(body)))
+    return filter(None, map(_name, references_in(body)))
 
 
 def _own_names(statement: Statement) -> Iterator[Name]:
-    return filter(None, (_name(part) for expression in statement.expressions for part in expression.walk()))
+    return filter(None, (_name(part) for expression in statement.expressions for part in expression.references))
 
 
 def _free_names(body: Body, declared: set[Name]) -> Iterator[Name]:

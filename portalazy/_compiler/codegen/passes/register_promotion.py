@@ -5,7 +5,7 @@ is room. Otherwise the driver puts it in scratch memory, for every work-item tha
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -157,20 +157,19 @@ def _locate(body: Body, around: tuple[_Loop, ...], is_rare: bool, found: list[_L
                 _locate(inner, around, is_rare, found)
 
 
-def _own_parts(statement: Statement) -> Iterator[Part]:
-    for expression in statement.expressions:
-        yield from expression.walk()
+def _own_references(statement: Statement) -> list[Part]:
+    return [part for expression in statement.expressions for part in expression.references]
 
 
 def _note_uses(located: _Located, position: int, usages: dict[Name, _Usage], tile: int) -> None:
     statement, loops, is_rare = located
     result = statement.target.parts[0] if isinstance(statement, Assign) and statement.is_result else None
-    for part in _own_parts(statement):
+    for part in _own_references(statement):
         if isinstance(part, LaneCast):
             usages[part.array].is_dynamic = True
         if not isinstance(part, Element):
             continue
-        usage, names = usages[part.array], {each for each in part.index.walk() if isinstance(each, Name)}
+        usage, names = usages[part.array], {each for each in part.index.references if isinstance(each, Name)}
         usage.is_dynamic |= bool(names - {loop.counter for loop in loops if loop.iterations})
         is_guarded = (
             part is result and loops and names == {loops[-1].counter} and loops[-1].longest_inner >= _LEAST_GUARDED
@@ -203,7 +202,7 @@ def _growth(statements: list[_Located], unrolled: Collection[str]) -> int:
 
 
 def _size(statement: Statement) -> int:
-    called = (part.math for part in _own_parts(statement) if isinstance(part, Callee) and part.dtype.is_float)
+    called = (part.math for part in _own_references(statement) if isinstance(part, Callee) and part.dtype.is_float)
     if isinstance(statement, Barrier) or any(each and each.name not in ("fma", "fabs") for each in called):
         return _STATEMENTS_IN_A_CALL
     return 0 if statement.bodies else 1

@@ -26,7 +26,7 @@ from portalazy._compiler.codegen.tree.statements import (
     evaluate,
     flatten,
     if_,
-    parts_in,
+    references_in,
     substituted,
     transformed,
     walk,
@@ -80,14 +80,14 @@ def choose_pragmas(body: Body, plan: Plan) -> Body:
 
 
 def _uses_any(body: Body, arrays: Collection[str]) -> bool:
-    return any(isinstance(part, Element) and part.array in arrays for part in parts_in(body))
+    return any(isinstance(part, Element) and part.array in arrays for part in references_in(body))
 
 
 def _is_small(body: Body) -> bool:
     """Whether the statements are few, with no loop, no branch, and no call on floats but to `fma`."""
     if line_count(body) > _MOST_SMALL_LINES or any(isinstance(statement, For | If) for statement in walk(body)):
         return False
-    callees = (part for part in parts_in(body) if isinstance(part, Callee) and part.dtype.is_float)
+    callees = (part for part in references_in(body) if isinstance(part, Callee) and part.dtype.is_float)
     return all(callee.math and callee.math.name == "fma" for callee in callees)
 
 
@@ -95,7 +95,7 @@ def _indexes(loop: For, allocation: Allocation) -> bool:
     """Whether a loop that the allocation has not seen runs over an array in registers, as saving its state does."""
     if not (isinstance(loop.counter, Counter) and loop.values):
         return False
-    elements = (part for part in parts_in(loop.body) if isinstance(part, Element))
+    elements = (part for part in references_in(loop.body) if isinstance(part, Element))
     return any(each.array in allocation.in_registers and each.index == as_expr(loop.counter) for each in elements)
 
 

@@ -16,9 +16,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, NoReturn
 
 from portalazy._compiler.ir.dtypes import DType
@@ -72,12 +72,11 @@ class Callee:
         return Expr((self, "(", *joined(", ", arguments).parts, ")"))
 
 
-@dataclass(frozen=True, slots=True)
-class Element:
+class Element(NamedTuple):
     """An element of a private array. Its indices are kept apart, so that a pass can move the array elsewhere."""
 
     array: Name
-    index: Expr
+    index: Expr  # type: ignore[assignment]  # It hides a method of tuples that nothing needs.
     copy: Expr | None  # The second index, if the array has an element for each copy.
 
 
@@ -94,10 +93,22 @@ Part = str | int | Callee | Element | LaneCast
 
 
 class Expr:
-    __slots__ = ("parts",)
+    """`references` has the names, elements, casts and callees among its `parts`, from left to right.
+
+    The references of an element's indices follow the element.
+    """
+
+    __slots__ = ("parts", "references")
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
         self.parts = parts
+        references: list[Part] = []
+        for part in parts:
+            if type(part) is Element:
+                references += (part, *part.index.references, *(part.copy.references if part.copy else ()))
+            elif type(part) is not str and type(part) is not int:
+                references.append(part)
+        self.references: tuple[Part, ...] = tuple(references)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.parts == other.parts
@@ -111,17 +122,10 @@ class Expr:
     def __format__(self, specification: str) -> NoReturn:
         raise TypeError("An expression does not go into a string. Pass it to `c`, or print it with `printer.text`.")
 
-    def walk(self) -> Iterator[Part]:
-        """Every part but the plain text, from left to right. The parts of an element's indices follow the element."""
-        for part in self.parts:
-            if type(part) is not str:
-                yield part
-                if type(part) is Element:
-                    yield from part.index.walk()
-                    yield from part.copy.walk() if part.copy else ()
-
     def substituted(self, replace: Replacement) -> Expr:
-        """The expression with each part that `replace` gives an operand for replaced by it, indices first."""
+        """The expression with each reference that `replace` gives an operand for replaced by it, indices first."""
+        if not self.references:
+            return self
         parts: list[Part] = []
         for part in self.parts:
             if type(part) is str:
@@ -132,7 +136,10 @@ class Expr:
                     part.array, part.index.substituted(replace), part.copy and part.copy.substituted(replace)
                 )
             new = replace(part)
-            parts += (part,) if new is None else _parts(new)
+            if new is None or type(new) is Name:
+                parts.append(new or part)
+            else:
+                parts += _parts(new)
         return Expr(tuple(parts))
 
 
@@ -141,7 +148,7 @@ Replacement = Callable[[Part], Operand | None]
 
 
 def as_expr(operand: Operand) -> Expr:
-    return operand if isinstance(operand, Expr) else Expr(_parts(operand))
+    return operand if isinstance(operand, Expr) else _leaf(operand)
 
 
 def c(pattern: str, /, *operands: Operand | Callee, **named: Operand | Callee) -> Expr:
@@ -190,14 +197,15 @@ def added(*terms: Operand) -> Operand:
     return joined(" + ", [*others, offset] if offset else others) if others else offset
 
 
+@cache
 def in_copy(copy: int) -> Replacement:
     """The replacement that fills in the number of a copy."""
-    number = str(copy)
+    number = Expr((str(copy),))
 
     def replace(part: Part) -> Operand | None:
         if type(part) is not PerCopy:
             return None
-        return Expr((number,)) if part == "@" else Name(part.replace("@", number))
+        return number if part == "@" else Name(part.replace("@", str(copy)))
 
     return replace
 
@@ -206,6 +214,11 @@ def _parts(operand: Operand | Callee) -> tuple[Part, ...]:
     if isinstance(operand, Expr):
         return operand.parts
     return _hand_written(operand) if type(operand) is str else (operand,)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _leaf(operand: str | int) -> Expr:
+    return Expr(_parts(operand))
 
 
 @lru_cache(maxsize=4096)

@@ -46,14 +46,11 @@ def line_count(body: Body) -> int:
 
 
 def _part(part: Part) -> str:
-    match part:
-        case Element(array, index, copy):
-            return f"{array}[{text(index)}][{text(copy)}]" if copy else f"{array}[{text(index)}]"
-        case Callee():
-            return part.text
-        case LaneCast():
-            return f"({part.lane_type}*)"
-    return str(part)
+    if isinstance(part, Element):
+        return f"{part.array}[{text(part.index)}]{f'[{text(part.copy)}]' if part.copy else ''}"
+    if isinstance(part, Callee):
+        return part.text
+    return f"({part.lane_type}*)" if isinstance(part, LaneCast) else str(part)
 
 
 def _lines(body: Body, indent: str) -> Iterator[str]:
@@ -75,11 +72,11 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
 
 def _simple(statement: Statement) -> str:
     match statement:
-        case Decl(kind, variables, is_const):
-            each = (f"{text(name)} = {text(value)}" if value else text(name) for name, value in variables)
-            return f"{'const ' * is_const}{kind} {', '.join(each)}"
-        case Assign(target, value, operator):
-            return f"{text(target)} {operator} {text(value)}"
+        case Decl():
+            each = [f"{text(name)} = {text(value)}" if value else text(name) for name, value in statement.variables]
+            return f"{'const ' * statement.is_const}{statement.type} {', '.join(each)}"
+        case Assign():
+            return f"{text(statement.target)} {statement.operator} {text(statement.value)}"
         case Evaluate(expression):
             return text(expression)
         case Allocate(array):

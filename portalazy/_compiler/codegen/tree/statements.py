@@ -1,14 +1,14 @@
 """The statements of a kernel, as an immutable tree.
 
 Emitters build statements with the lower-case functions, which take any `Operand` and any nesting of statements. Passes
-match on the classes, and go through a tree with `walk`, `parts_in`, `substituted` and `transformed`. These recurse only
-as deep as blocks are nested, which does not grow with the formula.
+match on the classes, and go through a tree with `walk`, `references_in`, `substituted` and `transformed`. These recurse
+only as deep as blocks are nested, which does not grow with the formula.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -61,7 +61,7 @@ class Decl(Statement):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return tuple([each for variable in self.variables for each in variable if each])
+        return tuple([each for variable in self.variables for each in variable if each is not None])
 
     def substituted(self, replacement: Replacement) -> Decl:
         variables = [
@@ -282,19 +282,19 @@ def while_(test: Operand, *body: Code) -> For:
     return For(flatten(*body), None, as_expr(test), None)
 
 
-def walk(body: Body) -> Iterator[Statement]:
+def walk(body: Body) -> list[Statement]:
     """Every statement of the tree, in the order in which they are printed."""
+    found = []
     for statement in body:
-        yield statement
+        found.append(statement)
         for inner in statement.bodies:
-            yield from walk(inner)
+            found += walk(inner)
+    return found
 
 
-def parts_in(body: Body) -> Iterator[Part]:
-    """The variables, elements and callees of every expression in the tree."""
-    for statement in walk(body):
-        for expression in statement.expressions:
-            yield from expression.walk()
+def references_in(body: Body) -> list[Part]:
+    """The `references` of every expression in the tree."""
+    return [part for statement in walk(body) for expression in statement.expressions for part in expression.references]
 
 
 def arrays_in(body: Body) -> list[Array]:
