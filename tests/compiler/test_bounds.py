@@ -291,6 +291,7 @@ def test_the_verdict_names_what_prevents_skipping():
     assert "a table" in analysed(where(D < 1, looked_up, 0))[0].unbounded[0]
     assert "64 dimensions" in analysed(Vi(torch.rand(16, 64)).sqdist(Vj(torch.rand(8, 64))), "min")[0].reason
     assert "2003 values" in analysed(K * Vj(torch.rand(8, 2000)))[0].reason
+    assert "too long" in analysed(functools.reduce(lambda each, _: each.sin(), range(400), r))[0].reason
     assert "too long" in analysed(functools.reduce(lambda each, _: each.sin(), range(2000), D))[0].reason
 
 

@@ -76,6 +76,9 @@ def structural(storage):
 def every_float_operation(storage):
     a, x, b, y, p, w = leaves_of(storage)
     d, e, r = sub(a, b), mul(a, b), sub(x, y)
+    # Another kernel computes these for the boxes, in vectors and not in scalars, and must get the same bits.
+    features = [*(apply(name, b) for name in UNARY), apply("pow", b, p), composites.dot(y, w)]
+    features.append(composites.matvecmult(concat(w, y), y))
     signed = [d, square(e), neg(square(d))]
     return [
         *(apply(name, d) for name in UNARY),
@@ -83,6 +86,8 @@ def every_float_operation(storage):
         *(apply(name, *pair) for name in BINARY for pair in ((d, p), (p, d), (d, e))),
         *(apply(name, first, second) for name in BINARY[:6] for first in signed for second in (p, *signed[1:])),
         apply("pow", apply("abs", d), square(p)),
+        *(div(first, second) for first in (a, d) for second in (b, square(b))),
+        *(mul(a, feature) for feature in features),
         apply("unless_vanishing", d, e),
         composites.matvecmult(concat(w, x), r),
         composites.matvecmult(concat(y, r), r),

@@ -17,7 +17,7 @@ from portalazy._compiler.ir.ops import apply
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._compiler.ir.promotion import cast
 from portalazy._compiler.ir.vector_ops import concat
-from portalazy._runtime.call import Call, Number
+from portalazy._runtime.call import Call
 from portalazy._runtime.host import HOST_MEMORY
 from portalazy._runtime.strategies.dispatch import launch
 
@@ -59,7 +59,7 @@ class Boxed:
         count, rows, columns = self._sizes(values)
         by_column = {leaf.attr.slot for leaf in self.whole.inputs if leaf.axes == COLUMN}
         spread = [
-            value if isinstance(value, Number) else np.expand_dims(value, 2 if slot in by_column else 1)
+            np.expand_dims(value, 2 if slot in by_column else 1) if isinstance(value, np.ndarray) else value
             for slot, value in enumerate(values)
         ]
         return evaluated(nodes, spread, (count, columns), rows, self.device)

@@ -9,8 +9,11 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import free_slot
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.ir.size_limits import MOST_COUNTED_ENTRIES
 
-_MOST_NODES = 1500  # The bounds have several times as many, and compiling them would take longer than skipping saves.
+# Compiling longer bounds would take longer than skipping saves. They have several times the formula's nodes.
+_MOST_NODES, _MOST_BOUND_OPERATIONS = 1500, 20_000
+_TOO_LONG = "the formula is too long to bound"
 _MOST_DIMENSIONS = 32  # A tree of a billion points has fewer levels, so it leaves further axes uncut.
 _MOST_BOXED_VALUES = 1024
 # A leaf holds a few dozen columns. Bounds that cost more than those pairs must rule out nearly all to gain anything.
@@ -36,7 +39,7 @@ class Skipping(NamedTuple):
 @cache
 def analyse(program: Program) -> Skipping:
     if sum(bool(node.axes & COLUMN) for node in program.nodes) > _MOST_NODES:
-        return Skipping("the formula is too long to bound")
+        return Skipping(_TOO_LONG)
     candidates = bounds.candidate_features(program)
     boxes = bounds.box_tables(candidates, free_slot(program))
     found = bounds.of(program, candidates, boxes)
@@ -56,6 +59,8 @@ def _obstacle(program: Program, found: bounds.Bounds, skipping: Skipping) -> str
         return f"the points have {dimensions} dimensions, and a tree helps with at most {_MOST_DIMENSIONS}"
     if (values := sum(feature.width for feature in skipping.features)) > _MOST_BOXED_VALUES:
         return f"each column has {values} values, and a tree bounds at most {_MOST_BOXED_VALUES}"
+    if sum(min(node.width, MOST_COUNTED_ENTRIES) for node in graph.walk(found.roots)) > _MOST_BOUND_OPERATIONS:
+        return _TOO_LONG
     if skipping.cost > _MOST_COST_IN_PAIRS * program.pair_cost:
         return f"a bound on the formula costs as much as {skipping.cost // program.pair_cost} pairs"
     return None

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import Node, constant, with_args
+from portalazy._compiler.ir.graph import PAIR, Node, constant, with_args
 from portalazy._compiler.ir.interval import (
     FALSE,
     TRUE,
@@ -237,11 +237,21 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     top_low, top_high = select(flips, negated(a.high), a.low), select(flips, negated(a.low), a.high)
     least, most = select(flips, negated(b.high), b.low), select(flips, negated(b.low), b.high)
     sign = a.sign * b.sign
-    low = operation("div", top_low, select(_is_negative(top_low, sign), least, most))
-    high = operation("div", top_high, select(_is_negative(top_high, sign), most, least))
     unknown = any_of(a.unknown, b.unknown, _both_infinite(a, b))
-    magnitude = operation("div", a.magnitude, least)
-    return _widened(Interval(low, high, unknown, sign, known_magnitude=magnitude), _DIVISION_ULPS)
+    low_is_negative, high_is_negative = _is_negative(top_low, sign), _is_negative(top_high, sign)
+    if least.axes | most.axes == PAIR:
+        low = operation("div", top_low, select(low_is_negative, least, most))
+        high = operation("div", top_high, select(high_is_negative, most, least))
+        magnitude = operation("div", a.magnitude, least)
+        return _widened(Interval(low, high, unknown, sign, known_magnitude=magnitude), _DIVISION_ULPS)
+    # This divisor is the same for many rows or many nodes, so its widened reciprocal saves a division at each.
+    inverses = (operation("div", constant(1, b.dtype), end) for end in (most, least))
+    small, large = _widened(Interval(*inverses, sign=1), 2 * _DIVISION_ULPS).ends
+    is_normal = all_of(at_most(constant(_SMALLEST_NORMAL[b.dtype], b.dtype), small), less(large, math.inf))
+    low = times(top_low, select(low_is_negative, large, small))
+    high = times(top_high, select(high_is_negative, small, large))
+    unknown = any_of(unknown, any_entry(negation(is_normal)))
+    return Interval(low, high, unknown, sign, known_magnitude=times(a.magnitude, large))
 
 
 @_piecewise
@@ -253,7 +263,7 @@ def div(y: Node, a: Interval, b: Interval) -> Interval:
 def _zero_at_zero(x: Interval, elsewhere: Interval, is_singular: Node) -> Interval:
     """For a function that has a pole at 0, and is defined to be 0 there."""
     is_zero, zero = equal(x.magnitude, 0), constant(0, x.dtype)
-    unknown = any_of(x.unknown, any_entry(all_of(is_singular, negation(is_zero))))
+    unknown = any_of(x.unknown, any_entry(all_of(any_of(is_singular, elsewhere.unknown), negation(is_zero))))
     return Interval(
         select(is_zero, zero, elsewhere.low), select(is_zero, zero, elsewhere.high), unknown, elsewhere.sign
     )
