@@ -11,7 +11,7 @@ from portalazy._compiler.functions.complex_dispatch import from_parts
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.monoids import Sum, TopK
-from portalazy._compiler.ir.op_table import ALL_OPS
+from portalazy._compiler.ir.op_table import OPS
 from portalazy._compiler.ir.ops import add, exp, mul
 from portalazy._compiler.ir.program import Fold, program
 
@@ -48,7 +48,7 @@ def test_rewrite_stops_at_nodes_that_are_refused_or_done():
 def test_every_operation_that_the_source_makes_has_a_row():
     sources = Path(portalazy.__file__).parent.rglob("*.py")
     made = {name for path in sources for name in re.findall(r'\bmake\(\s*"(\w+)"', path.read_text())}
-    assert {"gather", "complex", "sum"} <= made <= ALL_OPS.keys()
+    assert {"gather", "complex", "sum"} <= made <= OPS.keys()
 
 
 def test_a_complex_node_is_not_taken_for_a_constant_by_differentiation():

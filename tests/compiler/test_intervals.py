@@ -15,7 +15,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM
 from portalazy._compiler.ir.op_facts import Kind
-from portalazy._compiler.ir.op_table import ALL_OPS
+from portalazy._compiler.ir.op_table import OPS
 from portalazy._compiler.ir.ops import add, apply, div, exp, lt, mul, neg, square, sub, where
 from portalazy._compiler.ir.promotion import cast
 from portalazy._compiler.ir.vector_ops import concat, expand, extract, permute, reduce
@@ -36,7 +36,7 @@ BINARY = ["add", "sub", "mul", "div", "minimum", "maximum", "remainder", "fmod",
 COMPARISONS = ["lt", "le", "eq", "ne"]
 UNARY = [
     name
-    for name, op in ALL_OPS.items()
+    for name, op in OPS.items()
     if op.interval and op.kind in (Kind.NUMERIC, Kind.REAL)
     if name not in (*BINARY, "clamp", "halve", "unless_vanishing")
 ]
@@ -169,13 +169,13 @@ def some_random_formulas(storage):
 
 
 def test_every_operation_has_a_rule_or_is_listed_without():
-    assert {name for name, op in ALL_OPS.items() if not op.interval} == set(" ".join(WITHOUT_RULE.values()).split())
+    assert {name for name, op in OPS.items() if not op.interval} == set(" ".join(WITHOUT_RULE.values()).split())
 
 
 def test_every_rule_is_checked_here():
     formulas = [*every_float_operation("float32"), *every_integer_operation("int64")]
     checked = {node.op for node in graph.walk(formulas) if node.axes == PAIR}
-    assert checked == {name for name, op in ALL_OPS.items() if op.interval}
+    assert checked == {name for name, op in OPS.items() if op.interval}
 
 
 @pytest.mark.parametrize(

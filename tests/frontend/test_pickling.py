@@ -21,7 +21,7 @@ import portalazy
 import portalazy.numpy
 import portalazy.torch
 from portalazy import masks
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._serialization import stream
 from portalazy.numpy import Genred, LazyTensor, Pm, Vi, Vij, Vj
 from portalazy.numpy.cluster import from_matrix
@@ -82,7 +82,7 @@ def test_the_operations_that_stored_formulas_name_still_exist():
         exp expm1 log log1p sin cos asin acos atan atan2 tanh sigmoid erf lt le eq ne and or not where exact rounded
         frozen reciprocal_or_zero to_float16 to_bfloat16 bitand halve gate fma
     """
-    assert set(stored.split()) <= OPS.keys()
+    assert set(stored.split()) <= ELEMENTWISE_OPS.keys()
 
 
 def words_in(value):

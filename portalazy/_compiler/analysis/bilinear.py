@@ -13,7 +13,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import HALVES, DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.op_facts import Care
-from portalazy._compiler.ir.ops import OPS, add, mul, sub
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS, add, mul, sub
 
 
 class Bilinear(NamedTuple):
@@ -146,7 +146,9 @@ def error_sensitive(conditions: Iterable[Node], nodes: Iterable[Node]) -> set[No
     for node in nodes:
         if node.op == "check" or (node.op == "cast" and not node.dtype.is_float):
             roots += node.args
-        elif node.op in OPS:
-            roots += [arg for arg, care in zip(node.args, OPS[node.op].care, strict=False) if care == Care.EXACT]
+        elif node.op in ELEMENTWISE_OPS:
+            roots += [
+                arg for arg, care in zip(node.args, ELEMENTWISE_OPS[node.op].care, strict=False) if care == Care.EXACT
+            ]
             roots += node.args if node.op == "sign" else ()
     return set(graph.walk(roots))

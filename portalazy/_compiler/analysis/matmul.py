@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Fold
 
 _MOST_COST = 4  # Of one operation in a term. Beside a costlier one, the loads that a tile saves do not matter.
@@ -140,7 +140,7 @@ def _is_short(nodes: list[Node], most_operations: int, most_cost: float) -> bool
     """Whether these nodes, arguments first, make one elementwise expression that is short when written as a tree."""
     sizes: dict[Node, int] = {}
     for node in nodes:
-        if not (node.op in _VIEWS or (node.op in OPS and OPS[node.op].cost <= most_cost)):
+        if not (node.op in _VIEWS or (node.op in ELEMENTWISE_OPS and ELEMENTWISE_OPS[node.op].cost <= most_cost)):
             return False
         sizes[node] = 1 + sum(sizes.get(arg, 0) for arg in node.args)
     return max(sizes.values(), default=0) <= most_operations

@@ -23,7 +23,7 @@ from portalazy._compiler.codegen.values import Step, run, varies
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node, constant
 from portalazy._compiler.ir.op_facts import Kind
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Program
 
 _VIEWS = ("extract", "expand", "iota")
@@ -142,7 +142,7 @@ class Expressions:
             return self._inputs.is_copied(node)
         hoisted = level_of(node.axes) < index.scope.level
         # Computing again is as quick as loading when it takes one instruction on values that are at hand.
-        is_cheap = node.op in OPS and OPS[node.op].cost <= 1
+        is_cheap = node.op in ELEMENTWISE_OPS and ELEMENTWISE_OPS[node.op].cost <= 1
         is_cheap = is_cheap and all(arg.op == "input" or arg.width == 1 or arg in self._arrays for arg in node.args)
         return hoisted or node.op == "concat" or (self._uses[node] > 1 and not is_cheap)
 
@@ -231,13 +231,13 @@ class Expressions:
         if node.op == "cast":
             return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
         value = self.apply(node.op, node.args[-1].dtype, varies(node), *operands)
-        if node in self.retried and (unguarded := OPS[node.op].unguarded_code):
+        if node in self.retried and (unguarded := ELEMENTWISE_OPS[node.op].unguarded_code):
             return c("is_guarded ? {} : ({})", value, self._filled(unguarded, node.dtype, True, operands))
         return value
 
     def apply(self, name: str, dtype: DType, varying: bool, *operands: Operand) -> Operand:
         """An elementwise operation on operands of type `dtype`."""
-        code, op = self._code, OPS[name]
+        code, op = self._code, ELEMENTWISE_OPS[name]
         template = op.code if dtype.is_float else op.integer_code or op.code
         assert isinstance(template, str), "simplification expands the operations that have no C"
         if op.kind is Kind.CHOICE:

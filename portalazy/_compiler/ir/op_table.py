@@ -10,7 +10,7 @@ from portalazy._compiler.ir import interval_rules as rules
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._compiler.ir.op_facts import Care, Kind, Op, Trait, Zero, least_operand, same_sign
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.promotion import cast
 
 
@@ -59,12 +59,12 @@ _STRUCTURAL_OPS: dict[str, Op] = {
 }
 # fmt: on
 
-ALL_OPS = OPS | _STRUCTURAL_OPS
+OPS = ELEMENTWISE_OPS | _STRUCTURAL_OPS
 
 
 def op_of(node: Node) -> Op:
-    return ALL_OPS[node.op]
+    return OPS[node.op]
 
 
 def has_trait(node: Node, trait: Trait) -> bool:
-    return trait in ALL_OPS[node.op].traits
+    return trait in OPS[node.op].traits

@@ -29,7 +29,7 @@ from portalazy._compiler.ir.promotion import Operand, common_dtype, promote
 
 def apply(name: str, *operands: Operand) -> Node:
     """The operation on operands promoted to one type. Width 1 broadcasts."""
-    kind = OPS[name].kind
+    kind = ELEMENTWISE_OPS[name].kind
     conditions = {Kind.LOGIC: len(operands), Kind.CHOICE: 1}.get(kind, 0)
     least = {Kind.REAL: DType.FLOAT32, Kind.LOGIC: DType.BOOL, Kind.CHOICE: DType.BOOL}.get(kind, DType.INT64)
     dtype = common_dtype(operands[conditions:], least)
@@ -146,7 +146,7 @@ _EXP2 = Trait.EXPONENTIAL | ROUNDS | NEVER_UNDERFLOWS | POLYNOMIAL
 _EDGE, _JUMP = (Care.RELATIVE,), (Care.EXACT, Care.EXACT)
 
 # fmt: off
-OPS: dict[str, Op] = {
+ELEMENTWISE_OPS: dict[str, Op] = {
     "add": Op(NUMERIC, "{0} + {1}", lambda g, y, a, b: (g, g),
               zero=ALL, sign=same_sign, least=least_of_sum, traits=LINEAR | KEEPS_ROUNDING | KEEPS_INFINITY,
               interval=rules.add),

@@ -8,7 +8,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, PAIR, Node
 from portalazy._compiler.ir.op_facts import Trait
 from portalazy._compiler.ir.op_table import has_trait
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Program, cost
 
 _STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
@@ -27,7 +27,7 @@ def early_values(program: Program, unroll_width: int) -> tuple[Node, ...]:
     plain: set[Node] = set()
     for node in program.nodes:
         is_simple = node.op in _STRUCTURAL or (
-            node.op in OPS and not (has_trait(node, Trait.POLYNOMIAL) and node.axes & COLUMN)
+            node.op in ELEMENTWISE_OPS and not (has_trait(node, Trait.POLYNOMIAL) and node.axes & COLUMN)
         )
         if is_simple and node.width <= unroll_width and plain.issuperset(node.args):
             plain.add(node)

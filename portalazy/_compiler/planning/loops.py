@@ -6,7 +6,7 @@ from typing import NamedTuple
 from portalazy._compiler.analysis import matmul
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Program, cost
 from portalazy._compiler.planning import heuristics, loop_fission
 from portalazy._compiler.planning.placement import Placer
@@ -190,8 +190,8 @@ def _statements(node: Node, unroll_width: int) -> int:
     """Roughly the number of instructions in a node's code. A long vector is a loop, and so counts only once."""
     if node.op == "contract":
         return 8 if max(node.width, node.attr.inner) > unroll_width else cost(node)
-    if node.op in OPS:
-        return OPS[node.op].cost if node.width > unroll_width else cost(node)
+    if node.op in ELEMENTWISE_OPS:
+        return ELEMENTWISE_OPS[node.op].cost if node.width > unroll_width else cost(node)
     return 64 if node.op == "gather" else min(cost(node), 4 * unroll_width)
 
 

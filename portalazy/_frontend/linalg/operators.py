@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from portalazy._compiler.autodiff import reverse
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, NODES, ROW, Node
-from portalazy._compiler.ir.ops import OPS
+from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.promotion import cast
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import snapshots
@@ -212,7 +212,7 @@ def _mixes_columns(handle: int, slot: int) -> bool:
     reached = set(_readers(NODES[handle], slot))
     for node in graph.walk([NODES[handle]]):
         if not reached.isdisjoint(node.args):
-            if node.op not in OPS and node.op != "cast":
+            if node.op not in ELEMENTWISE_OPS and node.op != "cast":
                 return True
             reached.add(node)
     return False
