@@ -1,6 +1,7 @@
 """Long formulas: their values, the work that they take, and the limits."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -86,6 +87,15 @@ def test_an_outlined_kernel_runs_in_work_groups(small_outlined_functions, opencl
     plan = PlanOverrides(lanes=1, unroll=2, group_size=4, stage=True, unroll_width=2, private_bytes=64)
     with portalazy.use(opencl.variant(overrides=plan)):
         assert_like_torch(rescaled, 2, 3)
+
+
+def test_a_kernel_is_outlined_after_register_promotion(small_outlined_functions, opencl):
+    gpu = opencl.variant(limits=replace(opencl.limits, is_gpu=True, simd_bytes=0))
+    x, y = Vi(torch.ones(2, 20)), Vj(torch.ones(2, 20))
+    with portalazy.use(gpu):
+        explained = rescaled(x - y, y, 1).explain()
+        assert explained.plan.registers and "void outlined0(" in explained.source
+        assert_like_torch(rescaled, 1, 20)
 
 
 def test_an_outlined_kernel_compiles_for_cuda(small_outlined_functions, missing):
