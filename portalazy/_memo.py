@@ -1,17 +1,37 @@
-"""Caches whose entries belong to an object, such as a pattern or a device, and are freed with it."""
+"""Caches that cannot grow without end: their entries are freed with an owner, such as a pattern, or are few."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 _T = TypeVar("_T")
-_CACHES: list[WeakKeyDictionary[Any, Any]] = []
+_CACHES: list[MutableMapping[Any, Any]] = []
+
+
+class Bounded(dict[Hashable, Any]):
+    """A dictionary that starts again from nothing once it is full. Reading it calls no Python, and takes no lock."""
+
+    def __init__(self, most: int = 32) -> None:
+        self.most = most
+
+    def store(self, key: Hashable, value: _T) -> _T:
+        if len(self) >= self.most:
+            self.clear()
+        self[key] = value
+        return value
+
+
+def bounded(most: int) -> Bounded:
+    """A new cache of at most `most` entries, which `clear` empties too. Make it once, at a module's top level."""
+    _CACHES.append(cache := Bounded(most))
+    return cache
 
 
 def by_owner() -> WeakKeyDictionary[Any, Any]:
     """A new cache with an entry for each owner, which `clear` empties too. Make it once, at a module's top level."""
-    _CACHES.append(WeakKeyDictionary())
-    return _CACHES[-1]
+    cache: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+    _CACHES.append(cache)
+    return cache
 
 
 def clear() -> None:

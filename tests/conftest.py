@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 from cuda_shim.process import Simulator
-from hard_conditions import GPU
+from hard_conditions import GPU, forget_calls
 from spies import SpyBackend
 
 import portalazy
@@ -36,6 +36,11 @@ def missing():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_calls():
+    forget_calls()
 
 
 @pytest.fixture

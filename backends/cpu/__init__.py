@@ -38,9 +38,12 @@ class _Kernel:
     margin: int  # How many times slower than estimated it may be.
 
 
-def _address(writable: NDArray[Any]) -> int:
+def _address(array: NDArray[Any]) -> int:
     """The array's address, by the buffer protocol where possible: that takes a third of the time of `ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(writable.data)) if writable.size else writable.ctypes.data
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is read-only, or empty.
+        return array.ctypes.data
 
 
 def _run_watched(kernel: _Kernel, block: Any, count: int) -> None:
@@ -73,7 +76,7 @@ class _Queue(Queue):
         if not (flags.c_contiguous and flags.aligned):
             array = array.copy()
         self._inputs.append(array)
-        return array.ctypes.data
+        return _address(array)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
         array = np.empty(shape, dtype)
@@ -85,10 +88,10 @@ class _Queue(Queue):
         return -(-self.allocate((size + 127,), "uint8") // 128) * 128
 
     def launch(self, kernel: _Kernel, groups: int, arguments: Sequence[Any], work: float) -> None:
-        step = max(1, min(groups, int(groups * _WORK_PER_STEP / (work + 1))))
+        step = int(groups * _WORK_PER_STEP / (work + 1)) or 1
         block = kernel.block_type()
-        kernel.block.pack_into(block, 0, 0, groups, step, 0, 0, *arguments)
-        count = min(self._cores, groups, int(work / _WORK_PER_THREAD))
+        kernel.block.pack_into(block, 0, 0, groups, step if step < groups else groups, 0, 0, *arguments)
+        count = work >= _WORK_PER_THREAD and min(self._cores, groups, int(work / _WORK_PER_THREAD))
         if not count:
             kernel.function(block)
         elif work * kernel.margin > _WATCHED_WORK * count:

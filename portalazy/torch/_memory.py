@@ -29,7 +29,8 @@ def location_of(tensor: torch.Tensor) -> Location:
 
 def queue_for(backend: Backend, device: torch.device) -> Queue:
     """Return a queue of `backend` that reads tensors on `device`, and puts its results there."""
-    if isinstance(backend, CudaBackend):
+    # The first test is for speed: `isinstance` calls Python for an abstract class.
+    if hasattr(backend, "queue_in_place") and isinstance(backend, CudaBackend):
         stream = _shared_stream(backend, device)
         if stream is not None:
             return backend.queue_in_place(stream, _TorchMemory(device))

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from portalazy._runtime.launch import kernel_cache, launch_plan, time_slicing
+from portalazy._runtime.launch import kernel_cache, launch_plan, specialise, time_slicing
 from portalazy.backends.cpu import CpuBackend
 from portalazy.numpy import LazyTensor
 from tools.ports.gpus import SMALLEST
@@ -27,10 +27,16 @@ def dense_total(x, y, scale=1.5):
     return ((x.astype(float)[:, None] - y) ** 2 * scale).sum((1, 2))[:, None]
 
 
+def forget_calls():
+    """Drop the remembered launch plans, which follow from constants that a test may patch. Kernels stay compiled."""
+    specialise._SEEN.clear()
+    specialise._SEEN_BY_DOMAIN.clear()
+
+
 def _forget_timings():
+    forget_calls()
     for compiled in kernel_cache._COMPILED.values():
         for each in compiled.by_program.values():
-            each.launch_plans.clear()
             each.long_runs.speed = 0
 
 

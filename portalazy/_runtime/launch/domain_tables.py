@@ -30,6 +30,11 @@ class DomainTables(NamedTuple):
     by_row: Any = None  # Each row's segments, for the merge.
     keeps_rows: bool = True  # Whether the segments are the rows themselves, in order.
 
+    @property
+    def arrays(self) -> list[Any]:
+        """All of the tables. Each call that reads them must declare that with `Memory.keep`."""
+        return [table for table in (*self.tables.values(), self.segments, self.by_row) if table is not None]
+
 
 def adopted(pattern: object, name: str, memory: Memory, make: Callable[[], Iterable[NDArray[Any]]]) -> list[Any]:
     """The arrays that `make` returns, copied to `memory` once for the pattern, and kept alive for the next launches."""
@@ -69,7 +74,6 @@ def tables_for(call: Call, plan: Plan) -> DomainTables:
         found = remembered(domain, key, lambda: _along_edges(domain, plan, memory))
     else:
         found = remembered(domain, key, lambda: _block_sparse(domain, plan, memory))
-    memory.keep([table for table in (*found.tables.values(), found.segments, found.by_row) if table is not None])
     return found._replace(extent=found.extent._replace(batch=entries))
 
 

@@ -1,9 +1,9 @@
 """Compiles each Program once for each device and Specialisation, and keeps the kernels in memory."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from portalazy import _memo
@@ -36,7 +36,6 @@ class LongRuns:
 class Executable(NamedTuple):
     generated: Generated
     kernels: Mapping[str, Kernel]
-    launch_plans: dict[Hashable, Any]  # By the sizes of its recent calls.
     long_runs: LongRuns
 
 
@@ -82,6 +81,6 @@ def _compile(program: Program, known: Specialisation, backend: Backend, compiled
                 raise
             limits = replace(limits, max_group_size=refusal.largest)
         else:
-            found = Executable(generated, compiled.by_source[lowered.source], {}, LongRuns())
+            found = Executable(generated, compiled.by_source[lowered.source], LongRuns())
             compiled.by_program[program, known] = found
     return found

@@ -1,4 +1,4 @@
-"""Works out a call's buffers and launches from its sizes. A call that repeats with the same sizes reuses them."""
+"""Works out a call's buffers and launches from its sizes."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,6 @@ from portalazy._runtime.launch.kernel_cache import Executable
 from portalazy._runtime.launch.specialise import Prepared
 
 _MERGE_COST = 100  # A merge is scalar code, so each entry costs what many vectorised operations do.
-_MOST_REMEMBERED = 32
 _SURELY_SHORT = 5e8  # No device takes a second over this many operations, padding included.
 
 Shapes = list[tuple[tuple[int, ...], str]]  # The shape and the dtype of each of several buffers.
@@ -51,19 +50,8 @@ class LaunchPlan(NamedTuple):
 
 
 def launch_plan_for(call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable) -> LaunchPlan:
-    # These depend on more than the sizes in the key: on the pattern, or on the sizes of tables.
-    if call.domain is not None or compiled.generated.lowered.table_caches:
-        return _make(call, values, prepared, compiled.generated)
-    key = call.batch, call.rows, call.columns, prepared.batch_sizes
-    found: LaunchPlan | None = compiled.launch_plans.get(key)
-    if found is None:
-        if len(compiled.launch_plans) >= _MOST_REMEMBERED:
-            compiled.launch_plans.clear()
-        found = compiled.launch_plans[key] = _make(call, values, prepared, compiled.generated)
-    return found
-
-
-def _make(call: Call, values: Sequence[Any], prepared: Prepared, generated: Generated) -> LaunchPlan:
+    """Equal calls share their launch plan, unless it has table caches. So only those may read the `values`."""
+    generated = compiled.generated
     backend, plan, lowered = prepared.backend, generated.plan, generated.lowered
     domain = domain_tables.tables_for(call, plan)
     grid = grids.choose(call.program, plan, backend.limits, backend.overrides, domain.extent)

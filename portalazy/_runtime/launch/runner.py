@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import starmap
-from typing import Any
+from itertools import chain, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.ops import SCALE
+from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.signature import Values
 from portalazy._compiler.transforms.scaling import Scaled
 from portalazy._runtime.call import Call
@@ -19,9 +20,19 @@ from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
 from portalazy._runtime.launch.kernel_cache import Executable, executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, launch_plan_for
 from portalazy._runtime.launch.specialise import Prepared
-from portalazy.backends.interface import Buffer, Queue
+from portalazy.backends.interface import Backend, Buffer, Queue
 
 _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
+
+
+class _Ready(NamedTuple):
+    """A call's kernel and launch plan, and what they were made for. It is kept in `Prepared.last_launch`."""
+
+    backend: Backend
+    known: Specialisation
+    compiled: Executable
+    launch_plan: LaunchPlan
+    tables: list[Any]  # The domain's.
 
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
@@ -45,13 +56,17 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
     backend, arrays = prepared.backend, prepared.arrays
     if backend.before_launch:
         backend.before_launch(call, values, prepared)
-    compiled = executable(call.program, prepared.known, backend)
-    plan, _, packs, segments_slot = compiled.generated
-    if call.checks_input and plan.refusal:
-        raise ValueError(f"An input cannot have its placement on {backend.name}: {plan.refusal}. Leave placement out.")
-    for slot, leaves in packs.items():
-        arrays[slot] = _packed(call, leaves, arrays, values)
-    launch_plan = launch_plan_for(call, values, prepared, compiled)
+    (ready,) = prepared.last_launch
+    # Tuning runs one Prepared on several devices, and an overflow runs it with another Specialisation.
+    if ready is None or ready.backend is not backend or ready.known is not prepared.known:
+        ready = _make_ready(call, values, prepared)
+    _, _, compiled, launch_plan, tables = ready
+    _, _, packs, segments_slot = compiled.generated
+    if packs:
+        for slot, leaves in packs.items():
+            arrays[slot] = _packed(call, leaves, arrays, values)
+    if tables:
+        call.memory.keep(tables)
     arrays[segments_slot] = launch_plan.domain.segments
     try:
         return _launch(launch_plan, call, values, prepared, compiled)
@@ -61,6 +76,18 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
         if type(error).__name__ == "OutOfMemoryError":  # torch's error keeps its type, since programs catch it.
             error.add_note(out_of_memory.report(call, prepared, compiled, launch_plan))
         raise
+
+
+def _make_ready(call: Call, values: Sequence[Any], prepared: Prepared) -> _Ready:
+    backend = prepared.backend
+    compiled = executable(call.program, prepared.known, backend)
+    if call.checks_input and (refusal := compiled.generated.plan.refusal):
+        raise ValueError(f"An input cannot have its placement on {backend.name}: {refusal}. Leave placement out.")
+    launch_plan = launch_plan_for(call, values, prepared, compiled)
+    ready = _Ready(backend, prepared.known, compiled, launch_plan, launch_plan.domain.arrays)
+    if not compiled.generated.lowered.table_caches:  # Their lengths come from the values of numbers.
+        prepared.last_launch[0] = ready
+    return ready
 
 
 def _launch(
@@ -76,13 +103,14 @@ def _launch(
         state: list[Buffer] = []
         given: Values = {"array": buffers, "state": state}
         if domain.tables:
-            given["domain_table"] = {name: queue.read(table) for name, table in domain.tables.items()}
+            given["domain_table"] = dict(zip(domain.tables, map(queue.read, domain.tables.values()), strict=True))
         for slot in keys.get("array", ()):
             buffers[slot] = queue.read(arrays[slot])
         if "number" in keys:
             numbers = given["number"] = {}
             for leaf in keys["number"]:
-                numbers[leaf] = _number(leaf, values[leaf.attr.slot].value)
+                number = values[leaf.attr.slot].value
+                numbers[leaf] = number if abs(number) < _ROUNDS_TO_FLOAT32_INFINITY else _number(leaf, number)
         if "table_size" in keys:
             given["table_size"] = {slot: math.prod(arrays[slot].shape[-2:]) for slot in keys["table_size"]}
         results = []
@@ -108,13 +136,15 @@ def _launch(
                 given["group_range"] = first, end
                 queue.launch(compiled.kernels["fold"], groups, signature.bind(given, size_arguments), work)
 
-        for number, (_, merge) in enumerate(output_groups):
+        for position, (_, merge) in enumerate(output_groups):
             if merge:
-                results[number] = _merged(queue, compiled, merge, results[number])
+                results[position] = _merged(queue, compiled, merge, results[position])
         if lowered.checks and call.checks_input:
             index_errors.check(call.memory, queue.fetch(reports), lowered.checks)
-        fetched = [list(map(queue.fetch, each)) for each in results]
-        return [*_by_fold(call, compiled, fetched), *map(queue.fetch, tables)]
+        fetched = list(map(queue.fetch, chain(*results, tables)))
+        if len(results) == len(call.program.folds):
+            return fetched
+        return _by_fold(call, compiled, fetched[: len(results)]) + fetched[len(results) :]
 
 
 def launch_by_item(queue: Queue, compiled: Executable, name: str, given: Values, cost: int) -> None:
@@ -146,12 +176,10 @@ def _merged(queue: Queue, compiled: Executable, merge: Merge, state: list[Buffer
     return results
 
 
-def _by_fold(call: Call, compiled: Executable, results: list[list[Any]]) -> list[Any]:
-    """Split each output group's results among its folds, and return them in the order of the folds."""
-    if len(results) == len(call.program.folds):
-        return [array for arrays in results for array in arrays]
+def _by_fold(call: Call, compiled: Executable, results: list[Any]) -> list[Any]:
+    """Split each output group's one result among its folds, and return them in the order of the folds."""
     found = {}
-    for (group, _), (whole,) in zip(compiled.generated.lowered.output_groups, results, strict=True):
+    for (group, _), whole in zip(compiled.generated.lowered.output_groups, results, strict=True):
         start = 0
         for member, width in zip(group.members, group.widths, strict=True):
             found[member] = call.memory.join([whole[..., start : start + width]])
