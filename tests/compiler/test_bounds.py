@@ -295,6 +295,11 @@ def test_the_verdict_names_what_prevents_skipping():
     assert "too long" in analysed(functools.reduce(lambda each, _: each.sin(), range(2000), D))[0].reason
 
 
-def test_under_a_condition_costly_values_are_not_bounded():
-    found, _ = analysed((K * Vj(torch.rand(8, 2000))).masked(D < 1))
-    assert (found.reason, [node.width for node in found.features]) == (None, [3])
+@pytest.mark.parametrize(
+    ("condition", "width", "is_bounded"),
+    [(D < 1, 8, True), (D < 1, 200, False), (i != j, 200, True), (D > 0, 200, True), (i == j, 2000, False)],
+)
+def test_costly_values_are_bounded_only_if_the_conditions_may_rule_out_little(condition, width, is_bounded):
+    found, _ = analysed((K * Vj(torch.rand(8, width))).masked(condition))
+    assert found.reason is None
+    assert (width in [node.width for node in found.features]) == is_bounded

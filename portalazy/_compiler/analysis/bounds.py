@@ -13,8 +13,9 @@ from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph, interval, interval_rules
 from portalazy._compiler.ir.domains import unchecked_gather
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.graph import COLUMN, PAIR, Node
 from portalazy._compiler.ir.interval import FALSE, TRUE, Interval, all_of, any_entry, any_of, negation
+from portalazy._compiler.ir.monoids import Sum, TopK
 from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.program import Fold, Program, Sink, cost
 from portalazy._compiler.ir.promotion import cast
@@ -24,8 +25,9 @@ TREE_NODE = graph.make("step", (), DType.INT64, 1, axes=COLUMN)  # The number of
 
 _LOSSLESS = (interval_rules.unchanged, interval_rules.expand, interval_rules.concat, interval_rules.neg)
 _WIDEST_SLICED_FEATURE = 16
-# Beside a condition that rules out most nodes, the values' bounds must be cheap to repay their cost at the others.
-_MOST_COST_BESIDE_CONDITIONS = 400
+# Costlier bounds on the values are left out, so that the conditions alone decide. A cut-off rules out most nodes by
+# itself. Another condition, such as `i != j`, may rule out none.
+_MOST_COST_BESIDE_CUT_OFF, _MOST_COST_BESIDE_CONDITIONS = 400, 4000
 
 
 class ValueBounds(NamedTuple):
@@ -65,8 +67,20 @@ def is_false(condition: Node) -> bool:
     return condition is FALSE
 
 
-def node_cost(roots: Iterable[Node]) -> int:
-    """Roughly, the instructions that these bounds take for one row at one node of the tree."""
+def node_cost(program: Program, bounds: Bounds) -> int:
+    """Roughly, the instructions for one row at one node of the tree, counting only what the sinks' tests read."""
+    roots = [bounds.excluded]
+    for sink, values in zip(program.sinks, bounds.sinks, strict=True):
+        monoid = sink.monoid if isinstance(sink, Fold) else Sum()
+        for position, value in enumerate(values):
+            if value and (position or isinstance(monoid, Sum)):
+                roots += value.magnitude, value.nonfinite
+            elif value:
+                roots += value.low if isinstance(monoid, TopK) and not monoid.largest else value.high, value.unknown
+    return _cost(roots)
+
+
+def _cost(roots: Iterable[Node]) -> int:
     nodes = graph.walk(roots, lambda node: bool(node.axes & COLUMN))
     return sum(node.width if node.op == "gather" else cost(node) for node in nodes)
 
@@ -141,10 +155,17 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
     excluded = _exact(negation(any_of(kept, may_fail(program.conditions))))
     sinks = tuple(tuple(value and of_value(value) for value in bounded_values(sink)) for sink in program.sinks)
     bounds = Bounds(excluded, sinks, tuple(intervals.unbounded))
-    if excluded.axes & COLUMN and node_cost(bounds.roots) > node_cost([excluded]) + _MOST_COST_BESIDE_CONDITIONS:
+    most = _MOST_COST_BESIDE_CUT_OFF if any(map(_is_cut_off, program.conditions)) else _MOST_COST_BESIDE_CONDITIONS
+    if excluded.axes & COLUMN and node_cost(program, bounds) > _cost([excluded]) + most:
         nothing = {value: _value_bounds(interval.unbounded(value.low.dtype), TRUE) for value in bounds.values}
         return bounds._replace(sinks=tuple(tuple(value and nothing[value] for value in sink) for sink in sinks))
     return bounds
+
+
+def _is_cut_off(condition: Node) -> bool:
+    """Whether the condition requires some float of the pair to be small."""
+    tests = graph.walk([condition], lambda node: node.op in ("and", "lt", "le"))
+    return any(test.op != "and" and test.args[0].axes == PAIR and test.args[0].dtype.is_float for test in tests)
 
 
 def _value_bounds(x: Interval, may_fail: Node) -> ValueBounds:

@@ -46,7 +46,7 @@ def analyse(program: Program) -> Skipping:
     read = set(graph.walk(found.roots))
     features = tuple(feature for feature, box in zip(candidates, boxes, strict=True) if box in read)
     parts = tuple(dict.fromkeys(_PARTS.get(node.op, f"`{node.op}`") for node in found.unbounded))
-    skipping = Skipping(None, features, coordinates.of(program, features), parts, bounds.node_cost(found.roots))
+    skipping = Skipping(None, features, coordinates.of(program, features), parts, bounds.node_cost(program, found))
     return skipping._replace(reason=_obstacle(program, found, skipping))
 
 
