@@ -153,12 +153,13 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
 
     kept = all_of(*(any_entry(intervals.of(condition).high) for condition in without_checks(program.conditions)))
     excluded = _exact(negation(any_of(kept, may_fail(program.conditions))))
-    sinks = tuple(tuple(value and of_value(value) for value in bounded_values(sink)) for sink in program.sinks)
+    sinks = tuple(tuple(of_value(value) if value else None for value in bounded_values(sink)) for sink in program.sinks)
     bounds = Bounds(excluded, sinks, tuple(intervals.unbounded))
     most = _MOST_COST_BESIDE_CUT_OFF if any(map(_is_cut_off, program.conditions)) else _MOST_COST_BESIDE_CONDITIONS
     if excluded.axes & COLUMN and node_cost(program, bounds) > _cost([excluded]) + most:
         nothing = {value: _value_bounds(interval.unbounded(value.low.dtype), TRUE) for value in bounds.values}
-        return bounds._replace(sinks=tuple(tuple(value and nothing[value] for value in sink) for sink in sinks))
+        sinks = tuple(tuple(nothing[value] if value else None for value in sink) for sink in sinks)
+        return bounds._replace(sinks=sinks)
     return bounds
 
 

@@ -245,8 +245,8 @@ def _quotient(a: Interval, b: Interval) -> Interval:
         magnitude = operation("div", a.magnitude, least)
         return _widened(Interval(low, high, unknown, sign, known_magnitude=magnitude), _DIVISION_ULPS)
     # This divisor is the same for many rows or many nodes, so its widened reciprocal saves a division at each.
-    inverses = (operation("div", constant(1, b.dtype), end) for end in (most, least))
-    small, large = _widened(Interval(*inverses, sign=1), 2 * _DIVISION_ULPS).ends
+    small, large = (operation("div", constant(1, b.dtype), end) for end in (most, least))
+    small, large = _widened(Interval(small, large, sign=1), 2 * _DIVISION_ULPS).ends
     is_normal = all_of(at_most(constant(_SMALLEST_NORMAL[b.dtype], b.dtype), small), less(large, math.inf))
     low = times(top_low, select(low_is_negative, large, small))
     high = times(top_high, select(high_is_negative, small, large))
