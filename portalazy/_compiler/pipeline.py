@@ -1,6 +1,6 @@
 """The whole compiler, from a Program to the source of its kernels. It needs no device.
 
-1. Simplify the formulas, with what is known about the sizes of their parameters.
+1. Simplify the formulas, with what is known about the sizes of their parameters. For a tree, bound them too.
 2. Pack inputs side by side, if there are more than a kernel can take as arguments.
 3. Rewrite the Program to follow a graph's edges, if that is its walk.
 4. Plan the kernel for the target.
@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from portalazy._compiler.analysis import underflow
+from portalazy._compiler.analysis import node_bounds, underflow
+from portalazy._compiler.analysis.node_bounds import NodeBounds, TreeKey
 from portalazy._compiler.analysis.ranges import Ranges, classed_inputs
 from portalazy._compiler.codegen.fold import DOMAIN
 from portalazy._compiler.codegen.kernels import Lowered, lower
@@ -39,6 +40,7 @@ class Specialisation(NamedTuple):
     fixed_order: bool  # Whether additions to a table must come in the same order on every run.
     scaled: scaling.Scaled | None  # A Program to compute in this one's place, which avoids subnormal numbers.
     policy: Policy
+    tree: TreeKey | None = None  # If the walk is "tree". `batch_axes` then has its boxes ahead of the domain.
 
 
 class Generated(NamedTuple):
@@ -64,13 +66,25 @@ def generate(
     if known.fixed_order:
         target = target._replace(overrides=replace(target.overrides, group_size=1))
     flushes = target.dialect.can_flush_subnormals and underflow.may_flush(simple, _ranges(program, known))
-    own_axes = dict(zip((*program.array_slots, DOMAIN), known.batch_axes, strict=True))
+    box_slots = node_bounds.box_slots(program, known.tree.first_slot) if known.tree else ()
+    own_axes = dict(zip((*program.array_slots, *box_slots, DOMAIN), known.batch_axes, strict=True))
+    bounds = None
+    if known.tree:
+        bounds = _bounds(program, known, known.tree)
+        numbers = node_bounds.column_numbers(program, known.tree.first_slot)
+        own_axes |= {slot: own_axes[leaf.attr.slot] for slot, leaf in numbers.items()}
+        simple = bounds.beside(simple)
 
     def plan_and_lower(packed: Program, packs: Packs) -> Generated:
         batch_axes = own_axes | {slot: own_axes.get(first.attr.slot, ()) for slot, (first, *_) in packs.items()}
         segments_slot = max(free_slot(program), free_slot(packed))
-        final = along_edges(packed, segments_slot) if known.walk == "edges" else packed
-        plan = planner.plan(final, target, known.policy, _call_shape(program, known, batch_axes))
+        shape = _call_shape(program, known, batch_axes)
+        if known.tree and bounds:
+            final, packed_bounds = bounds.apart_from(packed)
+            plan = planner.plan_for_tree(final, packed_bounds, known.tree.leaf, target, shape)
+        else:
+            final = along_edges(packed, segments_slot) if known.walk == "edges" else packed
+            plan = planner.plan(final, target, known.policy, shape)
         plan = replace(plan, flushes_subnormals=flushes)
         lowered = lower(final, plan, defaultdict(tuple, batch_axes), target.dialect, target.limits.is_gpu)
         return Generated(plan, lowered, packs, segments_slot)
@@ -90,6 +104,13 @@ def generate(
 
 def simplified(program: Program, known: Specialisation) -> Program:
     return simplify.rewritten(known.scaled.program if known.scaled else program, _ranges(program, known))
+
+
+def _bounds(program: Program, known: Specialisation, key: TreeKey) -> NodeBounds:
+    """They are simplified by themselves, or their need for exact values would spread to the formula's own nodes."""
+    ranges = _ranges(program, known)
+    bounds = node_bounds.of(program, known.scaled.program if known.scaled else program, key, ranges)
+    return bounds.with_roots(simplify.rewritten(bounds.as_program, ranges).roots)
 
 
 def _ranges(program: Program, known: Specialisation) -> Ranges:

@@ -26,9 +26,11 @@ Role = Literal[
     "scatter_sum",  # The table that a scatter adds to. Key: the scatter's position.
     "scatter_carry",  # The rounding errors of that table, if groups share its entries. Key: the same.
     "reports",  # Where bad indices are reported. Key: 0.
+    "visits",  # Where a walk of a tree counts the columns and the nodes that it met. Key: 0.
     "cache_length",  # The entries of a table cache, or 0 to do without it. Key: the cache's position.
     "workspace",  # Key: 0 for the buffer, 1 for each group's bytes of it.
     "resumption",  # Key: 0 and 1 for the first position and the end, 2 for the buffer of saved state.
+    "unfinished",  # Where a resumable walk of a tree counts the work-items that it stopped. Key: 0.
 ]
 Values = dict[Role, Any]
 
@@ -39,6 +41,7 @@ DOMAIN_TABLES: Mapping[Walk, Mapping[str, DType]] = {
     "dense": {},
     "block_sparse": {"lists": DType.INT64, "ranges": DType.INT64, "all_words": DType.INT32},
     "edges": {"first_steps": DType.INT64, "all_targets": DType.INT32, "all_numbers": DType.INT32},
+    "tree": {},  # Its boxes are tables among the inputs.
 }
 _NUMBER_LETTERS = {DType.BOOL: "q", DType.INT64: "q", DType.FLOAT32: "f", DType.FLOAT64: "d"}
 _C_TYPES = {"q": "i64", "f": "float", "d": "double"}
@@ -122,12 +125,16 @@ def of_fold(
             parameters.append(_shared("scatter_carry", number, f"table{number}_carry", dtype.c_name()))
     if has_reports:
         parameters.append(_shared("reports", 0, "reports", "i64"))
+    if plan.walk == "tree":
+        parameters.append(_target("visits", 0, "visits", DType.INT32))
     parameters += [_integer("cache_length", number, name) for number, name in enumerate(cache_lengths)]
     if has_workspace:
         parameters += [_shared("workspace", 0, "workspace", "uchar"), _integer("workspace", 1, "workspace_bytes")]
     if is_resumable:
         parameters += [_integer("resumption", 0, "begin"), _integer("resumption", 1, "end")]
         parameters.append(_shared("resumption", 2, "saved_state", "uchar"))
+    if is_resumable and plan.walk == "tree":
+        parameters.append(_shared("unfinished", 0, "unfinished", "int"))
     return Signature(parameters)
 
 

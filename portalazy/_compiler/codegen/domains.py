@@ -1,13 +1,15 @@
 """How a row tile walks its domain: which ranges of columns it visits, and which of their pairs exist.
 
 To add a kind of domain, subclass `DomainWalk`, list it in `_WALKS`, and name its tables in `signature.DOMAIN_TABLES`.
+The walk of a tree also consults the sinks, and is in tree_walk.py.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.tree.expr import Operand, added, c
 from portalazy._compiler.codegen.tree.statements import Code, constants, for_, variables
 from portalazy._compiler.ir.domains import Walk
@@ -16,8 +18,11 @@ from portalazy._compiler.ir.graph import COLUMN, UNIFORM
 
 
 class VisitColumns(Protocol):
-    def __call__(self, start: Operand, end: Operand, *, each_tile: Code = None) -> Code:
-        """The loops that feed the columns from `start` to `end` to every sink. `each_tile` runs first in each tile."""
+    def __call__(self, start: Operand, end: Operand, *, each_tile: Code = None, is_one_tile: bool = False) -> Code:
+        """The loops that feed the columns from `start` to `end` to every sink. `each_tile` runs first in each tile.
+
+        `is_one_tile` takes only the first tile, and leaves it to the walk to pause a resumable kernel.
+        """
 
 
 class DomainWalk(ABC):
@@ -30,6 +35,10 @@ class DomainWalk(ABC):
 
     def pair_exists(self) -> Operand | None:
         """Emit the test of whether each row has the current column. None says that every visited pair exists."""
+        return None
+
+    def watch(self, contexts: Sequence[FoldContext]) -> Code:
+        """Meet the folds, once they have their state. Returns the code to run after each tile, before they close it."""
         return None
 
     def batch_offsets(self, entry: str) -> list[tuple[str, str]]:

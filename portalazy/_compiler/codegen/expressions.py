@@ -4,6 +4,7 @@ A short vector is a variable for each entry. A long one is computed inside its c
 when that would repeat work.
 """
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -37,6 +38,17 @@ def _pattern(code: str) -> tuple[str, tuple[str, ...], tuple[tuple[str, int], ..
     return _LIBRARY_CALL.sub(r"{\1}", code), tuple(_LIBRARY_CALL.findall(code)), literals
 
 
+def _uses(program: Program) -> Counter[Node]:
+    """How many times each node's value is needed."""
+    uses = Counter(arg for node in program.nodes for arg in set(node.args))
+    uses.update(program.roots)
+    # `plus` multiplies again, so the factors of a product that is also used elsewhere are needed twice.
+    for node in (*program.values, *(node.args[0] for node in program.nodes if node.op == "reduce")):
+        if node.op in ("mul", "square") and uses[node] > 1:
+            uses.update(set(node.args))
+    return uses
+
+
 class Expressions:
     """Writes the statements that compute nodes, each only once, and gives the expressions for their values."""
 
@@ -44,17 +56,20 @@ class Expressions:
         self._code = code
         self._inputs = inputs
         self._arrays: dict[Node, Reader] = {}
-        self._uses = Counter(arg for node in program.nodes for arg in set(node.args))
-        self._uses.update(program.roots)
-        # `plus` multiplies again, so the factors of a product that is also used elsewhere are needed twice.
-        for node in (*program.values, *(node.args[0] for node in program.nodes if node.op == "reduce")):
-            if node.op in ("mul", "square") and self._uses[node] > 1:
-                self._uses.update(set(node.args))
+        self._uses = _uses(program)
+        self._in_column_loop = True
         self.retried = retries.retried(program, code.plan)
         self.tables = Tables(code, self)
         self.matmul = matmul_for(code, inputs, self)
         if code.plan.fissioned:
             run(self._compute_fissioned())
+
+    def for_bounds(self, bounds: Program) -> "Expressions":
+        """One for the bounds on a node of a tree, which stands in the column's place. It shares what rows have."""
+        other = copy.copy(self)
+        other._arrays = {node: array for node, array in self._arrays.items() if not node.axes & COLUMN}
+        other._uses, other._in_column_loop, other.retried = _uses(bounds), False, frozenset()
+        return other
 
     def _compute_fissioned(self) -> Step[None]:
         """Compute the Plan's `fissioned` nodes in a loop of their own. The column loop then finds them as known."""
@@ -220,7 +235,8 @@ class Expressions:
         if node.op == "rank":
             return (yield self.tables.rank(node))  # type: ignore[no-any-return]
         if node.op == "reduce":
-            step = self.matmul.contraction(node) if self.matmul.takes_contraction(node) else self._reduce(node)
+            is_tiled = self._in_column_loop and self.matmul.takes_contraction(node)
+            step = self.matmul.contraction(node) if is_tiled else self._reduce(node)
             return (yield step)  # type: ignore[no-any-return]
         if node.op == "contract":
             assert isinstance(index, int)

@@ -20,9 +20,11 @@ from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
 from portalazy._compiler.codegen.sinks.writer import Output, Writer, output_groups
 from portalazy._compiler.codegen.tree.printer import printed, printed_function
 from portalazy._compiler.codegen.tree.statements import arrays_in, flatten
+from portalazy._compiler.codegen.tree_walk import TreeWalk
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.plan import Plan
+from portalazy._compiler.planning.tree_walk import TreePlan
 from portalazy._compiler.signature import Signature, input_name
 from portalazy.templates import render
 
@@ -40,12 +42,13 @@ class FoldKernel:
     ) -> None:
         self._program, self._plan, self._domain_axes = program, plan, batch_axes[DOMAIN]
         self.code = code = KernelBuilder(plan)
-        self.inputs = Inputs(program, code, batch_axes)
+        self.inputs = Inputs(plan.bounds.beside(program) if isinstance(plan, TreePlan) else program, code, batch_axes)
         self.expressions = Expressions(program, code, self.inputs)
         self.tables = self.expressions.tables
         self.output_groups = output_groups(program)
         self.exclusive = tuple(each.is_exclusive(batch_axes[each.table.attr.slot]) for each in program.scatters)
-        self._domain = walk_for(code)
+        is_tree = isinstance(plan, TreePlan)
+        self._domain = TreeWalk(program, code, self.expressions, is_resumable) if is_tree else walk_for(code)
 
         sections = self._sections()
         body = LoopNest(sections, self._domain, plan).body()
@@ -89,6 +92,7 @@ class FoldKernel:
         for writer in writers:
             writer.lift()
         closings = [code.unrolled(writer.close_tile()) for writer in writers]
+        watching = self._domain.watch(contexts)
         save = retry = None
         if self.expressions.retried:
             save, retry = retries.around_the_loop(code, [context.state["sum_tile"] for context in contexts])
@@ -106,7 +110,7 @@ class FoldKernel:
             before_columns=flatten(self.inputs.stage_tile(), code.before_columns, save),
             column_blocks=column_blocks,
             per_column=tuple(code.scopes[COLUMN].statements),
-            after_columns=flatten(code.after_columns, retry, closings),
+            after_columns=flatten(code.after_columns, retry, watching, closings),
             before_stores=flatten(code.before_stores),
             stores=stores,
         )

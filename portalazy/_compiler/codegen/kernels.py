@@ -73,12 +73,12 @@ def lower(
         if _merge_kind(fold, code) not in merges:
             name = merges[_merge_kind(fold, code)] = f"merge{len(merges)}"
             kernels.append(_merge_kernel(name, fold, code, run_length, dialect))
-    if program.scatters or tables.checks:
+    if program.scatters or tables.checks or plan.walk == "tree":
         kernels.append(_clear_kernel(plan, run_length, dialect))
 
     entries = tuple(kernel.entry for kernel in kernels)
     sections = (
-        *_definitions(program, fold_kernel, dialect, is_gpu),
+        *_definitions(program, fold_kernel, dialect, is_gpu, is_resumable),
         *(kernel.text for kernel in kernels),
         render(dialect.template, "epilogue", entries=entries),
     )
@@ -100,7 +100,9 @@ def lower(
     )
 
 
-def _definitions(program: Program, fold_kernel: FoldKernel, dialect: Dialect, is_gpu: bool) -> Iterator[str]:
+def _definitions(
+    program: Program, fold_kernel: FoldKernel, dialect: Dialect, is_gpu: bool, is_resumable: bool
+) -> Iterator[str]:
     """The macros and the functions that the kernels use."""
     plan, inputs, tables = fold_kernel.code.plan, fold_kernel.inputs, fold_kernel.tables
     if plan.flushes_subnormals:
@@ -116,6 +118,8 @@ def _definitions(program: Program, fold_kernel: FoldKernel, dialect: Dialect, is
     totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
     loaders = sorted(inputs.row_loaders)
     yield render("helpers/row_io", lanes=plan.lanes, loaders=loaders, stored_types=stored, totals=totals)
+    if plan.walk == "tree":
+        yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
     if tables.needs_shuffles:
         yield render("helpers/shuffles", lanes=plan.lanes)
     if tables.needs_search:

@@ -73,15 +73,13 @@ class LoopNest:
     def finish_rows(self) -> Code:
         return self.sections.before_stores, self.sections.stores
 
-    def _columns(self, start: Operand, end: Operand, *, each_tile: Code = None) -> Code:
+    def _columns(self, start: Operand, end: Operand, *, each_tile: Code = None, is_one_tile: bool = False) -> Code:
         sections, plan = self.sections, self.plan
         length = c("{end} - tile_start < {tile} ? (int)({end} - tile_start) : {tile}", end=end, tile=plan.tile)
         # As a loop over blocks, this takes fewer instructions than under a pragma alone.
         size = plan.column_unroll
         unrolled = column_loop.each_block(size, column_loop.each_column_in_block(size, sections.per_column))
-        return self.column_tiles(
-            start,
-            end,
+        body = (
             constants("int", tile_length=length),
             each_tile,
             sections.before_columns,
@@ -91,3 +89,4 @@ class LoopNest:
             sections.after_columns,
             _REPORT_PROGRESS,
         )
+        return (constants("i64", tile_start=start), body) if is_one_tile else self.column_tiles(start, end, body)

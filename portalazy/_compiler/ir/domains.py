@@ -7,9 +7,10 @@ from portalazy._compiler.ir.graph import PAIR, Node, constant, make
 from portalazy._compiler.ir.program import Program
 
 # "dense": every row meets every column.
-# "tiles": block-sparse. A tile of rows meets some ranges of columns, and a bit says whether each pair is kept.
+# "block_sparse": a tile of rows meets some ranges of columns, and a bit says whether each pair is kept.
 # "edges": each row has its own list of columns.
-Walk = Literal["dense", "block_sparse", "edges"]
+# "tree": each work-item goes down a k-d tree of the columns, and meets the leaves that may matter to its rows.
+Walk = Literal["dense", "block_sparse", "edges", "tree"]
 
 # The current edge's number, which a transpose does not change, and its column.
 EDGE, EDGE_TARGET = (make("listed", (), DType.INT64, 1, name, axes=PAIR) for name in ("numbers", "targets"))

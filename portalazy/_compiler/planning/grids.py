@@ -7,6 +7,7 @@ from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import heuristics
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
+from portalazy._compiler.planning.tree_walk import padded_leaves
 
 # Selections count columns in 32 bits from the start of their split.
 _LONGEST_SPLIT = 2**30
@@ -73,6 +74,10 @@ def choose(program: Program, plan: Plan, limits: Limits, overrides: PlanOverride
         strips, enough = min(strips, overrides.strips or -(-most // batch)), min(enough, most)
         places = overrides.strips or max(most, _CACHED_BYTES // program.total_bytes)
 
+    if plan.walk == "tree":
+        # A split would hide from a row the columns that let it skip. A resumable kernel counts a tile for each node.
+        span = 2 * padded_leaves(columns, plan.tile) * plan.tile
+        return Grid(strips, 1, span, batch * strips, min(batch * strips, places))
     # Split until the longest tile of rows is no more than a group's fair share. A graph's rows are already segments.
     splits = 1 if plan.walk == "edges" else overrides.splits or int(enough * longest / max(1, mean) / (batch * strips))
     if splits > 1 and not overrides.splits:

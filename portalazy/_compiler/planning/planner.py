@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from portalazy._compiler.analysis.node_bounds import NodeBounds
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning import gpu_tiles, heuristics, loops
+from portalazy._compiler.planning import gpu_tiles, heuristics, loops, tree_walk
 from portalazy._compiler.planning.loops import CallShape
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy, Target
@@ -18,6 +19,10 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     """A plan with a GPU's tiles for long sums if they are asked for and of use, and otherwise one of plain loops."""
     tiled = gpu_tiles.plan(program, target, policy, shape)
     return tiled or loops.plan(program, target.limits, _possible(target), shape)
+
+
+def plan_for_tree(program: Program, bounds: NodeBounds, leaf: int, target: Target, shape: CallShape) -> Plan:
+    return tree_walk.plan(program, bounds, leaf, target.limits, _possible(target), shape)
 
 
 def dense_height(limits: Limits, batch: int, rows: int, columns: int) -> int:

@@ -45,6 +45,8 @@ def adopted(pattern: object, name: str, memory: Memory, make: Callable[[], Itera
 
 def pair_work(call: Call) -> float:
     """Roughly, the operations spent on the pairs of one batch entry."""
+    if call.tree:
+        return call.rows * call.tree.visits * call.program.pair_cost
     if call.domain is None:
         return call.rows * call.columns * call.program.pair_cost
     if isinstance(call.domain, BlockRanges):
@@ -56,6 +58,8 @@ def pair_work(call: Call) -> float:
 def choose_walk(call: Call, entries: int, limits: Limits) -> tuple[Walk, int]:
     """Returns the walk, and the most rows that a group should take or 0. `entries` is the size of the batch."""
     domain = call.domain
+    if call.tree:
+        return "tree", 0
     if domain is None:
         return "dense", planner.dense_height(limits, entries, call.rows, call.columns)
     if isinstance(domain, Edges):
@@ -68,7 +72,8 @@ def tables_for(call: Call, plan: Plan) -> DomainTables:
     """The domain's tables for groups of the plan's shape, in the call's memory."""
     entries, domain, memory = math.prod(call.batch), call.domain, call.memory
     if domain is None:
-        return DomainTables(Extent(entries, call.rows, call.columns, call.columns, call.columns))
+        mean = min(call.tree.visits, call.columns) if call.tree else call.columns
+        return DomainTables(Extent(entries, call.rows, call.columns, mean, call.columns))
     key = (memory, plan.lanes, plan.unroll, plan.group_size)
     if isinstance(domain, Edges):
         found = remembered(domain, key, lambda: _along_edges(domain, plan, memory))

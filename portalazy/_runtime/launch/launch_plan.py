@@ -61,7 +61,11 @@ def launch_plan_for(call: Call, values: Sequence[Any], prepared: Prepared, compi
     step, workspaces = grids.launches(backend.limits, grid, workspace_bytes)
     step = 1 if prepared.known.fixed_order else step
     counts = {first: min(step, grid.groups - first) for first in range(0, grid.groups, step)}
-    visits = domain.extent.batch * -(-domain.extent.rows // plan.rows_per_group) * domain.extent.mean
+    row_tiles = domain.extent.batch * -(-domain.extent.rows // plan.rows_per_group)
+    visits, work = row_tiles * domain.extent.mean, prepared.work
+    if call.tree:  # A walk may meet every column, whatever was expected. Its progress counts those that it skips too.
+        visits = row_tiles * call.columns
+        work = max(work, visits * plan.rows_per_group * call.program.pair_cost)
     sizes: Values = {
         "size": {"rows": domain.extent.rows, "columns": domain.extent.columns, **grid._asdict()},
         "batch_size": prepared.batch_sizes,
@@ -71,15 +75,12 @@ def launch_plan_for(call: Call, values: Sequence[Any], prepared: Prepared, compi
         domain,
         sizes,
         lowered.signatures["fold"].bind(sizes),
-        [
-            (first, first + n, -(-n // plan.groups_per_block), prepared.work * n / grid.groups)
-            for first, n in counts.items()
-        ],
+        [(first, first + n, -(-n // plan.groups_per_block), work * n / grid.groups) for first, n in counts.items()],
         [_buffers(call, backend.limits, grid, domain, *group) for group in lowered.output_groups],
         (workspaces * workspace_bytes, workspace_bytes) if lowered.workspace_bytes or cache_lengths else None,
         grid,
         visits,
-        max(prepared.work, visits * plan.rows_per_group * call.program.pair_cost) > _SURELY_SHORT,
+        max(work, visits * plan.rows_per_group * call.program.pair_cost) > _SURELY_SHORT,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._compiler.analysis import node_bounds
 from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Node
@@ -20,6 +21,7 @@ from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
 from portalazy._runtime.launch.kernel_cache import Executable, executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, launch_plan_for
 from portalazy._runtime.launch.specialise import Prepared
+from portalazy._runtime.sorting.boxes import boxes
 from portalazy.backends.interface import Backend, Buffer, Queue
 
 _ROUNDS_TO_FLOAT32_INFINITY = 2.0**128 - 2.0**103
@@ -62,6 +64,9 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
         ready = _make_ready(call, values, prepared)
     _, _, compiled, launch_plan, tables = ready
     _, _, packs, segments_slot = compiled.generated
+    if call.tree:
+        for slot, leaf in node_bounds.column_numbers(call.program, call.tree.first_slot).items():
+            arrays[slot] = boxes(call.memory, backend, arrays[leaf.attr.slot], call.tree.leaf)
     if packs:
         for slot, leaves in packs.items():
             arrays[slot] = _packed(call, leaves, arrays, values)
@@ -126,10 +131,15 @@ def _launch(
         if lowered.checks:
             reports = _zeros(queue, compiled, ((len(lowered.checks), REPORT_WORDS), DType.INT64), fetched=True)
             given["reports"] = [reports]
+        if call.tree:
+            items = -(-call.rows // compiled.generated.plan.rows_per_group) * compiled.generated.plan.group_size
+            given["visits"] = [queue.allocate((*call.batch, items, 2), "int32")]
         if workspace:
             given["workspace"] = queue.scratch(workspace[0]), workspace[1]
         if may_be_long:
             out_of_memory.check_container(call, prepared, compiled, launch_plan)
+            if call.tree and backend.assumed_speed:
+                given["unfinished"] = [_zeros(queue, compiled, ((1,), DType.INT32), fetched=True)]
             time_slicing.launch(call, backend, compiled, launch_plan, queue, launch_plan.sizes | given)
         else:
             for first, end, groups, work in launches:
@@ -142,6 +152,8 @@ def _launch(
         if lowered.checks and call.checks_input:
             index_errors.check(call.memory, queue.fetch(reports), lowered.checks)
         fetched = list(map(queue.fetch, chain(*results, tables)))
+        if call.tree and call.tree.counts_visits:
+            fetched.append(queue.fetch(given["visits"][0])[..., : call.rows, 0])
         if len(results) == len(call.program.folds):
             return fetched
         return _by_fold(call, compiled, fetched[: len(results)]) + fetched[len(results) :]

@@ -15,7 +15,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from portalazy import _memo
-from portalazy._compiler.analysis import ranges
+from portalazy._compiler.analysis import node_bounds, ranges
+from portalazy._compiler.analysis.node_bounds import TreeKey
 from portalazy._compiler.ir.graph import NUMBER
 from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.planning.target import MATMUL_MODES, Policy
@@ -69,7 +70,10 @@ class _Seen(NamedTuple):
 
 def prepare(call: Call, values: Sequence[Any]) -> Prepared:
     program, arrays = call.program, {}
-    for slot in program.array_slots:
+    slots = program.array_slots
+    if call.tree:
+        slots += tuple(node_bounds.box_slots(program, call.tree.first_slot))
+    for slot in slots:
         arrays[slot] = _without_repeats(values[slot], call.memory) if call.batch else values[slot]
     for scatter in program.scatters:  # A table's gradient has every batch entry that the table has.
         arrays[scatter.table.attr.slot] = values[scatter.table.attr.slot]
@@ -110,6 +114,7 @@ def _work_out(call: Call, arrays: dict[int, Any], classes: tuple[int, ...]) -> _
         fixed_order,
         scaling.scaled(program) if may_scale else None,
         policy if policy.tolerance is None else policy._replace(tolerance=None),
+        call.tree and TreeKey(call.tree.first_slot, call.tree.leaf, call.tree.only_conditions),
     )
     prepared = Prepared(backend, known, batch_sizes, work, copied, policy, may_skip, [None], arrays)
     return _Seen(sizes, settings, prepared[:-1])

@@ -9,6 +9,7 @@ import math
 from time import perf_counter
 from typing import NamedTuple
 
+from portalazy._compiler.analysis import skipping
 from portalazy._compiler.codegen.kernels import Lowered
 from portalazy._compiler.signature import Signature, Values
 from portalazy._progress import Progress
@@ -25,6 +26,8 @@ _MOST_CHANGE = 4  # The factor by which the estimated speed may change from one 
 _MOST_GAIN_WHEN_SPARSE = 8  # The same over a whole call, since a quick launch may just have met few pairs.
 _MOST_SAVED_BYTES = 2**28
 _FLOAT64_PENALTY = 8
+_MOST_WHOLE_WALKS = 32  # Launches of whole groups that cost less than compiling a walk that can pause.
+_STEPS_FOR_A_LEAF, _STEPS_TO_THE_LEAVES = 8, 128  # In nodes. These let most of a tree's rows finish in one launch.
 
 
 def launch(
@@ -33,7 +36,9 @@ def launch(
     """Run all launches of `fold`. `given` has the values of every role but the range of groups."""
     with Progress(backend.name, launch_plan.visits) as progress:
         if backend.assumed_speed:
-            slicer = _Slicer(call, backend, compiled, launch_plan, queue, given, progress)
+            slicer = (_TreeSlicer if call.tree else _Slicer)(
+                call, backend, compiled, launch_plan, queue, given, progress
+            )
             if slicer.is_needed():
                 return slicer.run()
         for first, end, groups, work in launch_plan.launches:
@@ -91,6 +96,7 @@ class _Slicer:
         self._seconds = 0.0
         self._launched: list[Kernel] = []
         self._marker: Buffer = None  # Reading this buffer waits for the launches before it.
+        self._marker_value = 0
 
     def is_needed(self) -> bool:
         if self._backend.has_watchdog or not self._call.is_asynchronous_on(self._backend):
@@ -111,7 +117,7 @@ class _Slicer:
                 count = min(end - first, max(fitting, self._busy))
                 is_too_long = max(count, self._least) * group_work > _TOLERATED * self._speed
                 if is_too_long and not has_asked:
-                    resumption, has_asked = self._resumption(), True
+                    resumption, has_asked = self._resumption(self._busy), True
                 if is_too_long and resumption:
                     count = min(count, resumption.groups)
                     self._launch_in_steps(resumption, first, count)
@@ -151,7 +157,7 @@ class _Slicer:
             self._progress.advance(self._trip.visits * share * count / self._trip.grid.groups)
 
     def _wait(self) -> None:
-        self._call.memory.inspect(self._queue.fetch(self._marker))
+        self._marker_value = int(self._call.memory.inspect(self._queue.fetch(self._marker))[0])
 
     def _learn(self, kernel: Kernel, work: float, seconds: float) -> None:
         """Update the estimated speed from the time of one launch."""
@@ -166,14 +172,16 @@ class _Slicer:
         else:
             self._speed = max(self._speed, min(work / seconds, _MOST_CHANGE * self._speed, self._top_speed))
 
-    def _resumption(self) -> _Resumption | None:
+    def _resumption(self, most_groups: int) -> _Resumption | None:
         """None if the device cannot run the resumable kernel. No launch can then be shorter than a whole group."""
         known, limits = self._compiled.long_runs, self._backend.limits
         if known.resumable is None:
             lowered = self._compiled.generated.lowered.with_pauses()
             known.resumable = Resumable(self._compile(lowered), lowered.signatures["fold"], lowered.saved_state_bytes)
         kernel, signature, size = known.resumable
-        groups = min(self._busy, self._trip.grid.groups, min(_MOST_SAVED_BYTES, limits.largest_scratch) // max(1, size))
+        groups = min(
+            most_groups, self._trip.grid.groups, min(_MOST_SAVED_BYTES, limits.largest_scratch) // max(1, size)
+        )
         return _Resumption(kernel, signature, self._queue.scratch(groups * size), groups) if kernel and groups else None
 
     def _compile(self, lowered: Lowered) -> Kernel | None:
@@ -185,3 +193,66 @@ class _Slicer:
             return self._backend.compile(lowered.source)["fold"]
         except GroupTooLarge:
             return None
+
+
+class _TreeSlicer(_Slicer):
+    """A walk of a tree usually meets few of the columns, but any launch must be short even if it meets them all.
+
+    So each launch lets many groups take a limited number of steps, a node each. The kernel counts the work-items that
+    it had to stop, and more launches follow only while there are any.
+    """
+
+    def is_needed(self) -> bool:
+        call, extent = self._call, self._trip.domain.extent
+        # A quick launch may just have skipped much, so no speed is remembered, and none is trusted far above the guess.
+        self._top_speed = _MOST_GAIN_WHEN_SPARSE * self._speed
+        self._tile_work *= 1 + skipping.analyse(call.program).cost / (call.program.pair_cost * self._leaf)
+        if call.is_asynchronous_on(self._backend) and not self._backend.has_watchdog:
+            self._all_work *= extent.mean / extent.columns
+        return super().is_needed()
+
+    @property
+    def _leaf(self) -> int:
+        return self._compiled.generated.plan.tile
+
+    def run(self) -> None:
+        if not self._call.memory.is_capturing():
+            (self._marker,) = self._given["unfinished"]
+            self._wait()
+        self._stopped = 0
+        group_work = self._rounds * self._tiles * self._tile_work / 2  # Half of the nodes are leaves.
+        is_short = self._busy * group_work <= _TOLERATED * self._speed
+        are_few = self._all_work <= _MOST_WHOLE_WALKS * _AIM * self._speed
+        usual_steps = _STEPS_TO_THE_LEAVES + _STEPS_FOR_A_LEAF * self._trip.domain.extent.mean / self._leaf
+        usual_work = min(usual_steps, self._tiles) * self._tile_work
+        resumption = None if is_short and are_few else self._resumption(self._fitting(usual_work, self._top_speed))
+        for first, end, _, _ in self._trip.launches:
+            while first < end:
+                if resumption:
+                    count = min(end - first, resumption.groups, self._fitting(usual_work, self._speed))
+                    for turn in range(self._rounds):
+                        self._walk_in_steps(resumption, first, count, turn * self._tiles)
+                else:
+                    count = min(end - first, self._fitting(group_work, self._speed))
+                    signature = self._compiled.generated.lowered.signatures["fold"]
+                    self._launch(self._compiled.kernels["fold"], signature, first, count, {}, group_work, 1)
+                first += count
+
+    def _fitting(self, group_work: float, speed: float) -> int:
+        """The groups for one launch."""
+        return max(self._busy, int(_AIM * speed / group_work))
+
+    def _walk_in_steps(self, resumption: _Resumption, first: int, count: int, begin: int) -> None:
+        """Take `count` groups through one tile of rows each, whose steps start at the position `begin`."""
+        end, active = begin + self._tiles, count
+        while begin < end:
+            affordable = int(_AIM * self._speed / max(active, self._least) / self._tile_work)
+            # Only the launch that reaches the end stores the results.
+            steps = min(end - begin, max(1, affordable)) if active else end - begin
+            extra: Values = {"resumption": (begin, begin + steps, resumption.saved)}
+            work, share = steps * self._tile_work * active / count, steps / self._tiles / self._rounds
+            self._launch(resumption.kernel, resumption.signature, first, count, extra, work, share)
+            begin += steps
+            if self._marker is not None:
+                active = min(count, (self._marker_value - self._stopped) % 2**32)
+                self._stopped = self._marker_value

@@ -26,7 +26,7 @@ SLACK = 1.0
 LARGEST_BLOCK_SUM = 16.0
 
 
-def _exp(context: Context, argument: Operand, exp2: str = "exp2") -> Expr:
+def exp(context: Context, argument: Operand, exp2: str = "exp2") -> Expr:
     return context.function(exp2)(c("({}) * {}", argument, context.literal(math.log2(math.e))))
 
 
@@ -138,9 +138,9 @@ class _BlockSum:
             variables("float", moved=self._shift),
             self._columns.over_columns(maximum),
             _keep_finite(context, "moved"),
-            constants("float", scale=_exp(context, c("{} - moved", self._shift))),
+            constants("float", scale=exp(context, c("{} - moved", self._shift))),
             rescales,
-            self._columns.over_columns(lambda: self._add(_exp(context, c("{} - moved", value)), self._tile_sums())),
+            self._columns.over_columns(lambda: self._add(exp(context, c("{} - moved", value)), self._tile_sums())),
             assign(self._shift, "moved"),
             self._rebase(),
         )
@@ -176,7 +176,7 @@ class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
         move = (
             variables(kind, moved=c("{0} > {1} ? {0} : {1}", value, shift)),
             _keep_finite(context, "moved"),
-            constants(kind, scale=context.if_kept(_exp(context, c("{} - moved", shift)), context.literal(1))),
+            constants(kind, scale=context.if_kept(exp(context, c("{} - moved", shift)), context.literal(1))),
             rescales,
             assign(shift, context.if_kept("moved", shift)),
             assign(gap, context.if_kept(c("{} - moved", value), absent)),
@@ -185,7 +185,7 @@ class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
         passes_shift = context.in_any_row(c("!({} <= {})", gap, context.literal(SLACK)))
         context.emit(channel, rarely(passes_shift, code.unrolled(block(move) if code.plan.unroll > 1 else move)))
         term = code.fresh("term", varying=True)
-        context.emit(channel, constants(kind, (term, _exp(context, gap, self._exp2_of_a_term))))
+        context.emit(channel, constants(kind, (term, exp(context, gap, self._exp2_of_a_term))))
         return term
 
     @abstractmethod
@@ -202,7 +202,7 @@ class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
 
     def combine(self, context: MergeContext) -> Code:
         shift = context.part("shift")
-        scale = c("({} == top ? {} : {})", shift, context.literal(1), _exp(context, c("{} - top", shift)))
+        scale = c("({} == top ? {} : {})", shift, context.literal(1), exp(context, c("{} - top", shift)))
 
         def combined(field: Field) -> Code:
             def entry(slot: Operand) -> Code:

@@ -1,5 +1,6 @@
 """The sink for the gradient of a matrix of weights, which is a sum over all pairs of an outer product."""
 
+from portalazy._compiler.analysis.node_bounds import keeps_sums_by_row
 from portalazy._compiler.codegen.matmul.outer_sums import OuterSum
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.writer import FoldWriter, Output
@@ -8,7 +9,8 @@ from portalazy._compiler.codegen.tree.statements import Code, assign, if_
 
 def writer_for(context: FoldContext, output: Output) -> FoldWriter:
     """The writer of a fold over the columns: a matrix product if it is such a gradient, and else the usual one."""
-    outer_sum = context.matmul.outer_sum(context.fold)
+    is_by_row = context.code.plan.walk == "tree" and keeps_sums_by_row(context.fold)
+    outer_sum = None if is_by_row else context.matmul.outer_sum(context.fold)
     return _WeightGradientWriter(context, output, outer_sum) if outer_sum else FoldWriter(context, output)
 
 
