@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from portalazy._compiler import pipeline
+from portalazy._compiler.analysis.node_bounds import TreeKey
 from portalazy._compiler.ir import graph, ops
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.fingerprint import fingerprint
@@ -25,7 +26,8 @@ PRODUCTS = program(Fold(Sum(), (ops.mul(X, Y),)))
 
 
 def generated(dialect, walk="dense", limits=H100, **overrides):
-    known = Specialisation(((), (), ()), (), walk, 0, (), False, None, Policy())
+    tree = TreeKey(first_slot=2, leaf=8, only_conditions=False) if walk == "tree" else None
+    known = Specialisation(((),) * (4 if tree else 3), (), walk, 0, (), False, None, Policy(), tree)
     return pipeline.generate(PRODUCTS, known, Target("a device", dialect, limits, PlanOverrides(**overrides)))
 
 

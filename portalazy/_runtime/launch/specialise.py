@@ -54,9 +54,7 @@ class Prepared(NamedTuple):
     copied: int  # The bytes of its inputs, and of its results for rows and columns.
     policy: Policy
     may_skip: bool  # False if the call is surely too small for a tree.
-    last_launch: list[
-        Any
-    ]  # One item, in which runner.py leaves the kernel and the launch plan for equal calls.
+    last_launch: list[Any]  # One item, in which runner.py leaves the kernel and the launch plan for equal calls.
     arrays: dict[int, Any]  # The arrays that the kernel reads, by slot. Equal calls share all the other fields.
 
 
