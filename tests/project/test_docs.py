@@ -42,6 +42,16 @@ def test_snippets_run(page):
     exec("\n".join(snippets_of(page)), {})
 
 
+def test_the_architecture_page_shows_what_each_stage_prints():
+    """If this fails, copy the new output into the page, and check the sentences that describe it."""
+    page = ROOT / "docs" / "architecture.md"
+    # With the fences blanked, an output ends at its block's end, and failures have the page's line numbers.
+    text = re.sub(r"^```.*", "", page.read_text(), flags=re.MULTILINE)
+    failed, tried = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0))
+    assert tried > 0
+    assert failed == 0
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):

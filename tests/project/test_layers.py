@@ -59,7 +59,6 @@ def layer_of(module):
     return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"portalazy.{name}.")), key=len))
 
 
-@pytest.mark.xfail(reason="some imports still point upwards")
 def test_each_layer_imports_only_those_before_it(imports):
     assert "portalazy._compiler.ir.graph" in imports["portalazy._compiler.ir.program"]
     upwards = [
@@ -71,7 +70,6 @@ def test_each_layer_imports_only_those_before_it(imports):
     assert not upwards, "\n".join(upwards)
 
 
-@pytest.mark.xfail(reason="some imports still point upwards")
 def test_imports_make_no_cycle(imports):
     graphlib.TopologicalSorter(imports).prepare()
 
