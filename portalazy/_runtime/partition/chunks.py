@@ -23,6 +23,7 @@ from portalazy._runtime.launch import runner
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
+from portalazy._runtime.skipping import costs
 from portalazy._sparsity.csr import LONGEST_SEGMENT, Edges
 from portalazy._sparsity.ragged import Integers, distinct
 from portalazy.backends.interface import Backend
@@ -119,6 +120,7 @@ class Chunker:
             if is_graph or fold.keeps != ROW or fold.state != fold.results:
                 parts = 2 if fold.keeps == COLUMN else 1
                 sizes += [parts * count * field.slots * field.dtype.size for field in fold.state]
+        sizes += costs.buffers_of_a_chunk(self.call, entries, len(region.rows), len(region.columns))
         if is_graph:
             lists = (
                 max(len(region.rows), len(region.columns) * bool(self.call.program.column_bytes))

@@ -34,7 +34,7 @@ class Strategy(Protocol):
     def run(self, run_part: RunPart) -> Launched: ...
 
     def describe(self) -> Description:
-        """This times nothing, and runs no kernel over the call's pairs."""
+        """This times nothing, and runs no kernel over more than a sample of the call's pairs."""
 
 
 class Redirect(NamedTuple):

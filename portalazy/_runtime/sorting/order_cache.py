@@ -36,7 +36,7 @@ def remembered(memory: Memory, arrays: Sequence[Any], details: Hashable, sort: C
     found = sort()
     if found.nbytes <= _MOST_BYTES:
         with forks.lock_for(__name__):
-            orders[key] = memory.on_host(found)
+            orders[key] = memory.inspect(found)
             while len(orders) > _MOST_ORDERS or sum(order.nbytes for order in orders.values()) > _MOST_BYTES:
                 del orders[next(iter(orders))]
     return found

@@ -37,7 +37,8 @@ def tuning(device: Backend, report: Callable[[Finding], None]) -> Backend:
 
     def tune(call: Call, values: Sequence[Any], prepared: Prepared) -> None:
         key = call.program, prepared.known
-        if prepared.work >= _LEAST_WORK and key not in seen and not call.memory.is_capturing():
+        is_probe = call.tree is not None and call.tree.counts_visits
+        if prepared.work >= _LEAST_WORK and not is_probe and key not in seen and not call.memory.is_capturing():
             seen.add(key)
             report(_Search(device, call, values, prepared).run())
 

@@ -17,13 +17,13 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
-from portalazy._runtime.strategies import shortcuts, traversals
+from portalazy._runtime.strategies import shortcuts, skipping, traversals
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
 Outcome = tuple[list[Any], tuple[Device, Policy]]
 
 # The rungs, from the top. They are plain integers because every call compares them.
-DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS = range(4)
+DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS, SKIPPING = range(5)
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> tuple[Strategy, int] | None:
@@ -44,6 +44,9 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     may_take_shortcut = top <= SHORTCUTS and (work >= shortcuts.LEAST_WORK or backend.overrides.shortcuts)
     if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
         return strategy, SHORTCUTS
+    may_skip = prepared.may_skip and top <= SKIPPING and call.domain is None
+    if may_skip and backend.overrides.tree:
+        return skipping.choose(call, values, prepared), SKIPPING
     return None
 
 

@@ -1,0 +1,150 @@
+"""Decides whether a call should walk a tree. The answer depends on the call's inputs and its device, and nothing else.
+
+The questions come in order of their cost: whether the formula has bounds, whether the call is large enough to repay a
+sort, whether few of a sample's pairs matter, and last how many columns some rows visit when they do walk a tree.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portalazy._compiler.analysis import skipping
+from portalazy._compiler.ir.graph import ROW
+from portalazy._compiler.transforms.sorted_inputs import with_own_slots
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch.specialise import Prepared
+from portalazy._runtime.skipping import costs, samples, screen, trees
+from portalazy._runtime.skipping.trees import SortedCall
+from portalazy._runtime.sorting.kd_order import MOST_POINTS
+
+TOO_SMALL = "the call is too small to repay sorting its points"
+
+_LEAF = 32
+_MOST_SCREENING = 0.04  # These are shares of the plain way's time,
+_MOST_PROBING = 0.015  # for the sort and for the walk each.
+_FEWEST_VISITED_LEAVES = 4
+_FEWEST_SAMPLED_POINTS, _MOST_SAMPLED_ENTRIES = 1024, 4
+_RUN, _FEWEST_RUNS, _MOST_RUNS = 64, 4, 32  # The probe walks runs of rows that are neighbours, as a tile's are.
+_LONG_SECONDS = 10  # Beside a call this long, compiling a probe costs little.
+_LEAST_SECONDS_WORTH_A_WAIT = 0.01
+_PROMISED_VISITS = 1024  # For a row of a call that is said to be sparse.
+_MOST_COPIES, _FREE_BYTES = 4, 2**26  # An array that a batch shares is copied for each entry, if their orders differ.
+
+
+class Refusal(NamedTuple):
+    reason: str  # In the user's words.
+
+
+class Walk(NamedTuple):
+    """The decision to walk a tree, which is built later if the probe has not built it."""
+
+    call: Call
+    values: Sequence[Any]
+    leaf: int
+    is_scaled: bool
+    share: float | None  # Roughly, the share of the pairs that it will compute. None if there was no probe.
+    built: SortedCall | None = None
+
+    def sorted_call(self) -> SortedCall:
+        call = self.call
+        visits = min(call.columns, _PROMISED_VISITS) if self.share is None else self.share * call.columns
+        built = self.built or trees.sorted_call(call, self.values, self.leaf, self.is_scaled)
+        only_conditions = call.policy is not None and call.policy.tolerance == 0
+        return built.with_tree(visits=visits, only_conditions=only_conditions)
+
+
+def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float) -> Walk | Refusal:
+    """For a call with no sums for each column, which would otherwise take `plain_work` operations.
+
+    `prepared` is that of the whole call, of which this may be one traversal.
+    """
+    program, leaves = with_own_slots(call.program, len(values))
+    call, values = call._replace(program=program), [*values, *(values[leaf.attr.slot] for leaf in leaves)]
+    backend, analysis = prepared.backend, skipping.analyse(program)
+    if analysis.reason:
+        return Refusal(analysis.reason)
+    if max(call.rows, call.columns) > MOST_POINTS:
+        return Refusal(f"a tree holds at most {MOST_POINTS:,} points")
+    walk = Walk(call, values, backend.overrides.leaf or _LEAF, prepared.known.scaled is not None, None)
+    if backend.overrides.tree:
+        return walk
+    estimate = costs.of(call, values, backend, walk.leaf, plain_work)
+    if estimate.most_share * call.columns < _FEWEST_VISITED_LEAVES * walk.leaf:
+        return Refusal(TOO_SMALL)
+    if estimate.copied_bytes > _MOST_COPIES * prepared.copied + _FREE_BYTES:
+        return Refusal("each batch entry would need its own sorted copy of a large array that they share")
+    if not costs.fits(call, backend, prepared.copied, estimate.copied_bytes):
+        return Refusal(f"{backend.name} has no room for a tree")
+    if call.is_sparse:
+        return walk
+    if estimate.screening > _MOST_SCREENING * estimate.plain:
+        return Refusal(TOO_SMALL)
+    if call.memory.is_capturing():
+        return Refusal("a probe would wait for the GPU, which a CUDA graph forbids")
+    if call.is_asynchronous_on(backend) and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
+        return Refusal("the call is too short to wait for a probe")
+
+    needed = screen.share_that_matters(call, values, estimate.most_share / 4)
+    if needed > estimate.most_share:
+        return Refusal(f"about {needed:.0%} of the pairs matter, which leaves too little to gain")
+    # This test can be wrong about a narrow kernel, so a long call leaves it to the probe.
+    if estimate.plain < _LONG_SECONDS and screen.share_in_reach(call, values, walk.leaf) > estimate.most_share:
+        return Refusal(f"the points fill too many dimensions for a tree of {call.columns:,} to tell them apart")
+    walk = _probed(walk, estimate, needed)
+    if walk.share is None or walk.share > estimate.most_share:
+        loose = f"; there is no bound for {' or '.join(analysis.unbounded)}" if analysis.unbounded else ""
+        return Refusal(f"the bounds leave about {walk.share:.0%} of the pairs, which is too little to gain{loose}")
+    return walk
+
+
+def _probed(walk: Walk, estimate: costs.Costs, needed: float) -> Walk:
+    """The walk with its `share`. `needed` is the share that an infinitely fine tree would compute.
+
+    If the call's own tree costs too much to build in vain, a tree of a sample comes first. Its leaves are wider, so it
+    computes a larger share. If that is too large, but a finer tree might do well enough, the call's own tree decides.
+    """
+    call, values = walk.call, walk.values
+    # A view of several entries of a table would be copied whole.
+    few, given = samples.of_entries(call, values, 1 if call.program.tables else _MOST_SAMPLED_ENTRIES)
+    entries = math.prod(few.batch) / math.prod(call.batch)
+    thinning = _MOST_PROBING * estimate.plain / (entries * estimate.building)
+    rows, columns = (min(n, max(_FEWEST_SAMPLED_POINTS, int(thinning * n))) for n in (call.rows, call.columns))
+    coarseness = math.sqrt(call.rows / rows * call.columns / columns)
+    budget = _MOST_PROBING * estimate.plain / estimate.walking * call.rows * call.columns / entries
+    if coarseness > 2:
+        sampled = trees.sorted_call(*samples.of_points(few, given, rows, columns), walk.leaf, walk.is_scaled)
+        coarse = share_visited(sampled, budget)
+        share = _refined(coarse, needed, coarseness, call)
+        if coarse <= estimate.most_share or share > estimate.most_share:
+            return walk._replace(share=share)
+    built = trees.sorted_call(few, given, walk.leaf, walk.is_scaled)
+    return walk._replace(share=share_visited(built, budget), built=built if few is call else None)
+
+
+def share_visited(built: SortedCall, most_pairs: float = 2.0**62) -> float:
+    """The share of the columns that some of the rows visit. Those have about `most_pairs` pairs in a batch entry."""
+    call, values = built.call, list(built.values)
+    runs = min(max(int(most_pairs / (_RUN * call.columns)), _FEWEST_RUNS), _MOST_RUNS)
+    if runs * _RUN < call.rows:
+        rows = (_RUN * samples.spread(call.rows // _RUN, runs)[:, None] + np.arange(_RUN)).ravel()
+        for slot in {leaf.attr.slot for leaf in call.program.inputs if leaf.axes == ROW}:
+            values[slot] = samples.take(call.memory, values[slot], rows)
+        call = call._replace(rows=len(rows))
+    # The call itself reports a bad index.
+    probe = built._replace(call=call._replace(checks_input=False), values=values).with_tree(counts_visits=True)
+    return min(1.0, float(call.memory.inspect(probe.sorted_results()[-1]).mean()) / call.columns)
+
+
+def _refined(coarse: float, needed: float, coarseness: float, call: Call) -> float:
+    """The share that a tree computes, if one with leaves of `coarseness` times the volume computes `coarse`.
+
+    A row visits the ball of the pairs that matter, widened by a margin that shrinks with the side of a leaf. Near a
+    share of 1 the margin reaches past the cloud, and tells nothing.
+    """
+    if coarse > 0.9:
+        return coarse
+    dimensions = min(3, max(1, sum(node.width for node in skipping.analyse(call.program).coordinates.columns)))
+    radius, outer = min(needed, coarse) ** (1 / dimensions), coarse ** (1 / dimensions)
+    return float((radius + (outer - radius) / coarseness ** (1 / dimensions)) ** dimensions)

@@ -1,0 +1,86 @@
+"""A first look at whether a tree could help, from the formula's values at a few pairs. It compiles nothing.
+
+A wide kernel or a cloud of many dimensions is turned away here, for much less than the probe would cost.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from portalazy._compiler.analysis import skipping
+from portalazy._compiler.analysis.bounds import bounded_values
+from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.monoids import LogSumExp
+from portalazy._compiler.ir.program import Fold, Sink
+from portalazy._compiler.ir.vector_ops import concat
+from portalazy._runtime.call import Call
+from portalazy._runtime.skipping.sampled_values import Sample, Values
+from portalazy._runtime.skipping.samples import spread
+
+ROWS, COLUMNS = 16, 96
+# A term this far below its row's mean might be dropped. It is generous, so that the estimate errs towards the probe.
+_NEGLIGIBLE = {DType.FLOAT32: 2.0**-19, DType.FLOAT64: 2.0**-47}
+_MOST_SURE_DIMENSIONS = 4  # With no more, a tree always tells a point's neighbours from the rest.
+_CENTRES, _FEWEST_OTHERS, _MOST_OTHERS = 8, 64, 8192
+
+
+def share_that_matters(call: Call, values: Sequence[Any], enough: float) -> float:
+    """Roughly, the share of the pairs that even perfect bounds could not skip. It is 0 where that is not known.
+
+    The values are not looked at if the conditions alone bring it below `enough`.
+    """
+    program = call.program
+    sample = Sample(call, values, spread(call.rows, ROWS, 1), spread(call.columns, COLUMNS, 2))
+    with np.errstate(all="ignore"):
+        conditions = sample(*program.conditions)
+        if conditions is None:
+            return 0
+        kept: Any = np.True_
+        for condition in conditions:
+            kept = kept & condition
+        if conditions and (share := float(kept.mean())) < enough:
+            return share
+        matters = np.False_
+        for sink in program.sinks:
+            for sizes in _term_sizes(sink, sample, kept):
+                sizes = np.where(kept, sizes, 0) if conditions else sizes
+                least = _NEGLIGIBLE.get(sink.values[-1].dtype, 0) / sizes.shape[2] * sizes.sum(2, keepdims=True)
+                matters = matters | ~(sizes <= least).all(0)
+        return float(np.mean(matters))
+
+
+def _term_sizes(sink: Sink, sample: Sample, kept: Any) -> list[Values]:
+    """The absolute values of the terms that a sink adds up. A selection has none: few of its pairs ever matter."""
+    monoid = sink.monoid if isinstance(sink, Fold) else None
+    if monoid and monoid.names_columns:
+        return []
+    if not (monoid and monoid.exponentiates):
+        return [np.abs(terms) for terms in sample(*filter(None, bounded_values(sink))) or ()]
+    # An average's sum of weights has no other factor, and its terms matter whatever the averaged values are.
+    found = sample(*sink.values[: 2 if isinstance(monoid, LogSumExp) else 1])
+    if found is None:
+        return []
+    exponents = np.where(kept, found[0] + np.log(np.abs(found[1])) if found[1:] else found[0], -np.inf)
+    return [np.where(exponents == -np.inf, 0, np.exp(exponents - exponents.max(2, keepdims=True)))]
+
+
+def share_in_reach(call: Call, values: Sequence[Any], leaf: int) -> float:
+    """Roughly, the share of the columns that lie within twice a leaf's radius of one. It is 0 where that is not known.
+
+    A walk visits about those at the least. They are few in a cloud of low intrinsic dimension, and all in one of high.
+    """
+    coordinates = skipping.analyse(call.program).coordinates
+    if coordinates.column_keys or sum(node.width for node in coordinates.columns) <= _MOST_SURE_DIMENSIONS:
+        return 0
+    # One sampled column stands for a leaf, so its nearest neighbour in the sample is about a leaf's radius away.
+    columns = spread(call.columns, min(max(call.columns // leaf, _FEWEST_OTHERS), _MOST_OTHERS), 2)
+    with np.errstate(all="ignore"):
+        found = Sample(call, values, spread(1, 1), columns)(concat(*coordinates.columns))
+        if found is None:
+            return 0
+        points = found[0].astype(np.promote_types(found[0].dtype, np.float32), copy=False)
+        gaps = points[:, 0, spread(len(columns), _CENTRES), None] - points
+        squares = np.einsum("kij,kij->ij", gaps, gaps)
+        nearest = np.where(squares > 0, squares, np.inf).min(1, keepdims=True)
+        return float(np.mean((squares <= 4 * nearest) & (squares > 0) & (squares < np.inf)))

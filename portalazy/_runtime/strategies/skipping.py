@@ -1,0 +1,90 @@
+"""Runs a large call on a k-d tree of its points, whose bounds let the kernel skip the pairs that cannot matter."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from portalazy._compiler.analysis import skipping
+from portalazy._compiler.ir.program import Program
+from portalazy._compiler.transforms.traversals import Traversal, traversals_of
+from portalazy._runtime.call import Call
+from portalazy._runtime.launch.specialise import Prepared
+from portalazy._runtime.partition.strategy import Description, Launched, RunPart
+from portalazy._runtime.skipping import probe
+from portalazy._runtime.skipping.probe import Refusal, Walk
+
+LABEL = "skipping"
+
+
+class Skipping(NamedTuple):
+    """The strategy that walks a tree. Sums for each column take a walk of their own, with the pairs transposed."""
+
+    walks: list[tuple[Walk, tuple[int, ...]]]  # Each with the positions of its results in the whole.
+    prepared: Prepared
+
+    def run(self, run_part: RunPart) -> Launched:
+        results: dict[int, Any] = {}
+        while self.walks:  # Each tree is freed before the next walk.
+            walk, positions = self.walks.pop(0)
+            results.update(zip(positions, walk.sorted_call().results(), strict=True))
+        return [results[position] for position in range(len(results))], self.prepared.backend
+
+    def describe(self) -> Description:
+        walk = self.walks[0][0]
+        call, built = walk.call, walk.sorted_call()
+        share = probe.share_visited(built)
+        pairs = share * math.prod(call.batch) * call.rows * call.columns
+        text = f"a tree with leaves of {walk.leaf} columns leaves about {pairs:.2g} pairs to compute ({share:.2%})"
+        return Description(LABEL, text, built.call, built.values)
+
+
+class EveryPair(NamedTuple):
+    """The decision not to skip, with its reason."""
+
+    call: Call
+    values: Sequence[Any]
+    prepared: Prepared
+    reason: str
+
+    def run(self, run_part: RunPart) -> Launched:
+        return run_part(self.call, self.values, self.prepared)
+
+    def describe(self) -> Description:
+        return Description(LABEL, f"none, since {self.reason}", self.call, self.values)
+
+
+def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | EveryPair:
+    """For a call without a domain. If one traversal can give the sums for rows and columns, both walks must pay."""
+    if reason := _forbidden(call, prepared):
+        return EveryPair(call, values, prepared, reason)
+    named = call._replace(device=prepared.backend, policy=prepared.policy)
+    given = [prepared.arrays.get(slot, value) for slot, value in enumerate(values)]
+    parts = _traversals(call.program)
+    work_per_cost = prepared.work / sum(part.program.pair_cost for part in parts)
+    walks = []
+    for program, is_transposed, positions in parts:
+        rows, columns = (call.columns, call.rows) if is_transposed else (call.rows, call.columns)
+        part = named._replace(program=program, rows=rows, columns=columns)
+        decision = probe.decide(part, given, prepared, work_per_cost * program.pair_cost)
+        if isinstance(decision, Refusal):
+            return EveryPair(call, values, prepared, decision.reason)
+        walks.append((decision, positions))
+    return Skipping(walks, prepared)
+
+
+def why_not_considered(call: Call, prepared: Prepared) -> str:
+    """For `explain`: what to say of a call without a domain that is too small for `choose` to be asked."""
+    reasons = (skipping.analyse(part.program).reason for part in _traversals(call.program))
+    return f"none, since {_forbidden(call, prepared) or next(filter(None, reasons), probe.TOO_SMALL)}"
+
+
+def _traversals(whole: Program) -> Sequence[Traversal]:
+    return traversals_of(whole, False) or [Traversal(whole, False, tuple(range(len(whole.results))))]
+
+
+def _forbidden(call: Call, prepared: Prepared) -> str | None:
+    if prepared.backend.overrides.tree is False:
+        return "the plan's overrides forbid a tree"
+    if prepared.policy.tolerance == 0 and not call.is_sparse:
+        return "the tolerance is 0"
+    return None if call.rows * call.columns * math.prod(call.batch) else "there is no pair"
