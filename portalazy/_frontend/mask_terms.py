@@ -7,7 +7,7 @@ import numpy as np
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._frontend.inputs import formula, pair_arrays
 from portalazy._frontend.inputs.array_types import dtype_of, is_sparse, is_tensor
-from portalazy._frontend.inputs.formula import Formula, Frame
+from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
 from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
 from portalazy._frontend.inputs.patterns import Condition, Pattern, Stack, as_pattern
 from portalazy._frontend.symbolic import Symbolic
@@ -71,10 +71,12 @@ def pattern_of(value: Any) -> Pattern:
 
 def _narrowed(whole: Formula, frame: Frame, term: Pattern | Condition) -> Formula:
     """The formula with `term` added to its mask. `frame` has the term's shape, which must fit the formula's."""
-    own = whole.frame
-    if any(None not in sizes and sizes[0] != sizes[1] for sizes in zip(own[1:3], frame[1:3], strict=True)):
+    own, (batch, rows, columns, memory, mask) = whole.frame, frame
+    rows_differ = rows is not None and own.rows is not None and rows != own.rows
+    if rows_differ or (columns is not None and own.columns is not None and columns != own.columns):
         raise ValueError(
             f"A mask of shape {(*frame.batch, *frame.sizes)} does not fit a lazy tensor of shape "
             f"{(*own.batch, *own.sizes)}: it needs a row for each i and a column for each j."
         )
-    return whole._replace(frame=formula.joined(own, frame._replace(mask=(*frame.mask, term))))
+    joint = formula.joined(own, new_tuple(Frame, (batch, rows, columns, memory, (*mask, term))))
+    return new_tuple(Formula, (whole.handle, whole.values, joint))

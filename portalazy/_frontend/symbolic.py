@@ -35,6 +35,10 @@ class Symbolic:
     def __init__(
         self, x: Any, axis: int | None = None, is_complex: bool = False, *, placement: str | None = None
     ) -> None:
+        if not is_complex and axis != 2 and isinstance(x, self._library.array_type):  # The usual case comes first.
+            self._formula = built = variables.variable(self._library, x, axis, placement)
+            self._sources: Sequence[Any] = built.values
+            return
         if isinstance(x, Symbolic) and axis is None and placement is None:
             self._formula = self._operand(x)
         elif type(x) is tuple and axis is None and placeholders.Placeholder.fits(x):
@@ -45,7 +49,7 @@ class Symbolic:
             self._formula = variables.variable(self._library, x, axis, placement)
         if is_complex and not self.is_complex:
             self._formula = placeholders.as_complex(self._formula)
-        self._sources: Sequence[Any] = sources_of(x, self._formula)
+        self._sources = sources_of(x, self._formula)
 
     @classmethod
     def _of(cls, built: Formula) -> Self:
@@ -56,8 +60,8 @@ class Symbolic:
 
     def _with(self, built: Formula) -> Self:
         """Like `_of`, for a formula that has the same variables as this tensor, whose order it keeps."""
-        lazy = self._of(built)
-        lazy._sources = getattr(self, "_sources", built.values)
+        lazy = self.__new__(type(self))
+        lazy._formula, lazy._sources = built, getattr(self, "_sources", built.values)
         return lazy
 
     def _operand(self, other: Any) -> Formula:
@@ -70,13 +74,27 @@ class Symbolic:
 
     def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
         """The lazy tensor of `build(node, *settings)`, for this tensor's node."""
-        return self._with(formula.apply(build, (self._formula,), *settings))
+        return self._with(formula.apply_to_one(build, self._formula, settings))
 
     def _combine(self, build: Callable[..., Node], *operands: Any) -> Self:
         """The lazy tensor of `build(*nodes)`, for the nodes of the operands, whose shapes must broadcast."""
         parts = [*map(self._operand, operands)]
         lazy = self._of(formula.apply(build, parts))
         lazy._sources = [getattr(self, "_sources", ()), *map(sources_of, operands, parts)]
+        return lazy
+
+    def _combine_with(self, build: Callable[..., Node], other: Any, reflected: bool) -> Self:
+        """`_combine` for this tensor and one more operand, which comes first if `reflected`. Operators use it."""
+        kind, own = type(self), self._formula
+        if type(other) is kind:
+            part = other._formula
+            sources = getattr(other, "_sources", part.values)
+        else:
+            part = self._operand(other)
+            sources = sources_of(other, part)
+        lazy = kind.__new__(kind)
+        lazy._formula = formula.apply(build, (part, own) if reflected else (own, part))
+        lazy._sources = [getattr(self, "_sources", own.values), sources]
         return lazy
 
     @property

@@ -105,6 +105,11 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
+def _storage_of(dtype: torch.dtype) -> str:
+    return "int64" if dtype is torch.uint64 else _name_of(dtype)  # Each reduction converts it: see inputs/reading.py.
+
+
 class TorchLibrary(Library):
     name = "torch"
     xp = torch
@@ -113,8 +118,7 @@ class TorchLibrary(Library):
     def admit(self, array: torch.Tensor) -> tuple[Any, str, Memory]:
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError("This takes no sparse or nested tensor. A sparse matrix goes in Vij(A) or K.masked(A).")
-        # Each reduction converts uint64: see inputs/reading.py.
-        return array, "int64" if array.dtype is torch.uint64 else _name_of(array.dtype), _memory_of(array)
+        return array, _storage_of(array.dtype), _MEMORIES.get(array.device) or _memory_of(array)
 
     def describe_sparse(self, matrix: Any) -> tuple[str, Memory | None]:
         return _name_of(matrix.dtype), _memory_of(matrix)

@@ -36,13 +36,17 @@ def vjp(
     `saved` has the call's values and then its results, of which those not `needed_for_gradient` may be None.
     `adjoints` has one entry for each result, where None stands for zeros.
     """
-    wanted = tuple([_wanted(slot, saved[slot], call.batch) for slot, needed in enumerate(needs) if needed])
+    if call.batch:
+        wanted = tuple([_wanted(slot, saved[slot], call.batch) for slot, needed in enumerate(needs) if needed])
+    else:
+        wanted = _wanted_without_batch(tuple(needs))
     seeded = tuple([adjoint is not None for adjoint in adjoints])
     derivative, slots = reverse.backward(call.program, len(needs), wanted, seeded)
 
     gradients: list[Any] = [None] * len(needs)
     for slot, term in zip(slots, _evaluate_derivative(evaluate, call, derivative, [*saved, *adjoints]), strict=True):
-        term = ops.sum_to_shape(term, saved[slot].shape)
+        shape = saved[slot].shape
+        term = term if not call.batch and term.shape == shape else ops.sum_to_shape(term, shape)
         gradients[slot] = term if gradients[slot] is None else gradients[slot] + term
     for slot, _, _ in wanted:
         if gradients[slot] is None:  # The formula is constant in this input.
@@ -55,6 +59,11 @@ def _wanted(slot: int, array: Any, batch: tuple[int, ...]) -> reverse.Wanted:
     own = [axis for axis, size in enumerate(array.shape[:-2], 2 - array.ndim) if size != 1]
     shared = [axis for axis, size in enumerate(batch, -len(batch)) if size != 1 and axis not in own]
     return reverse.Wanted(slot, bool(own), tuple(shared))
+
+
+@cache
+def _wanted_without_batch(needs: tuple[bool, ...]) -> tuple[reverse.Wanted, ...]:
+    return tuple([reverse.Wanted(slot, False, ()) for slot, needed in enumerate(needs) if needed])
 
 
 def jvp(ops: ArrayOps, evaluate: Evaluate, call: Call, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:

@@ -53,21 +53,33 @@ def is_plain(operands: Sequence[Formula], frame: Frame) -> bool:
     return not (frame.mask or any(pair_values.pair_leaves(operand.node) for operand in operands))
 
 
+def structures_of(library: Library, frame: Frame) -> list[Structure]:
+    """The structures of the mask's patterns, as their arrays now have them. Each call compares those arrays again."""
+    structures: list[Structure] = []
+    for term in frame.mask:
+        if type(term) is not Condition:
+            if library.is_tracing():
+                library.leave_out("A sparsity pattern")
+                break
+            structures += term._structures(*frame.sizes)
+    return structures
+
+
 def plan_mask(
-    library: Library, operands: Sequence[Formula], frame: Frame, factors: Sequence[Formula] | None
+    library: Library,
+    operands: Sequence[Formula],
+    frame: Frame,
+    factors: Sequence[Formula] | None,
+    structures: Sequence[Structure] | None = None,
 ) -> MaskPlan:
     """Choose the domain of a reduction, and express the rest of its mask as conditions.
 
     A pair adds nothing where one of the `factors` is zero, so a sparse factor may be the domain too. If `factors` is
-    None, no domain is chosen.
+    None, no domain is chosen. A caller that already has the frame's `structures_of` passes them.
     """
     compiler = _MaskCompiler(library, frame, operands)
     lazy_conditions = [term.holds for term in frame.mask if isinstance(term, Condition)]
-    patterns = [term for term in frame.mask if not isinstance(term, Condition)]
-    if patterns and library.is_tracing():
-        library.leave_out("A sparsity pattern")
-        patterns = []
-    structures = list(dict.fromkeys(each for pattern in patterns for each in pattern._structures(*frame.sizes)))
+    structures = list(dict.fromkeys(structures_of(library, frame) if structures is None else structures))
     for each in structures:
         for leaf in leaves_of(each):
             _check_size(leaf, frame)

@@ -3,6 +3,7 @@
 `request` builds a Call, `run` runs it, and `reduce` does both and shapes the result for users.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portalazy import _memo
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.ir.graph import COLUMN, NODES, Node
 from portalazy._compiler.ir.monoids import LogSumExp, SoftmaxAverage, Sum, TopK
 from portalazy._compiler.ir.ops import apply, common_width
 from portalazy._compiler.ir.program import Fold, Program, program
@@ -21,10 +23,12 @@ from portalazy._compiler.ir.promotion import common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand
 from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning, reordering
 from portalazy._frontend.inputs import complex_arrays, reading
-from portalazy._frontend.inputs.formula import Formula, Layout, new_tuple, nodes_of, of_number, share_slots
+from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Layout, new_tuple, nodes_of, of_number, share_slots
 from portalazy._frontend.inputs.library import Library
-from portalazy._runtime.call import Call
+from portalazy._frontend.inputs.patterns import Condition, Structure
+from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import explicit
+from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.strategies.explain import Explanation, explain
 from portalazy._sparsity.kd_tree import Reordered
 
@@ -87,6 +91,11 @@ class Request(NamedTuple):
     order: Reordered | None = None  # The call's domain needs the points in this order.
 
 
+# The Calls of recent reductions. Those under a pattern belong to its first structure, and are freed with it.
+_RECENT = _memo.bounded(512)
+_RECENT_BY_STRUCTURE = _memo.by_owner()
+
+
 def is_over_j(name: str, operands: Sequence[Formula], axis: int | None) -> bool:
     """Whether `axis` means j and not i. It raises if it means neither.
 
@@ -109,7 +118,54 @@ def request(
     """Check a reduction of `operands[0]`, weighted by the others, plan its mask, and return the Call to run.
 
     If the operands are one shard of the points that are reduced over, `all_columns` is the number in all shards.
+
+    The Call is remembered if its slots have just the operands' values. Those are brought up to date, and the mask's
+    patterns are checked for edits, every time.
     """
+    operands = reading.current(operands)
+    layouts, values, frame = share_slots(operands)
+    batch, rows, columns, memory, mask = frame
+    given = name, axis, count, all_columns, memory or library.default_memory(), library.default_float()
+    device, ranks = explicit.selected(), (len(operands[0].frame.batch), len(operands[-1].frame.batch))
+    key: tuple[Any, ...] = given, device, layouts, batch, rows, columns, ranks
+    recent: _memo.Bounded | None = _RECENT
+    structures: Sequence[Structure] = ()
+    if mask:
+        structures, recent = mask_planning.structures_of(library, frame), None
+        if structures and Condition not in map(type, mask):
+            first, key = structures[0], (key, *map(weakref.ref, structures[1:]))
+            recent = _RECENT_BY_STRUCTURE.get(first) or _RECENT_BY_STRUCTURE.setdefault(first, _memo.Bounded())
+    try:
+        found = recent and recent.get(key)
+    except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
+        found = recent = None
+    if found:
+        call, transposed, find_domain = found
+        if find_domain is None:
+            return new_tuple(Request, (call, values, transposed, None))
+        if (domain := find_domain()) is not None:
+            return new_tuple(Request, (call._replace(domain=domain), values, transposed, None))
+
+    call, _, transposed, order = made = _new_request(library, operands, structures, device, *given)
+    if recent is not None and not (order or call.program.conditions) and mask_planning.is_plain(operands, NO_FRAME):
+        # The domain may be the structure that owns this entry, which a strong reference would keep alive for ever.
+        recent.store(key, (call._replace(domain=None), transposed, call.domain and weakref.ref(call.domain)))
+    return made
+
+
+def _new_request(
+    library: Library,
+    operands: Sequence[Formula],
+    structures: Sequence[Structure],
+    device: Device | None,
+    name: str,
+    axis: int | None,
+    count: int | None,
+    all_columns: int,
+    memory: Memory,
+    default_float: DType,
+) -> Request:
+    """`request` for a reduction that is not remembered. It reads no setting: those are arguments, and in the key."""
     reduction = REDUCTIONS.get(name)
     if reduction is None:
         raise ValueError(f"Unknown reduction {name!r}. The reductions are: {', '.join(REDUCTIONS)}.")
@@ -117,28 +173,30 @@ def request(
         raise TypeError(f"{name} {'takes no' if len(operands) > 1 else 'needs a'} weight.")
     if (count is not None) != reduction.takes_count:
         raise TypeError(f"{name} {'needs' if count is None else 'takes no'} K.")
-    operands = reading.current(operands)
     layouts, values, frame = share_slots(operands)
     transposed = not is_over_j(name, operands, axis)
     rows, columns = reversed(frame.sizes) if transposed else frame.sizes
     points = all_columns or columns
     if count is not None and not 1 <= count <= points:
         raise ValueError(f"K must be between 1 and the {points} points that are reduced over, not {count}.")
-    memory = frame.memory or library.default_memory()
-    settings = name, len(operands), transposed, count or 1, library.default_float()
+    settings = name, len(operands), transposed, count or 1, default_float
     if mask_planning.is_plain(operands, frame):
-        call = Call(_program(layouts, False, *settings), frame.batch, rows, columns, memory, explicit.selected())
-        return new_tuple(Request, (call, values, transposed, None))
+        call = Call(_program(layouts, False, *settings), frame.batch, rows, columns, memory, device)
+        return Request(call, values, transposed)
 
     factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
-    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors)
+    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors, structures)
     planned = planned.transposed if planned and transposed else planned
     order, domain = (planned, planned.pattern) if isinstance(planned, Reordered) else (None, planned)
     layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
     built = _program(layouts, order is not None, *settings, len(values))
     values += (mask_planning.index_column(memory, columns),) if order else ()
-    call = Call(built, frame.batch, rows, columns, memory, explicit.selected(), domain=domain)
-    return new_tuple(Request, (call, values, transposed, order))
+    return Request(Call(built, frame.batch, rows, columns, memory, device, domain=domain), values, transposed, order)
+
+
+@cache
+def _is_complex(handle: int) -> bool:
+    return is_complex(NODES[handle])
 
 
 @cache
@@ -186,7 +244,7 @@ def reduce(
 
     Without an `evaluator`, the fold runs in this process.
     """
-    if is_complex(operands[0].node) or is_complex(operands[-1].node):
+    if _is_complex(operands[0].handle) or _is_complex(operands[-1].handle):
         parts = reduce(library, name, complex_arrays.real_operands(name, operands), axis, count, evaluator)
         return complex_arrays.from_planar(library, parts)
     if evaluator is None:

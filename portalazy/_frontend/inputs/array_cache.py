@@ -5,8 +5,7 @@ optimisers, compiled code, other processes, `.data` and `.numpy()`.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -107,15 +106,11 @@ def _is_same(array: Any, copy: Any) -> bool:
     return is_equal or bool(_equal_or_both_nan(array, copy).all())
 
 
-@contextmanager
-def without_comparing() -> Iterator[None]:
-    """A context in which `prepared` does not look for edits, and so may be stale.
-
-    It is for checks whose results are dropped.
-    """
+def without_comparing(function: Callable[..., object], *arguments: Any) -> None:
+    """Call a function for the errors that it may raise. Meanwhile, `prepared` does not look for edits."""
     token = _is_comparing.set(False)
     try:
-        yield
+        function(*arguments)
     finally:
         _is_comparing.reset(token)
 
@@ -139,13 +134,13 @@ def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., 
         weakref.finalize(owner, _ENTRIES.pop, id(owner), None).atexit = False
     views = list(map(_view_key, arrays))
     key, distinct = (settings, *views), dict(zip(views, arrays, strict=True))
-    entry = entries.pop(key, None)
+    entry = entries.pop(key, None)  # It goes back in last, so that the oldest is the one that was used least recently.
     if entry is None or (_is_comparing.get() and not all(map(_is_same, distinct.values(), entry.copies))):
         _refuse_capture(arrays)
         copies = {view: each.detach().clone() if is_tensor(each) else each.copy() for view, each in distinct.items()}
         on_host = {view: _on_host(copy) for view, copy in copies.items()}
         entry = _Entry([_digest(copy) or copy for copy in copies.values()], prepare(*map(on_host.get, views)))
-    for oldest in list(entries)[: 1 - _MOST_PER_ARRAY]:
-        entries.pop(oldest, None)
+        for oldest in list(entries)[: 1 - _MOST_PER_ARRAY]:
+            entries.pop(oldest, None)
     entries[key] = entry
     return entry.prepared  # type: ignore[no-any-return]

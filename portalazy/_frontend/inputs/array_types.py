@@ -12,7 +12,7 @@ def is_tensor(array: Any) -> bool:
 
 def is_sparse(data: Any) -> bool:
     """Whether this is a sparse matrix of torch or SciPy."""
-    if is_tensor(data):
+    if hasattr(type(data), "untyped_storage"):  # `is_tensor`, without a Python call: each new variable comes here.
         return "sparse" in str(data.layout)
     return hasattr(data, "tocsr")
 

@@ -61,7 +61,6 @@ def of_array(library: Library, data: Any, axis: int | None = None, placement: st
     array, storage, memory = library.admit(data)
     if storage in complex_arrays.STORAGE:
         return complex_arrays.of_array(library, array, lambda part: of_array(library, part, axis, placement))
-    check_storage(storage)
     try:
         handle, frame, view_change = _describe_variable_cached(array.shape, storage, memory, axis, placement)
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
@@ -78,7 +77,6 @@ def of_weights(library: Library, data: Any, axes: int, is_transposed: bool = Fal
     array, storage, memory = library.admit(data)
     if storage in complex_arrays.STORAGE:
         return complex_arrays.of_array(library, array, lambda part: of_weights(library, part, axes, is_transposed))
-    check_storage(storage)
     array = array.swapaxes(-1, -2) if is_transposed else array[...]
     shape = (*array.shape[:-axes], 1, math.prod(array.shape[-axes:]))
     handle, frame, _ = _describe_variable(shape, storage, memory, 2, None)
@@ -94,6 +92,7 @@ def _describe_variable(
 
     The last is the axis to squeeze if it is negative, and otherwise the number of leading axes to add.
     """
+    check_storage(storage)
     shape = tuple(shape)
     if shape and shape[-1] == 0:
         raise ValueError(f"The last axis is the vector axis, and cannot be empty: the shape is {shape}.")

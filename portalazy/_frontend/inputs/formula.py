@@ -74,19 +74,28 @@ def apply(build: Callable[..., Node], operands: Sequence[Formula], *settings: Ha
 
     `build` runs only the first time that it meets these nodes. After that, an operation is one dictionary lookup.
     """
-    handle, values, frame = operands[0]
-    layouts: tuple[Layout, ...] = ((handle, None),)
-    if len(operands) > 1:
-        layouts, values, frame = share_slots(operands)
-    is_wide = frame.memory is not None and frame.memory.defaults_to_float64()
-    key = (build, layouts, settings, is_wide)
-    built = _BUILT.get(key)
-    if built is None:
-        size_limits.check_inputs(len(values))
-        nodes = nodes_of(layouts)
-        node = complex_dispatch.dispatch(build, nodes, settings)
-        built = _BUILT[key] = (defaulting_to_float64(node, nodes) if is_wide else node).handle
-    return new_tuple(Formula, (built, values, frame))
+    layouts, values, frame = share_slots(operands)
+    memory = frame.memory
+    key = build, layouts, settings, memory is not None and memory.defaults_to_float64()
+    return new_tuple(Formula, (_BUILT.get(key) or _build(key, len(values)), values, frame))
+
+
+def apply_to_one(build: Callable[..., Node], operand: Formula, settings: tuple[Hashable, ...]) -> Formula:
+    """`apply` for a single operand, which has no slots to share."""
+    handle, values, frame = operand
+    memory = frame.memory
+    key = build, ((handle, None),), settings, memory is not None and memory.defaults_to_float64()
+    return new_tuple(Formula, (_BUILT.get(key) or _build(key, len(values)), values, frame))
+
+
+def _build(key: tuple[Callable[..., Node], Sequence["Layout"], tuple[Hashable, ...], bool], slots: int) -> int:
+    """Build the node of an operation, and remember its handle."""
+    build, layouts, settings, is_wide = key
+    size_limits.check_inputs(slots)
+    nodes = nodes_of(layouts)
+    node = complex_dispatch.dispatch(build, nodes, settings)
+    handle = _BUILT[key] = (defaulting_to_float64(node, nodes) if is_wide else node).handle
+    return handle
 
 
 # A node's handle, and the new number of each of its slots. None means that the slots keep their numbers.
@@ -104,7 +113,8 @@ def share_slots(operands: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[
     if len(operands) == 2:  # Most operations join one new variable or number to a formula.
         (handle, values, frame), (other, own, other_frame) = operands
         if len(own) == 1 and values and NODES[other].depth <= NODES[handle].depth and id(own[0]) not in map(id, values):
-            return ((handle, None), (other, (len(values),))), values + own, joined(frame, other_frame)
+            frame = frame if other_frame is NO_FRAME else joined(frame, other_frame)
+            return ((handle, None), (other, (len(values),))), values + own, frame
     # Moving an operand's slots rebuilds its graph, so the deepest stays: a long chain then takes linear time.
     frame, depth = base.frame, NODES[base.handle].depth
     for operand in operands[1:]:
@@ -159,20 +169,22 @@ def joined(left: Frame, right: Frame) -> Frame:
             f"A formula's arrays must be on one device, but some are on {memory} and some on {other_memory}. "
             "Move them with .to(device)."
         )
+    if other_rows is not None and rows is not None and rows != other_rows:
+        raise _disagreement(rows, other_rows, "rows (i)")
+    if other_columns is not None and columns is not None and columns != other_columns:
+        raise _disagreement(columns, other_columns, "columns (j)")
     parts = (
         batch if not other_batch or batch == other_batch else broadcast(batch, other_batch),
-        rows if other_rows is None else _agreed(rows, other_rows, "rows (i)"),
-        columns if other_columns is None else _agreed(columns, other_columns, "columns (j)"),
+        rows if other_rows is None else other_rows,
+        columns if other_columns is None else other_columns,
         memory or other_memory,
         tuple(dict.fromkeys(mask + other_mask)) if other_mask else mask,
     )
     return new_tuple(Frame, parts)
 
 
-def _agreed(left: int | None, right: int, axis: str) -> int:
-    if left is None or left == right:
-        return right
-    raise ValueError(
+def _disagreement(left: int, right: int, axis: str) -> ValueError:
+    return ValueError(
         f"Cannot combine {left} {axis} with {right}. Two sets of points go on different axes: "
         "x[:, None, :] or Vi(x) for rows, and y[None, :, :] or Vj(y) for columns."
     )

@@ -46,8 +46,7 @@ class Pattern(ABC):
 
     def _check(self, rows: int, columns: int) -> None:
         """Raise now, at the user's line, any error that a reduction would raise later. It does not look for edits."""
-        with array_cache.without_comparing():
-            self._structures(rows, columns)
+        array_cache.without_comparing(self._structures, rows, columns)
 
     def _operand(self, rows: int, columns: int, prefers_intervals: bool = False) -> Operand:
         """The pattern as a single structure, which `|`, `~` and a stack need."""

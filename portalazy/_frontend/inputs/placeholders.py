@@ -13,7 +13,7 @@ from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._frontend.inputs import callfun, collective_checks, reading
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, apply
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.patterns import conditions_of
+from portalazy._frontend.inputs.patterns import Condition, conditions_of
 from portalazy._frontend.inputs.scalars import plain_number
 from portalazy._runtime.call import Number
 
@@ -82,8 +82,11 @@ def placeholders_in(*formulas: Formula) -> list[Placeholder]:
 
 
 def has_placeholders(formula: Formula) -> bool:
-    """`bool(placeholders_in(formula))`, but quicker for a formula without a mask."""
-    return bool(placeholders_in(formula)) if formula.frame.mask else Placeholder in map(type, formula.values)
+    """`bool(placeholders_in(formula))`, but quicker for a formula without conditions."""
+    mask = formula.frame.mask
+    if mask and Condition in map(type, mask):
+        return bool(placeholders_in(formula))
+    return Placeholder in map(type, formula.values)
 
 
 def check_count(arguments: Sequence[Any], count: int) -> None:

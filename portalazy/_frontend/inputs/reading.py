@@ -60,7 +60,7 @@ def current(formulas: Sequence[Formula]) -> Sequence[Formula]:
     The slots keep their order, and those that shared a value still do.
     """
     for _, values, frame in formulas:
-        if frame.mask or _may_be_stale(values):
+        if _may_be_stale(values) or (frame.mask and Condition in map(type, frame.mask)):
             return list(map(_Reader().formula, formulas))
     return formulas
 

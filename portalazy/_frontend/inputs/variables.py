@@ -19,13 +19,14 @@ def variable(library: Library, data: Any, axis: int | None = None, placement: st
         raise ValueError(f"axis must be 0 (rows, i), 1 (columns, j) or 2 (a parameter), not {axis!r}.")
     if placement is not None and placement not in MEMORIES:
         raise ValueError(f"placement must be one of {', '.join(MEMORIES)}, not {placement!r}.")
-    if axis is not None and isinstance(data, library.array_type):  # The usual case, ahead of slower questions.
+    is_array = isinstance(data, library.array_type)
+    if is_array and (axis is not None or (data.ndim < 4 and not is_sparse(data))):  # The usual cases come first.
         return of_array(library, data, axis, placement)
     if _has_pairs(data, axis):
         if axis is not None or placement is not None:
             raise TypeError("A value for each pair, sparse or dense, takes no axis or placement: write Vij(A).")
         return pair_variable(library, data, vector=True)
-    if isinstance(data, library.array_type):
+    if is_array:
         return of_array(library, data, axis, placement)
     items = data if isinstance(data, list | tuple) else [data]
     numbers = [item if type(item) in STAND_INS else plain_number(item) for item in items]

@@ -46,7 +46,7 @@ def binary(operation: str | _Build, description: str = "", reflected: bool = Fal
     build = builder(operation)
 
     def method(self: _Lazy, other: Any) -> _Lazy:
-        return self._combine(build, other, self) if reflected else self._combine(build, self, other)
+        return self._combine_with(build, other, reflected)
 
     method.__doc__ = description
     return method
@@ -115,7 +115,7 @@ class Elementwise(Symbolic):
 
     def power(self, other: Any) -> Self:
         """`x ** other`. Small whole exponents and 0.5 become products and roots; `0 ** -0.5` is 0."""
-        exponent = plain_number(other)
+        exponent = other if type(other) is int else plain_number(other)
         if exponent is not None and composites.has_fixed_form(exponent):
             return self._map(composites.fixed_power, exponent, isinstance(exponent, float))
         return self._combine(composites.power, self, other)

@@ -8,7 +8,7 @@ import numpy as np
 
 from portalazy._frontend.evaluation import at_pairs, reductions
 from portalazy._frontend.inputs import collective_checks, formula, variables
-from portalazy._frontend.inputs.arrays import of_weights, through_numpy
+from portalazy._frontend.inputs.arrays import of_array, of_weights, through_numpy
 from portalazy._frontend.inputs.builtin_patterns import Band
 from portalazy._frontend.inputs.options import check_for_vector_axis, checked, write_out
 from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
@@ -73,7 +73,7 @@ class GenericLazyTensor(Reducing):
         For a vector formula, the lazy product of its vector with a matrix (..., D, E) or a vector (D,).
         With a lazy matrix, a lazy product that is applied one factor at a time.
         """
-        if isinstance(v, GenericLazyTensor | LazyProduct) and not options:
+        if isinstance(v, (GenericLazyTensor, LazyProduct)) and not options:
             return LazyProduct(self, v)
         length = self._length_to_contract(v, "K @ b")
         if self._formula.node.width > 1:
@@ -95,12 +95,12 @@ class GenericLazyTensor(Reducing):
             )
         if options or self.backend is not None:
             return self._multiply_with(v, {"backend": self.backend, **options})
-        if v.ndim > 1 and v.shape[-1] == 0:
+        is_vector = v.ndim == 1
+        if not is_vector and v.shape[-1] == 0:
             return (self @ v.sum(-1)[..., None])[..., :0]
-        columns = variables.variable(self._library, v[:, None] if v.ndim == 1 else v, axis=1)
-        product = formula.apply(_TIMES, (self._formula, columns))
+        product = formula.apply(_TIMES, (self._formula, of_array(self._library, v[:, None] if is_vector else v, 1)))
         result = reductions.reduce(self._library, "sum", (product,), len(product.frame.batch) + 1)
-        return result.squeeze(-1) if v.ndim == 1 else result
+        return result.squeeze(-1) if is_vector else result
 
     def _multiply_with(self, v: Any, options: dict[str, Any]) -> Any:
         """`K @ v` for a scalar formula, with a reduction's options."""
@@ -156,7 +156,7 @@ class GenericLazyTensor(Reducing):
 
         `spelling` names the product in errors.
         """
-        if isinstance(array, Symbolic) or not isinstance(array, self._library.array_type):
+        if not isinstance(array, self._library.array_type) or isinstance(array, Symbolic):
             raise TypeError(f"{spelling} needs a {self._library.name} array beside K, not {type(array).__name__}.")
         shape = self._library.admit(array)[0].shape
         if not shape:

@@ -34,7 +34,11 @@ def is_tracked(values: Sequence[Any]) -> bool:
         return True  # A mapped tensor does not show whether the one inside it needs a gradient.
     if dual_level() >= 0 and any(has_tangent(each) for each in values if isinstance(each, torch.Tensor)):
         return True
-    return torch.is_grad_enabled() and True in [getattr(value, "requires_grad", False) for value in values]
+    if torch.is_grad_enabled():
+        for value in values:
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -127,16 +131,20 @@ def _fold_under_legacy_vmap(call: Call, values: Sequence[Any], level: int = 1) -
 
 def _save(ctx: Any, opaque: OpaqueCall, values: Sequence[Any], results: Tensors) -> None:
     """Store in `ctx` what the derivative rules need."""
-    outputs = list(zip(results, opaque.call.program.results, strict=True))
-    ctx.opaque = opaque
-    ctx.others = [None if isinstance(value, torch.Tensor) else value for value in values]
+    saved, others = list(values), {}
+    for slot, value in enumerate(values):
+        if value is not None and not isinstance(value, torch.Tensor):
+            saved[slot], others[slot] = None, value
+    constants = []
+    for out, field in zip(results, opaque.call.program.results, strict=True):
+        # Only the results that the gradient needs are saved, so that the user may edit the others in place.
+        saved.append(out if field.needed_for_gradient else None)
+        if not (field.differentiable and field.dtype.is_float):
+            constants.append(out)
+    ctx.opaque, ctx.others = opaque, others
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(out for out, field in outputs if not (field.differentiable and field.dtype.is_float)))
-    # Only the results that the gradient needs are saved, so that the user may edit the others in place.
-    saved = (
-        *(value if isinstance(value, torch.Tensor) else None for value in values),
-        *(out if field.needed_for_gradient else None for out, field in outputs),
-    )
+    if constants:
+        ctx.mark_non_differentiable(*constants)
     ctx.save_for_backward(*saved)
     if dual_level() >= 0 or are_transforms_active():
         ctx.save_for_forward(*saved)
@@ -146,9 +154,8 @@ def _save(ctx: Any, opaque: OpaqueCall, values: Sequence[Any], results: Tensors)
 def _saved(ctx: Any) -> list[Any]:
     """Return the call's values and then its results, as `_save` stored them."""
     values = list(ctx.saved_tensors)
-    for slot, other in enumerate(ctx.others):
-        if other is not None:
-            values[slot] = other
+    for slot, other in ctx.others.items():
+        values[slot] = other
     return values
 
 

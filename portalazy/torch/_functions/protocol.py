@@ -40,10 +40,10 @@ def _overloaded(name: str, is_keops_form: Callable[..., bool]) -> Any:
 
 def _is_plain_reduction(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
     """Whether the call has none of torch's forms, such as `h.sum(-1, True)`, `h.sum((-1,))` or `h.max(other)`."""
-    given = (*arguments, options.get("dim"))
-    return (
-        "keepdim" not in options and "keepdims" not in options and not any(isinstance(x, _NOT_AN_AXIS) for x in given)
-    )
+    for given in (*arguments, options.get("dim")):
+        if type(given) is not int and given is not None and isinstance(given, _NOT_AN_AXIS):
+            return False
+    return "keepdim" not in options and "keepdims" not in options
 
 
 def _is_over_i_or_j(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:

@@ -83,12 +83,21 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-@contextmanager
-def outside_transforms(arrays: Sequence[Any]) -> Iterator[list[Any]]:
-    """Leave torch.func and inference mode, and yield the arrays without torch.func's wrappers.
+def outside_transforms(arrays: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
+    """Return a context that leaves torch.func and inference mode, and gives the arrays without torch.func's wrappers.
 
     Tensors that will be cached are made in this block: they outlive the call, so they must not belong to its modes.
     """
+    if are_transforms_active() or torch.is_inference_mode_enabled():
+        return _leaving_transforms(arrays)
+    for array in arrays:
+        if isinstance(array, Tensor) and is_wrapped(array):  # By a transform that has ended.
+            return _leaving_transforms(arrays)
+    return nullcontext(arrays)
+
+
+@contextmanager
+def _leaving_transforms(arrays: Sequence[Any]) -> Iterator[list[Any]]:
     with transforms_disabled(), torch.inference_mode(False):
         yield list(map(_unwrapped_unless_batched, arrays))
 
