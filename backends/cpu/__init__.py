@@ -62,7 +62,7 @@ def _run_watched(kernel: _Kernel, block: Any, count: int) -> None:
 
 
 class _Queue(Queue):
-    """A buffer is the address of an array that the queue keeps alive."""
+    """The queue of the cpu device. Its buffers are the addresses of arrays, which it keeps alive."""
 
     takes_addresses = True
 

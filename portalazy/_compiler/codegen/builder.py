@@ -99,7 +99,7 @@ class KernelBuilder:
         return dtype.c_name(self.lanes(varying))
 
     def fresh(self, stem: str, varying: bool = False) -> str:
-        """A name that nothing else has. A varying one stands for a variable in each copy."""
+        """Return a name that nothing else has. A `varying` name stands for one variable in each vector of rows."""
         return PerCopy(f"{stem}{next(self._numbers)}_@") if varying else Name(f"{stem}{next(self._numbers)}")
 
     def counter(self) -> Counter:
@@ -143,17 +143,23 @@ class KernelBuilder:
         return Callee(f"convert_{self.type(target, True)}", target)(vector)
 
     def condition(self, comparison: Operand, compared: DType, varying: bool) -> Expr:
-        """A comparison as a condition. A comparison of vectors has lanes as wide as theirs, and a condition has not."""
+        """Convert the result of a comparison to a condition, whose lanes always have 32 bits.
+
+        Comparing vectors of 64-bit values gives lanes of 64 bits, which must be narrowed.
+        """
         wide = compared.size == 8 and self.lanes(varying) > 1
         return self._converted(comparison, DType.BOOL) if wide else c("({})", comparison)
 
     def mask(self, condition: Operand, chosen: DType, varying: bool) -> Operand:
-        """A condition as the test of `?:`, which needs lanes as wide as what it chooses."""
+        """Convert a condition to the test of a `?:`, whose lanes must be as wide as the values that it chooses."""
         wide = chosen.size == 8 and self.lanes(varying) > 1
         return self._converted(condition, DType.INT64) if wide else condition
 
     def if_kept(self, present: Operand, absent: Operand, dtype: DType) -> Operand:
-        """`present` for the rows that keep the column. It is chosen and not multiplied, since it may be NaN."""
+        """The expression that is `present` for the rows that keep the current column, and `absent` for the others.
+
+        It is a choice and not a product with 0 or 1, since an absent pair's value may be NaN.
+        """
         return c("({} ? {} : {})", self.mask(self.kept, dtype, True), present, absent) if self.kept else present
 
     def lane(self, vector: Operand, lane: int) -> Operand:
@@ -164,14 +170,17 @@ class KernelBuilder:
         return condition if self.lanes(varying) == 1 else self.function("any", DType.BOOL, True)(condition)
 
     def copies(self, operand: Operand) -> list[Expr]:
-        """The operand in each copy, or just once if it is the same in all."""
+        """The operand for each of a work-item's vectors of rows, or just once if it is the same for all."""
         expression = as_expr(operand)
         if PerCopy not in map(type, expression.references):
             return [expression]
         return [expression.substituted(in_copy(copy)) for copy in range(self.plan.unroll)]
 
     def unrolled(self, *code: Code) -> Body:
-        """All of the statements for the first copy, then all for the next; or just once if none depends on the copy."""
+        """Repeat the statements for each of a work-item's vectors of rows, unless they are the same for all.
+
+        All of the statements for the first vector come first, then all for the next.
+        """
         body = flatten(*code)
         if PerCopy not in map(type, references_in(body)):
             return body

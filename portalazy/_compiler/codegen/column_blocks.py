@@ -17,7 +17,10 @@ class ColumnBlock:
     """`values[k][index]` is an entry of the fold's k-th value at the block's column `e`, for use in `over_columns`."""
 
     def __init__(self, context: FoldContext) -> None:
-        """This emits the formula into the column loop and copies it from there, so it must come before `lift`."""
+        """Emit the formula into the column loop, and copy its statements from there for use in a block.
+
+        This must happen before `lift` adds the monoid's own statements to that loop.
+        """
         self._code = code = context.code
         self._size = code.plan.column_block
         self._declarations: list[Code] = []

@@ -38,7 +38,11 @@ class Tables:
         self.reporters: set[tuple[DType, int]] = set()  # The type and lanes of each `report` function.
 
     def has_room_for_a_cache(self) -> bool:
-        """Each takes a kernel argument, and together they should stay in the processor's cache."""
+        """Whether the kernel may have one more table cache.
+
+        Their number is limited, since each takes a kernel argument and together they should fit in the processor's
+        cache.
+        """
         return self._code.plan.caches_tables and len(self.caches) < _MOST_CACHES
 
     def check(self, node: Node) -> Step[Operand]:
@@ -148,7 +152,7 @@ class Tables:
         return [scaled(entry, gather.width) for entry in self.listed(index)]
 
     def _read_soon(self, gather: Node) -> list[Operand]:
-        """Addresses that later steps along the edges will read. Each step would otherwise wait for memory in turn."""
+        """The addresses to prefetch for later edges. Without that, each edge would wait for memory in turn."""
         plan, (table, index) = self._code.plan, gather.args[:2]
         later = f"{index.attr} + (j + {STEPS_AHEAD}) * {plan.rows_per_group} + @ * {plan.group_size * plan.lanes}"
         entries: list[Operand]
@@ -176,7 +180,10 @@ class Tables:
         )
 
     def _copy_in_squares(self, node: Node, table: Reader, by_row: list[Operand], first: Operand, step: Operand) -> Code:
-        """Where lines are contiguous, a vector from each and a transpose beat reading their entries one by one."""
+        """The loop that fills a table cache by loading a vector from each row's line, and transposing those.
+
+        It runs only where the lines are contiguous, and is faster there than reading their entries one by one.
+        """
         code, cache, lanes = self._code, self._cache_of[node], self._code.plan.lanes
         sources = [c(f"vload{lanes}(0, &{{}})", table(added(offset, first, "c"))) for offset in by_row]
         targets = [cached_entry(code, cache, node, added("c", lane), 0) for lane in range(lanes)]

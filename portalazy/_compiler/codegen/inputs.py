@@ -24,7 +24,10 @@ def batch_entry(axes: tuple[bool, ...]) -> str:
 
 
 class Inputs:
-    """`batch_axes` says, for each array's slot, which of the batch axes the array has."""
+    """Writes the code that reads a kernel's inputs, from the memories that the Plan has chosen.
+
+    `batch_axes` says, for each array's slot, which of the batch axes the array has.
+    """
 
     def __init__(self, program: Program, code: KernelBuilder, batch_axes: Mapping[int, tuple[bool, ...]]) -> None:
         self._code = code
@@ -70,7 +73,10 @@ class Inputs:
         return [leaf for leaf in self.leaves if leaf.axes == axes and self.memory(leaf) == "local"]
 
     def _barrier(self) -> Code:
-        """A lone work-item waits for nobody, and PoCL's compiler aborts the process on some kernels that tell it to."""
+        """A barrier, or nothing if the group has one work-item.
+
+        Such a group needs none, and PoCL's compiler aborts the process on some kernels that have one.
+        """
         return Barrier() if self._code.plan.group_size > 1 else None
 
     def _copy(self, leaf: Node) -> Code:

@@ -28,7 +28,10 @@ from portalazy._compiler.codegen.tree.statements import (
 
 
 class ResumableNest(LoopNest):
-    """The state to save is in those of the kernel's `arrays` that are private, and that the identities fill."""
+    """The loop nest of a kernel that can stop and resume.
+
+    The state that it saves is each of the kernel's `arrays` that is private and that the sinks' identities fill.
+    """
 
     def __init__(self, sections: Sections, domain: DomainWalk, code: KernelBuilder, arrays: Iterable[Array]) -> None:
         super().__init__(sections, domain, code.plan)
@@ -43,7 +46,7 @@ class ResumableNest(LoopNest):
                 self._add_to_state(array)
 
     def _add_to_state(self, array: Array) -> None:
-        """Work-items interleave their elements, as in the workspace."""
+        """Add the code that saves and restores an array. Work-items interleave their elements, as in the workspace."""
         code, items = self._code, self.plan.group_size
         start = f"(GLOBAL {array.type}*)(saved_state + {self.saved_bytes})"
 
@@ -81,7 +84,11 @@ class ResumableNest(LoopNest):
         return loop(first, test, f"tile_start += {tile}", *body, position="tile_start")
 
     def finish_rows(self) -> Code:
-        """PoCL miscompiles a barrier under this condition. So a sum over the rows runs anyway, and adds up no row."""
+        """The code after a row tile's columns: store the results if the tile is finished, and else save the state.
+
+        PoCL miscompiles a barrier under that condition. So a store with a barrier, which sums over the rows, always
+        runs, and is told that there are no rows if the tile is unfinished.
+        """
         with_barrier, without = list[Code](), list[Code]()
         for store in self.sections.stores:
             (with_barrier if Barrier() in walk(store) else without).append(store)

@@ -27,7 +27,10 @@ class TableCache(NamedTuple):
 
 
 def new_cache(code: KernelBuilder, dtype: DType, width: int, sizes: tuple[Node, ...], by_row: bool) -> TableCache:
-    """With `by_row`, an entry has a lane for each of the work-item's rows. Without it, they all share the entry."""
+    """Describe a table cache, and give it a name.
+
+    With `by_row`, each of the work-item's rows has its own value in an entry. Without it, they all share one.
+    """
     rows = code.plan.lanes * code.plan.unroll
     slots = tuple(size.attr.slot for size in sizes)
     entry_bytes = dtype.size * width * (rows if by_row else 1)

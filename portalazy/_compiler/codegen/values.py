@@ -34,7 +34,7 @@ def varies(node: Node) -> bool:
 
 
 class Values(Protocol):
-    """The methods are described in `Expressions`."""
+    """The interface of `Expressions` that its helpers use. That class describes the methods."""
 
     def operand(self, node: Node, index: Index, varying: bool) -> Step[Operand]: ...
 

@@ -131,7 +131,10 @@ def _local_bytes(buffers: int, rows: int, dtype: DType, terms: int) -> int:
 
 
 def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> TiledPlan | None:
-    """None if tiles are not asked for, if no sum suits them, or if they do not fit the device."""
+    """Return a plan that computes long sums in tiles.
+
+    It is None if tiles are not asked for, if no sum suits them, or if they do not fit the device.
+    """
     limits, overrides, height = target.limits, target.overrides, shape.height
     mode = overrides.matmul_mode or policy.matmul_mode
     if not limits.is_gpu or shape.walk == "edges" or (mode == "off" and policy.matmul_mode != "tensor"):

@@ -68,7 +68,10 @@ def generate(program: Program, known: Specialisation, backend: Backend, limits: 
 
 
 def _compile(program: Program, known: Specialisation, backend: Backend, compiled: _Compiled) -> Executable:
-    """Only a compiled kernel shows how large its groups can be, so this plans again until the driver accepts one."""
+    """Generate and compile a Program's kernels, and remember them.
+
+    Only a compiled kernel shows how large its groups can be, so this plans again until the driver accepts one.
+    """
     found = compiled.by_program.get((program, known))
     limits = backend.limits
     while found is None:

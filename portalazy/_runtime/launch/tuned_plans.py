@@ -23,7 +23,7 @@ def load(simplified: Program, known: Specialisation, device: Backend, limits: Li
 
 
 def store(simplified: Program, known: Specialisation, device: Backend, overrides: PlanOverrides) -> None:
-    """Raises OSError if the cache cannot be written, since the tuning would then have been for nothing."""
+    """Write a kernel's overrides to the cache. This raises OSError if it cannot, so that no tuning is silently lost."""
     _cache.store(*_key(simplified, known, device, device.limits), "plan", json.dumps(asdict(overrides)).encode())
 
 

@@ -26,7 +26,7 @@ _LONGEST_PART = 512
 
 
 class RegisterTiles(Matmul):
-    """It takes no contraction and no wide sum where the Plan has no `register_tile`."""
+    """A CPU's `Matmul`. It leaves contractions and wide sums to plain loops if the Plan has no `register_tile`."""
 
     def __init__(self, code: KernelBuilder, inputs: Inputs, values: Values) -> None:
         super().__init__(code, inputs, values)
@@ -46,7 +46,7 @@ class RegisterTiles(Matmul):
         return rescale_totals, self.code.loop("earlier", "t", assign(pending("earlier"), "scale", "*="))
 
     def _adder(self, term: Node, held: Mapping[Node, Reader]) -> Step[Adder]:
-        """The addition of an entry of the term at column `t`."""
+        """Return the function that adds one entry of the term, at column `t`, to a sum."""
 
         def is_column_input(node: Node) -> bool:
             return node.op == "input" and node.axes == COLUMN
@@ -111,7 +111,11 @@ class RegisterTiles(Matmul):
         return sums("t")
 
     def _prefetches(self, term: Node, column: Operand, offset: Operand) -> list[Code]:
-        """Later columns lie end to end, but are read side by side, which a processor does not foresee."""
+        """The statements that prefetch the term's long column inputs.
+
+        Columns lie one after another in memory, but a register tile reads several at once, and the processor's own
+        prefetcher does not follow that.
+        """
         leaves = matmul.column_inputs(term, self._rules) if self.code.plan.lanes > 1 else []
         return [
             prefetch(c("{} + (tile_start + {}) * {} + {}", input_name(leaf), column, leaf.width, offset))

@@ -41,7 +41,7 @@ _ENTRIES_AT_ONCE = 16
 
 
 class DeferredScale(NamedTuple):
-    """What a softmax has yet to multiply its sums by."""
+    """The rescaling that a softmax's sums still need after its shift has moved."""
 
     of_tile: str = ""  # The variable with the factor for the running totals.
     catch_up: Code = None  # Brings the monoid's state up to date.
@@ -63,7 +63,10 @@ class PairBuffer:
 
 
 def staged(column: Operand, entry: Operand, by_entry: bool = False) -> Expr:
-    """An entry of a column in local memory. What a register tile reads together lies together, for loads of four."""
+    """The expression for one entry of a column in local memory.
+
+    Values that a register tile reads together are adjacent, so that one load takes four.
+    """
     line, place, length = (entry, column, TILE) if by_entry else (column, entry, SPAN)
     return c("staged[{} + {}]", scaled(line, length + PADDING), place)
 
@@ -102,14 +105,17 @@ class LocalTiles(Matmul):
         code.local_arrays["staged"] = (self._type, STAGED_LENGTH)
 
     def _at_hand(self, node: Node) -> Step[Reader]:
-        """A value that does not depend on the column."""
+        """Return a reader for a value that does not depend on the column, and so is computed before the tile."""
         if node.width > 1:
             return (yield self.values.array(node))  # type: ignore[no-any-return]
         value = yield self.values.operand(node, 0, False)
         return lambda k: value
 
     def _from_inputs(self, node: Node) -> Step[Reader]:
-        """An expression of one point, for whichever `row_@` or `j` is in scope."""
+        """Return a reader that computes a node of one point straight from the inputs in global memory.
+
+        The point is whichever `row_@` or `j` is in scope where the expression is used.
+        """
 
         def leaf(each: Node) -> Step[Reader]:
             return (yield self._at_hand(each)) if each.axes == UNIFORM else self.inputs.in_global_memory(each)
@@ -117,7 +123,10 @@ class LocalTiles(Matmul):
         return self.inlined(node, matmul.is_read, leaf)
 
     def _adder(self, term: Node, vectors: list[Node], span: int, by_entry: bool) -> Step[tuple[list[Reader], Adder]]:
-        """How to read the `vectors` to stage; and the addition of an entry, staged as `entry`, for column `t`."""
+        """Return readers for the `vectors` that are to be staged, and the function that adds an entry of the term.
+
+        That function reads the staged vectors at column `t` and position `entry`.
+        """
 
         def leaf(node: Node) -> Step[Reader]:
             if node in vectors:
@@ -137,7 +146,10 @@ class LocalTiles(Matmul):
         return min(SPAN // max(1, len(vectors)) // 16 * 16, padded(term.width, 16))
 
     def _each_staged(self, span: int, first: str, *body: Code) -> Code:
-        """A loop in which the group shares out `span` entries of each column, from `first` on. Each is `k` of `j`."""
+        """A loop over `span` entries of each column of the tile, from `first` on, shared among the work-items.
+
+        In `body`, `j` is the column and `k` is the entry.
+        """
         items, k = self.plan.group_size, f"{first} + entry"
         # Where a work-item keeps to one entry, its addresses are a constant apart.
         if items % span == 0 and TILE * span % items == 0:
@@ -175,7 +187,10 @@ class LocalTiles(Matmul):
         return name
 
     def _contraction(self, node: Node, buffer: PairBuffer, is_wanted: str = "") -> Step[Code]:
-        """Each row against all the tile's columns. Only pairs that pass `is_wanted`, a test of `t`, are stored."""
+        """The code that computes a contraction of each row with all of the tile's columns, into `buffer`.
+
+        If `is_wanted` is given, it is a test of the column `t`, and only the pairs that pass it are stored.
+        """
         (term,), each, width = node.args, self.code.unrolled, node.args[0].width
         vectors = matmul.staged_for_contraction(term)
         span = self._span(term, vectors)

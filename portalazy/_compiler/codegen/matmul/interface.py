@@ -66,7 +66,7 @@ class Matmul(ABC):
         """Multiply a wide sum by the variable `scale`: its totals, and the weights of earlier columns in `pending`."""
 
     def close_tile(self, totals: Array, closing: Code) -> Code:
-        """A sink's `closing` for the end of a tile, with whatever must first bring `totals` up to date."""
+        """Return a sink's `closing` code for the end of a tile, after any code that brings `totals` up to date."""
         return closing
 
     def outer_sum(self, fold: Fold) -> OuterSum | None:

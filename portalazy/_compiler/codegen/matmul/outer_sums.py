@@ -19,7 +19,10 @@ from portalazy._compiler.ir.graph import COLUMN, Node
 
 
 class OuterSum(ABC):
-    """One such sum, of which a work-item keeps `length` entries with compensation. `Matmul.outer_sum` makes it."""
+    """Writes the sum of an outer product over all pairs. `Matmul.outer_sum` makes one.
+
+    Each work-item keeps `length` entries of the matrix, as compensated sums.
+    """
 
     def __init__(self, code: KernelBuilder, values: Values, product: Node, length: int, in_vectors: bool) -> None:
         self._code, self._values, self._dtype = code, values, product.dtype
@@ -48,7 +51,7 @@ class OuterSum(ABC):
         return self._code.repeat(self._sum.length, body, unroll=False)
 
     def _or_zero(self, value: Operand) -> Operand:
-        """Both factors of an absent pair are made 0, since either may be NaN."""
+        """A factor, or 0 for an absent pair. Both factors need this, since either may be NaN there."""
         return self._code.if_kept(value, self._code.literal(0, self._dtype, True), self._dtype)
 
     def _factor(self, node: Node) -> Reader:

@@ -68,11 +68,18 @@ class TensorTiles(LocalTiles):
         return render("helpers/tensor_cores")
 
     def _encoding(self, factor: Node | None) -> Encoding:
-        """A half is a TF32 already. None stands for a value that the kernel has computed."""
+        """How a factor becomes TF32. A `factor` of None stands for a value that the kernel has computed.
+
+        A stored float16 or bfloat16 fits TF32 exactly. Any other value is split in two, or rounded if the user allows
+        it.
+        """
         return "stored" if factor and stored_half(factor) else "rounded" if self.plan.tf32 else "split"
 
     def _scheme(self, row: Node | None, column: Node | None, is_row_first: bool = True) -> MmaScheme:
-        """The order of the passes follows the formula and not the axes, so a transposed kernel has the same bits."""
+        """Choose the tensor core instructions for a product of these two factors.
+
+        Their order follows the formula and not the axes, so that a transposed kernel gives the same bits.
+        """
         rows, columns = self._encoding(row), self._encoding(column)
         rests = [(1, 0)] * (rows == "split") + [(0, 1)] * (columns == "split")
         passes = (*(rests if is_row_first else reversed(rests)), (0, 0))
@@ -82,7 +89,10 @@ class TensorTiles(LocalTiles):
         return self._stage([read], width, min(SPAN, padded(width, 16)), by_entry=False)
 
     def _centred(self, form: Bilinear) -> Step[tuple[Reader, Reader]]:
-        """The row and the column, less the middle of the first row and the first column: one point for either pass."""
+        """Return readers for the row and the column, less a common centre if the form is centred.
+
+        The centre is midway between the first row and the first column, so a transposed traversal has the same one.
+        """
         readers: dict[int, Reader] = {}
         for side in (form.first, form.second):
             readers[side.axes] = yield self._from_inputs(side)
@@ -174,7 +184,10 @@ class TensorTiles(LocalTiles):
         return _Epilogue(definitions | {"result": joined(" * ", ("value", *scales))}, is_trusted, term)
 
     def _contraction(self, node: Node, buffer: PairBuffer, is_wanted: str = "") -> Step[Code]:
-        """Tensor cores leave NaN for the pairs that they are not trusted with, and register tiles compute those."""
+        """The code that computes a contraction on tensor cores, if the Plan has a form for it.
+
+        It leaves NaN for the pairs at which tensor cores could be inaccurate, and register tiles then compute those.
+        """
         code, form = self.code, self.plan.contractions[node]
         if form is None:
             return (yield super()._contraction(node, buffer))  # type: ignore[no-any-return]
@@ -222,7 +235,10 @@ class TensorTiles(LocalTiles):
         yield super()._add_parts(totals, wide, scale)
 
     def _add_product(self, totals: Array, product: MatrixProduct, scale: DeferredScale) -> Step[None]:
-        """A wide sum of weights times vectors. A tile with a huge or doubtful factor goes to the register tiles."""
+        """Emit a wide sum of weights times vectors, on tensor cores.
+
+        A tile goes to the register tiles in their place if it has a huge factor, a NaN, or a pair that is too near.
+        """
         code, term, vector, weights = self.code, product.term, product.vector, self._held[product.weight]
         assert isinstance(weights, PairBuffer)
         if scale.of_tile:

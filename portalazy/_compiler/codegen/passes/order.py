@@ -19,7 +19,7 @@ class Finished(NamedTuple):
 def run_passes(
     body: Body, plan: Plan, allocation: Allocation, shared_arrays: Collection[str], passable: Mapping[str, str]
 ) -> Finished:
-    """`allocation` comes from `register_promotion.allocate`.
+    """Run every pass on a kernel's body. `allocation` comes from `register_promotion.allocate`.
 
     `shared_arrays` names the memory whose addresses may be the same for every row and column. `passable` has the
     declaration of each variable that an outlined function may take as an argument.

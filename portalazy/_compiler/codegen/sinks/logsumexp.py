@@ -31,12 +31,15 @@ def exp(context: Context, argument: Operand, exp2: str = "exp2") -> Expr:
 
 
 def _add_product(context: FoldContext, total: Operand, term: Operand, weight: Operand) -> Code:
-    """An absent pair's term is 0, but its weight may be NaN."""
+    """Add `term * weight` to a total for the kept rows only. An absent pair's term is 0, but its weight may be NaN."""
     return assign(total, context.if_kept(context.function("fma")(term, weight, total), total))
 
 
 def _counted(context: FoldContext, value: Operand, weight: Operand) -> Expr:
-    """The value, or -inf at a weight of 0. If such a pair set the shift, the others could all round to nothing."""
+    """The value, or -inf if its weight is 0.
+
+    Such a pair must not set the shift, since every other term could then underflow to 0.
+    """
     return c("{1} == {2} ? {0} - {3} : {0}", value, weight, context.literal(0), context.literal(math.inf))
 
 
@@ -110,7 +113,11 @@ class _BlockSum:
         return constants("float", term=term), [assign(old, self._context.if_kept(new, old)) for old, new in additions]
 
     def _rebase(self) -> Code:
-        """Beyond 2^32, other values are 256 or more from the shift, and a term is 0, 1 or infinite in any base."""
+        """The code that converts a new shift to base 2, as an offset and a correction for its rounding.
+
+        A shift beyond 2^32 is left unconverted. Any other float32 differs from it by 256 or more, so each term is 0, 1
+        or infinite in either base.
+        """
         fabs, shift, rate = self._context.function("fabs"), self._shift, self._rate
         return block(
             assign(rate, c("{} < 4294967296.0f ? {} : 1.0f", fabs(shift), self._context.literal(math.log2(math.e)))),

@@ -13,7 +13,10 @@ from portalazy._compiler.ir.graph import COLUMN, Node
 
 
 class ScatterWriter(Writer):
-    """Adds to a cache of the rows' lines or of the whole table, where one pays, and else straight to the table."""
+    """Writes the additions to a table's gradient.
+
+    They go to a cache of the rows' lines or of the whole table where that pays, and otherwise straight to the table.
+    """
 
     def __init__(
         self, target: Node, value: Node, name: str, is_exclusive: bool, code: KernelBuilder, expressions: Expressions

@@ -8,7 +8,7 @@ from portalazy._compiler.codegen.tree.statements import Code, assign, if_
 
 
 def writer_for(context: FoldContext, output: Output) -> FoldWriter:
-    """The writer of a fold over the columns: a matrix product if it is such a gradient, and else the usual one."""
+    """Choose a fold's writer: a matrix product for the gradient of a matrix of weights, and else the usual one."""
     is_by_row = context.code.plan.walk == "tree" and keeps_sums_by_row(context.fold)
     outer_sum = None if is_by_row else context.matmul.outer_sum(context.fold)
     return _WeightGradientWriter(context, output, outer_sum) if outer_sum else FoldWriter(context, output)
