@@ -459,7 +459,7 @@ def test_formulas_that_keep_zero_walk_the_edges():
     assert (Vij(matrix) * 0.0 + 1).explain().plan.walk == "dense"
 
 
-def test_pairs_off_the_graph_stay_absent_whichever_pattern_leads():
+def test_pairs_off_the_graph_stay_absent_whichever_pattern_is_the_domain():
     numbers = torch.arange(50)[:, None]
     offsets, near = Vi(numbers) - Vj(numbers), torch.ones(50, 50).tril(1).triu(-1)
     assert torch.ones(3)[offsets + 1].masked(near.to_sparse()).sum(dim=1).sum() == 148

@@ -27,7 +27,9 @@ class Limits:
     constant_arguments: int = 0
     workers: int = 0  # If not 0, groups run on this many threads, and the groups of one thread share a workspace.
     registers: int = 128  # The 32-bit registers that a GPU's work-item can have. The default is Intel's, the fewest.
-    warp_size: int = 32  # The work-items that a GPU runs in lockstep. Some of AMD's run two such warps at once.
+    # The work-items that the planner assumes to run in lockstep. It affects speed only, and no driver is asked for it.
+    # 32 is exact for NVIDIA. Intel's GPUs run 8 to 32 together. Some of AMD's run 64, which loops.py allows for.
+    warp_size: int = 32
     tensor_cores: bool = False
     # Whether the processor has adders beside its multipliers, so that a distance costs no more than a dot product.
     free_additions: bool = False

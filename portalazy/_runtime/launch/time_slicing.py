@@ -72,7 +72,7 @@ class _Slicer:
         given: Values,
         progress: Progress,
     ) -> None:
-        self._call, self._backend, self._compiled, self._trip = call, backend, compiled, launch_plan
+        self._call, self._backend, self._compiled, self._launch_plan = call, backend, compiled, launch_plan
         self._queue, self._given, self._progress = queue, given, progress
         plan, limits, program, extent = compiled.generated.plan, backend.limits, call.program, launch_plan.domain.extent
 
@@ -111,7 +111,7 @@ class _Slicer:
         group_work = self._rounds * self._round_work
         resumption, has_asked = None, False
         # The launch plan's own cuts stay, since groups on either side of one may share a workspace or a partial sum.
-        for first, end, _, _ in self._trip.launches:
+        for first, end, _, _ in self._launch_plan.launches:
             while first < end:
                 fitting = int(_AIM * self._speed / group_work) // self._units * self._units
                 count = min(end - first, max(fitting, self._busy))
@@ -154,7 +154,7 @@ class _Slicer:
         if self._marker is not None:
             self._wait()
             self._learn(kernel, max(count, self._least) * work, max(perf_counter() - start, 1e-6))
-            self._progress.advance(self._trip.visits * share * count / self._trip.grid.groups)
+            self._progress.advance(self._launch_plan.visits * share * count / self._launch_plan.grid.groups)
 
     def _wait(self) -> None:
         self._marker_value = int(self._call.memory.inspect(self._queue.fetch(self._marker))[0])
@@ -180,7 +180,7 @@ class _Slicer:
             known.resumable = Resumable(self._compile(lowered), lowered.signatures["fold"], lowered.saved_state_bytes)
         kernel, signature, size = known.resumable
         groups = min(
-            most_groups, self._trip.grid.groups, min(_MOST_SAVED_BYTES, limits.largest_scratch) // max(1, size)
+            most_groups, self._launch_plan.grid.groups, min(_MOST_SAVED_BYTES, limits.largest_scratch) // max(1, size)
         )
         return _Resumption(kernel, signature, self._queue.scratch(groups * size), groups) if kernel and groups else None
 
@@ -203,7 +203,7 @@ class _TreeSlicer(_Slicer):
     """
 
     def is_needed(self) -> bool:
-        call, extent = self._call, self._trip.domain.extent
+        call, extent = self._call, self._launch_plan.domain.extent
         # A quick launch may just have skipped much, so no speed is remembered, and none is trusted far above the guess.
         self._top_speed = _MOST_GAIN_WHEN_SPARSE * self._speed
         self._tile_work *= 1 + skipping.analyse(call.program).cost / (call.program.pair_cost * self._leaf)
@@ -223,10 +223,10 @@ class _TreeSlicer(_Slicer):
         group_work = self._rounds * self._tiles * self._tile_work / 2  # Half of the nodes are leaves.
         is_short = self._busy * group_work <= _TOLERATED * self._speed
         are_few = self._all_work <= _MOST_WHOLE_WALKS * _AIM * self._speed
-        usual_steps = _STEPS_TO_THE_LEAVES + _STEPS_FOR_A_LEAF * self._trip.domain.extent.mean / self._leaf
+        usual_steps = _STEPS_TO_THE_LEAVES + _STEPS_FOR_A_LEAF * self._launch_plan.domain.extent.mean / self._leaf
         usual_work = min(usual_steps, self._tiles) * self._tile_work
         resumption = None if is_short and are_few else self._resumption(self._fitting(usual_work, self._top_speed))
-        for first, end, _, _ in self._trip.launches:
+        for first, end, _, _ in self._launch_plan.launches:
             while first < end:
                 if resumption:
                     count = min(end - first, resumption.groups, self._fitting(usual_work, self._speed))

@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
 
 
 class Launcher:
-    """Launches one source's kernels in a queue, in pieces that are short enough for a watchdog and for Ctrl-C."""
+    """Runs one source's kernels in a queue, in launches that are short enough for a watchdog and for Ctrl-C."""
 
     def __init__(self, memory: Memory, backend: Backend, queue: Queue, kernels: Compiled) -> None:
         self._backend, self._queue, self._kernels = backend, queue, kernels
