@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy.backends.interface import Backend
-from portalazy.conformance.subjects import LONG, ROUNDING, SUBJECTS, Subject
+from portalazy.conformance.subjects import LONG, ONE_PASS, ROUNDING, SUBJECTS, Subject
 
 # The batch axes of rows, columns and parameters.
 BATCHES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
@@ -25,7 +25,10 @@ PLANS: Mapping[str, PlanOverrides] = {
     "workspace": PlanOverrides(
         lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, register_tile=0
     ),
+    "one pass": PlanOverrides(lanes=8, unroll=2, group_size=1, tile=12, shortcuts=True),
 }
+# "one pass" makes a small call run as a CPU's large ones do. That matters only to the subjects of `_in_one_pass`.
+_CROSSED_PLANS = tuple(name for name in PLANS if name != "one pass")
 
 AXES = ("i", "j")
 
@@ -51,7 +54,7 @@ _Setting = tuple[str, str, str, str]
 
 def _settings(float64: bool) -> list[_Setting]:
     dtypes = ("float32", "float64") if float64 else ("float32",)
-    return list(itertools.product(dtypes, BATCHES, AXES, PLANS))
+    return list(itertools.product(dtypes, BATCHES, AXES, _CROSSED_PLANS))
 
 
 def _pairs(family: str, setting: _Setting) -> set[tuple[str, str]]:
@@ -62,6 +65,11 @@ def _pairs(family: str, setting: _Setting) -> set[tuple[str, str]]:
 def _long(dtype: str) -> Iterator[Case]:
     """The cases that reduce very many terms."""
     return (Case(subject, dtype, "unbatched", "j", "planned", 1) for subject in LONG)
+
+
+def _in_one_pass(dtype: str) -> Iterator[Case]:
+    """The cases in which `dense` stores tiles of pairs, and one traversal makes wide gradients of rows and columns."""
+    return (Case(subject, dtype, "broadcast", "j", "one pass", 1) for subject in ONE_PASS)
 
 
 def pairwise(float64: bool, seed: int = 0) -> list[Case]:
@@ -88,7 +96,7 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
             wanted -= covered
             # Among equally good settings, the next subject then prefers another.
             settings.append(settings.pop(settings.index(best)))
-    return [*cases, *_long("float32")]
+    return [*cases, *_in_one_pass("float32"), *_long("float32")]
 
 
 def brief(float64: bool) -> list[Case]:
@@ -114,4 +122,5 @@ def quick(device: Backend) -> list[Case]:
 def full(float64: bool) -> list[Case]:
     """Every subject under every combination of settings, with second derivatives and forward mode."""
     cases = [Case(subject, *setting, order=2, forward=True) for setting in _settings(float64) for subject in SUBJECTS]
-    return [*cases, *_long("float32"), *(_long("float64") if float64 else ())]
+    dtypes = ("float32", "float64") if float64 else ("float32",)
+    return [*cases, *(case for dtype in dtypes for case in (*_in_one_pass(dtype), *_long(dtype)))]

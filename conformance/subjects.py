@@ -171,6 +171,8 @@ SUBJECTS = (
 # These test the range and the rounding of float32, so `cases.pairwise` gives their first case that dtype.
 ROUNDING = tuple(subject for subject in SUBJECTS if subject.formulas[0] in (_FALLING, _STEEP, _WIDE[0]))
 
+ONE_PASS = (*_subjects("wide", (reductions.SUM, _WIDE[0])), *_subjects("sum", (reductions.DENSE, _DISTANCE)))
+
 # Terms of one sign and nearly one size are the worst case for a running float32 sum.
 _LEVEL = Formula(
     "a million terms", (row(1, 1.1), column(1, 1.1), parameter(1, 1.1)), lambda x, y, p: x * y * p, order=1

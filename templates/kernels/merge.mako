@@ -4,6 +4,15 @@ ${signature}
 {
     const i64 start = (GROUP_ID * ${group_size} + ITEM_ID) * ${run_length};
     for (i64 item = start; item < start + ${run_length} && item < items; item++) {
+% if vector_body:
+## Neighbouring items of one batch entry lie side by side in every part, so a vector of them can be merged at once.
+        const i64 stride = rows * channels, before = item / stride, at = item + before * (parts - 1) * stride;
+        if (item + ${lanes} <= start + ${run_length} && item + ${lanes} <= (before + 1) * stride) {
+${vector_body}
+            item += ${lanes - 1};
+            continue;
+        }
+% endif
         const i64 row = channels == 1 ? item : item / channels;
         const i64 channel = item - row * channels;
 % if is_segmented:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from portalazy._compiler import signature
+from portalazy._compiler.analysis.column_sums import wide_column_sums
 from portalazy._compiler.codegen import predicates, retries
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.domains import walk_for
@@ -16,12 +17,14 @@ from portalazy._compiler.codegen.resumable import ResumableNest
 from portalazy._compiler.codegen.sinks import weight_gradient
 from portalazy._compiler.codegen.sinks.column_sum import ColumnSumWriter
 from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.pair_store import PairStoreWriter
 from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
+from portalazy._compiler.codegen.sinks.wide_column_sum import WideColumnSumWriter
 from portalazy._compiler.codegen.sinks.writer import Output, Writer, output_groups
 from portalazy._compiler.codegen.tree.printer import printed, printed_function
 from portalazy._compiler.codegen.tree.statements import arrays_in, flatten
 from portalazy._compiler.codegen.tree_walk import TreeWalk
-from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.tree_walk import TreePlan
@@ -118,15 +121,22 @@ class FoldKernel:
     def _writers(self, contexts: list[FoldContext]) -> list[Writer]:
         writers: list[Writer] = []
         for number, group in enumerate(self.output_groups):
-            make = ColumnSumWriter if group.fold.keeps == COLUMN else weight_gradient.writer_for
             for position, member in enumerate(group.members):
                 output = Output(f"out{number}", sum(group.widths[:position]), group.channels, group.fold.keeps_batch)
-                writers.append(make(contexts[member], output))
+                writers.append(self._writer(contexts[member], output))
         for number, scatter in enumerate(self._program.scatters):
             for target, value in scatter.additions:
                 name, is_exclusive = f"table{number}", self.exclusive[number]
                 writers.append(ScatterWriter(target, value, name, is_exclusive, self.code, self.expressions))
         return writers
+
+    def _writer(self, context: FoldContext, output: Output) -> Writer:
+        if context.fold.keeps == PAIR:
+            return PairStoreWriter(context, output)
+        if context.fold.keeps != COLUMN:
+            return weight_gradient.writer_for(context, output)
+        is_wide = context.fold in wide_column_sums(self._program)
+        return (WideColumnSumWriter if is_wide else ColumnSumWriter)(context, output)
 
     def _batch_offsets(self) -> list[tuple[str, str]]:
         """The pointers that move to the group's batch entry, each with its offset."""

@@ -13,6 +13,7 @@ from portalazy._compiler.codegen.gather import FAILED
 from portalazy._compiler.codegen.passes import unrolling
 from portalazy._compiler.codegen.sinks.context import MergeContext
 from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
+from portalazy._compiler.codegen.sinks.sum import combine_vectors, merges_in_vectors
 from portalazy._compiler.codegen.sinks.writer import OutputGroup
 from portalazy._compiler.codegen.table_cache import TableCache
 from portalazy._compiler.codegen.tree.printer import printed
@@ -133,7 +134,8 @@ def _definitions(
 
 def _merge_kind(fold: Fold, code: KernelBuilder) -> object:
     """Folds of one kind share a merge kernel."""
-    return fold.monoid, fold.state, fold.finishes, MergeContext(fold, code).is_segmented
+    in_vectors = merges_in_vectors(fold, code.plan)
+    return fold.monoid, fold.state, fold.finishes, MergeContext(fold, code).is_segmented, in_vectors
 
 
 def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, dialect: Dialect) -> _Kernel:
@@ -143,7 +145,10 @@ def _merge_kernel(name: str, fold: Fold, code: KernelBuilder, run_length: int, d
     body = unrolling.choose_pragmas(flatten(combine, if_("runs == 1", finish) if finish else None), code.plan)
     entry, header = _header(name, parameters, code.plan, dialect)
     names = {"group_size": code.plan.group_size, "run_length": run_length, "is_segmented": context.is_segmented}
-    return _Kernel(entry, parameters, render("kernels/merge", signature=header, body=printed(body, 2), **names))
+    in_vectors = run_length > 1 and merges_in_vectors(fold, code.plan)
+    vector_body = printed(flatten(combine_vectors(code, fold.dtype)), 3) if in_vectors else ""
+    texts = {"signature": header, "body": printed(body, 2), "vector_body": vector_body}
+    return _Kernel(entry, parameters, render("kernels/merge", lanes=code.plan.lanes, **texts, **names))
 
 
 def _clear_kernel(plan: Plan, run_length: int, dialect: Dialect) -> _Kernel:

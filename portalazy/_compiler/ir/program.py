@@ -8,7 +8,7 @@ from functools import cached_property
 
 from portalazy._compiler.ir import graph, half_types, size_limits
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Field, Monoid
 from portalazy._compiler.ir.op_table import op_of
 
@@ -20,6 +20,7 @@ class Fold:
     monoid: Monoid
     values: tuple[Node, ...]
     # The axis that the result keeps. Only a sum can keep COLUMN, or neither (UNIFORM), as a parameter's gradient does.
+    # A "sum" that keeps both (PAIR) stores each pair's value. Only transforms/batch_to_rows.py makes one.
     keeps: int = ROW
     keeps_batch: bool = True  # A UNIFORM sum may run over the batch too; its result's batch axes then have size 1.
     finishes: bool = True  # If not, its results are its state, to be merged with that of other pairs.
@@ -52,7 +53,7 @@ class Fold:
         """The shape of each result in a call of this size. An axis that is summed over has size 1."""
         axes = enumerate(batch, -len(batch))
         kept = [size if self.keeps_batch and axis not in self.summed_axes else 1 for axis, size in axes]
-        points = {ROW: rows, COLUMN: columns}.get(self.keeps, 1)
+        points = {ROW: rows, COLUMN: columns, PAIR: rows * columns}.get(self.keeps, 1)
         return [(*kept, points, field.slots * self.channels) for field in self.results]
 
 

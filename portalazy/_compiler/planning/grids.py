@@ -1,10 +1,11 @@
 """Divides a call's pairs among a kernel's groups, and the groups among launches. Nothing here changes the kernel."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning import heuristics
+from portalazy._compiler.planning import heuristics, wide_grids
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 from portalazy._compiler.planning.tree_walk import padded_leaves
@@ -56,7 +57,10 @@ def choose(program: Program, plan: Plan, limits: Limits, overrides: PlanOverride
     enough *= plan.groups_per_block
     affordable = min(_PARTIAL_SUM_BYTES, limits.largest_scratch)
     strips = row_tiles = max(1, -(-rows // plan.rows_per_group))
-    if program.column_bytes:
+    if wide := program.column_bytes and wide_grids.strips_and_splits(program, limits, batch, rows, columns):
+        overrides = replace(overrides, splits=overrides.splits or wide[1])
+        strips = min(strips, overrides.strips or wide[0])
+    elif program.column_bytes:
         # Each strip has partial sums for every column, and each split for every row. Balancing them makes the fewest.
         # With tables, strips are better, since each split would fill the table caches again.
         balanced = enough if program.tables else math.isqrt(enough * rows // max(1, batch * columns))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from portalazy._compiler.analysis import matmul
+from portalazy._compiler.analysis import column_sums, matmul
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
@@ -67,7 +67,7 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
     stage = preferred.stages_inputs and is_short if overrides.stage is None else overrides.stage
     rows = lanes * unroll * group_size
     placer = Placer(limits, reserved, rows, stage and groups_per_block == 1, unroll_width, shape.input_bytes)
-    tile, placements = placer.place(program, overrides.tile or _tile_for_column_sums(program))
+    tile, placements = placer.place(program, overrides.tile or _short_tile(program))
 
     is_straight_line = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
     may_unroll_columns = preferred.unrolls_columns and is_straight_line and statements <= 200
@@ -134,7 +134,7 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     if statements > 600:
         return 1  # A long formula has parallelism of its own, and unrolling it would take long to compile.
     widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
-    folds = [fold for fold in program.folds if fold.keeps != COLUMN]
+    folds = [fold for fold in program.folds if not fold.keeps & COLUMN]
     widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in folds for field in fold.state]
     if limits.is_gpu:
         return 4 if sum(widths) <= 12 else 2 if sum(widths) <= 32 else 1
@@ -181,9 +181,12 @@ def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int,
     return 0, 0
 
 
-def _tile_for_column_sums(program: Program) -> int | None:
-    """A short tile if there are sums for each column, which keep a vector each and should stay in the L1 cache."""
-    return None if not program.column_bytes else 64 if program.column_bytes <= 16 else 32
+def _short_tile(program: Program) -> int | None:
+    """A short tile if some sinks keep vectors for each of its columns, which should stay in the L1 cache."""
+    if stored := sum(fold.channels for fold in program.folds if fold.keeps == PAIR):
+        return max(1, 128 >> (stored - 1).bit_length(), 16 if stored <= 16 else 1)
+    summed = sum(fold.channels * fold.dtype.size for fold in column_sums.narrow_column_sums(program))
+    return None if not summed else 64 if summed <= 16 else 32
 
 
 def _statements(node: Node, unroll_width: int) -> int:
@@ -197,8 +200,8 @@ def _statements(node: Node, unroll_width: int) -> int:
 
 def _has_tileable_sums(program: Program, unroll_width: int) -> bool:
     rules = matmul.cpu_rules(unroll_width)
-    terms = [term for fold in program.folds if fold.keeps != COLUMN for term in fold.monoid.terms(fold.values)]
-    has_wide_sum = any(matmul.is_wide_sum(term, rules) for term in terms)
+    terms = [term for fold in program.folds if not fold.keeps & COLUMN for term in fold.monoid.terms(fold.values)]
+    has_wide_sum = any(matmul.is_wide_sum(term, rules) for term in terms) or bool(column_sums.wide_column_sums(program))
     return has_wide_sum or any(matmul.is_contraction(node, rules) for node in program.nodes)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from portalazy._compiler.analysis.column_sums import narrow_column_sums
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
@@ -22,14 +23,16 @@ class Traversal(NamedTuple):
 
 
 @cache
-def traversals_of(whole: Program, may_fuse: bool) -> tuple[Traversal, ...]:
+def traversals_of(whole: Program, may_fuse: bool, may_fuse_wide: bool = False) -> tuple[Traversal, ...]:
     """The traversals that compute `whole`, or none if it runs as it is.
 
     `may_fuse` says that one kernel can sum along both axes, which needs a work-item that is alone in its group.
+    `may_fuse_wide` says that the call is large enough for the sums of analysis/column_sums.py to join that kernel too.
     """
     keeps = [sink.keeps if isinstance(sink, Fold) else UNIFORM for sink in whole.sinks]
     by_column = [fold for fold in whole.folds if fold.keeps == COLUMN]
-    is_narrow = len(by_column) <= _MAX_FUSED_FOLDS and sum(fold.channels for fold in by_column) <= _MAX_FUSED_CHANNELS
+    counted = narrow_column_sums(whole) if may_fuse_wide else by_column
+    is_narrow = len(by_column) <= _MAX_FUSED_FOLDS and sum(fold.channels for fold in counted) <= _MAX_FUSED_CHANNELS
     if not by_column or (may_fuse and is_narrow and ROW in keeps):
         return ()
     # Sums over all pairs go in the traversal by rows if there is one, and else in the transposed one.

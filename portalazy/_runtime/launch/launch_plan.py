@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from portalazy._compiler.codegen.sinks.writer import OutputGroup
-from portalazy._compiler.ir.graph import COLUMN, ROW
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW
 from portalazy._compiler.ir.monoids import Field
 from portalazy._compiler.ir.program import Fold
 from portalazy._compiler.pipeline import Generated
@@ -118,6 +118,8 @@ def _buffers(
         points, parts, by_row = call.rows, grid.splits, domain.by_row
     elif fold.keeps == COLUMN:
         points, parts = call.columns, 2 * grid.strips
+    elif fold.keeps == PAIR:
+        points, parts = call.rows * call.columns, 1
     elif fold.keeps_batch:
         points, parts = 1, grid.splits * grid.strips
     else:

@@ -1,9 +1,10 @@
 """Runs a Program that has sums for each column as one or two traversals, of which one has the pairs transposed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from portalazy._compiler.planning import planner
+from portalazy._compiler.planning import planner, wide_grids
 from portalazy._compiler.transforms.traversals import traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared
@@ -32,8 +33,12 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Traversals 
     backend = prepared.backend
     # Such a kernel keeps a sum for every column, which does not pay under a pattern: a row then meets few columns.
     may_fuse = call.domain is None and planner.can_keep_columns(backend.limits, backend.overrides)
+    may_fuse_wide = backend.overrides.shortcuts
+    if may_fuse and may_fuse_wide is None:
+        sizes = math.prod(call.batch), call.rows, call.columns
+        may_fuse_wide = wide_grids.strips_and_splits(call.program, backend.limits, *sizes) is not None
     parts = []
-    for program, transposed, sinks in traversals_of(call.program, may_fuse):
+    for program, transposed, sinks in traversals_of(call.program, may_fuse, bool(may_fuse_wide)):
         rows, columns = (call.columns, call.rows) if transposed else (call.rows, call.columns)
         domain = call.domain.transposed if call.domain and transposed else call.domain
         parts.append((call._replace(program=program, rows=rows, columns=columns, device=backend, domain=domain), sinks))

@@ -24,7 +24,7 @@ from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.specialise import ready_for_cutting, size_classes
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
-from portalazy._runtime.strategies import dispatch
+from portalazy._runtime.strategies import batch_to_rows, dispatch
 from portalazy._runtime.strategies.dispatch import Outcome
 
 # The smallest memory budget of a launch. A GPU's is larger, because it needs more work than a CPU to be busy.
@@ -45,6 +45,8 @@ class _Rewritten(NamedTuple):
 
 def launch(call: Call, values: Sequence[Any]) -> Outcome:
     """Do what `dispatch.launch` does, in chunks of batch entries if the call would otherwise store too much."""
+    if call.columns == 1 and call.batch and (found := _launch_as_reduction(call, values)):
+        return found
     rewritten = _rewritten(call.program, len(values))
     if rewritten is None:
         return dispatch.launch(call, values)
@@ -56,6 +58,17 @@ def launch(call: Call, values: Sequence[Any]) -> Outcome:
         needed = sum(math.prod(shape) * field.dtype.size for shape, field in results)
         budget = max(budget, 2 * (needed + sum(values[slot].nbytes for slot in call.program.array_slots)))
     return _launch_in_chunks(call, values, rewritten, max(1, budget // max(1, entry_bytes + plain.total_bytes)))
+
+
+def _launch_as_reduction(call: Call, values: Sequence[Any]) -> Outcome | None:
+    """Launch a gradient of `dense` as a reduction over its pairs, which stores none. None for any other call."""
+    turned = batch_to_rows.as_reduction(
+        call, values, lambda count: torch.arange(count, device=values[call.program.array_slots[0]].device)
+    )
+    if turned is None:
+        return None
+    found, ran_with = launch(*turned)
+    return [each.reshape(shape) for each, shape in zip(found, result_shapes(call, values), strict=True)], ran_with
 
 
 def result_shapes(call: Call, values: Sequence[Any]) -> list[tuple[int, ...]]:

@@ -14,28 +14,39 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ROW
 
 
-class ColumnSumWriter(Writer):
+class StripSumWriter(Writer):
+    """Finds the strip's running and pending sums for each column, and clears them."""
+
     def __init__(self, context: FoldContext, output: Output) -> None:
         self._context, self._code, self._width = context, context.code, context.fold.channels
-        self._lanes = lanes = self._code.plan.lanes
-        length = -(-self._code.plan.tile * self._width // lanes) * lanes
-        self._vectors = self._code.array("by_column", context.fold.dtype, length, True, copied=False)
+        self._lanes = self._code.plan.lanes
         self._name = f"{output.prefix}_sum"
         self._running, self._pending = f"{self._name}_running", f"{self._name}_pending"
         self._pointer_type = f"GLOBAL {context.fold.dtype.c_name()}*"
 
     def declarations(self) -> Code:
-        width, zero = self._width, self._context.literal(0)
+        width = self._width
         start = f"{self._name} + (part / splits * strips + strip) * 2 * columns * {width}"
         return (
             variables(self._pointer_type, (self._running, start)),
             variables(self._pointer_type, (self._pending, f"{self._running} + columns * {width}")),
-            self._code.repeat(self._vectors.length, lambda k: assign(self._vectors(k), zero), unroll=False),
         )
 
     def opening(self) -> Code:
         clear = assign(f"{self._running}[k]", f"{self._pending}[k] = 0")
         return for_("k", f"first_column * {self._width}", f"end_column * {self._width}", clear, type="i64")
+
+
+class ColumnSumWriter(StripSumWriter):
+    def __init__(self, context: FoldContext, output: Output) -> None:
+        super().__init__(context, output)
+        length = -(-self._code.plan.tile * self._width // self._lanes) * self._lanes
+        self._vectors = self._code.array("by_column", context.fold.dtype, length, True, copied=False)
+
+    def declarations(self) -> Code:
+        zero = self._context.literal(0)
+        clear = self._code.repeat(self._vectors.length, lambda k: assign(self._vectors(k), zero), unroll=False)
+        return super().declarations(), clear
 
     def lift(self) -> None:
         code, context, lanes = self._code, self._context, self._lanes

@@ -1,12 +1,18 @@
 """Sums whose error does not grow with the number of terms: each tile's sum is added to the total with compensation."""
 
+from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.compensation import carry
 from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
 from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.codegen.tree.expr import Operand
-from portalazy._compiler.codegen.tree.statements import Code, assign, block, variables
+from portalazy._compiler.codegen.tree.statements import Code, assign, block, evaluate, for_, variables
 from portalazy._compiler.codegen.values import run
+from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.monoids import Sum
+from portalazy._compiler.ir.program import Fold
+from portalazy._compiler.planning.plan import Plan
+
+_LEAST_VECTOR_MERGE = 16  # In channels.
 
 
 class SumEmitter(MonoidEmitter[Sum]):
@@ -28,6 +34,23 @@ class SumEmitter(MonoidEmitter[Sum]):
 
     def combine(self, context: MergeContext) -> Code:
         return sum_over_parts(context, context.result("sum"), context.part("sum"))
+
+
+def merges_in_vectors(fold: Fold, plan: Plan) -> bool:
+    """Whether a merge adds up whole vectors of this fold's entries. That pays where they are many, on a CPU."""
+    is_wide = isinstance(fold.monoid, Sum) and fold.dtype.is_float and fold.channels >= _LEAST_VECTOR_MERGE
+    return is_wide and plan.lanes > 1 and plan.walk != "edges"
+
+
+def combine_vectors(code: KernelBuilder, dtype: DType) -> Code:
+    """As `SumEmitter.combine`, with the same bits, for the vector of items from `item` on: see kernels/merge.mako."""
+    zero, lanes = code.literal(0, dtype, True), code.plan.lanes
+    add_part = assign("pending", f"vload{lanes}(0, sum_parts + at + part * stride)", "+=")
+    return (
+        variables(code.type(dtype, True), running=zero, pending=zero),
+        for_("part", 0, "parts", add_part, carry(code, dtype, "running", "pending"), type="i64"),
+        evaluate(f"vstore{lanes}(running, 0, sum_result + item)"),
+    )
 
 
 def start_sum(context: FoldContext, name: str, length: int, zero: float = 0) -> Code:

@@ -1,0 +1,56 @@
+"""Stores a value for every pair, as `dense` does. The result has each row's values side by side.
+
+The column loop leaves a vector of rows for each column and entry. After a tile, squares of those are transposed, so
+that each store writes a whole vector of one row's values.
+"""
+
+from portalazy._compiler.codegen import shuffles
+from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.writer import Output, Writer
+from portalazy._compiler.codegen.tree.expr import added, c, scaled
+from portalazy._compiler.codegen.tree.statements import Code, assign, block, constants, evaluate, for_, loop, variables
+
+
+class PairStoreWriter(Writer):
+    def __init__(self, context: FoldContext, output: Output) -> None:
+        self._context, self._code, self._width = context, context.code, context.fold.channels
+        self._name = f"{output.prefix}_sum"
+        self._values = self._code.array("pairs", context.fold.dtype, self._code.plan.tile * self._width, True)
+
+    def lift(self) -> None:
+        code, context, (value,) = self._code, self._context, self._context.fold.values
+        # What a `Sum` of one term gives where there is no term.
+        absent = context.literal(-0.0 if value.dtype.is_float else 0)
+        if code.kept:  # The column loop may skip a column that no row keeps.
+            clear = code.repeat(self._values.length, lambda k: assign(self._values(k), absent), unroll=False)
+            code.before_columns.append(code.unrolled(clear))
+        for channel in context.over(self._width):
+            place = self._values(added(scaled("t", self._width), channel))
+            context.emit(channel, assign(place, context.if_kept(context.element(value, channel), absent)))
+
+    def close_tile(self) -> Code:
+        lanes, dtype = self._code.plan.lanes, self._context.fold.dtype
+        start = f"{self._name} + ((part / splits * rows + row_@) * columns + tile_start) * {self._width}"
+        one_by_one = for_("rest", "k", "length", assign("line[r * stride + rest]", self._values.lane("rest", "r")))
+        return block(
+            constants("i64", stride=f"columns * {self._width}"),
+            constants("int", length=f"tile_length * {self._width}"),
+            constants("int", height=f"rows - row_@ < {lanes} ? (rows < row_@ ? 0 : (int)(rows - row_@)) : {lanes}"),
+            variables(f"GLOBAL {dtype.c_name()}*", line=start),
+            variables("int", k=0),
+            self._in_squares() if lanes > 1 and dtype.is_float else None,
+            for_("r", 0, "height", one_by_one),
+        )
+
+    def _in_squares(self) -> Code:
+        """Store the tile's values as far as they fill whole vectors, if all of the lanes have a row."""
+        lanes, kind = self._code.plan.lanes, self._context.type
+        targets = [f"by_row{lane}" for lane in range(lanes)]
+        return loop(
+            None,
+            f"height == {lanes} && k + {lanes} <= length",
+            f"k += {lanes}",
+            variables(kind, *((target, None) for target in targets)),
+            shuffles.transpose(kind, [self._values(added("k", lane)) for lane in range(lanes)], targets),
+            [evaluate(c(f"vstore{lanes}({{}}, 0, line + {{}} * stride + k)", row, n)) for n, row in enumerate(targets)],
+        )
