@@ -3,7 +3,7 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from portalazy._compiler.planning.dialect import Dialect
@@ -34,6 +34,10 @@ class Queue(ABC):
     @abstractmethod
     def read(self, array: Any) -> Buffer:
         """Let kernels read `array` in C order. It may be strided, unaligned, read-only or empty."""
+
+    def read_all(self, arrays: Iterable[Any]) -> list[Buffer]:
+        """`read` for each array."""
+        return list(map(self.read, arrays))
 
     # Whether `read` may be skipped: the address of a host array in C order is then a buffer, while the array lives.
     takes_addresses = False

@@ -4,7 +4,8 @@ Only this file knows the order of the parameters. Each has a role, which says wh
 which says which one of that kind. A caller supplies a mapping or a sequence for each role, indexed by those keys.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from portalazy._compiler.ir.domains import Walk
@@ -85,6 +86,14 @@ class Signature:
                 for position, key in positions[role]:
                     arguments[position] = by_key[key]
         return arguments
+
+    def arranger(self, order: Sequence[tuple[Role, Any]]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """A quicker `bind`, for launches that always supply the values of the same roles and keys, in this `order`.
+
+        The function takes one sequence: the result of an earlier `bind`, and then those values.
+        """
+        places = {role_and_key: place for place, role_and_key in enumerate(order, len(self.parameters))}
+        return itemgetter(*(places.get(each[:2], position) for position, each in enumerate(self.parameters)))
 
 
 def input_name(leaf: Node) -> str:

@@ -10,6 +10,8 @@ from portalazy._frontend.inputs import arrays, formula, placeholders, reading, v
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
 
+_new = object.__new__
+
 
 def _is_matrix(library: Library, x: Any) -> bool:
     is_array = isinstance(x, library.array_type)
@@ -35,8 +37,9 @@ class Symbolic:
     def __init__(
         self, x: Any, axis: int | None = None, is_complex: bool = False, *, placement: str | None = None
     ) -> None:
-        if not is_complex and axis != 2 and isinstance(x, self._library.array_type):  # The usual case comes first.
-            self._formula = built = variables.variable(self._library, x, axis, placement)
+        library = self._library
+        if not is_complex and axis != 2 and isinstance(x, library.array_type):  # The usual case comes first.
+            self._formula = built = variables.variable(library, x, axis, placement)
             self._sources: Sequence[Any] = built.values
             return
         if isinstance(x, Symbolic) and axis is None and placement is None:
@@ -54,13 +57,13 @@ class Symbolic:
     @classmethod
     def _of(cls, built: Formula) -> Self:
         """Wrap a formula in a lazy tensor of this class, without any check."""
-        lazy = cls.__new__(cls)
+        lazy = _new(cls)
         lazy._formula, lazy._sources = built, built.values
         return lazy
 
     def _with(self, built: Formula) -> Self:
         """Like `_of`, for a formula that has the same variables as this tensor, whose order it keeps."""
-        lazy = self.__new__(type(self))
+        lazy = _new(type(self))
         lazy._formula, lazy._sources = built, getattr(self, "_sources", built.values)
         return lazy
 
@@ -74,7 +77,9 @@ class Symbolic:
 
     def _map(self, build: Callable[..., Node], *settings: Hashable) -> Self:
         """The lazy tensor of `build(node, *settings)`, for this tensor's node."""
-        return self._with(formula.apply_to_one(build, self._formula, settings))
+        lazy, own = _new(type(self)), self._formula
+        lazy._formula, lazy._sources = formula.apply_to_one(build, own, settings), getattr(self, "_sources", own.values)
+        return lazy
 
     def _combine(self, build: Callable[..., Node], *operands: Any) -> Self:
         """The lazy tensor of `build(*nodes)`, for the nodes of the operands, whose shapes must broadcast."""
@@ -89,10 +94,13 @@ class Symbolic:
         if type(other) is kind:
             part = other._formula
             sources = getattr(other, "_sources", part.values)
+        elif type(other) is float:
+            part = formula.of_number(other)
+            sources = part.values
         else:
             part = self._operand(other)
             sources = sources_of(other, part)
-        lazy = kind.__new__(kind)
+        lazy = _new(kind)
         lazy._formula = formula.apply(build, (part, own) if reflected else (own, part))
         lazy._sources = [getattr(self, "_sources", own.values), sources]
         return lazy

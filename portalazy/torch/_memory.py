@@ -1,6 +1,6 @@
 """Where tensors live, and the queues through which kernels read tensors and return them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -104,12 +104,18 @@ class _ThroughHost(Queue):
         self._queue.__exit__(*exception)
 
     def read(self, array: torch.Tensor) -> Buffer:
-        if self._queue.takes_addresses and array.is_cpu and _is_plain(array) and array.is_contiguous():
-            address = array.data_ptr()
-            if address and address % array.itemsize == 0:
+        return self.read_all([array])[0]
+
+    def read_all(self, arrays: Iterable[torch.Tensor]) -> list[Buffer]:
+        buffers, takes_addresses = [], self._queue.takes_addresses
+        for array in arrays:
+            is_readable = takes_addresses and array.is_cpu and array.is_contiguous() and _is_plain(array)
+            if is_readable and (address := array.data_ptr()) and address % array.itemsize == 0:
                 self._held.append(array)
-                return address
-        return self._queue.read(on_host(array))
+                buffers.append(address)
+            else:
+                buffers.append(self._queue.read(on_host(array)))
+        return buffers
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
         return self._queue.allocate(shape, dtype)

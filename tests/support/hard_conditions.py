@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from portalazy._frontend.evaluation import reductions
 from portalazy._runtime.launch import kernel_cache, launch_plan, specialise, time_slicing
 from portalazy.backends.cpu import CpuBackend
 from portalazy.numpy import LazyTensor
@@ -28,9 +29,9 @@ def dense_total(x, y, scale=1.5):
 
 
 def forget_calls():
-    """Drop the remembered launch plans, which follow from constants that a test may patch. Kernels stay compiled."""
-    specialise._SEEN.clear()
-    specialise._SEEN_BY_DOMAIN.clear()
+    """Drop the remembered calls, which follow from constants that a test may patch. Kernels stay compiled."""
+    for cache in (specialise._SEEN, specialise._SEEN_BY_DOMAIN, reductions._RECENT, reductions._RECENT_BY_STRUCTURE):
+        cache.clear()
 
 
 def _forget_timings():

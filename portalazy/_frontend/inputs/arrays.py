@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def of_array(library: Library, data: Any, axis: int | None = None, placement: st
     """
     array, storage, memory = library.admit(data)
     if storage in complex_arrays.STORAGE:
-        return complex_arrays.of_array(library, array, lambda part: of_array(library, part, axis, placement))
+        return complex_arrays.of_array(library, array, partial(of_array, library, axis=axis, placement=placement))
     try:
         handle, frame, view_change = _describe_variable_cached(array.shape, storage, memory, axis, placement)
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from portalazy._compiler.ir.graph import NODES
 from portalazy._frontend.evaluation import at_pairs, reductions
 from portalazy._frontend.inputs import collective_checks, formula, variables
 from portalazy._frontend.inputs.arrays import of_array, of_weights, through_numpy
@@ -73,10 +74,11 @@ class GenericLazyTensor(Reducing):
         For a vector formula, the lazy product of its vector with a matrix (..., D, E) or a vector (D,).
         With a lazy matrix, a lazy product that is applied one factor at a time.
         """
-        if isinstance(v, (GenericLazyTensor, LazyProduct)) and not options:
+        own, library = self._formula, self._library
+        if type(v) is not library.array_type and isinstance(v, GenericLazyTensor | LazyProduct) and not options:
             return LazyProduct(self, v)
         length = self._length_to_contract(v, "K @ b")
-        if self._formula.node.width > 1:
+        if NODES[own.handle].width > 1:
             if length != self.ndim:
                 raise ValueError(
                     f"h @ W needs {self.ndim} rows in W for h of shape {self.shape}, not {tuple(v.shape)}."
@@ -84,11 +86,11 @@ class GenericLazyTensor(Reducing):
             if options:
                 check_for_vector_axis(options, "h @ W")
             return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
-        if has_placeholders(self._formula) or not options.get("call", True):
+        if has_placeholders(own) or (options and not options.get("call", True)):
             checked(options, "K @ b")
             later = partial(_multiply_later, self._with(self._formula), v)
             return routine(self._library, later, placeholders_in(self._formula), {"backend": self.backend, **options})
-        if length != self._formula.frame.sizes[1]:
+        if length != own.frame.columns and length != own.frame.sizes[1]:
             raise ValueError(
                 f"K @ b needs {self._shape[-2]} rows in b for K of shape {self.shape}, not {tuple(v.shape)}. "
                 "To multiply each entry of K by a matrix, as F.linear does, write K.vecmatmult(W.reshape(-1))."
@@ -98,8 +100,8 @@ class GenericLazyTensor(Reducing):
         is_vector = v.ndim == 1
         if not is_vector and v.shape[-1] == 0:
             return (self @ v.sum(-1)[..., None])[..., :0]
-        product = formula.apply(_TIMES, (self._formula, of_array(self._library, v[:, None] if is_vector else v, 1)))
-        result = reductions.reduce(self._library, "sum", (product,), len(product.frame.batch) + 1)
+        product = formula.apply(_TIMES, (own, of_array(library, v[:, None] if is_vector else v, 1)))
+        result = reductions.reduce(library, "sum", (product,), len(product.frame.batch) + 1)
         return result.squeeze(-1) if is_vector else result
 
     def _multiply_with(self, v: Any, options: dict[str, Any]) -> Any:
@@ -156,9 +158,10 @@ class GenericLazyTensor(Reducing):
 
         `spelling` names the product in errors.
         """
-        if not isinstance(array, self._library.array_type) or isinstance(array, Symbolic):
-            raise TypeError(f"{spelling} needs a {self._library.name} array beside K, not {type(array).__name__}.")
-        shape = self._library.admit(array)[0].shape
+        library = self._library
+        if not isinstance(array, library.array_type) or isinstance(array, Symbolic):
+            raise TypeError(f"{spelling} needs a {library.name} array beside K, not {type(array).__name__}.")
+        shape = library.admit(array)[0].shape
         if not shape:
             raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
         return shape[0 if len(shape) == 1 else -2]  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Runs one traversal of a call's pairs on one device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, starmap
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._compiler.ir.ops import SCALE
 from portalazy._compiler.pipeline import Specialisation
-from portalazy._compiler.signature import Values
+from portalazy._compiler.signature import Role, Values
 from portalazy._compiler.transforms.scaling import Scaled
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
@@ -34,7 +34,14 @@ class _Ready(NamedTuple):
     known: Specialisation
     compiled: Executable
     launch_plan: LaunchPlan
-    tables: list[Any]  # The domain's.
+    kept: list[Any]  # All of the domain's tables.
+    # What each call gives `fold`: these tables of the domain, the arrays in these slots, these numbers, and the state.
+    tables: tuple[Any, ...]
+    slots: tuple[int, ...]
+    numbers: tuple[Node, ...]
+    order: list[tuple[Role, Any]]  # The role and the key of each of those, and last those of the range of groups.
+    arrange: Callable[[Sequence[Any]], tuple[Any, ...]]  # The `Signature.arranger` for that order.
+    has_extras: bool  # Whether the kernel also takes any of `_extras`.
 
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
@@ -62,19 +69,18 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
     # Tuning runs one Prepared on several devices, and an overflow runs it with another Specialisation.
     if ready is None or ready.backend is not backend or ready.known is not prepared.known:
         ready = _make_ready(call, values, prepared)
-    _, _, compiled, launch_plan, tables = ready
-    _, _, packs, segments_slot = compiled.generated
+    compiled, launch_plan = ready.compiled, ready.launch_plan
     if call.tree:
         for slot, leaf in node_bounds.column_numbers(call.program, call.tree.first_slot).items():
             arrays[slot] = boxes(call.memory, backend, arrays[leaf.attr.slot], call.tree.leaf)
-    if packs:
-        for slot, leaves in packs.items():
+    if compiled.generated.packs:
+        for slot, leaves in compiled.generated.packs.items():
             arrays[slot] = _packed(call, leaves, arrays, values)
-    if tables:
-        call.memory.keep(tables)
-    arrays[segments_slot] = launch_plan.domain.segments
+    if ready.kept:
+        call.memory.keep(ready.kept)
+        arrays[compiled.generated.segments_slot] = launch_plan.domain.segments
     try:
-        return _launch(launch_plan, call, values, prepared, compiled)
+        return _launch(ready, call, values, prepared)
     except MemoryError as error:
         raise MemoryError(f"{out_of_memory.report(call, prepared, compiled, launch_plan)} {error}".strip()) from None
     except RuntimeError as error:
@@ -89,74 +95,87 @@ def _make_ready(call: Call, values: Sequence[Any], prepared: Prepared) -> _Ready
     if call.checks_input and (refusal := compiled.generated.plan.refusal):
         raise ValueError(f"An input cannot have its placement on {backend.name}: {refusal}. Leave placement out.")
     launch_plan = launch_plan_for(call, values, prepared, compiled)
-    ready = _Ready(backend, prepared.known, compiled, launch_plan, launch_plan.domain.arrays)
+    signature, domain = compiled.generated.lowered.signatures["fold"], launch_plan.domain
+    slots, numbers = signature.keys.get("array", ()), signature.keys.get("number", ())
+    fields = range(sum(len(shapes) for shapes, _ in launch_plan.output_groups))
+    keys: Values = {"domain_table": domain.tables, "array": slots, "number": numbers, "state": fields}
+    keys["group_range"] = 0, 1
+    order = [(role, key) for role in keys for key in keys[role]]
+    has_extras = bool(signature.keys.keys() - keys.keys() - launch_plan.sizes.keys())
+    given = tuple(domain.tables.values()), slots, numbers, order, signature.arranger(order), has_extras
+    ready = _Ready(backend, prepared.known, compiled, launch_plan, domain.arrays, *given)
     if not compiled.generated.lowered.table_caches:  # Their lengths come from the values of numbers.
         prepared.last_launch[0] = ready
     return ready
 
 
-def _launch(
-    launch_plan: LaunchPlan, call: Call, values: Sequence[Any], prepared: Prepared, compiled: Executable
-) -> list[Any]:
+def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
     """Allocate the buffers, launch `fold` and the merges, and fetch the results."""
-    domain, _, size_arguments, launches, output_groups, workspace, _, _, may_be_long = launch_plan
-    backend, arrays, lowered = prepared.backend, prepared.arrays, compiled.generated.lowered
-    signature = lowered.signatures["fold"]
-    keys = signature.keys
+    backend, _, compiled, launch_plan, _, tables, slots, numbers, order, arrange, has_extras = ready
     with call.memory.queue(backend) as queue:
-        buffers: dict[int, Buffer] = {}
-        state: list[Buffer] = []
-        given: Values = {"array": buffers, "state": state}
-        if domain.tables:
-            given["domain_table"] = dict(zip(domain.tables, map(queue.read, domain.tables.values()), strict=True))
-        for slot in keys.get("array", ()):
-            buffers[slot] = queue.read(arrays[slot])
-        if "number" in keys:
-            numbers = given["number"] = {}
-            for leaf in keys["number"]:
-                number = values[leaf.attr.slot].value
-                numbers[leaf] = number if abs(number) < _ROUNDS_TO_FLOAT32_INFINITY else _number(leaf, number)
-        if "table_size" in keys:
-            given["table_size"] = {slot: math.prod(arrays[slot].shape[-2:]) for slot in keys["table_size"]}
+        given = queue.read_all((*tables, *map(prepared.arrays.__getitem__, slots)))
+        for leaf in numbers:
+            number = values[leaf.attr.slot].value
+            given.append(number if abs(number) < _ROUNDS_TO_FLOAT32_INFINITY else _number(leaf, number))
         results = []
-        for shapes, _ in output_groups:
-            results.append(list(starmap(queue.allocate, shapes)))
-            state += results[-1]
-        tables: list[Buffer] = []
-        if "scatter_sum" in keys:
-            layouts = [(tuple(arrays[each.table.attr.slot].shape), each.table.dtype) for each in call.program.scatters]
-            tables = given["scatter_sum"] = [_zeros(queue, compiled, layout, fetched=True) for layout in layouts]
-            carried = keys.get("scatter_carry", ())
-            given["scatter_carry"] = {k: _zeros(queue, compiled, layouts[k], fetched=False) for k in carried}
-        if lowered.checks:
-            reports = _zeros(queue, compiled, ((len(lowered.checks), REPORT_WORDS), DType.INT64), fetched=True)
-            given["reports"] = [reports]
-        if call.tree:
-            items = -(-call.rows // compiled.generated.plan.rows_per_group) * compiled.generated.plan.group_size
-            given["visits"] = [queue.allocate((*call.batch, items, 2), "int32")]
-        if workspace:
-            given["workspace"] = queue.scratch(workspace[0]), workspace[1]
-        if may_be_long:
+        for shapes, _ in launch_plan.output_groups:
+            state = []
+            for shape, dtype in shapes:
+                state.append(queue.allocate(shape, dtype))
+            results.append(state)
+            given += state
+        arguments, extras = launch_plan.arguments, {}
+        if has_extras:
+            extras = _extras(queue, ready, call, prepared.arrays)
+            arguments = compiled.generated.lowered.signatures["fold"].bind(extras, arguments)
+        if launch_plan.may_be_long:
             out_of_memory.check_container(call, prepared, compiled, launch_plan)
+            by_role = launch_plan.sizes | extras
+            for (role, key), value in zip(order[:-2], given, strict=True):
+                by_role.setdefault(role, {})[key] = value
             if call.tree and backend.assumed_speed:
-                given["unfinished"] = [_zeros(queue, compiled, ((1,), DType.INT32), fetched=True)]
-            time_slicing.launch(call, backend, compiled, launch_plan, queue, launch_plan.sizes | given)
+                by_role["unfinished"] = [_zeros(queue, compiled, ((1,), DType.INT32), fetched=True)]
+            time_slicing.launch(call, backend, compiled, launch_plan, queue, by_role)
         else:
-            for first, end, groups, work in launches:
-                given["group_range"] = first, end
-                queue.launch(compiled.kernels["fold"], groups, signature.bind(given, size_arguments), work)
+            for first, end, groups, work in launch_plan.launches:
+                queue.launch(compiled.kernels["fold"], groups, arrange((*arguments, *given, first, end)), work)
 
-        for position, (_, merge) in enumerate(output_groups):
+        for position, (_, merge) in enumerate(launch_plan.output_groups):
             if merge:
                 results[position] = _merged(queue, compiled, merge, results[position])
-        if lowered.checks and call.checks_input:
-            index_errors.check(call.memory, queue.fetch(reports), lowered.checks)
-        fetched = list(map(queue.fetch, chain(*results, tables)))
+        if "reports" in extras and call.checks_input:
+            index_errors.check(call.memory, queue.fetch(extras["reports"][0]), compiled.generated.lowered.checks)
+        fetched = []
+        for buffer in chain(*results, extras.get("scatter_sum", ())):
+            fetched.append(queue.fetch(buffer))
         if call.tree and call.tree.counts_visits:
-            fetched.append(queue.fetch(given["visits"][0])[..., : call.rows, 0])
+            fetched.append(queue.fetch(extras["visits"][0])[..., : call.rows, 0])
         if len(results) == len(call.program.folds):
             return fetched
         return _by_fold(call, compiled, fetched[: len(results)]) + fetched[len(results) :]
+
+
+def _extras(queue: Queue, ready: _Ready, call: Call, arrays: dict[int, Any]) -> Values:
+    """The values of the roles that only some kernels have: those for tables, checks, trees and a workspace."""
+    compiled, workspace = ready.compiled, ready.launch_plan.workspace
+    plan, lowered, *_ = compiled.generated
+    keys = lowered.signatures["fold"].keys
+    given: Values = {}
+    if "table_size" in keys:
+        given["table_size"] = {slot: math.prod(arrays[slot].shape[-2:]) for slot in keys["table_size"]}
+    if "scatter_sum" in keys:
+        layouts = [(tuple(arrays[each.table.attr.slot].shape), each.table.dtype) for each in call.program.scatters]
+        given["scatter_sum"] = [_zeros(queue, compiled, layout, fetched=True) for layout in layouts]
+        carried = keys.get("scatter_carry", ())
+        given["scatter_carry"] = {k: _zeros(queue, compiled, layouts[k], fetched=False) for k in carried}
+    if lowered.checks:
+        given["reports"] = [_zeros(queue, compiled, ((len(lowered.checks), REPORT_WORDS), DType.INT64), fetched=True)]
+    if call.tree:
+        items = -(-call.rows // plan.rows_per_group) * plan.group_size
+        given["visits"] = [queue.allocate((*call.batch, items, 2), "int32")]
+    if workspace:
+        given["workspace"] = queue.scratch(workspace[0]), workspace[1]
+    return given
 
 
 def launch_by_item(queue: Queue, compiled: Executable, name: str, given: Values, cost: int) -> None:

@@ -68,7 +68,7 @@ def recorded(function: Function) -> Function:
         if is_dynamo_compiling():
             return _record(function, arguments, options)
         if frame_callback() is None:
-            return function(*arguments, **options)
+            return function(*arguments, **options) if options else function(*arguments)
         return eagerly(*arguments, **options)
 
     return cast(Function, call)
