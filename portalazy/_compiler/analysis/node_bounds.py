@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from portalazy._compiler.analysis import bounds, matmul, skipping
+from portalazy._compiler.analysis import bounds, matmul, nan_rows, skipping
 from portalazy._compiler.analysis.bounds import TREE_NODE, ValueBounds
 from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph, interval
@@ -36,7 +36,7 @@ class SinkBounds(NamedTuple):
     | zeros | none: the sink only does without terms that are surely 0 |
     | sum | the greatest magnitude of a term |
     | exponentials | the greatest exponent, and the greatest magnitude of the weight if there is one |
-    | selection | the best value, and the least column number |
+    | selection | the best value, the least column number, and whether the row is NaN at every column |
     """
 
     rule: Literal["zeros", "sum", "exponentials", "selection"]
@@ -104,22 +104,26 @@ def of(original: Program, computed: Program, key: TreeKey, ranges: Ranges) -> No
         for slot, leaf in column_numbers(original, key.first_slot).items()
     }
     tables = tuple(box.args[0] for box in (*boxes, *number_boxes.values()))
+    excluded = found.excluded
+    if not has_checks(original):
+        excluded = interval.any_of(excluded, nan_rows.fails_for_nan(computed.conditions))
     if key.only_conditions or any(bounds.is_true(value.unknown) for value in found.values):
-        return NodeBounds(tables, found.excluded, (), None)
+        return NodeBounds(tables, excluded, (), None)
 
     by_sink = [(sink, list(filter(None, values))) for sink, values in zip(computed.sinks, found.sinks, strict=True)]
     sinks = tuple(_sink_bounds(sink, values, number_boxes) for sink, values in by_sink)
     if any(sink.doubt is TRUE for sink in sinks):
-        return NodeBounds(tables, found.excluded, (), None)
+        return NodeBounds(tables, excluded, (), None)
     promises = (each for sink, (_, values) in zip(sinks, by_sink, strict=True) for each in _promise(sink, values))
-    return NodeBounds(tables, found.excluded, sinks, next((each for each in promises if each.axes & COLUMN), None))
+    return NodeBounds(tables, excluded, sinks, next((each for each in promises if each.axes & COLUMN), None))
 
 
 def _sink_bounds(sink: Sink, values: list[ValueBounds], number_boxes: dict[Node, Node]) -> SinkBounds:
     first, *weights = values
     if isinstance(sink, Fold) and isinstance(sink.monoid, TopK):
         best = first.high if sink.monoid.largest else first.low
-        return SinkBounds("selection", first.unknown, (best, extract(number_boxes[sink.values[1]], 0, 1)))
+        is_nan = nan_rows.is_always_nan(sink.values[0]) if sink.channels == 1 else interval.FALSE
+        return SinkBounds("selection", first.unknown, (best, extract(number_boxes[sink.values[1]], 0, 1), is_nan))
     if isinstance(sink, Fold) and isinstance(sink.monoid, ShiftedSum):
         may_be_infinite = interval.any_entry(interval.equal(first.high, math.inf))
         doubt = interval.any_of(first.unknown, may_be_infinite, *(weight.nonfinite for weight in weights))
@@ -127,6 +131,11 @@ def _sink_bounds(sink: Sink, values: list[ValueBounds], number_boxes: dict[Node,
     if isinstance(sink, Fold) and sink.dtype.is_float and keeps_sums_by_row(sink):
         return SinkBounds("sum", first.nonfinite, (first.magnitude,))
     return SinkBounds("zeros", interval.negation(interval.all_of(*(value.zero for value in values))))
+
+
+def has_checks(formulas: Program) -> bool:
+    """Whether a pair may have a bad index to report. Even a row whose result is settled must then visit it."""
+    return any(node.op == "check" for node in formulas.nodes)
 
 
 def keeps_sums_by_row(fold: Fold) -> bool:

@@ -21,7 +21,8 @@ def emit_kept(program: Program, code: KernelBuilder, domain: DomainWalk, values:
         _keep_only(code, run(values.operand(condition, 0, varying=True)))
     # A group's barriers need every work-item. Column sums, register tiles and blocks keep a value for every column.
     keeps_every_column = program.column_bytes or code.plan.register_tile or code.plan.column_block
-    may_skip = code.plan.group_size == 1 and not keeps_every_column and code.plan.walk != "edges"
+    is_alone = code.plan.group_size == 1 or code.plan.walk == "tree"
+    may_skip = is_alone and not keeps_every_column and code.plan.walk != "edges"
     if program.conditions and may_skip and program.pair_cost >= _LEAST_SKIPPED_COST:
         is_needed = code.any(c("({})", joined(" | ", code.copies(code.kept))), True)
         code.emit(code.scopes[COLUMN], if_(c("!{}", is_needed), Jump("continue")))

@@ -11,7 +11,7 @@ can do without the node (see sinks/skip_tests.py) and the row can afford the ter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from portalazy._compiler.analysis import bounds
+from portalazy._compiler.analysis import bounds, node_bounds
 from portalazy._compiler.codegen.builder import Index, KernelBuilder, Scope
 from portalazy._compiler.codegen.domains import DomainWalk, VisitColumns
 from portalazy._compiler.codegen.expressions import Expressions
@@ -49,7 +49,7 @@ class TreeWalk(DomainWalk):
         super().__init__(code)
         assert isinstance(code.plan, TreePlan)
         self._program, self._bounds, self._expressions = program, code.plan.bounds, expressions
-        self._is_resumable = is_resumable
+        self._ordered_height, self._is_resumable = code.plan.ordered_height, is_resumable
         self._mask, self._real = code.type(DType.BOOL, True), code.type(DType.FLOAT32, True)
         # In an array, which a resumable kernel saves.
         state = code.array("walk", DType.INT32, 5, varying=False)
@@ -140,7 +140,7 @@ class TreeWalk(DomainWalk):
             return run(expressions.operand(node, index, varying=True))
 
         code.scopes[COLUMN], code.kept = Scope(COLUMN), ""
-        yield NodeContext(code, element, any(node.op == "check" for node in self._program.nodes))
+        yield NodeContext(code, element, node_bounds.has_checks(self._program))
         code.scopes[COLUMN], code.kept = of_column, kept
 
     def _emitted(self) -> Body:
@@ -165,10 +165,15 @@ class TreeWalk(DomainWalk):
         )
 
     def _ask_sinks(self, node: NodeContext) -> Body:
+        """The code that takes from `needs` the rows that can do without the node, and charges them if all can."""
         code, spent = self.code, self._spent
         node.emit(0, variables(self._mask, (node.matters, code.literal(0, DType.BOOL, True))))
         if spent:
             node.emit(0, variables(self._real, (node.cost, self._literal(0))))
+        first_look: Body = ()
+        if any(test.emit_first_channel(node) for test in self._tests.values()):
+            is_dear = self._is_too_dear(node, self._price(node))
+            first_look, is_settled = self._emitted(), self._in_any_row(c("({} & {})", _NEEDS, is_dear))
         for position, sink in enumerate(self._bounds.sinks):
             if position in self._tests:
                 self._tests[position].emit(node)
@@ -176,17 +181,27 @@ class TreeWalk(DomainWalk):
                 node.require(0, node.element(sink.doubt, 0))
         pay = None
         if spent:
-            count = code.splat(c("(float)(1 << {}) * {}", self._height, f"{self.plan.tile}.0f"), DType.FLOAT32)
-            even = code.splat(f"{_EVEN_SHARE / self.plan.tile}f / (float)first_leaf", DType.FLOAT32)
-            left = c("({} - {}) * {}", self._literal(_GEOMETRIC_SHARE), spent, self._literal(_GEOMETRIC_PART))
-            node.emit(
-                0,
-                constants(self._real, ("price_@", c("{} ? {} * {} : {}", _NEEDS, node.cost, count, self._literal(0)))),
-            )
-            node.require(0, c("({} > {}) & (price_@ > {})", node.cost, even, left))
-            pay = if_("!is_needed", code.unrolled(assign(spent, "price_@", "+=")))
+            price = self._price(node)
+            node.require(0, self._is_too_dear(node, price))
+            pay = if_("!is_needed", code.unrolled(assign(spent, price, "+=")))
         node.emit(0, assign(_NEEDS, node.matters, "&="))
-        return flatten(self._emitted(), assign("is_needed", self._in_any_row(_NEEDS)), pay)
+        rest = flatten(self._emitted(), assign("is_needed", self._in_any_row(_NEEDS)), pay)
+        return (*first_look, if_(c("!{}", is_settled), rest)) if first_look else rest
+
+    def _price(self, node: NodeContext) -> str:
+        """Emit the share of its budget that each row would pay for the whole node, and give its name."""
+        price = self.code.fresh("price", True)
+        columns = self.code.splat(c("(float)(1 << {}) * {}", self._height, f"{self.plan.tile}.0f"), DType.FLOAT32)
+        node.emit(
+            0, constants(self._real, (price, c("{} ? {} * {} : {}", _NEEDS, node.cost, columns, self._literal(0))))
+        )
+        return price
+
+    def _is_too_dear(self, node: NodeContext, price: str) -> Operand:
+        assert self._spent
+        even = self.code.splat(f"{_EVEN_SHARE / self.plan.tile}f / (float)first_leaf", DType.FLOAT32)
+        left = c("({} - {}) * {}", self._literal(_GEOMETRIC_SHARE), self._spent, self._literal(_GEOMETRIC_PART))
+        return c("(({} > {}) & ({} > {}))", node.cost, even, price, left)
 
     def _choose_child(self) -> Code:
         """The code that moves from a left child to its sibling, if most rows that need their parent prefer that."""
@@ -202,7 +217,7 @@ class TreeWalk(DomainWalk):
             for comparison in ("right_@ > left_@", "left_@ > right_@")
         ]
         votes = joined(" + ", code.copies(c("({} - {})", *prefers)))
-        return (
+        choice = (
             code.unrolled(variables(code.type(promise.dtype, True), *((side, None) for side in sides))),
             [
                 block(constants("i64", j=number), computation, code.unrolled(assign(side, value)))
@@ -210,3 +225,4 @@ class TreeWalk(DomainWalk):
             ],
             assign(self._node, c("{} > 0", Callee("sum_lanes", DType.INT32)(votes)), "+="),
         )
+        return if_(c("{} >= {} || !{}", self._height, self._ordered_height, self._visited), choice)

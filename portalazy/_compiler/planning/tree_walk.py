@@ -14,17 +14,25 @@ from portalazy._compiler.planning.placement import Placement
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
+_UNORDERED_COLUMNS = 512
+_LEAST_DEAR_COST = 64
+_LEAST_WIDE_SUMS = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class TreePlan(Plan):
     """A Plan whose tile of columns is a leaf of the tree."""
 
     bounds: NodeBounds
+    ordered_height: int  # Once a work-item has met its first leaf, it takes lower nodes in any order.
 
 
 def leaf_size(program: Program, limits: Limits) -> int:
     """The columns that a leaf should have."""
-    return 32
+    if _is_wide(program):
+        return 64
+    is_lone_search = limits.is_gpu and any(fold.monoid.names_columns for fold in program.folds)
+    return 16 if is_lone_search or _has_dear_columns(program) else 32
 
 
 def padded_leaves(columns: int, leaf: int) -> int:
@@ -35,16 +43,35 @@ def padded_leaves(columns: int, leaf: int) -> int:
 def plan(
     program: Program, bounds: NodeBounds, leaf: int, limits: Limits, overrides: PlanOverrides, shape: CallShape
 ) -> TreePlan:
-    unroll = overrides.unroll or _unroll(program, limits)
-    plain = loops.plan(program, limits, replace(overrides, tile=leaf, unroll=unroll), shape)
+    overrides = replace(overrides, tile=leaf)
+    unroll = overrides.unroll or _unroll(program, limits, loops.plan(program, limits, overrides, shape))
+    plain = loops.plan(program, limits, replace(overrides, unroll=unroll), shape)
     inputs = bounds.beside(program).inputs
-    changes = {"outer_tile": 0, "placements": {leaf: _placement(leaf, plain.placements.get(leaf)) for leaf in inputs}}
-    return TreePlan(**{field.name: getattr(plain, field.name) for field in fields(plain)} | changes, bounds=bounds)
+    placements = {each: _placement(each, plain.placements.get(each)) for each in inputs}
+    plain = replace(plain, outer_tile=0, placements=placements)
+    # A vector of rows visits a dozen neighbouring leaves in any case, and their order hardly changes which.
+    ordered_height = 0 if plain.lanes == 1 else max(0, (_UNORDERED_COLUMNS // leaf).bit_length() - 1)
+    copied = {field.name: getattr(plain, field.name) for field in fields(plain)}
+    return TreePlan(**copied, bounds=bounds, ordered_height=ordered_height)
 
 
-def _unroll(program: Program, limits: Limits) -> int:
-    """A work-item visits every leaf that any of its rows needs, so it takes fewer rows than over all pairs."""
-    return 1
+def _unroll(program: Program, limits: Limits, over_all_pairs: Plan) -> int:
+    """A work-item visits every leaf that any of its rows needs, so it takes fewer rows than it would over all pairs."""
+    if limits.is_gpu or _has_dear_columns(program):
+        return 1
+    return over_all_pairs.unroll if over_all_pairs.register_tile else min(2, over_all_pairs.unroll)
+
+
+def _has_dear_columns(program: Program) -> bool:
+    """Whether a column takes so long, beside the test of a node, that few should be visited in vain."""
+    return program.pair_cost >= _LEAST_DEAR_COST and not _is_wide(program)
+
+
+def _is_wide(program: Program) -> bool:
+    """Whether most of the work goes into a row's many sums. Each of those is closed again after every leaf."""
+    folds = [fold for fold in program.folds if fold.keeps == ROW and not fold.monoid.names_columns]
+    sums = sum(fold.channels * fold.state[-1].slots for fold in folds)
+    return sums >= _LEAST_WIDE_SUMS and program.pair_cost <= _LEAST_DEAR_COST + 8 * sums
 
 
 def _placement(leaf: Node, planned: Placement | None) -> Placement:

@@ -24,6 +24,7 @@ from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.monoids import LogSumExp, ScaledSoftmaxAverage, TopK
 
 ALLOWED_ERROR = {DType.FLOAT32: 2.0**-22, DType.FLOAT64: 2.0**-50}
+_MANY_CHANNELS = 8
 
 
 class NodeContext:
@@ -66,6 +67,13 @@ class SkipTest(ABC):
         """The code to run after each leaf, ahead of the fold's `close_tile`."""
         return None
 
+    def emit_first_channel(self, node: NodeContext) -> bool:
+        """If the sink has many channels, update `node.cost` for the first alone, and return True.
+
+        That is enough to show of most nodes that they are needed.
+        """
+        return False
+
     @abstractmethod
     def emit(self, node: NodeContext) -> None:
         """Emit the code that updates `node.matters` and `node.cost`."""
@@ -73,7 +81,7 @@ class SkipTest(ABC):
 
 class _Selection(SkipTest):
     def emit(self, node: NodeContext) -> None:
-        context, monoid, (best_bound, least_column) = self.context, self.fold.monoid, self.bounds.values
+        context, monoid, (best_bound, least_column, is_nan) = self.context, self.fold.monoid, self.bounds.values
         assert isinstance(monoid, TopK)
         doubt = node.element(self.bounds.doubt, 0)
         first = self.code.convert(node.element(least_column, 0), DType.INT64, DType.INT32, varying=True)
@@ -89,6 +97,8 @@ class _Selection(SkipTest):
                 holds_nan = c("({} & ({} >= 0))", context.condition(c("{0} != {0}", kept)), column)
                 may_have_one = doubt if node.has_checks else c("({} & !{})", doubt, loses_ties)
                 matters = c("{} ? {} : {}", holds_nan, may_have_one, matters)
+            elif not node.has_checks:
+                matters = c("{} ? !{} : {}", node.element(is_nan, 0), loses_ties, matters)
             node.require(channel, matters)
 
 
@@ -121,11 +131,23 @@ class _Sum(SkipTest):
         grown = context.function("fma")(earlier, context.literal(1 - 2.0 ** (2 - digits)), leaf)
         return assign(size, grown), assign(size, c("{0} > {1} ? {1} : {0}", size, limit))
 
+    def emit_first_channel(self, node: NodeContext) -> bool:
+        if self.context.state[self._fields()[-1]].length < _MANY_CHANNELS:
+            return False
+        self._open(node)
+        self._compare_first(node)
+        self._close(node)
+        return True
+
+    def _compare_first(self, node: NodeContext) -> None:
+        self._compare(node, "sum", 0, node.element(self.bounds.values[0], 0))
+
     def emit(self, node: NodeContext) -> None:
         self._open(node)
         for channel in node.over(self.fold.channels):
             self._compare(node, "sum", channel, node.element(self.bounds.values[0], channel))
         self._close(node)
+        self._heed_doubt(node)
 
     def _open(self, node: NodeContext) -> None:
         code, context = self.code, self.context
@@ -144,9 +166,12 @@ class _Sum(SkipTest):
             assign(self._is_open, context.condition(c("{0} == {0}", size)), "|="),
         )
 
-    def _close(self, node: NodeContext) -> None:
-        doubt, dtype = node.element(self.bounds.doubt, 0), self.fold.dtype
+    def _heed_doubt(self, node: NodeContext) -> None:
+        doubt = node.element(self.bounds.doubt, 0)
         node.require(0, doubt if node.has_checks else c("{} & {}", doubt, self._is_open))
+
+    def _close(self, node: NodeContext) -> None:
+        dtype = self.fold.dtype
         share = c("({} * {})", self._ratio, self.context.literal(1 / ALLOWED_ERROR[dtype]))
         own = self.code.fresh("cost", True)
         node.emit(
@@ -180,23 +205,37 @@ class _Exponentials(_Sum):
 
         return code.repeat(self.fold.channels, of_channel)
 
+    def _compare_first(self, node: NodeContext) -> None:
+        self._compare_total(node, 0)
+
     def emit(self, node: NodeContext) -> None:
-        context, monoid, (exponent, *weights) = self.context, self.fold.monoid, self.bounds.values
-        exp2 = "scaled_exp2" if isinstance(monoid, ScaledSoftmaxAverage) else "exp2"
+        context, weight = self.context, self.bounds.values[-1]
         self._open(node)
         for channel in node.over(self.fold.channels):
-            shift, term = context.at("shift", channel), self.code.fresh("term", True)
-            gap = c("{} - {}", node.element(exponent, channel), shift)
-            node.emit(channel, constants(context.type, (term, exp(context, gap, exp2))))
+            term = self._compare_total(node, channel)
             # A row with no column yet differs from one whose columns are all -inf.
-            node.require(channel, context.condition(c("{} == {}", shift, context.literal(-math.inf))))
-            is_weighted = isinstance(monoid, LogSumExp) and weights
-            total = c("{} * {}", term, node.element(weights[0], channel)) if is_weighted else term
-            self._compare(node, "total", channel, total)
-            if not isinstance(monoid, LogSumExp):
+            is_empty = c("{} == {}", context.at("shift", channel), context.literal(-math.inf))
+            node.require(channel, context.condition(is_empty))
+            if "average" in context.state:
                 for entry in node.over(self.fold.values[1].width) if self.fold.channels == 1 else [channel]:
-                    self._compare(node, "average", entry, c("{} * {}", term, node.element(weights[0], entry)))
+                    self._compare(node, "average", entry, c("{} * {}", term, node.element(weight, entry)))
         self._close(node)
+        self._heed_doubt(node)
+
+    def _compare_total(self, node: NodeContext, channel: Index) -> str:
+        """Returns the name of the bound on `exp(value - shift)`."""
+        context, monoid, (exponent, *weights) = self.context, self.fold.monoid, self.bounds.values
+        exp2 = "scaled_exp2" if isinstance(monoid, ScaledSoftmaxAverage) else "exp2"
+        term, gap = (
+            self.code.fresh("term", True),
+            c("{} - {}", node.element(exponent, channel), context.at("shift", channel)),
+        )
+        node.emit(channel, constants(context.type, (term, exp(context, gap, exp2))))
+        is_weighted = isinstance(monoid, LogSumExp) and weights
+        self._compare(
+            node, "total", channel, c("{} * {}", term, node.element(weights[0], channel)) if is_weighted else term
+        )
+        return term
 
 
 # By `SinkBounds.rule`. A sink that only skips zeros has no state to consult, and needs no test but its `doubt`.

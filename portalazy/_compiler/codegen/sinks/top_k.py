@@ -198,7 +198,6 @@ class TopKEmitter(MonoidEmitter[TopK]):
         return context.code.repeat(context.fold.channels, partial(self._sort_in, context), False)
 
     def _insert(self, context: FoldContext, candidate: _Entry, channel: Index) -> Code:
-        """Each lane shifts its worse entries down a rank and takes the candidate in the gap, without branching."""
         fold, monoid, value, entry = context.fold, self.monoid, candidate.value, partial(_entry, context, channel)
         # Where NaN comes last, a number beats all that is not as good, empty entries too. A scalar can branch on that.
         is_scalar = context.code.plan.lanes == 1
@@ -217,6 +216,30 @@ class TopKEmitter(MonoidEmitter[TopK]):
                 better = c("{0} & ({1} == {1})", not_worse, kept.value if monoid.nan_wins else value)
             return context.and_kept(c("{} | ({} < 0)", context.condition(better), kept.column))
 
+        def number_beats(rank: int) -> Operand:
+            """The same for a named candidate that is not NaN, where NaN comes last. An empty entry is NaN."""
+            kept = entry(rank)
+            not_worse = context.condition(c("!({} < {})" if monoid.largest else "!({} > {})", value, kept.value))
+            differs = context.condition(c("{} != {}", value, kept.value))
+            return context.and_kept(c("{} & ({} | ({} < {}))", not_worse, differs, candidate.column, kept.column))
+
+        insert = self._shift_down(context, candidate, channel, beats)
+        if sets_nan_apart:
+            return rarely(
+                c("{0} != {0}", value), self._append_nan(context, candidate.column, channel), otherwise=insert
+            )
+        # In a tree most of the columns that a row meets are inserted, so a second, shorter form pays.
+        if context.code.plan.walk == "tree" and fold.dtype.is_float and not monoid.nan_wins:
+            has_nan = context.in_any_lane(context.and_kept(context.condition(c("{0} != {0}", value))))
+            return rarely(has_nan, insert, otherwise=self._shift_down(context, candidate, channel, number_beats))
+        return insert
+
+    def _shift_down(
+        self, context: FoldContext, candidate: _Entry, channel: Index, beats: Callable[[int], Operand]
+    ) -> Code:
+        """Without branching, each lane shifts the entries that the candidate `beats` down, and takes it in the gap."""
+        entry = partial(_entry, context, channel)
+
         def settle(rank: int) -> Code:
             """The entry takes the one above it if that `shifts`, or else the candidate if that `enters` here."""
             masks: list[Callable[[Operand], Operand]] = [context.mask, lambda condition: condition]
@@ -227,15 +250,12 @@ class TopKEmitter(MonoidEmitter[TopK]):
                 statements.append(assign(entry(rank)[field], new))
             return statements
 
-        last = monoid.count - 1
-        insert = (
+        last = self.monoid.count - 1
+        return (
             variables(context.mask_type, ("enters", beats(last)), *[("shifts", None)] * (last > 0)),
             [(assign("shifts", beats(n - 1)), settle(n), assign("enters", "shifts")) for n in range(last, 0, -1)],
             settle(0),
         )
-        if not sets_nan_apart:
-            return insert
-        return rarely(c("{0} != {0}", value), self._append_nan(context, candidate.column, channel), otherwise=insert)
 
     def _append_nan(self, context: FoldContext, column: Operand, channel: Index) -> Code:
         """NaN takes the first empty entry, whose value is NaN already."""
