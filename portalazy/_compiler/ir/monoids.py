@@ -5,7 +5,7 @@ A reduction is a monoid, so the columns can be split into ranges, each reduced t
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +32,10 @@ class Field(NamedTuple):
     slots: int = 1
     differentiable: bool = True
     needed_for_gradient: bool = False
+
+    def buffer(self, leading: Sequence[int], channels: int) -> tuple[tuple[int, ...], str]:
+        """The shape and the dtype of this array. `leading` is the batch shape, followed by the number of points."""
+        return (*leading, self.slots * channels), self.dtype.label
 
 
 class Monoid(ABC):

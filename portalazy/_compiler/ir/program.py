@@ -49,12 +49,16 @@ class Fold:
     def results(self) -> tuple[Field, ...]:
         return self.monoid.results(self.values) if self.finishes else self.state
 
-    def result_shapes(self, batch: Sequence[int], rows: int, columns: int) -> list[tuple[int, ...]]:
-        """The shape of each result in a call of this size. An axis that is summed over has size 1."""
+    def leading_shape(self, batch: Sequence[int], rows: int, columns: int) -> tuple[int, ...]:
+        """The (*batch, points) of its results in a call of this size. An axis that is summed over has size 1."""
         axes = enumerate(batch, -len(batch))
         kept = [size if self.keeps_batch and axis not in self.summed_axes else 1 for axis, size in axes]
-        points = {ROW: rows, COLUMN: columns, PAIR: rows * columns}.get(self.keeps, 1)
-        return [(*kept, points, field.slots * self.channels) for field in self.results]
+        return *kept, {ROW: rows, COLUMN: columns, PAIR: rows * columns}.get(self.keeps, 1)
+
+    def result_shapes(self, batch: Sequence[int], rows: int, columns: int) -> list[tuple[int, ...]]:
+        """The shape of each result in a call of this size."""
+        leading = self.leading_shape(batch, rows, columns)
+        return [field.buffer(leading, self.channels)[0] for field in self.results]
 
 
 @dataclass(frozen=True)

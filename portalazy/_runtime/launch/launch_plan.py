@@ -112,22 +112,24 @@ def _buffers(
     call: Call, limits: Limits, grid: Grid, domain: DomainTables, group: OutputGroup, merge: str
 ) -> tuple[Shapes, Merge | None]:
     """The buffers of an output group's state, and its merge unless the state is the result already."""
-    fold, batch, by_row = group.fold, call.batch, None
+    fold, by_row = group.fold, None
+    assert not fold.summed_axes, "a kernel writes a result for every batch entry that its fold keeps"
+    *batch, points = fold.leading_shape(call.batch, call.rows, call.columns)
     # The results have `points` points. The state has `parts` partial results for each, and `stored` in all.
     if fold.keeps == ROW:
-        points, parts, by_row = call.rows, grid.splits, domain.by_row
+        parts, by_row = grid.splits, domain.by_row
     elif fold.keeps == COLUMN:
-        points, parts = call.columns, 2 * grid.strips
+        parts = 2 * grid.strips
     elif fold.keeps == PAIR:
-        points, parts = call.rows * call.columns, 1
+        parts = 1
     elif fold.keeps_batch:
-        points, parts = 1, grid.splits * grid.strips
+        parts = grid.splits * grid.strips
     else:
-        batch, points, parts = (1,) * len(batch), 1, grid.places
+        parts = grid.places
     stored = parts * points if by_row is None else domain.extent.rows
 
     def shapes(fields: Sequence[Field], length: int) -> Shapes:
-        return [((*batch, length, field.slots * group.channels), field.dtype.label) for field in fields]
+        return [field.buffer((*batch, length), group.channels) for field in fields]
 
     state = shapes(fold.state, stored)
     if parts == 1 and fold.results == fold.state and (by_row is None or domain.keeps_rows):

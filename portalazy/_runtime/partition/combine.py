@@ -30,10 +30,7 @@ class Combiner:
         if any(each.parts and each.axis > partition.region.rank for each in partition.walk()):
             self._program = merge_states.unfinished(self._program)
         self._results = [
-            [
-                np.empty((*_shape(fold, partition.region), field.slots * fold.channels), field.dtype.label)
-                for field in fold.results
-            ]
+            [np.empty(*field.buffer(_shape(fold, partition.region), fold.channels)) for field in fold.results]
             for fold in self._whole.folds
         ]
         # Many chunks may add to one entry of a lookup table, and float64 keeps the error from growing with them.
@@ -100,7 +97,7 @@ class Combiner:
 
 
 def _shape(fold: Fold, region: Region) -> tuple[int, ...]:
-    return *(len(span) if fold.keeps_batch else 1 for span in region.batch), region.points(fold.keeps)
+    return fold.leading_shape([len(span) for span in region.batch], len(region.rows), len(region.columns))
 
 
 def _kept_axis(fold: Fold, partition: Partition) -> int | None:

@@ -61,7 +61,7 @@ def merged(
             queue.read(memory.join([state[number].reshape(-1) for state in states])) if states else queue.scratch(0)
             for number in range(len(fold.state))
         ]
-        results = [queue.allocate((*shape, field.slots * fold.channels), field.dtype.label) for field in fold.results]
+        results = [queue.allocate(*field.buffer(shape, fold.channels)) for field in fold.results]
         sizes = merge_sizes(1, rows, fold.channels, len(states))
         given: Values = {"size": sizes, "state": parts, "result": results}
         launch_by_item(queue, compiled, lowered.output_groups[0][1], given, merge_cost(fold, len(states)))
