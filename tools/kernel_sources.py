@@ -83,7 +83,7 @@ def main() -> None:
             for number, kernel in enumerate(kernels_of(work, dialect, limits, overrides, policy)):
                 (folder / f"{stem}.{number}.c").write_text(kernel.lowered.source.text)
                 if dialect != CPU and number < 2:
-                    (folder / f"{stem}.{number}.resumable.c").write_text(kernel.lowered.with_pauses().source.text)
+                    (folder / f"{stem}.{number}.resumable.c").write_text(kernel.lowered.resumable().source.text)
         print(f"{target}: {len(list(folder.iterdir()))} sources", flush=True)
 
 

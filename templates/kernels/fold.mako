@@ -10,8 +10,8 @@ INLINE int packed_item(void) { return ITEM_ID % ${plan.group_size}; }
 </%def>\
 ${signature}
 {
-% for name, (kind, length) in local_arrays.items():
-    LOCAL ${kind} ${name}[${length}]${"" if kind[-1].isdigit() and kind != "i64" else " __attribute__((aligned(16)))"};
+% for name, (dtype, length, lanes) in local_arrays.items():
+    LOCAL ${dtype.c_name(lanes)} ${name}[${length}]${"" if lanes > 1 else " __attribute__((aligned(16)))"};
 % endfor
     const i64 group = first_group + GROUP_ID;
 % if plan.groups_per_block > 1:

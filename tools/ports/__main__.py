@@ -69,7 +69,7 @@ def _compile(options: argparse.Namespace) -> Faults:
             works.append((str(case), work, cases.PLANS[case.plan]))
         for position, (name, work, overrides) in enumerate(works):
             for kernel in kernels_of(work, gpu.dialect, gpu.limits, overrides):
-                for lowered in (kernel.lowered, *[kernel.lowered.with_pauses()] * (position < len(covering.SCENES))):
+                for lowered in (kernel.lowered, *[kernel.lowered.resumable()] * (position < len(covering.SCENES))):
                     count += 1
                     try:
                         faults = gpu.faults(gpu.compile(lowered.source.text), may_use_scratch=True)

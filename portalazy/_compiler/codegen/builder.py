@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from portalazy._compiler.codegen.memory import Memory
-from portalazy._compiler.codegen.tree.arrays import Array
+from portalazy._compiler.codegen.tree.arrays import Array, LocalArray
 from portalazy._compiler.codegen.tree.expr import (
     Callee,
     Counter,
@@ -86,7 +86,7 @@ class KernelBuilder:
         self.identities: list[Code] = []
         self.before_stores: list[Code] = []
         self.kept = ""  # The variable that says whether a row keeps the current column. Empty if all do.
-        self.local_arrays: dict[str, tuple[str, int]] = {}  # The type and the length, by name.
+        self.local_arrays: dict[str, LocalArray] = {}
         self.shared_arrays: set[str] = set()  # The memory whose addresses may be the same for every row and column.
         self.functions: set[MathFunction] = set()
         self._memory = Memory(plan)
@@ -229,7 +229,8 @@ class KernelBuilder:
         copies = self.plan.unroll if varying and copied else 0
         array = Array(Name(self.fresh(stem)), dtype, self.lanes(varying), length, copies)
         if local:
-            self.local_arrays[f"{array.name}_all"] = (array.type, length * (copies or 1) * self.plan.group_size)
+            in_group = length * (copies or 1) * self.plan.group_size
+            self.local_arrays[f"{array.name}_all"] = LocalArray(dtype, in_group, array.lanes)
             array = replace(array, memory="local", stride=self.plan.group_size)
         elif not self.plan.registers:  # Otherwise register promotion places it, once it has seen how it is used.
             array = self._memory.place(array)

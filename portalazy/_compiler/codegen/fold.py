@@ -21,6 +21,7 @@ from portalazy._compiler.codegen.sinks.pair_store import PairStoreWriter
 from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
 from portalazy._compiler.codegen.sinks.wide_column_sum import WideColumnSumWriter
 from portalazy._compiler.codegen.sinks.writer import Output, Writer, output_groups
+from portalazy._compiler.codegen.tree.arrays import LocalArray
 from portalazy._compiler.codegen.tree.printer import printed, printed_function
 from portalazy._compiler.codegen.tree.statements import arrays_in, flatten
 from portalazy._compiler.codegen.tree_walk import TreeWalk
@@ -103,7 +104,7 @@ class FoldKernel:
 
         if code.plan.group_size > 1:
             for dtype in sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM}):
-                code.local_arrays[f"shared_{dtype.label}"] = (dtype.c_name(), code.plan.group_size)
+                code.local_arrays[f"shared_{dtype.label}"] = LocalArray(dtype, code.plan.group_size)
         uniform = code.scopes[UNIFORM].statements
         return Sections(
             prologue=flatten(self.inputs.stage_parameters(), code.declarations, uniform, declarations),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.tree.arrays import Reader
+from portalazy._compiler.codegen.tree.arrays import LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, scaled
 from portalazy._compiler.codegen.tree.statements import Barrier, Code, Unroll, assign, constants, for_, if_
 from portalazy._compiler.ir.dtypes import HALVES, STORAGE, DType
@@ -82,7 +82,7 @@ class Inputs:
     def _copy(self, leaf: Node) -> Code:
         """Declare an input's array in local memory, and give the statement that copies its entry `k`."""
         name, points = input_name(leaf), self._code.plan.tile if leaf.axes == COLUMN else 1
-        self._code.local_arrays[f"{name}_local"] = (leaf.dtype.c_name(), points * leaf.width)
+        self._code.local_arrays[f"{name}_local"] = LocalArray(leaf.dtype, points * leaf.width)
         entry = added(scaled("tile_start", leaf.width) if leaf.axes == COLUMN else 0, "k")
         return assign(f"{name}_local[k]", _widened(leaf, c("{}[{}]", name, entry)))
 

@@ -43,7 +43,7 @@ class Lowered:
     table_caches: tuple[TableCache, ...]
     items_per_group: int  # Of a merge, or of `clear`.
     workspace_bytes: int  # Per group, ahead of the table caches.
-    with_pauses: Callable[[], "Lowered"]  # Lowers the Program again, to a `fold` that can stop and resume.
+    resumable: Callable[[], "Lowered"]  # Lowers the Program again, to a `fold` that can stop and resume.
     saved_state_bytes: int  # Per group, in such a `fold`.
 
 
@@ -61,7 +61,10 @@ def lower(
     is_gpu: bool,
     is_resumable: bool = False,
 ) -> Lowered:
-    """`batch_axes` says which batch axes each array has, by its slot, and which the domain has, under `DOMAIN`."""
+    """Generate the source of a Program's kernels from its Plan.
+
+    `batch_axes` says which batch axes each array has, by its slot, and which the domain has, under `DOMAIN`.
+    """
     fold_kernel = FoldKernel(program, plan, batch_axes, is_resumable)
     code, tables = fold_kernel.code, fold_kernel.tables
     entry, header = _header("fold", fold_kernel.signature, plan, dialect)
@@ -133,7 +136,7 @@ def _definitions(
 
 
 def _merge_kind(fold: Fold, code: KernelBuilder) -> object:
-    """Folds of one kind share a merge kernel."""
+    """A key that is equal for folds that can share a merge kernel."""
     in_vectors = merges_in_vectors(fold, code.plan)
     return fold.monoid, fold.state, fold.finishes, MergeContext(fold, code).is_segmented, in_vectors
 

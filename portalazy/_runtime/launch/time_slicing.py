@@ -176,7 +176,7 @@ class _Slicer:
         """None if the device cannot run the resumable kernel. No launch can then be shorter than a whole group."""
         known, limits = self._compiled.long_runs, self._backend.limits
         if known.resumable is None:
-            lowered = self._compiled.generated.lowered.with_pauses()
+            lowered = self._compiled.generated.lowered.resumable()
             known.resumable = Resumable(self._compile(lowered), lowered.signatures["fold"], lowered.saved_state_bytes)
         kernel, signature, size = known.resumable
         groups = min(

@@ -17,7 +17,7 @@ from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.column_loop import COLUMN_NUMBER
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.interface import Adder, Matmul
-from portalazy._compiler.codegen.tree.arrays import Array, Reader
+from portalazy._compiler.codegen.tree.arrays import Array, LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Expr, Operand, added, c, scaled
 from portalazy._compiler.codegen.tree.statements import (
     Barrier,
@@ -101,8 +101,8 @@ class LocalTiles(Matmul):
         self._flushes: dict[Array, list[Code]] = defaultdict(list)
         self._has_kept_bits = False
         pitch = self.plan.rows_per_group + PADDING
-        code.local_arrays["pairs"] = (self._type, self.plan.local_buffers * TILE * pitch)
-        code.local_arrays["staged"] = (self._type, STAGED_LENGTH)
+        code.local_arrays["pairs"] = LocalArray(code.plan.dtype, self.plan.local_buffers * TILE * pitch)
+        code.local_arrays["staged"] = LocalArray(code.plan.dtype, STAGED_LENGTH)
 
     def _at_hand(self, node: Node) -> Step[Reader]:
         """Return a reader for a value that does not depend on the column, and so is computed before the tile."""

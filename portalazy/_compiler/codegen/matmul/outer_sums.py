@@ -11,7 +11,7 @@ from portalazy._compiler.codegen import shuffles
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.compensation import carry
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
-from portalazy._compiler.codegen.tree.arrays import Reader
+from portalazy._compiler.codegen.tree.arrays import LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Operand, added, as_expr, c, in_copy, scaled
 from portalazy._compiler.codegen.tree.statements import Barrier, Code, assign, constants, for_, if_, variables
 from portalazy._compiler.codegen.values import Values, run
@@ -134,7 +134,8 @@ class AcrossGroup(OuterSum):
         self._staged = [f"{factor}_{product.dtype.label}" for factor in ("left", "right")]
         # A row's entries are one word further apart than they need be, which spreads the stores over the banks.
         self._pitch = self._side + 1
-        code.local_arrays |= dict.fromkeys(self._staged, (self._type, self._items * self._pitch))
+        factor = LocalArray(product.dtype, self._items * self._pitch, code.plan.lanes)
+        code.local_arrays |= dict.fromkeys(self._staged, factor)
         code.shared_arrays.update(self._staged)
 
     def _corner(self, block: str) -> tuple[str, str]:

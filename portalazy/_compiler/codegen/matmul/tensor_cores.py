@@ -19,7 +19,7 @@ from portalazy._compiler.codegen.matmul.gpu_local import (
     unrolled_loop,
 )
 from portalazy._compiler.codegen.matmul.mma import Encoding, MmaScheme
-from portalazy._compiler.codegen.tree.arrays import Array, Reader
+from portalazy._compiler.codegen.tree.arrays import Array, LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Operand, added, c, joined
 from portalazy._compiler.codegen.tree.statements import (
     Barrier,
@@ -34,7 +34,7 @@ from portalazy._compiler.codegen.tree.statements import (
     variables,
 )
 from portalazy._compiler.codegen.values import Step, Values
-from portalazy._compiler.ir.dtypes import STORAGE
+from portalazy._compiler.ir.dtypes import STORAGE, DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.planning import gpu_tiles
 from portalazy._compiler.planning.gpu_tiles import SPAN, TILE, WideSum, padded
@@ -148,7 +148,7 @@ class TensorTiles(LocalTiles):
     def _row_terms(self, next_part: Operand, width: int) -> str:
         """Compute a sum over each row's own entries, once for each row tile, and give its value at `row`."""
         name = self.code.fresh("row_terms")
-        self.code.local_arrays[name] = ("float", self.plan.rows_per_group)
+        self.code.local_arrays[name] = LocalArray(DType.FLOAT32, self.plan.rows_per_group)
         spans = for_("first", 0, width, _add_own_span(next_part, width), step=SPAN, unroll=1)
         self.code.emit(
             self.code.scopes[ROW], block(variables("float", own=0), spans, assign(f"{name}[ITEM_ID]", "own"))
@@ -180,7 +180,7 @@ class TensorTiles(LocalTiles):
             # The formula scales each term, and so may stay within the range of float32 where this does not.
             is_trusted = f"({is_trusted}) & (fabsf(value) > {_LEAST_SCALED}) & (fabsf(result) < {_LARGEST_PRODUCT})"
         if term:
-            self.code.local_arrays["column_terms"] = ("float", TILE)
+            self.code.local_arrays["column_terms"] = LocalArray(DType.FLOAT32, TILE)
         return _Epilogue(definitions | {"result": joined(" * ", ("value", *scales))}, is_trusted, term)
 
     def _contraction(self, node: Node, buffer: PairBuffer, is_wanted: str = "") -> Step[Code]:
@@ -242,7 +242,7 @@ class TensorTiles(LocalTiles):
         code, term, vector, weights = self.code, product.term, product.vector, self._held[product.weight]
         assert isinstance(weights, PairBuffer)
         if scale.of_tile:
-            code.local_arrays["row_scales"] = ("float", self.plan.rows_per_group)
+            code.local_arrays["row_scales"] = LocalArray(DType.FLOAT32, self.plan.rows_per_group)
         doubt, width, is_resident = code.fresh("doubt"), term.width, term in self.plan.resident
         code.before_columns.append(variables("int", (doubt, 0)))
         code.emit(code.scopes[COLUMN], assign(doubt, c("!(fabsf({}) < {})", weights("t"), _LARGEST_FACTOR), "|="))

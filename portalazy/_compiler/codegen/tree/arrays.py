@@ -1,14 +1,22 @@
-"""The arrays that a work-item has to itself."""
+"""A kernel's arrays: those that a work-item has to itself, and those that its group shares."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from portalazy._compiler.codegen.tree.expr import Element, Expr, LaneCast, Name, Operand, added, as_expr, c, scaled
 from portalazy._compiler.ir.dtypes import DType
 
 # Any vector, as a function from an index to the expression for that entry.
 Reader = Callable[[Operand], Operand]
+
+
+class LocalArray(NamedTuple):
+    """An array in a group's local memory. The kernel's skeleton declares it."""
+
+    dtype: DType
+    length: int
+    lanes: int = 1
 
 
 @dataclass(frozen=True)
