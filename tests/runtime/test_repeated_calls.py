@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,7 +19,7 @@ import portalazy
 import portalazy.numpy
 from portalazy import _memo, masks
 from portalazy._compiler.planning.target import PlanOverrides
-from portalazy._frontend.evaluation import reductions
+from portalazy._frontend.evaluation import recent_masks, reductions
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.launch import runner, specialise
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
@@ -27,7 +28,8 @@ _random = torch.Generator().manual_seed(0)
 X, Y, B = (torch.rand(12, width, generator=_random) for width in (2, 2, 1))
 LEAF = X.clone().requires_grad_()
 LABELS = torch.arange(12) // 4
-SPARSE = (torch.rand(12, 12, generator=_random) < 0.3).float().to_sparse_csr()
+with warnings.catch_warnings(action="ignore"):  # That CSR is in beta.
+    SPARSE = (torch.rand(12, 12, generator=_random) < 0.3).float().to_sparse_csr()
 _HALVES = torch.tensor([[0, 6], [6, 12]])
 RANGES = (_HALVES, torch.tensor([1, 2]), _HALVES) * 2
 
@@ -149,6 +151,12 @@ def changes():
             *(lambda dim=dim: kernel().masked(band).sum(dim=dim) for dim in (0, 1)),
         ],
     )
+    twice, other = SPARSE * 2, SPARSE.to_dense().T.to_sparse_csr()
+    pairs = (SPARSE, SPARSE), (SPARSE, twice), (twice, SPARSE), (SPARSE, other), (other, SPARSE)
+    yield "sparse factors", [lambda a=a, b=b: (Vij(a) * Vij(b)) @ B for a, b in pairs]
+    yield "sparse powers", [lambda power=power: Vij(SPARSE) ** power @ B for power in (1.7, -1.7)]
+    x, y, sides = Vi(B), Vi(X[:, :1]), Vj(Y[:, :1])
+    yield "conditions", [lambda a=a, b=b: (a * sides).masked(b > sides).sum(dim=1) for a, b in ((x, x), (x, y), (y, x))]
 
 
 @pytest.mark.parametrize("calls", [pytest.param(calls, id=name) for name, calls in changes()])
@@ -178,6 +186,16 @@ def test_a_remembered_call_reads_the_newest_values():
         edit()
         for _ in range(2):
             assert_close(lazy @ B, (dense(x, scale=scale) * (labels[:, None] == labels)) @ B)
+
+
+def test_a_remembered_sparse_factor_has_its_newest_entries():
+    matrix = SPARSE.clone()
+    lazy = kernel() * Vij(matrix)
+    shifted = SPARSE.to_dense().roll(1, 1).to_sparse_csr()
+    for edit in (lambda: None, lambda: matrix.values().numpy().fill(3), lambda: matrix.copy_(shifted)):
+        edit()
+        for _ in range(2):
+            assert_close(lazy @ B, (dense() * matrix.to_dense()) @ B)
 
 
 def test_threads_share_remembered_calls():
@@ -212,7 +230,7 @@ def test_only_so_many_calls_are_remembered():
         kernel(X.expand(entries, 12, 2)).masked(segments) @ B
     (structure,) = segments._structures(12, 12)
     caches = [specialise._SEEN, reductions._RECENT]
-    caches += [specialise._SEEN_BY_DOMAIN[structure], reductions._RECENT_BY_STRUCTURE[structure]]
+    caches += [specialise._SEEN_BY_DOMAIN[structure], recent_masks._BY_STRUCTURE[structure]]
     assert all(isinstance(cache, _memo.Bounded) and 0 < len(cache) <= cache.most for cache in caches)
 
 
@@ -238,7 +256,7 @@ def python_calls(function):
         pytest.param(lambda: kernel().masked(masks.segments(LABELS)), 95, id="segments"),
         pytest.param(lambda: kernel().masked(RANGES), 110, id="ranges"),
         pytest.param(lambda: kernel().masked(SPARSE), 120, id="sparse mask"),
-        pytest.param(lambda: kernel() * Vij(SPARSE), 250, id="sparse factor"),
+        pytest.param(lambda: kernel() * Vij(SPARSE), 165, id="sparse factor"),
         pytest.param(lambda: kernel(LEAF), 120, id="backward"),
     ],
 )

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from portalazy._frontend.evaluation import reductions
+from portalazy._frontend.evaluation import recent_masks, reductions
 from portalazy._runtime.launch import kernel_cache, launch_plan, specialise, time_slicing
 from portalazy.backends.cpu import CpuBackend
 from portalazy.numpy import LazyTensor
@@ -30,7 +30,8 @@ def dense_total(x, y, scale=1.5):
 
 def forget_calls():
     """Drop the remembered calls, which follow from constants that a test may patch. Kernels stay compiled."""
-    for cache in (specialise._SEEN, specialise._SEEN_BY_DOMAIN, reductions._RECENT, reductions._RECENT_BY_STRUCTURE):
+    masked = recent_masks._BY_STRUCTURE, recent_masks._WITHOUT_STRUCTURE
+    for cache in (specialise._SEEN, specialise._SEEN_BY_DOMAIN, reductions._RECENT, *masked):
         cache.clear()
 
 

@@ -5,7 +5,7 @@ condition that is tested at every pair of the domain.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -48,21 +48,47 @@ class MaskPlan(NamedTuple):
     domain: Domain | None = None
 
 
+class MaskReading(NamedTuple):
+    """What a reduction's patterns and sparse matrices hold at the moment."""
+
+    structures: list[Structure]  # Those of the mask's patterns.
+    matrices: dict[Hashable, tuple[Edges, Any]]  # The edges and the values of each sparse `Vij`, by its `identity`.
+
+
 def is_plain(operands: Sequence[Formula], frame: Frame) -> bool:
     """Whether there is no mask and no `Vij` value, so that `plan_mask` has nothing to do."""
     return not (frame.mask or any(pair_values.pair_leaves(operand.node) for operand in operands))
 
 
-def structures_of(library: Library, frame: Frame) -> list[Structure]:
-    """The structures of the mask's patterns, as their arrays now have them. Each call compares those arrays again."""
+def read_mask(library: Library, operands: Sequence[Formula], frame: Frame) -> MaskReading:
+    """Read the patterns and the sparse matrices of a reduction, each once. This is where their edits are noticed."""
     structures: list[Structure] = []
+    formulas, is_tracing = list(operands), library.is_tracing()
     for term in frame.mask:
-        if type(term) is not Condition:
-            if library.is_tracing():
-                library.leave_out("A sparsity pattern")
-                break
+        if type(term) is Condition:
+            formulas.append(term.holds)
+        elif is_tracing:
+            library.leave_out("A sparsity pattern")
+        else:
             structures += term._structures(*frame.sizes)
-    return structures
+    matrices = {}
+    for handle, values, _ in formulas:
+        for leaf in pair_values.pair_leaves(graph.NODES[handle]):
+            if leaf.attr.is_sparse and (source := values[leaf.attr.slot]).identity not in matrices:
+                if is_tracing:
+                    raise NotImplementedError(
+                        "A sparse matrix cannot be traced. Reduce it outside the traced function."
+                    )
+                edges, entries = source.entries(frame.memory or library.default_memory())
+                # Autograd would not see an edit of the array behind such a matrix, so a gradient needs a copy.
+                is_saved = type(source) is SparseMatrix and _is_tracked(library, operands)
+                matrices[source.identity] = edges, entries.clone() if is_saved else entries
+    return formula.new_tuple(MaskReading, (structures, matrices))
+
+
+def _is_tracked(library: Library, operands: Sequence[Formula]) -> bool:
+    values = [value for operand in operands for value in operand.values]
+    return library.is_tracked([each.array if hasattr(each, "with_array") else each for each in values])
 
 
 def plan_mask(
@@ -70,16 +96,17 @@ def plan_mask(
     operands: Sequence[Formula],
     frame: Frame,
     factors: Sequence[Formula] | None,
-    structures: Sequence[Structure] | None = None,
+    read: MaskReading | None = None,
 ) -> MaskPlan:
     """Choose the domain of a reduction, and express the rest of its mask as conditions.
 
     A pair adds nothing where one of the `factors` is zero, so a sparse factor may be the domain too. If `factors` is
-    None, no domain is chosen. A caller that already has the frame's `structures_of` passes them.
+    None, no domain is chosen. A caller that already has the result of `read_mask` passes it.
     """
-    compiler = _MaskCompiler(library, frame, operands)
+    read = read or read_mask(library, operands, frame)
+    compiler = _MaskCompiler(library, frame, read)
     lazy_conditions = [term.holds for term in frame.mask if isinstance(term, Condition)]
-    structures = list(dict.fromkeys(structures_of(library, frame) if structures is None else structures))
+    structures = list(dict.fromkeys(read.structures))
     for each in structures:
         for leaf in leaves_of(each):
             _check_size(leaf, frame)
@@ -152,32 +179,13 @@ def _closer(x: Node, y: Node, limit: Node) -> Node:
 class _MaskCompiler:
     """Builds the formulas that test structures and read `Vij` values, for one reduction."""
 
-    def __init__(self, library: Library, frame: Frame, operands: Sequence[Formula]) -> None:
-        self._library, self._sizes, self._operands = library, frame.sizes, operands
+    def __init__(self, library: Library, frame: Frame, read: MaskReading) -> None:
+        self._library, self._sizes, self._matrices = library, frame.sizes, read.matrices
         self._memory = frame.memory or library.default_memory()
-        self._entries: dict[tuple[int, ...], tuple[Edges, Any]] = {}
         self._tables: dict[int, Any] = {}
 
-    def _sparse(self, source: SparseMatrix) -> tuple[Edges, Any]:
-        """The edges and the values of a sparse matrix, which is read once for the reduction."""
-        if self._library.is_tracing():
-            raise NotImplementedError("A sparse matrix cannot be traced. Reduce it outside the traced function.")
-        if source.identity not in self._entries:
-            structure, values = source.entries(self._memory)
-            # Autograd would not see an edit of the array that such a matrix was made from, so a gradient needs a copy.
-            if type(source) is SparseMatrix and self._is_tracked():
-                values = values.clone()
-            self._entries[source.identity] = structure, values
-        return self._entries[source.identity]
-
-    def _is_tracked(self) -> bool:
-        values = (value for operand in self._operands for value in operand.values)
-        return self._library.is_tracked(
-            [each.array if isinstance(each, PairArray | SparseMatrix) else each for each in values]
-        )
-
     def _edges(self, operand: Formula, leaf: Node) -> Edges:
-        structure = self._sparse(operand.values[leaf.attr.slot])[0]
+        structure = self._matrices[operand.values[leaf.attr.slot].identity][0]
         return structure.transposed if leaf.attr.is_flipped else structure
 
     def supports(self, operand: Formula) -> list[Edges]:
@@ -239,7 +247,7 @@ class _MaskCompiler:
             if not leaf.attr.is_sparse:
                 parts += [self._dense_read(source.array, leaf.attr.storage, by), _ALWAYS]
                 continue
-            structure, values = self._sparse(source)
+            structure, values = self._matrices[source.identity]
             values, storage, _ = admitted(self._library, values)
             if storage != leaf.attr.storage:
                 raise TypeError(f"A sparse matrix of {leaf.attr.storage} now holds {storage}. Wrap it in Vij again.")

@@ -3,7 +3,6 @@
 `request` builds a Call, `run` runs it, and `reduce` does both and shapes the result for users.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -22,10 +21,11 @@ from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand
 from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning, reordering
+from portalazy._frontend.evaluation.mask_planning import MaskReading
+from portalazy._frontend.evaluation.recent_masks import MaskedCall
 from portalazy._frontend.inputs import complex_arrays, reading
-from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Layout, new_tuple, nodes_of, of_number, share_slots
+from portalazy._frontend.inputs.formula import Formula, Layout, new_tuple, nodes_of, of_number, share_slots
 from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.patterns import Condition, Structure
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
@@ -91,9 +91,7 @@ class Request(NamedTuple):
     order: Reordered | None = None  # The call's domain needs the points in this order.
 
 
-# The Calls of recent reductions. Those under a pattern belong to its first structure, and are freed with it.
-_RECENT = _memo.bounded(512)
-_RECENT_BY_STRUCTURE = _memo.by_owner()
+_RECENT = _memo.bounded(512)  # The Call of each recent reduction without a mask, and whether it is transposed.
 
 
 def is_over_j(name: str, operands: Sequence[Formula], axis: int | None) -> bool:
@@ -119,44 +117,41 @@ def request(
 
     If the operands are one shard of the points that are reduced over, `all_columns` is the number in all shards.
 
-    The Call is remembered if its slots have just the operands' values. Those are brought up to date, and the mask's
-    patterns are checked for edits, every time.
+    The Call is remembered, but the values are brought up to date, and the mask is checked for edits, every time.
     """
     operands = reading.current(operands)
     layouts, values, frame = share_slots(operands)
     batch, rows, columns, memory, mask = frame
     given = name, axis, count, all_columns, memory or library.default_memory(), library.default_float()
     device, ranks = explicit.selected(), (len(operands[0].frame.batch), len(operands[-1].frame.batch))
-    key: tuple[Any, ...] = given, device, layouts, batch, rows, columns, ranks
-    recent: _memo.Bounded | None = _RECENT
-    structures: Sequence[Structure] = ()
-    if mask:
-        structures, recent = mask_planning.structures_of(library, frame), None
-        if structures and Condition not in map(type, mask):
-            first, key = structures[0], (key, *map(weakref.ref, structures[1:]))
-            recent = _RECENT_BY_STRUCTURE.get(first) or _RECENT_BY_STRUCTURE.setdefault(first, _memo.Bounded())
+    key = given, device, layouts, batch, rows, columns, ranks
     try:
-        found = recent and recent.get(key)
+        found = None if mask else _RECENT.get(key)
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
-        found = recent = None
+        return _new_request(library, operands, None, device, *given)
     if found:
-        call, transposed, find_domain = found
-        if find_domain is None:
-            return new_tuple(Request, (call, values, transposed, None))
-        if (domain := find_domain()) is not None:
-            return new_tuple(Request, (call._replace(domain=domain), values, transposed, None))
+        return new_tuple(Request, (found[0], values, found[1], None))
+    if not mask and mask_planning.is_plain(operands, frame):
+        made = _new_request(library, operands, None, device, *given)
+        _RECENT.store(key, (made.call, made.transposed))
+        return made
+    if library.is_tracing():
+        return _new_request(library, operands, None, device, *given)
 
-    call, _, transposed, order = made = _new_request(library, operands, structures, device, *given)
-    if recent is not None and not (order or call.program.conditions) and mask_planning.is_plain(operands, NO_FRAME):
-        # The domain may be the structure that owns this entry, which a strong reference would keep alive for ever.
-        recent.store(key, (call._replace(domain=None), transposed, call.domain and weakref.ref(call.domain)))
+    read = mask_planning.read_mask(library, operands, frame)
+    masked = MaskedCall(key, operands, mask, read)
+    if recalled := masked.recall():
+        return new_tuple(Request, (*recalled, not is_over_j(name, operands, axis), None))
+    made = _new_request(library, operands, read, device, *given)
+    if made.order is None:
+        masked.remember(made.call, made.values)
     return made
 
 
 def _new_request(
     library: Library,
     operands: Sequence[Formula],
-    structures: Sequence[Structure],
+    read: MaskReading | None,
     device: Device | None,
     name: str,
     axis: int | None,
@@ -185,7 +180,7 @@ def _new_request(
         return Request(call, values, transposed)
 
     factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
-    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors, structures)
+    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors, read)
     planned = planned.transposed if planned and transposed else planned
     order, domain = (planned, planned.pattern) if isinstance(planned, Reordered) else (None, planned)
     layouts, values = mask_planning.share_planned_slots([*operands, *conditions])

@@ -48,16 +48,16 @@ def copy_on_host(tensor: Any) -> NDArray[Any]:
 
 def _owner(array: Any) -> Any:
     """The object that owns the array's memory. A cache entry lives as long as that does."""
-    if is_tensor(array):
+    if not isinstance(array, np.ndarray):
         return array.untyped_storage()
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
 def _view_key(array: Any) -> Hashable:
     """A key that is equal for two views of the same elements."""
-    if is_tensor(array):
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
-    return array.ctypes.data, array.shape, array.strides, array.dtype
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data, array.shape, array.strides, array.dtype
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
 
 
 def _as_numpy(array: Any) -> NDArray[Any] | None:
