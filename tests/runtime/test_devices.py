@@ -96,7 +96,7 @@ def test_a_name_is_a_string():
 def test_a_plain_call_holds_for_every_thread(machine):
     machine(StandIn("cuda:0"))
     kept = use("cuda:0")  # As an interactive session keeps it.
-    assert selected_name() == in_another_thread(selected_name) == kept.device.name
+    assert selected_name() == in_another_thread(selected_name) == kept.value.name
     in_another_thread(lambda: use(None))
     assert selected() is None
 

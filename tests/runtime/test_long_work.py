@@ -193,7 +193,7 @@ def test_ctrl_c_stops_work_that_would_take_hours(device, rows, monkeypatch):
         _thread.interrupt_main()
 
     many, few = np.zeros((4 * 10**6, 2), np.float32), np.zeros((rows, 2), np.float32)
-    with portalazy.use(device):
+    with portalazy.use(device), portalazy.tolerance(0):  # A tree would skip all of these zeros.
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(_progress.Progress, "show", interrupt)
             total(np.broadcast_to(few, (10**6 // rows, rows, 2)).copy(), many)

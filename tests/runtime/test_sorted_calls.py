@@ -1,5 +1,6 @@
 """Calls that are sorted for a tree give the user's results in the user's order. The tree is forced at small sizes."""
 
+import _thread
 import math
 from dataclasses import replace
 from functools import cache
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 import portalazy
 import portalazy.numpy
-from portalazy import masks
+from portalazy import _progress, masks
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.skipping import costs
@@ -227,6 +228,15 @@ def test_numpy_arrays_of_any_layout_and_a_reduction_over_i():
     x, y, _ = (np.asfortranarray(each.numpy())[::-1] for each in inputs())
     found = portalazy.numpy.Vj(x).sqdist(portalazy.numpy.Vi(y)).Kmin_argKmin(4, dim=0)[1]
     assert np.array_equal(found, np.square(x[:, None] - y).sum(-1).argsort(stable=True)[:, :4])
+
+
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_stops_a_walk_that_skips_nothing(monkeypatch):
+    x, y, b = inputs(10**5, 10**6)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_progress.Progress, "show", lambda *_: _thread.interrupt_main())
+        gauss(x / 100, y / 100, b)
+    assert_rows_are_close(gauss(*(given := inputs())), *given)
 
 
 def test_a_call_with_a_pattern_keeps_its_own_walk(walks):

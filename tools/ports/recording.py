@@ -1,6 +1,7 @@
 """Collects the kernels that some work would compile for a device, without the device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,11 @@ def kernels_of(
     overrides: PlanOverrides = _FREE,
     policy: Policy = _DEFAULT,
 ) -> list[Generated]:
-    """The kernels that `work()` would compile on a device of this dialect and these limits."""
-    recorder = Recorder(dialect, limits, overrides, policy)
+    """The kernels that `work()` would compile on a device of this dialect and these limits.
+
+    They walk a tree only if the overrides say so, since the probe that would decide it cannot run.
+    """
+    recorder = Recorder(dialect, limits, replace(overrides, tree=bool(overrides.tree)), policy)
     with portalazy.use(recorder):
         work()
     return list(recorder.generated.values())

@@ -12,6 +12,7 @@ import numpy as np
 
 from portalazy._compiler.analysis import skipping
 from portalazy._compiler.ir.graph import ROW
+from portalazy._compiler.planning.tree_walk import leaf_size
 from portalazy._compiler.transforms.sorted_inputs import with_own_slots
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared
@@ -21,12 +22,11 @@ from portalazy._runtime.sorting.kd_order import MOST_POINTS
 
 TOO_SMALL = "the call is too small to repay sorting its points"
 
-_LEAF = 32
-_MOST_SCREENING = 0.04  # These are shares of the plain way's time,
+_MOST_SCREENING = 0.05  # These are shares of the plain way's time,
 _MOST_PROBING = 0.015  # for the sort and for the walk each.
 _FEWEST_VISITED_LEAVES = 4
-_FEWEST_SAMPLED_POINTS, _MOST_SAMPLED_ENTRIES = 1024, 4
-_RUN, _FEWEST_RUNS, _MOST_RUNS = 64, 4, 32  # The probe walks runs of rows that are neighbours, as a tile's are.
+_FEWEST_SAMPLED_POINTS, _MOST_SAMPLED_POINTS, _MOST_SAMPLED_ENTRIES = 1024, 4096, 4
+_RUN, _FEWEST_RUNS, _MOST_RUNS = 32, 4, 64  # The probe walks runs of rows that are neighbours, as a tile's are.
 _LONG_SECONDS = 10  # Beside a call this long, compiling a probe costs little.
 _LEAST_SECONDS_WORTH_A_WAIT = 0.01
 _PROMISED_VISITS = 1024  # For a row of a call that is said to be sparse.
@@ -67,15 +67,19 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
         return Refusal(analysis.reason)
     if max(call.rows, call.columns) > MOST_POINTS:
         return Refusal(f"a tree holds at most {MOST_POINTS:,} points")
-    walk = Walk(call, values, backend.overrides.leaf or _LEAF, prepared.known.scaled is not None, None)
+    leaf = backend.overrides.leaf or leaf_size(program, backend.limits)
+    walk = Walk(call, values, leaf, prepared.known.scaled is not None, None)
     if backend.overrides.tree:
         return walk
-    estimate = costs.of(call, values, backend, walk.leaf, plain_work)
+    batches = tuple([values[slot].shape[:-2] for slot in program.array_slots]) if call.batch else ()
+    is_on_device = call.is_asynchronous_on(backend)
+    sizes = costs.Sizes(call.batch, call.rows, call.columns, batches, plain_work, prepared.copied, is_on_device)
+    estimate = costs.of(program, sizes, backend.limits, walk.leaf)
     if estimate.most_share * call.columns < _FEWEST_VISITED_LEAVES * walk.leaf:
         return Refusal(TOO_SMALL)
     if estimate.copied_bytes > _MOST_COPIES * prepared.copied + _FREE_BYTES:
         return Refusal("each batch entry would need its own sorted copy of a large array that they share")
-    if not costs.fits(call, backend, prepared.copied, estimate.copied_bytes):
+    if not estimate.fits:
         return Refusal(f"{backend.name} has no room for a tree")
     if call.is_sparse:
         return walk
@@ -83,14 +87,14 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
         return Refusal(TOO_SMALL)
     if call.memory.is_capturing():
         return Refusal("a probe would wait for the GPU, which a CUDA graph forbids")
-    if call.is_asynchronous_on(backend) and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
+    if is_on_device and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
         return Refusal("the call is too short to wait for a probe")
 
     needed = screen.share_that_matters(call, values, estimate.most_share / 4)
     if needed > estimate.most_share:
         return Refusal(f"about {needed:.0%} of the pairs matter, which leaves too little to gain")
     # This test can be wrong about a narrow kernel, so a long call leaves it to the probe.
-    if estimate.plain < _LONG_SECONDS and screen.share_in_reach(call, values, walk.leaf) > estimate.most_share:
+    if estimate.plain < _LONG_SECONDS and 2 * screen.share_in_reach(call, values, leaf) > estimate.most_share:
         return Refusal(f"the points fill too many dimensions for a tree of {call.columns:,} to tell them apart")
     walk = _probed(walk, estimate, needed)
     if walk.share is None or walk.share > estimate.most_share:
@@ -110,6 +114,8 @@ def _probed(walk: Walk, estimate: costs.Costs, needed: float) -> Walk:
     few, given = samples.of_entries(call, values, 1 if call.program.tables else _MOST_SAMPLED_ENTRIES)
     entries = math.prod(few.batch) / math.prod(call.batch)
     thinning = _MOST_PROBING * estimate.plain / (entries * estimate.building)
+    if thinning < 1 / 2:
+        thinning = min(thinning, _MOST_SAMPLED_POINTS / math.sqrt(call.rows * call.columns))
     rows, columns = (min(n, max(_FEWEST_SAMPLED_POINTS, int(thinning * n))) for n in (call.rows, call.columns))
     coarseness = math.sqrt(call.rows / rows * call.columns / columns)
     budget = _MOST_PROBING * estimate.plain / estimate.walking * call.rows * call.columns / entries

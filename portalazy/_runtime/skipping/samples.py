@@ -22,7 +22,12 @@ def spread(length: int, count: int, seed: int = 0) -> Indices:
     Each is drawn from a range of its own. Equal steps could pick one plane of a lattice.
     """
     edges = np.arange(min(count, length) + 1) * length // min(count, length)
-    return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+    # A hash, since importing numpy.random takes longer than many a call.
+    bits = np.arange(1, len(edges), dtype=np.uint64) + np.uint64(seed << 32)
+    for _ in range(3):
+        bits *= np.uint64(0x9E3779B97F4A7C15)
+        bits ^= bits >> np.uint64(32)
+    return edges[:-1] + (bits >> np.uint64(1)).astype(np.int64) % np.diff(edges)
 
 
 def fetch(memory: Memory, array: Any, index: tuple[Any, ...]) -> NDArray[Any]:

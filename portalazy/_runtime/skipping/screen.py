@@ -18,7 +18,7 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.skipping.sampled_values import Sample, Values
 from portalazy._runtime.skipping.samples import spread
 
-ROWS, COLUMNS = 16, 96
+_ROWS, _COLUMNS = 12, 64
 # A term this far below its row's mean might be dropped. It is generous, so that the estimate errs towards the probe.
 _NEGLIGIBLE = {DType.FLOAT32: 2.0**-19, DType.FLOAT64: 2.0**-47}
 _MOST_SURE_DIMENSIONS = 4  # With no more, a tree always tells a point's neighbours from the rest.
@@ -31,7 +31,7 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float) -> floa
     The values are not looked at if the conditions alone bring it below `enough`.
     """
     program = call.program
-    sample = Sample(call, values, spread(call.rows, ROWS, 1), spread(call.columns, COLUMNS, 2))
+    sample = Sample(call, values, spread(call.rows, _ROWS, 1), spread(call.columns, _COLUMNS, 2))
     with np.errstate(all="ignore"):
         conditions = sample(*program.conditions)
         if conditions is None:
@@ -46,7 +46,7 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float) -> floa
             for sizes in _term_sizes(sink, sample, kept):
                 sizes = np.where(kept, sizes, 0) if conditions else sizes
                 least = _NEGLIGIBLE.get(sink.values[-1].dtype, 0) / sizes.shape[2] * sizes.sum(2, keepdims=True)
-                matters = matters | ~(sizes <= least).all(0)
+                matters = matters | (sizes > least).any(0)  # Nothing changes a sum that is NaN.
         return float(np.mean(matters))
 
 
@@ -68,7 +68,7 @@ def _term_sizes(sink: Sink, sample: Sample, kept: Any) -> list[Values]:
 def share_in_reach(call: Call, values: Sequence[Any], leaf: int) -> float:
     """Roughly, the share of the columns that lie within twice a leaf's radius of one. It is 0 where that is not known.
 
-    A walk visits about those at the least. They are few in a cloud of low intrinsic dimension, and all in one of high.
+    A walk visits about twice as many. They are few in a cloud of low intrinsic dimension, and all in one of high.
     """
     coordinates = skipping.analyse(call.program).coordinates
     if coordinates.column_keys or sum(node.width for node in coordinates.columns) <= _MOST_SURE_DIMENSIONS:

@@ -25,6 +25,8 @@ from portalazy._runtime.sorting.kd_order import order
 from portalazy._runtime.sorting.permuting import permute, unpermute
 from portalazy.backends.interface import Backend
 
+_UNSORTED_ROWS = 8  # So few rows are one cell of a tree, in any order.
+
 
 class SortedCall(NamedTuple):
     """A call with a tree, ready to run."""
@@ -79,11 +81,11 @@ def sorted_call(call: Call, values: Sequence[Any], leaf: int, is_scaled: bool) -
 
 
 def _orders(call: Call, values: Sequence[Any], backend: Backend) -> dict[int, Any]:
-    """The order of the rows, or None if nothing says how to sort them, and that of the columns."""
+    """The order of the rows, or None if they stay as they are, and that of the columns."""
     found: dict[int, Any] = {}
     known: dict[Any, Any] = {}
     for axes, (coordinates, labels) in _sorted_by(call.program).items():
-        nodes = [node for node in (coordinates, labels) if node]
+        nodes = [node for node in (coordinates, labels) if node and (axes == COLUMN or call.rows > _UNSORTED_ROWS)]
         key = _pattern(coordinates), _pattern(labels), *(id(values[leaf.attr.slot]) for leaf in graph.inputs(nodes))
         if nodes and key not in known:
             storage = coordinates.attr.storage if coordinates and coordinates.op == "input" else None
@@ -131,7 +133,7 @@ def _at_points(call: Call, values: Sequence[Any], nodes: Sequence[Node]) -> list
         if node.op == "input" and node.attr.storage == node.dtype.label:
             found[node] = values[node.attr.slot]
         else:
-            by_batch[batch_of([node], values)].append(node)
+            by_batch[_batch_of([node], values)].append(node)
     for batch, group in by_batch.items():
         points = call.rows if group[0].axes == ROW else call.columns
         part = call._replace(program=per_point(*group), batch=batch, rows=points, columns=1, checks_input=False)
@@ -139,7 +141,7 @@ def _at_points(call: Call, values: Sequence[Any], nodes: Sequence[Node]) -> list
     return [found[node] for node in nodes]
 
 
-def batch_of(nodes: Sequence[Node], values: Sequence[Any]) -> tuple[int, ...]:
+def _batch_of(nodes: Sequence[Node], values: Sequence[Any]) -> tuple[int, ...]:
     """The batch axes of the arrays that these formulas read, broadcast together."""
     shapes = {tuple(values[slot].shape[:-2]) for slot in _array_slots(*nodes)}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)

@@ -17,6 +17,7 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
+from portalazy._runtime.skipping import costs
 from portalazy._runtime.strategies import shortcuts, skipping, traversals
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
@@ -45,7 +46,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
         return strategy, SHORTCUTS
     may_skip = prepared.may_skip and top <= SKIPPING and call.domain is None
-    if may_skip and backend.overrides.tree:
+    if may_skip and (work >= costs.LEAST_WORK or backend.overrides.tree):
         return skipping.choose(call, values, prepared), SKIPPING
     return None
 
