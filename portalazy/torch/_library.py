@@ -160,6 +160,7 @@ class TorchLibrary(Library):
     gather = staticmethod(launching.gather)
     recomputed = staticmethod(recomputing.recomputed)
     is_tracing = staticmethod(is_tracing)
+    example_size = staticmethod(_internals.example_size)
     leave_out = staticmethod(leave_out)
     fold = staticmethod(fold)
     is_tracked = staticmethod(is_tracked)

@@ -100,6 +100,9 @@ def _pull(node: Node, scales: _Scales, depth: int) -> _Pulled:
     elif node.op == "mul" and not any(map(_may_leave, node.args)):
         pairs = (node.args, node.args[::-1])
         candidates = [(vector, (*scales, scalar)) for scalar, vector in pairs if scalar.width == 1]
+    elif node.op == "div" and node.args[1].width == 1 < node.width and not any(map(_may_leave, node.args)):
+        # A reciprocal that overflows spoils the result, which is reported. The smallest one loses only two bits.
+        candidates = [(node.args[0], (*scales, div(1, node.args[1])))]
     for part, its_scales in candidates:
         found = _pull(part, its_scales, depth - 1) if part in node.args else _pull_operation(part, its_scales, depth)
         if found and found.saving > best.saving:
@@ -119,13 +122,14 @@ def _pull_operation(node: Node, scales: _Scales, depth: int) -> _Pulled | None:
         # Adding a product to a sum is one instruction, whatever its sign.
         saving += (0 if node.op in ("mul", "neg") else cost(node)) + node.width - varying.width
         outer = graph.with_args(node, tuple(outer if arg is varying else arg for arg in node.args))
-    elif node.op == "add" and factor and varying.op == "contract":
+    elif node.op in ("add", "sub") and factor and varying.op == "contract":
         # Only a layer's bias: the sums of x_i and of -y_j, taken apart, would cancel far from the origin.
         outer, saving, gain = _pull(varying, scales, depth - 1)
         if not saving:
             return None
         count = _plain_sum(graph.constant(1, node.dtype), scales).outer
-        outer, saving = add(outer, mul(factor, count)), saving + node.width
+        outer = apply(node.op, *(outer if arg is varying else mul(factor, count) for arg in node.args))
+        saving += node.width
     else:
         return None
     if scales and factor:
@@ -186,7 +190,8 @@ def _stores_much(fold: Fold, outer: Node) -> bool:
 
 def _may_cancel(outer: Node) -> bool:
     """Whether the operations after the sums add terms, which could cancel."""
-    return any(node.op == "add" or (node.op == "contract" and node.attr.inner > 1) for node in _after_sums([outer]))
+    nodes = _after_sums([outer])
+    return any(node.op in ("add", "sub") or (node.op == "contract" and node.attr.inner > 1) for node in nodes)
 
 
 def _excess_cancellation(outer: Node, new: dict[Node, Node]) -> Node:
@@ -200,7 +205,7 @@ def _excess_cancellation(outer: Node, new: dict[Node, Node]) -> Node:
         if node.op == "sum":
             return apply("abs", new[node])
         args = tuple(arg if old in after_sums else apply("abs", old) for old, arg in zip(node.args, args, strict=True))
-        return args[0] if node.op == "neg" else graph.with_args(node, args)
+        return args[0] if node.op == "neg" else add(*args) if node.op == "sub" else graph.with_args(node, args)
 
     (size,) = graph.rewrite([outer], magnitude, after_sums.__contains__)
     return sub(div(reduce(size), _MAX_CANCELLATION), reduce(apply("abs", new[outer])))

@@ -19,6 +19,7 @@ from portalazy._compiler.ir.program import Program
 from portalazy._compiler.transforms.estimates import estimated, without_guards
 
 _ROOM_FOR_FACTORS = 34  # A binary exponent that covers one moderate Python number and a few constants.
+LEAST_LONG_WIDTH = 16  # From this width on, work on a scalar costs little beside work on each entry.
 
 _Rewritten = dict[Node, tuple[Care, Node]]  # For each node, the care that it was rewritten with, and the result.
 
@@ -36,9 +37,37 @@ def rewritten(original: Program, ranges: Ranges) -> Program:
     return without_guards(original.with_roots(done[root][1] for root in spelled), ranges)
 
 
-def _spelled_out(roots: list[Node]) -> list[Node]:
-    """The same formulas, with each operation that has no C of its own built from ones that do."""
-    done: dict[Node, Node] = {}
+def needed_care(roots: list[Node]) -> dict[Node, Care]:
+    """For each node of these formulas, the most care that any of its users needs, whatever the inputs are."""
+    spellings: dict[Node, Node] = {}
+    spelled, ranges = _spelled_out(roots, spellings), Ranges({})
+    needed = dict.fromkeys(spelled, Care.LOOSE)
+    for node in reversed(graph.walk(spelled)):
+        for arg, care in zip(node.args, _operand_cares(node, needed[node], ranges), strict=True):
+            needed[arg] = max(care, needed.get(arg, care))
+    return {node: needed[spellings[node]] for node in graph.walk(roots)}
+
+
+def _operand_cares(node: Node, care: Care, ranges: Ranges) -> list[Care]:
+    """The care that each operand needs, if the node itself needs `care`."""
+    jumps = node.op == "cast" and not node.dtype.is_float
+    if jumps or (care == Care.RELATIVE and not _keeps_relative_error(node, ranges)):
+        care = Care.EXACT
+    own = op_of(node).care
+    return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
+
+
+def _keeps_relative_error(node: Node, ranges: Ranges) -> bool:
+    """Whether small relative errors stay small. Not where terms may cancel: `1 - x * (1 / x)` can be negative."""
+    return has_trait(node, Trait.KEEPS_RELATIVE_ERROR) or ranges.sign(node) != 0
+
+
+def _spelled_out(roots: list[Node], spellings: dict[Node, Node] | None = None) -> list[Node]:
+    """The same formulas, with each operation that has no C of its own built from ones that do.
+
+    `spellings` receives the new form of every node.
+    """
+    done = {} if spellings is None else spellings
 
     def spell(node: Node, args: tuple[Node, ...]) -> Node:
         done.update(zip(args, args, strict=True))  # So that the walk of a spelling stops at its operands.
@@ -67,7 +96,7 @@ class _Rewriter:
             if node in settled and settled[node][0] >= needed[node]:
                 done[node] = settled[node]
                 continue
-            operand_cares[node] = self._operand_cares(node, needed[node])
+            operand_cares[node] = _operand_cares(node, needed[node], self._ranges)
             for arg, care in zip(node.args, operand_cares[node], strict=True):
                 needed[arg] = max(care, needed.get(arg, care))
         for node, cares in reversed(operand_cares.items()):
@@ -76,18 +105,6 @@ class _Rewriter:
                 self._improve(graph.with_args(node, tuple(done[arg][1] for arg in node.args)), cares),
             )
         return done
-
-    def _operand_cares(self, node: Node, care: Care) -> list[Care]:
-        """The care that each operand needs, if the node itself needs `care`."""
-        jumps = node.op == "cast" and not node.dtype.is_float
-        if jumps or (care == Care.RELATIVE and not self._keeps_relative_error(node)):
-            care = Care.EXACT
-        own = op_of(node).care
-        return [max(care, own[k]) if k < len(own) else care for k in range(len(node.args))]
-
-    def _keeps_relative_error(self, node: Node) -> bool:
-        """Whether small relative errors stay small. Not where terms may cancel: `1 - x * (1 / x)` can be negative."""
-        return has_trait(node, Trait.KEEPS_RELATIVE_ERROR) or self._ranges.sign(node) != 0
 
     def _improve(self, node: Node, cares: list[Care]) -> Node:
         """A faster form of one node, whose operands have been rewritten with these cares."""
@@ -103,7 +120,7 @@ class _Rewriter:
             return self._product(node.args[0], graph.constant(-1, node.dtype))
         if node.op == "mul" and UNIFORM in (arg.axes for arg in node.args):
             return self._product(*sorted(node.args, key=lambda arg: arg.axes == UNIFORM))
-        if node.op == "div" and node.args[1].axes == UNIFORM:
+        if node.op == "div" and (node.args[1].axes == UNIFORM or _is_long_over_scalar(node)):
             return self._quotient(*node.args)
         if node.op in ("add", "sub"):
             return _fuse_product(node)
@@ -133,6 +150,11 @@ class _Rewriter:
         if earlier is not None and self._ranges.exponent(earlier) <= _ROOM_FOR_FACTORS:
             return mul(mul(core, scale), mul(earlier, inverse))
         return mul(mul(x, scale), inverse)
+
+
+def _is_long_over_scalar(quotient: Node) -> bool:
+    """Whether a pair's long vector is divided by one number. As products, that can go in a register tile."""
+    return quotient.axes == PAIR and quotient.width >= LEAST_LONG_WIDTH and quotient.args[1].width == 1
 
 
 def _factors(x: Node) -> tuple[Node, Node | None]:

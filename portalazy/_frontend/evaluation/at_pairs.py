@@ -46,7 +46,7 @@ def dense(library: Library, formula: Formula) -> Any:
     operands, conditions, _ = mask_planning.plan_mask(library, [formula], frame, None)
     layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
     value, *holding = nodes_of(layouts)
-    whole = program(Fold(Sum(), (promote(value, dtype),)), conditions=tuple(holding))
+    whole = program(Fold(Sum(), (apply("exact", promote(value, dtype)),)), conditions=tuple(holding))
     call = Call(whole, frame.batch, rows, columns, frame.memory or library.default_memory(), explicit.selected())
     call, values = hoisted.compute_differentiably(library, call, values)
     built, leaves = _per_pair_program(call.program, UNIFORM, False)

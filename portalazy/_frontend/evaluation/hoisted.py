@@ -1,5 +1,7 @@
 """Computes the parts of a formula that depend on one point once for each point, ahead of the loop over pairs.
 
+Layers and lookups are always hoisted. Other work is hoisted only from calls that are large enough to gain.
+
 The gradient of such a part runs over points, and not over the pairs that a mask keeps. A point without any kept pair,
 such as padding, gets a gradient of 0, but 0 times NaN would still reach the weights. So those points are masked out of
 the part too.
@@ -13,78 +15,107 @@ from typing import Any
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.ir.monoids import Sum
-from portalazy._compiler.ir.ops import apply, either
+from portalazy._compiler.ir.monoids import Sum, TopK
+from portalazy._compiler.ir.ops import either
 from portalazy._compiler.ir.program import Fold, Program, program
-from portalazy._compiler.transforms.hoisting import hoist
+from portalazy._compiler.transforms.hoisting import Hoisted, Part, hoist
+from portalazy._compiler.transforms.hoisting_by_cost import point_work
 from portalazy._frontend.evaluation import reordering
+from portalazy._frontend.evaluation.worth_hoisting import worth_hoisting
 from portalazy._frontend.inputs.formula import broadcast
 from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Call
 from portalazy._sparsity.kd_tree import Reordered
 
 Evaluate = Callable[[Call, Sequence[Any]], Sequence[Any]]
+Values = tuple[Any, ...]
 
 
-def compute_parts(call: Call, values: tuple[Any, ...], evaluate: Evaluate) -> tuple[Call, tuple[Any, ...]]:
-    """Compute the hoisted parts at every point with `evaluate`, and return the call that remains and its values."""
-    remaining, sections, parts = hoist(call.program, len(values), call.is_masked)
-    if remaining is call.program:
-        return call, values
-    values += _sliced(sections, values)
-    values += tuple(evaluate(_at_points(call, node, values), values)[0] for node in parts)
-    return call._replace(program=remaining), values
+def compute_parts(call: Call, values: Values, evaluate: Evaluate) -> tuple[Call, Values]:
+    """Compute the layers and lookups at every point with `evaluate`. Returns the call that remains, and its values."""
+    found = hoist(call.program, len(values), call.is_masked)
+    return (call, values) if found.program is call.program else _computed(found, call, values, evaluate)
+
+
+def compute_by_cost(library: Library, call: Call, values: Values, evaluate: Evaluate) -> tuple[Call, Values]:
+    """Like `compute_parts`, for the other work that is worth hoisting from the call that it returned."""
+    if point_work(call.program) and (found := worth_hoisting(library, call, values)):
+        return _without_unread(call, *_computed(found, call, values, evaluate))
+    return call, values
 
 
 def compute_differentiably(
-    library: Library, call: Call, values: tuple[Any, ...], order: Reordered | None = None
-) -> tuple[Call, tuple[Any, ...]]:
-    """Like `compute_parts`, but the parts' gradients leave out the points that no kept pair reads."""
-    remaining, sections, parts = hoist(call.program, len(values), call.is_masked)
-    if remaining is call.program:
-        return call, values
-    values += _sliced(sections, values)
-    calls = {slot: _at_points(call, node, values) for slot, node in enumerate(parts, len(values))}
-    # For each part that may have such points: a Program that counts the pairs that read each.
-    counting = {
-        slot: counter
-        for slot, part in calls.items()
-        if (counter := _read_counter(remaining, slot, call.domain is not None))
-        and library.is_tracked([values[own] for own in part.program.array_slots])
-    }
-    # The mask may read a part too, and needs it at every point.
-    everywhere = (calls.keys() - counting.keys()) | _read_by_conditions(remaining)
-    found = {slot: library.fold(part, values)[0] if slot in everywhere else None for slot, part in calls.items()}
-    known, counts = (*values, *found.values()), {}
-    for slot, counter in counting.items():
-        part, is_column = calls[slot], parts[slot - len(values)].axes == COLUMN
+    library: Library, call: Call, values: Values, order: Reordered | None = None, is_tracked: bool | None = None
+) -> tuple[Call, Values]:
+    """Like `compute_parts` and `compute_by_cost`, but the parts' gradients leave out points that no kept pair reads.
+
+    A selection skips the second step: its gradient must meet only the winners, since 0 times another column's NaN is
+    NaN. `is_tracked`, if given, says whether to plan for a gradient, in place of asking each array.
+    """
+    layers = hoist(call.program, len(values), call.is_masked)
+    if layers.program is not call.program:
+        call, values = _computed_where_read(library, layers, call, values, order)
+    may_gain = point_work(call.program) and not isinstance(call.program.folds[0].monoid, TopK)
+    if may_gain and (found := worth_hoisting(library, call, values, is_tracked)):
+        return _without_unread(call, *_computed_where_read(library, found, call, values, order))
+    return call, values
+
+
+def _computed(found: Hoisted, call: Call, values: Values, evaluate: Evaluate) -> tuple[Call, Values]:
+    values += _sliced(found.sections, values)
+    values += tuple(result for part in found.parts for result in evaluate(*_at_points(call, part, values)))
+    return call._replace(program=found.program), values
+
+
+def _computed_where_read(
+    library: Library, found: Hoisted, call: Call, values: Values, order: Reordered | None
+) -> tuple[Call, Values]:
+    remaining, sections, parts = found
+    known = [*values, *_sliced(sections, values)]
+    # Each part that may have points which no pair reads, with its results' slots and a Program that counts the pairs.
+    counted: list[tuple[Part, range, Program]] = []
+    for part in parts:
+        at_points, inputs = _at_points(call, part, known)
+        slots = range(len(known), len(known) + len(part.program.folds))
+        counter = _read_counter(remaining, slots, call.domain is not None)
+        if counter and library.is_tracked(inputs):
+            counted.append((part, slots, counter))
+            # The mask may read a part too, and needs it at every point.
+            if _read_by_conditions(remaining).isdisjoint(slots):
+                known += [None] * len(slots)
+                continue
+        known += library.fold(at_points, inputs)
+
+    results, counts = list(known), {}
+    for part, slots, counter in counted:
+        (at_points, inputs), is_column = _at_points(call, part, known), part.axes == COLUMN
         if (counter, is_column) not in counts:
             counts[counter, is_column] = _count_reads(library, call._replace(program=counter), known, order, is_column)
-        is_read = counts[counter, is_column].sum_to_size(*part.batch, part.rows, 1) > 0
-        masked = library.fold(part._replace(program=_where_read(part.program, len(values))), (*values, is_read))[0]
-        whole = known[slot]
-        found[slot] = masked if whole is None else masked.where(is_read, whole.detach())
-    return call._replace(program=remaining), (*values, *found.values())
+        is_read = counts[counter, is_column].sum_to_size(*at_points.batch, at_points.rows, 1) > 0
+        where_read = at_points._replace(program=_where_read(part.program, len(inputs)))
+        for slot, masked in zip(slots, library.fold(where_read, (*inputs, is_read)), strict=True):
+            results[slot] = masked if known[slot] is None else masked.where(is_read, known[slot].detach())
+    return call._replace(program=remaining), tuple(results)
 
 
-def _sliced(sections: Sequence[Node], values: Sequence[Any]) -> tuple[Any, ...]:
+def _without_unread(original: Call, call: Call, values: Values) -> tuple[Call, Values]:
+    """Drop the arrays that only the parts read. Each would get a gradient of zeros, as large as itself."""
+    unread = set(original.program.array_slots).difference(call.program.array_slots)
+    return call, tuple(None if slot in unread else value for slot, value in enumerate(values))
+
+
+def _sliced(sections: Sequence[Node], values: Sequence[Any]) -> Values:
     """Views of the ranges of input vectors that hoisting has made inputs of their own."""
     return tuple(values[node.args[0].attr.slot][..., node.attr : node.attr + node.width] for node in sections)
 
 
-def _at_points(call: Call, node: Node, values: Sequence[Any]) -> Call:
-    """The call that evaluates a part of `call`'s formula that depends on i alone, on j alone, or on neither."""
-    built = _per_point(node)
-    batch = functools.reduce(broadcast, [(), *(tuple(values[slot].shape[:-2]) for slot in built.array_slots)])
-    points = {ROW: call.rows, COLUMN: call.columns, UNIFORM: 1}[node.axes]
+def _at_points(call: Call, part: Part, values: Sequence[Any]) -> tuple[Call, Values]:
+    """The call that evaluates a part of `call`'s formula at each of its points, and the values of that call."""
+    inputs = tuple([values[slot] for slot in part.slots])
+    batch = functools.reduce(broadcast, [(), *(tuple(inputs[slot].shape[:-2]) for slot in part.program.array_slots)])
+    points = {ROW: call.rows, COLUMN: call.columns, UNIFORM: 1}[part.axes]
     checks_input = call.checks_input and not call.is_masked
-    return call._replace(program=built, batch=batch, rows=points, columns=1, checks_input=checks_input, domain=None)
-
-
-@cache
-def _per_point(node: Node) -> Program:
-    (value,) = graph.transposed([node]) if node.axes == COLUMN else (node,)
-    return program(Fold(Sum(one_term=True), (apply("exact", value),)))
+    return Call(part.program, batch, points, 1, call.memory, call.device, checks_input), inputs
 
 
 @cache
@@ -99,13 +130,13 @@ def _read_by_conditions(whole: Program) -> frozenset[int]:
 
 
 @cache
-def _read_counter(whole: Program, slot: int, has_domain: bool) -> Program | None:
-    """A Program that counts the pairs whose gradients reach a slot. None if all do, or if the slot has no gradient.
+def _read_counter(whole: Program, slots: range, has_domain: bool) -> Program | None:
+    """A Program that counts the pairs whose gradients reach some slots. None if all do, or if they have no gradient.
 
-    Beside the mask, a sparse factor stops gradients where it stores nothing: the slot is then read through gates.
+    Beside the mask, a sparse factor stops gradients where it stores nothing: the slots are then read through gates.
     """
     nodes = graph.walk(whole.values)
-    leaves = [node for node in nodes if node.op == "input" and node.attr.slot == slot and node.dtype.is_float]
+    leaves = [node for node in nodes if node.op == "input" and node.attr.slot in slots and node.dtype.is_float]
     readers = [node for node in nodes if not set(leaves).isdisjoint(node.args)]
     conditions = whole.conditions
     if readers and all(node.op == "gate" for node in readers) and set(leaves).isdisjoint(whole.values):

@@ -134,7 +134,7 @@ class Library(ABC):
     # Running, and derivatives.
 
     def fold(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
-        """Run a call with one Fold, and return that fold's results, which carry derivatives."""
+        """Run a call whose sinks are Folds, and return their results, which carry derivatives."""
         return launch(call, values)[0]
 
     def solve(self, solver: Callable[[Any, Any], Any], operator: Any, b: Any) -> Any:
@@ -173,6 +173,10 @@ class Library(ABC):
     def is_tracing(self) -> bool:
         """Whether arrays only stand for the ones that will come, so that their values cannot be read."""
         return False
+
+    def example_size(self, size: Any) -> int:
+        """A size as an int. A symbolic one gives its value in this trace, which stays valid for other values."""
+        return size  # type: ignore[no-any-return]
 
     def leave_out(self, work: str) -> None:
         """While tracing: declare that `work` is skipped, so that only the shape of its result is right."""

@@ -78,7 +78,8 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     if isinstance(plan, TiledPlan):
         lines.append(f"tiles    {plan.summary}")
     for part in parts:
-        lines.append(f"first    {part.program.folds[0].channels} values, once for each of {part.rows} points")
+        width = sum(fold.channels for fold in part.program.folds)
+        lines.append(f"first    {width} values, once for each of {part.rows} points")
     for slot, members in packs.items():
         lines.append(f"packed   {len(members)} inputs side by side as number {slot}: a kernel has too few arguments")
     roles = {ROW: "by j", COLUMN: "by i"} if transposed else {ROW: "by i", COLUMN: "by j"}

@@ -82,8 +82,9 @@ class _Reduction(RingPass):
         self._numbers = [value if isinstance(value, Number) else None for value in joint.values]
         self._frame, self._pattern_specs = own.frame, own.pattern_specs
         self._devices: dict[int, DeviceUsed] = {}
+        self._is_tracked = joint.is_tracked
 
-    def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, Sequence[Any], Reordered | None]:
+    def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, hoisted.Values, Reordered | None]:
         """The call for this rank's rows and the columns of `owner`, which are among the `inputs`."""
         arrays, library, ring = iter(inputs), self._library, self.ring
         values = tuple([number or next(arrays) for number in self._numbers])
@@ -98,7 +99,9 @@ class _Reduction(RingPass):
         call, values, _, order = reductions.request(library, self._name, operands, over_j, self._count, among)
         self.half_type = call.program.half_type
         # Layers of one column are computed here, and not by its owner, so that their weights' gradients stay local.
-        return *hoisted.compute_differentiably(library, call._replace(device=self._device), values, order), order
+        # The forward pass does not track its inputs, but must hoist what the backward pass does, to get the same bits.
+        call = call._replace(device=self._device)
+        return *hoisted.compute_differentiably(library, call, values, order, self._is_tracked), order
 
     def _in_order(self, order: Reordered | None, evaluate: Evaluate) -> Evaluate:
         """`evaluate`, run on reordered points if the domain needs that."""
@@ -111,6 +114,8 @@ class _Reduction(RingPass):
         def visit(owner: int, columns: Sequence[Tensor]) -> Terms:
             arrays = [tensor.numpy() for tensor in columns] if is_numpy else columns
             call, values, order = self._block(owner, self.with_columns(inputs, arrays))
+            if isinstance(call.program.folds[0].monoid, TopK):
+                call, values = hoisted.compute_by_cost(self._library, call, values, self._library.fold)
             device = self._devices[owner] = DeviceUsed()
             launch = self._in_order(order, lambda call, values: OpaqueCall(call, device).launch(values))
             found = launch(call._replace(program=merge_states.unfinished(call.program)), values)

@@ -162,6 +162,14 @@ _dispatch_mode_count = _function("_C._len_torch_dispatch_stack")
 _dispatch_mode = _function("_C._get_dispatch_mode")
 
 
+def example_size(size: Any) -> Any:
+    """Return a size as an int. Comparing a symbolic one would make torch compile again when the answer changes.
+
+    A size that depends on data has no example, and counts as 1.
+    """
+    return (getattr(size.node, "hint", None) or 1) if isinstance(size, torch.SymInt) else size
+
+
 def is_tracing() -> bool:
     """Whether torch is tracing a graph, as torch.compile and torch.export do, so that tensors may have no values."""
     if not _dispatch_mode_count():
