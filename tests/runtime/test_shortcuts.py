@@ -62,11 +62,12 @@ def test_the_filter_changes_no_neighbour_and_no_bit(search, kind):
     x, y = clouds(kind)
     (found, calls), (expected, _) = traversals(lambda: search(x, y)), traversals(lambda: search(x, y), False)
     assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-    # Two norms, the scores and the ranking; then the rows that need the plain search.
+    # Two norms, the scores, the ranking and the bound on a root; then the rows that need the plain search.
+    steps = 4 if search is SEARCHES["five"] else 5
     if kind in ("normal", "far"):
-        assert len(calls) == 4
+        assert len(calls) == steps
     if kind in ("two far clusters", "near-duplicates"):
-        assert len(calls) == 5
+        assert len(calls) == steps + 1
 
 
 def test_the_filter_changes_no_bit_in_any_units():

@@ -199,6 +199,10 @@ class Intervals:
             if feature.op == "cast" and feature.args[0].dtype == DType.BOOL:
                 self._known[feature.args[0]] = Interval(interval.differs(low, 0), interval.differs(high, 0))
 
+    def assume(self, node: Node, bounds: Interval) -> None:
+        """Take this interval for a node that varies with the column, in place of working it out."""
+        self._known[node] = bounds
+
     def of(self, root: Node) -> Interval:
         for node in graph.walk([root], lambda node: bool(node.axes & COLUMN) and node not in self._known):
             rule, operands = op_of(node).interval, [self._operand(arg) for arg in node.args]

@@ -3,44 +3,90 @@
 An error bound proves for each row that no neighbour was missed. Rows without that proof get the plain search.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.transforms.knn_prefilter import Filter
+from portalazy._compiler.transforms.knn_prefilter import FIRST_OTHER_SLOT, Filter
 from portalazy._runtime.call import Call
 
 Run = Callable[[Call, Sequence[Any]], list[Any]]
 _SAMPLE = 64
+_MOST_GROWTH = 4
 
 
-def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[Any]:
-    """Compute the results of `call` through the filter. `run` runs one plain traversal."""
-    memory, x, y = call.memory, values[plan.x.attr.slot], values[plan.y.attr.slot]
+def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[Any] | None:
+    """Compute the results of `call` through the filter. `run` runs one plain traversal.
 
-    def over(program: Program, rows: int, columns: int, *arrays: Any) -> list[Any]:
-        batch = tuple(arrays[0].shape[:-2]) if len(arrays) == 1 else call.batch
-        return run(call._replace(program=program, batch=batch, rows=rows, columns=columns), arrays)
+    Returns None if the formula turns out not to favour near columns, or if its operands would take too much memory.
+    """
+    memory, others = call.memory, [values[leaf.attr.slot] for leaf in plan.others]
 
+    def over(program: Program, rows: int, columns: int, *arrays: Any, others: Sequence[Any] = others) -> list[Any]:
+        batch = tuple(arrays[0].shape[:-2]) if program in plan.norms else call.batch
+        given = (*arrays, *[None] * (FIRST_OTHER_SLOT - len(arrays)), *others)
+        return run(call._replace(program=program, batch=batch, rows=rows, columns=columns), given)
+
+    def best_beyond(x: Any, least: NDArray[Any]) -> NDArray[Any]:
+        """For each row, the formula's best value at the squared distance `least` or more."""
+        if plan.bound is None:
+            return least
+        with np.errstate(all="ignore"):
+            rounded = np.broadcast_to(least, (*call.batch, call.rows)).astype(plan.x.dtype.label)
+        rounded_down = memory.adopt(np.nextafter(rounded, 0)[..., None])
+        return memory.inspect(over(plan.bound, call.rows, 1, x, None, rounded_down)[0])[..., 0]
+
+    if (operands := _operands(call, values, plan, run)) is None:
+        return None
+    x, y = operands
     near_x, near_y = _centred(call, plan, x, y)
     (x_norms,), (y_norms,) = over(plan.norms[0], call.rows, 1, near_x), over(plan.norms[1], call.columns, 1, near_y)
+    is_better = np.greater if plan.largest else np.less
+    if not plan.is_monotone:
+        # Only its values can tell whether the formula is worse at a typical distance than at 0.
+        typical = np.sort(memory.inspect(y_norms), axis=-2)[..., call.columns // 2, :] + memory.inspect(x_norms)[..., 0]
+        if is_better(best_beyond(x, np.zeros_like(typical)), best_beyond(x, typical)).mean() < 0.5:
+            return None
     scores, candidates = over(plan.scores, call.rows, call.columns, near_x, near_y, y_norms)
     del near_x, near_y
     starts, numbers = np.arange(call.rows) * plan.candidates, np.arange(plan.candidates)
     listed = candidates.reshape((*candidates.shape[:-2], -1, 1)), *(memory.adopt(a[:, None]) for a in (starts, numbers))
     results = over(plan.ranking, call.rows, plan.candidates, x, y, *listed)
 
-    proved = _is_proved(plan, *(memory.inspect(array[..., -1]) for array in (x_norms, scores, results[0])))
+    row_norms, last_scores, worst = (memory.inspect(array[..., -1]) for array in (x_norms, scores, results[0]))
+    least = _least_distance(plan, row_norms, last_scores)
+    proved = ~np.isnan(least) & is_better(worst, best_beyond(x, least))
     doubtful = np.flatnonzero(~proved.reshape(-1, call.rows).all(0))
     if len(doubtful):
         rows = memory.adopt(doubtful)
-        again = over(plan.plain, len(doubtful), call.columns, x[..., rows, :], y)
+        theirs = [
+            each[..., rows, :] if leaf.axes == ROW else each for leaf, each in zip(plan.others, others, strict=True)
+        ]
+        again = over(plan.plain, len(doubtful), call.columns, x[..., rows, :], y, others=theirs)
         for result, part in zip(results, again, strict=True):
             result[..., rows, :] = part
     return results
+
+
+def _operands(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[Any] | None:
+    """The arrays of x and y, or None if one must be computed and is far larger than what it is computed from."""
+    found = []
+    for node, part, points in zip((plan.x, plan.y), plan.parts, (call.rows, call.columns), strict=True):
+        if part is None:
+            found.append(values[node.attr.slot])
+            continue
+        inputs = [values[slot] for slot in part.slots]
+        shapes = [tuple(inputs[slot].shape) for slot in part.program.array_slots]
+        batch = np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+        if math.prod(batch) * points * node.width > _MOST_GROWTH * sum(map(math.prod, shapes)):
+            return None
+        found += run(call._replace(program=part.program, batch=batch, rows=points, columns=1), inputs)
+    return found
 
 
 def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
@@ -48,7 +94,7 @@ def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
 
     That takes two copies, so it is done only for clouds that lie far from the origin.
     """
-    if any(leaf.attr.storage != leaf.dtype.label for leaf in (plan.x, plan.y)):
+    if any(node.op == "input" and node.attr.storage != node.dtype.label for node in (plan.x, plan.y)):
         return x, y
     sample = call.memory.inspect(call.memory.join([y[..., :: max(1, call.columns // _SAMPLE), :]]))
     with np.errstate(all="ignore"):
@@ -59,15 +105,15 @@ def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
         return x - shift, y - shift
 
 
-def _is_proved(plan: Filter, x_norms: NDArray[Any], scores: NDArray[Any], worst: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each row, whether every column that is not a candidate is farther than the `worst` neighbour found.
+def _least_distance(plan: Filter, x_norms: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.float64]:
+    """For each row, a lower bound on the squared distance of any column that is not a candidate, or else NaN.
 
     Such a column scored no better than the last candidate, whose score is in `scores`.
     """
-    limits = np.finfo(worst.dtype)
+    limits, norms = np.finfo(scores.dtype), x_norms.astype(np.float64)
     with np.errstate(all="ignore"):
-        squared = worst.astype(np.float64) ** (2 if plan.is_root else 1)
-        # A column that is no farther than that has |y| <= |x| + distance.
-        reach = (2 * np.sqrt(x_norms.astype(np.float64)) + np.sqrt(squared)) ** 2
-        doubt = plan.error * reach + 8 * plan.x.width * float(limits.tiny)
-        return (x_norms + 2 * scores.astype(np.float64) - doubt > squared) & (reach < limits.max / 4)  # type: ignore[no-any-return]
+        squared = norms + 2 * scores.astype(np.float64)
+        # Only a column that is no farther than that matters, and it has |y| <= |x| + distance.
+        reach = (2 * np.sqrt(norms) + np.sqrt(squared)) ** 2
+        least = squared - plan.error * reach - 8 * plan.x.width * float(limits.tiny)
+        return np.where((reach < limits.max / 4) & (least > 0), least, np.nan)

@@ -64,15 +64,15 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Shortcut | 
         return None
     if parts := factored(program, slot):
         return shortcut("linear maps are applied after the sum", partial(_with_factors_outside, call, values, parts))
-    plan = filter_for(program, limits.tensor_cores) if call.domain is None else None
+    plan = filter_for(program, limits.tensor_cores, prepared.known.classes) if call.domain is None else None
     if plan and plan.candidates < call.columns < 2**31:
         is_long = call.rows >= _LEAST_FILTERED_ROWS and call.columns >= _LEAST_COLUMNS_PER_CANDIDATE * plan.candidates
         # No GPU has run the filter, so on a GPU it is used only if matmul tiles are turned on.
         if overrides or (
             is_long and (prepared.known.policy.matmul_mode != "off" if limits.is_gpu else not limits.free_additions)
         ):
-            take = partial(knn_prefilter.search, call, values, plan)
-            return shortcut(f"a dot product finds {plan.candidates} candidates, which the formula ranks", take)
+            search = partial(knn_prefilter.search, call, values, plan)
+            return shortcut(f"a dot product finds {plan.candidates} candidates, which the formula ranks", search)
     return None
 
 
