@@ -103,14 +103,14 @@ def generate(
 
 
 def simplified(program: Program, known: Specialisation) -> Program:
-    return simplify.rewritten(known.scaled.program if known.scaled else program, _ranges(program, known))
+    return simplify.simplified(known.scaled.program if known.scaled else program, _ranges(program, known))
 
 
 def _bounds(program: Program, known: Specialisation, key: TreeKey) -> NodeBounds:
     """They are simplified by themselves, or their need for exact values would spread to the formula's own nodes."""
     ranges = _ranges(program, known)
     bounds = node_bounds.of(program, known.scaled.program if known.scaled else program, key, ranges)
-    return bounds.with_roots(simplify.rewritten(bounds.as_program, ranges).roots)
+    return bounds.with_roots(simplify.simplified(bounds.as_program, ranges).roots)
 
 
 def _ranges(program: Program, known: Specialisation) -> Ranges:

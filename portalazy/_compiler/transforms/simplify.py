@@ -24,7 +24,7 @@ LEAST_LONG_WIDTH = 16  # From this width on, work on a scalar costs little besid
 _Rewritten = dict[Node, tuple[Care, Node]]  # For each node, the care that it was rewritten with, and the result.
 
 
-def rewritten(original: Program, ranges: Ranges) -> Program:
+def simplified(original: Program, ranges: Ranges) -> Program:
     """The Program in operations that have C, with every rewrite applied that `ranges` shows to be safe."""
     spelled = _spelled_out(original.roots)
     settled: _Rewritten = {}
