@@ -18,7 +18,7 @@ from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.skipping import costs
-from portalazy._runtime.strategies import shortcuts, skipping, traversals
+from portalazy._runtime.strategies import batch_to_rows, shortcuts, skipping, traversals
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
 Outcome = tuple[list[Any], tuple[Device, Policy]]
@@ -43,6 +43,8 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     if has_column_sums and (strategy := traversals.choose(call, values, prepared)):
         return strategy, TRAVERSALS
     may_take_shortcut = top <= SHORTCUTS and (work >= shortcuts.LEAST_WORK or backend.overrides.shortcuts)
+    if may_take_shortcut and call.columns == 1 and (strategy := batch_to_rows.choose(call, values, prepared)):
+        return strategy, SKIPPING  # Its part stores every pair, so no other rung applies to that.
     if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
         return strategy, SHORTCUTS
     may_skip = prepared.may_skip and top <= SKIPPING and call.domain is None
