@@ -100,24 +100,10 @@ def series(fit: Fit) -> str:
     )
 
 
-def two_over_pi() -> str:
-    """The Mako definition of 2 / pi, with enough digits for each type's largest exponent.
-
-    math/trigonometry.mako reads it.
-    """
-    with mp.workprec(1400):
-        digits = int(mp.ldexp(2 / mp.pi, 8 * 147)).to_bytes(151, "big")
-    single, extra = (wrapped(" ".join(f"{byte}," for byte in part)) for part in (digits[:30], digits[30:]))
-    return (
-        '<%def name="two_over_pi()">\\\n/* 32 zero bits, then the binary digits of 2 / pi. */\n'
-        f"TABLE uchar two_over_pi_${{T}}[] = {{\n{single}\n% if wide:\n{extra}\n% endif\n}};\n</%def>\n"
-    ).replace("\n     ", "\n    ")
-
-
 def main() -> None:
     mp.mp.dps = 60
     header = "## Written by tools/fit_polynomials.py. Coefficients for float32, then float64, highest power first.\n"
-    text = "\n".join([header, *map(series, FITS), two_over_pi()])
+    text = "\n".join([header, *map(series, FITS)])
     (Path(__file__).parents[1] / "templates" / "math/constants.mako").write_text(text)
 
 

@@ -41,45 +41,46 @@ ${inline} ${T} turned_sin_${T}(${T} x, int turns)
 }
 </%def>
 
+## Payne and Hanek's method, in all lanes at once: the fraction of |x| / (2 pi), as a long product of integers. Their
+## digits are so short that a sum of three products fits a lane. The window on the digits of 1 / (2 pi) starts after
+## those that add whole turns, and is long enough for the x that comes closest to a multiple of pi / 2.
 <%def name="reduce_huge()">
+<%
+    d, kept = 30 if wide else 14, 6
+    mask, length, last = 2**d - 1, kept + 2, (bias + 1 - fraction_bits + d) // d
+    window = ["(%s)(%d)" % (I, int(turns_per_radian * 2**(d * n)) & mask) for n in range(last + length)]
+    converted = ("convert_%s({})" if lanes > 1 else "(%s)({})") % T
+%>\
+/* The r in x = quadrant pi / 2 + r, modulo whole turns, for a huge x. */
 static __attribute__((noinline, cold)) ${T} reduce_huge_${T}(${T} x, ${I}* quadrant)
 {
-    union { ${T} all; ${S} lane[${lanes}]; } r = {x};
-    union { ${I} all; ${"i64" if wide else "int"} lane[${lanes}]; } n;
-    for (int k = 0; k < ${lanes}; k++) {
-        int lane_quadrant = 0;
-        if (${scalar_lib.fabs}(r.lane[k]) > ${real(1.5 * 2**turn_bits)})
-            r.lane[k] = ${scalar_lib.reduce_lane}(r.lane[k], &lane_quadrant);
-        n.lane[k] = lane_quadrant;
-    }
-    *quadrant = n.all;
-    return r.all;
-}
-</%def>
-
-## Payne and Hanek's method. The window of 2 / pi starts at the digit that adds 2 to the product: earlier ones add
-## whole turns. It is long enough for the x that comes closest to a multiple of pi / 2.
-<%def name="reduce_lane()">
-/* The r in x = quadrant pi / 2 + r, modulo whole turns, for a huge x. */
-${static} ${T} reduce_lane_${T}(${T} x, int* quadrant)
-{
-    if (${lib.fabs}(x) == INFINITY)
-        return NAN;
-    const ${I} bits = ${as_I}(${lib.fabs}(x)), exponent = bits >> ${fraction_bits};
-    const ulong digits = bits - ((exponent - 1) << ${fraction_bits});
-    const int start = exponent - ${bias + fraction_bits - 30};
-    /* high and low collect the leading bits of x 2 / pi modulo 4, a byte at a time from the right. */
-    ulong carry = 0, high = 0, low = 0;
-    for (int k = start / 8 + ${3 * size - 1}; k >= start / 8; k--) {
-        const uint pair = ${lib.two_over_pi}[k] << 8 | ${lib.two_over_pi}[k + 1];
-        carry = (carry >> 8) + digits * (pair >> (8 - start % 8) & 255);
-        low = low >> 8 | high << 56;
-        high = high >> 8 | carry << 56;
-    }
-    const int nearest = ((high >> 61) + 1) >> 1;
-    const ${T} fraction = (${T})(i64)(high << 2) + (${T})(i64)(low >> 1) * ${real(2.0**-61)};
-    const ${T} r = fraction * ${real(half_pi / 2**64)};
-    *quadrant = x < 0 ? -nearest : nearest;
+    const ${I} bits = ${as_I}(${lib.fabs}(x)), exponent = (bits >> ${fraction_bits}) - ${bias + fraction_bits - d};
+    const ${I} m = bits - (((bits >> ${fraction_bits}) - 1) << ${fraction_bits}), e = exponent > 0 ? exponent : (${I})(0);
+    /* |x| = (m << shift) 2^(${d} (start - 1)), and a0 to a2 are the digits of the first factor. */
+    const ${I} start = e * ${2**16 // d + 1} >> 16, shift = e - start * ${d};
+    const ${I} a0 = (m & ${mask}) << shift & ${mask}, a1 = m >> (${d} - shift) & ${mask}, a2 = m >> (${2 * d} - shift) & ${mask};
+## Each bit of `start` moves the window by its value, which is quicker than reading a table lane by lane.
+% for step in (1 << bit for bit in reversed(range(last.bit_length()))):
+    const ${I} moves${step} = (start & ${step}) != 0;
+% for n in range(min(length + step - 1, len(window) - step)):
+    const ${I} w${step}_${n} = moves${step} ? ${window[n + step]} : ${window[n]};
+<% window[n] = "w%d_%d" % (step, n) %>\
+% endfor
+% endfor
+    /* Carries round to nearest. A small fraction then has leading zeros whatever its sign, and nothing cancels. */
+    ${I} sum, carry = (${I})(0);
+% for n in reversed(range(kept)):
+<% place = d if n else d - 2 %>\
+    sum = a0 * ${window[n]} + a1 * ${window[n + 1]} + a2 * ${window[n + 2]} + carry;
+    carry = (sum + ${2**(place - 1)}) >> ${place};
+    const ${I} f${n} = sum - (carry << ${place});
+% endfor
+    ${T} fraction = x - x;  /* NaN for an infinity. */
+% for n in reversed(range(0, kept, 2)):
+    fraction = fraction * ${real(2.0**(-2 * d))} + ${converted.format("f%d * %d + f%d" % (n, 2**d, n + 1))};
+% endfor
+    const ${T} r = fraction * ${real(4 * half_pi / 2**(2 * d))};
+    *quadrant = x < 0 ? -carry : carry;
     return x < 0 ? -r : r;
 }
 </%def>

@@ -25,15 +25,24 @@ _CONTENTS = {
     "math/estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
     "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed",
     "math/remainder": "fmod fmod_slow fmod_lane",
-    "math/trigonometry": "sin cos turned_sin reduce_huge reduce_lane asin acos asin_folded atan atan2",
+    "math/trigonometry": "sin cos turned_sin reduce_huge asin acos asin_folded atan atan2",
     "math/constants": "exp2_series expm1_series log_series log1p_series sin_series cos_series "
-    "asin_series atan_series erf_series erfc_series two_over_pi",
+    "asin_series atan_series erf_series erfc_series",
 }
 _TEMPLATE_OF = {name: template for template, names in _CONTENTS.items() for name in names.split()}
 _GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math/estimates"].split()}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+_TURNS_PER_RADIAN = Fraction(  # 1 / (2 pi), to 1200 bits.
+    int(
+        "28be60db9391054a7f09d5f47d4d377036d8a5664f10e4107f9458eaf7aef1586dc91b8e909374b801924bba827464873f87"
+        "7ac72c4a69cfba208d7d4baed1213a671c09ad17df904e64758e60d4ce7d272117e2ef7e4a0ec7fe25fff7816603fbcbc462"
+        "d6829b47db4d9fb3c9f2c26dd3d18fd9a797fa8b5d49eeb1faf97c5ecf41ce7de294a4ba9afed7ec47e357421580cc11bf1e",
+        16,
+    ),
+    2**1200,
+)
 
 
 def definitions(
@@ -125,6 +134,7 @@ class _Spelling:
             # Adding this rounds a small number to a whole one, which then stands in the low bits of the sum.
             "rounder": 1.5 * 2**fraction_bits,
             "half_pi": _HALF_PI,
+            "turns_per_radian": _TURNS_PER_RADIAN,
             "ln2": _LN2,
             "scale": SCALE,
             "real": self.real,
