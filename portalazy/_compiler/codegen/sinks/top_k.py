@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.codegen.builder import Index
 from portalazy._compiler.codegen.column_blocks import ColumnBlock
+from portalazy._compiler.codegen.sinks import bitonic
 from portalazy._compiler.codegen.sinks.context import Context, FoldContext, MergeContext
 from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.codegen.tree.expr import Expr, Operand, c
@@ -23,7 +24,6 @@ from portalazy._compiler.codegen.tree.statements import (
     evaluate,
     for_,
     if_,
-    loop,
     rarely,
     variables,
     while_,
@@ -127,6 +127,19 @@ class TopKEmitter(MonoidEmitter[TopK]):
             is_tie=context.condition(is_tie),
         )
 
+    def _precedes_with_nan_last(self, context: Context, entry: _Entry, other: _Entry) -> Expr:
+        """As `_precedes`, in half the comparisons, for a state whose empty entries are NaN at the column -1."""
+        a, b = entry.value, other.value
+        return c(
+            "{better} | ({is_tie} & {earlier}) | ({other_is_nan} & ({is_number} | {earlier}))",
+            better=context.condition(c("{} > {}" if self.monoid.largest else "{} < {}", a, b)),
+            is_tie=context.condition(c("{} == {}", a, b)),
+            other_is_nan=context.condition(c("{0} != {0}", b)),
+            is_number=context.condition(c("{0} == {0}", a)),
+            # As unsigned numbers, so that -1 comes last.
+            earlier=c("(({} ^ (-2147483647 - 1)) < ({} ^ (-2147483647 - 1)))", entry.column, other.column),
+        )
+
     def _append(self, context: FoldContext, candidate: _Entry, entering: Operand, channel: Index) -> Code:
         """Put the candidate in the buffer of each lane in which it is `entering`."""
         lanes, filled = context.code.plan.lanes, context.at("filled", channel)
@@ -162,12 +175,14 @@ class TopKEmitter(MonoidEmitter[TopK]):
     def _sort_in(self, context: FoldContext, channel: Operand) -> Code:
         """Empty the buffer by a bitonic network, in all lanes at once.
 
-        It sorts the candidates worst first, and merges them into the best. Without the pragmas, NVRTC unrolls the whole
-        network and takes half a minute.
+        It sorts the candidates worst first, and merges them into the best.
         """
         size, entry = self._buffer(context), partial(_entry, context, channel)
         a, b, swaps = entry("a"), entry("b"), context.mask("swaps")
-        is_out_of_order = self._precedes(context, _Entry("second", "second_name"), _Entry("first", "first_name"))
+        is_cpu = context.code.plan.lanes > 1
+        has_nan_last = context.fold.dtype.is_float and not self.monoid.nan_wins
+        precedes = self._precedes_with_nan_last if is_cpu and has_nan_last else self._precedes
+        is_out_of_order = precedes(context, _Entry("second", "second_name"), _Entry("first", "first_name"))
         exchange = (
             constants("int", low="pair + (pair & -gap)", is_rising=f"run > {size} || (low & run)"),
             constants("int", start=f"run > {size} ? low : low + {size}"),
@@ -180,14 +195,17 @@ class TopKEmitter(MonoidEmitter[TopK]):
             assign(a.column, "swaps ? second_name : first_name"),
             assign(b.column, "swaps ? first_name : second_name"),
         )
-        pairs = for_("pair", 0, f"(gap == {size} ? {size} : {size // 2})", exchange, unroll=1)
-        gaps = loop(variables("int", gap="run / 2"), "gap > 0", "gap /= 2", pairs, unroll=1)
+        if is_cpu and size > bitonic.BLOCK:
+            is_used = context.in_any_lane(c("({} > base)", context.at("filled", channel)))
+            network = bitonic.depth_first(size, exchange, is_used)
+        else:
+            network = bitonic.pass_by_pass(size, exchange)
         clear = (
             assign(entry("rank").value, context.literal(self._empty(context.fold))),
             assign(entry("rank").column, -1),
         )
         return (
-            loop(variables("int", run=2), f"run <= {2 * size}", "run *= 2", gaps, unroll=1),
+            network,
             for_("rank", size, 2 * size, clear, unroll=1),
             assign(context.at("filled", channel), 0),
         )
