@@ -184,6 +184,18 @@ def test_the_whole_way_gives_the_plain_results_and_its_probe_shares_its_kernel()
     assert len(calls) == 3 and probes == calls
 
 
+def test_explain_counts_the_pairs_of_a_walk_on_the_true_values_of_hoisted_parts():
+    x = normal(POINTS, 3)
+    looked_up = portalazy.lookup(x, Vi(np.arange(POINTS)[:, None]))
+    with portalazy.use(cpu()):
+        for rows in (Vi(x), looked_up):
+            distance = rows.sqdist(Vj(x))
+            explained = distance.masked(distance < 0.25).explain()
+            kept = POINTS * (np.square(x[:200, None] - x).sum(-1) < 0.25).sum(1).mean()
+            assert kept < int(str(explained).partition("a tree computes ")[2].split()[0]) < 8 * kept
+            assert explained.plan.walk == "tree" and ("first" in str(explained)) == (rows is looked_up)
+
+
 def test_samples_are_spread_and_follow_no_lattice():
     picked = samples.spread(64 * 1000, 1000)
     assert np.array_equal(picked // 64, np.arange(1000))

@@ -29,7 +29,9 @@ from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.device_set import Device
+from portalazy._runtime.strategies import dispatch
 from portalazy._runtime.strategies.explain import Explanation, explain
+from portalazy._runtime.strategies.skipping import may_skip_pairs
 from portalazy._sparsity.kd_tree import Reordered
 
 
@@ -283,16 +285,18 @@ def run(library: Library, name: str, requested: Request) -> Folded:
 
 
 def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:
-    """What `explain` returns for a reduction. Nothing is compiled or launched."""
+    """What `explain` returns for a reduction. Only a call that may skip pairs compiles or launches anything."""
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
         operands = complex_arrays.real_operands(name, operands)
     call, values, transposed, _ = request(library, name, operands, axis, count)
-    parts = []
+    parts, needs_values = [], may_skip_pairs(call, values)
 
-    def placeholder_result(part: Call, given: Sequence[Any]) -> Any:
-        (fold,) = part.program.folds
+    def results_of(part: Call, given: Sequence[Any]) -> Any:
         parts.append(part)
-        return [part.memory.adopt(np.empty((*part.batch, part.rows, fold.channels), fold.dtype.label))]
+        if needs_values:
+            return dispatch.launch(part, given)[0]
+        shapes = zip(part.program.result_shapes(part.batch, part.rows, 1), part.program.results, strict=True)
+        return [part.memory.adopt(np.empty(shape, field.dtype.label)) for shape, field in shapes]
 
-    call, values = hoisted.compute_parts(call, values, placeholder_result)
+    call, values = hoisted.compute_parts(call, values, results_of)
     return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)

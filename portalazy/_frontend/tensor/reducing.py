@@ -213,7 +213,11 @@ class Reducing(Masking, VectorAxis):
         K: int | None = None,
         weight: Any = None,
     ) -> Explanation:
-        """How the named reduction would run, by default over j. Nothing is compiled or launched."""
+        """How the named reduction would run, by default over j, and whether it would skip pairs.
+
+        The reduction does not run. But a call that is large enough to skip pairs may sort its points and compile its
+        kernel, to count what some of its rows compute. Any other compiles and launches nothing.
+        """
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
         axis = chosen_axis(axis, dim)
         if axis is None:

@@ -8,9 +8,9 @@ from portalazy._compiler.analysis import skipping
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.transforms.traversals import Traversal, traversals_of
 from portalazy._runtime.call import Call
-from portalazy._runtime.launch.specialise import Prepared
+from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
-from portalazy._runtime.skipping import probe
+from portalazy._runtime.skipping import costs, probe
 from portalazy._runtime.skipping.probe import Refusal, Walk
 
 LABEL = "skipping"
@@ -33,8 +33,10 @@ class Skipping(NamedTuple):
         walk = self.walks[0][0]
         call, built = walk.call, walk.sorted_call()
         share = probe.share_visited(built)
-        pairs = share * math.prod(call.batch) * call.rows * call.columns
-        text = f"a tree with leaves of {walk.leaf} columns leaves about {pairs:.2g} pairs to compute ({share:.2%})"
+        pairs = float(f"{share * math.prod(call.batch) * call.rows * call.columns:.2g}")
+        text = (
+            f"a walk of a tree computes {pairs:.0f} pairs or so, which is {share:.2%}; a leaf has {walk.leaf} columns"
+        )
         return Description(LABEL, text, built.call, built.values)
 
 
@@ -70,6 +72,13 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | 
             return EveryPair(call, values, prepared, decision.reason)
         walks.append((decision, positions))
     return Skipping(walks, prepared)
+
+
+def may_skip_pairs(call: Call, values: Sequence[Any]) -> bool:
+    """Whether `choose` may look at the call's values, and not just at its sizes."""
+    prepared = prepare(call, values)
+    is_large = prepared.may_skip and (prepared.work >= costs.LEAST_WORK or bool(prepared.backend.overrides.tree))
+    return is_large and call.domain is None and not _forbidden(call, prepared)
 
 
 def why_not_considered(call: Call, prepared: Prepared) -> str:
