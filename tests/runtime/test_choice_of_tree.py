@@ -196,6 +196,21 @@ def test_explain_counts_the_pairs_of_a_walk_on_the_true_values_of_hoisted_parts(
             assert explained.plan.walk == "tree" and ("first" in str(explained)) == (rows is looked_up)
 
 
+def test_explain_says_why_no_pair_is_skipped_and_compiles_nothing_for_that():
+    x, labels = normal(POINTS, 3), np.arange(POINTS)[:, None] % 7
+    paired = portalazy.lookup(normal(7, 7), Vi(labels), Vj(labels)) * gauss(x, x, 0.01)
+    reasons = {
+        "there is no bound for a table": paired,
+        "about 100% of the pairs matter": gauss(x, x, 9),
+        "the call is too small": gauss(x[:50], x[:50], 0.01),
+    }
+    with portalazy.use(cpu()), mock.patch.object(type(cpu()), "compile", side_effect=AssertionError):
+        for reason, formula in reasons.items():
+            assert f"skipping none, since {reason}" in str(formula.explain())
+        with portalazy.tolerance(0):
+            assert "skipping none, since the tolerance is 0" in str(gauss(x, x, 0.01).explain())
+
+
 def test_samples_are_spread_and_follow_no_lattice():
     picked = samples.spread(64 * 1000, 1000)
     assert np.array_equal(picked // 64, np.arange(1000))

@@ -15,7 +15,7 @@ from portalazy._runtime.launch.kernel_cache import generate
 from portalazy._runtime.launch.launch_plan import table_cache_lengths
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.partition.multi_device import Shared
-from portalazy._runtime.strategies import dispatch
+from portalazy._runtime.strategies import dispatch, skipping
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +50,8 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         if isinstance(strategy, Shared):
             device = strategy.devices
         prepared, top = prepare(call, values), rung + 1
+    if top <= dispatch.SKIPPING and call.domain is None:
+        strategies.append(f"{skipping.LABEL} {skipping.why_not_considered(call, prepared)}")
     backend, known, *_ = prepared
     plan, lowered, packs, _ = generated = generate(call.program, known, backend, backend.limits)
     extent = domain_tables.tables_for(call, plan).extent
