@@ -19,5 +19,5 @@ INLINE int sum_lanes(int${lanes if lanes > 1 else ""} x)
 }
 % if is_resumable:
 
-#define RAISE_FLAG(flag) ${dialect.atomic_add}(flag, 1)
+#define ADD_ONE(counter) ${dialect.atomic_add}(counter, 1)
 % endif

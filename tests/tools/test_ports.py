@@ -46,7 +46,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     kernels = covering_kernels.__wrapped__(gpus.SMALLEST)
     sorting.source_texts(OPENCL, gpus.SMALLEST)
     plans = [kernel.plan for kernel in kernels]
-    assert {plan.walk for plan in plans} == {"dense", "block_sparse", "edges"}
+    assert {plan.walk for plan in plans} == {"dense", "block_sparse", "edges", "tree"}
     assert {place.memory for plan in plans for place in plan.placements.values()} == set(MEMORIES)
     assert any(plan.groups_per_block > 1 for plan in plans)
     assert re.search(r"if \(k\d+ == 1\)", kernels[0].lowered.source.text), "a layer's results are stored in registers"

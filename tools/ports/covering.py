@@ -87,10 +87,19 @@ def _exponentials_in_blocks(float64: bool) -> Results:
     return [((Vi(x) * Vj(y)).logsumexp(dim=1), (x.double() * y.T).logsumexp(1, keepdim=True))]
 
 
+def _narrow_kernel_on_a_tree(float64: bool) -> Results:
+    """Covers the walk of a tree: bounds on a condition and on a sum, the choice of a child, and a short last leaf."""
+    x, y, b = _random(19, 2), _random(45, 2), _random(45, 1)
+    distances, dense = Vi(x).sqdist(Vj(y)), (x.double()[:, None] - y).square().sum(-1)
+    ours = ((-300 * distances).exp() * Vj(b)).masked(distances < 0.3).sum(dim=1)
+    return [(ours, ((-300 * dense).exp() * (dense < 0.3)) @ b.double())]
+
+
 _SHARED_SCENES = (
     Scene("network and table", _network_and_table),
     Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(matmul_mode="plain")),
     Scene("functions on a graph", _functions_on_a_graph, PlanOverrides(group_size=8, groups_per_block=2)),
+    Scene("narrow kernel on a tree", _narrow_kernel_on_a_tree, PlanOverrides(tree=True, leaf=8)),
 )
 SCENES = (*_SHARED_SCENES, Scene("exponentials in blocks", _exponentials_in_blocks))
 

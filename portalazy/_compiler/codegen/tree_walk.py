@@ -113,7 +113,7 @@ class TreeWalk(DomainWalk):
         is_unfinished = c("{} && pause_column < span", node)
         return (
             while_(goes_on, variables("int", found="-1"), find_leaf, take_leaf),
-            if_(is_unfinished, evaluate("RAISE_FLAG(unfinished)")) if self._is_resumable else None,
+            if_(is_unfinished, evaluate("ADD_ONE(unfinished)")) if self._is_resumable else None,
         )
 
     def _report(self) -> Code:

@@ -23,7 +23,7 @@ class Dialect:
     float_as_int: str = "as_int"
     long_as_double: str = "as_double"
     double_as_long: str = "as_long"
-    atomic_add: str = "atomic_add"  # For integers of 32 bits. Only a GPU's kernels use it.
+    atomic_add: str = "atomic_add"  # For integers of 32 bits.
     asm_keyword: str = "__asm__"  # To clang, `asm` is no keyword in OpenCL C.
     # How float16 is widened: by `vload_half`, by the processor's instruction if it has one, or by integer arithmetic.
     half_conversion: Literal["vload_half", "instruction", "arithmetic"]
@@ -40,7 +40,13 @@ class Dialect:
         return not self.has_math_builtins or (self.can_use_software_math and (lanes > 1 or not is_gpu))
 
 
-CPU = Dialect(name="cpu", has_math_builtins=False, can_flush_subnormals=True, half_conversion="instruction")
+CPU = Dialect(
+    name="cpu",
+    atomic_add="__sync_fetch_and_add",
+    has_math_builtins=False,
+    can_flush_subnormals=True,
+    half_conversion="instruction",
+)
 OPENCL = Dialect(name="opencl", half_conversion="vload_half")
 CUDA = Dialect(
     name="cuda",
