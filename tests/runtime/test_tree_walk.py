@@ -126,7 +126,7 @@ def test_each_channel_has_its_own_budget(channels):
     x, y, b = CLOUDS["cube"][:200] * 0.05, CLOUDS["cube"], WEIGHTS[:, :channels].abs()
     b[:, 1], b[y.norm(dim=1) < 0.17, -1] = 0, 0
     found, share = walked(gauss, x, y, b)
-    assert 0 < found[:, -1].min() and found[:, -1].max() < 1e-8
+    assert found[:, -1].min() > 0 and found[:, -1].max() < 1e-8
     assert_close(found, every_pair(gauss, x, y, b), rtol=1e-6, atol=0)
     assert share < 0.1
 

@@ -52,10 +52,10 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     assert re.search(r"if \(k\d+ == 1\)", kernels[0].lowered.source.text), "a layer's results are stored in registers"
 
     every = {f"{path.parent.name}/{path.stem}" for path in (PACKAGE / "templates").glob("*/*.mako")}
-    only_cuda = {"dialects/cuda", "matmul/tensor_cores"}
+    only_cuda = {"dialects/cuda", "helpers/tensor_cores"}
     only_cpus = {
         "dialects/cpu",
-        "sinks/column_sum",
+        "helpers/shuffles",
         "sorting/serial",
         *(name for name in every if name.startswith("math/")),
     }

@@ -69,12 +69,16 @@ def _neighbours_in_blocks(float64: bool) -> Results:
 
 
 def _functions_on_a_graph(float64: bool) -> Results:
-    """Covers edge lists with a batch, several groups in a block, each math template, and float64 where it exists."""
+    """Covers edge lists with a batch, several groups in a block, each math template, and float64 where it exists.
+
+    The columns have four entries, which a CPU loads together and shuffles into lanes.
+    """
     dtype = torch.float64 if float64 else torch.float32
-    x, y = _random(2, 9, 1, 1, dtype=dtype), _random(2, 1, 50, 1, dtype=dtype)
+    x, y = _random(2, 9, 1, 1, dtype=dtype), _random(2, 1, 50, 4, dtype=dtype)
     kept = (torch.arange(9)[:, None] * 7 + torch.arange(50)) % 23 == 0
 
     def formula(x: Tensor, y: Tensor) -> Tensor:
+        y = y.sum(-1) if isinstance(y, LazyTensor) else y.sum(-1, keepdim=True)
         return (x - y).sin() + (x + y + 1).log() + torch.fmod(x + 3, y + 2)
 
     ours = formula(LazyTensor(x), LazyTensor(y)).masked(kept.to_sparse()).logsumexp(dim=2)

@@ -28,6 +28,9 @@ _WIDEST_SLICED_FEATURE = 16
 # Costlier bounds on the values are left out, so that the conditions alone decide. A cut-off rules out most nodes by
 # itself. Another condition, such as `i != j`, may rule out none.
 _MOST_COST_BESIDE_CUT_OFF, _MOST_COST_BESIDE_CONDITIONS = 400, 4000
+_FADING = frozenset(
+    {"exp", "scaled_exp", "expm1", "pow", "sigmoid", "tanh", "erf", "relu", "minimum", "maximum", "clamp", "lt", "le"}
+)
 
 
 class ValueBounds(NamedTuple):
@@ -155,7 +158,9 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
     excluded = _exact(negation(any_of(kept, may_fail(program.conditions))))
     sinks = tuple(tuple(of_value(value) if value else None for value in bounded_values(sink)) for sink in program.sinks)
     bounds = Bounds(excluded, sinks, tuple(intervals.unbounded))
-    most = _MOST_COST_BESIDE_CUT_OFF if any(map(_is_cut_off, program.conditions)) else _MOST_COST_BESIDE_CONDITIONS
+    most = _MOST_COST_BESIDE_CONDITIONS
+    if any(map(_is_cut_off, program.conditions)):
+        most = _MOST_COST_BESIDE_CUT_OFF if _may_fade(program) else 0
     if excluded.axes & COLUMN and node_cost(program, bounds) > _cost([excluded]) + most:
         nothing = {value: _value_bounds(interval.unbounded(value.low.dtype), TRUE) for value in bounds.values}
         sinks = tuple(tuple(nothing[value] if value else None for value in sink) for sink in sinks)
@@ -167,6 +172,15 @@ def _is_cut_off(condition: Node) -> bool:
     """Whether the condition requires some float of the pair to be small."""
     tests = graph.walk([condition], lambda node: node.op in ("and", "lt", "le"))
     return any(test.op != "and" and test.args[0].axes == PAIR and test.args[0].dtype.is_float for test in tests)
+
+
+def _may_fade(program: Program) -> bool:
+    """Whether a pair may cease to matter well inside a cut-off. A power of the distance falls too slowly for that."""
+    if not all(isinstance(fold.monoid, Sum) for fold in program.folds):
+        return True
+    in_conditions = set(graph.walk(program.conditions))
+    nodes = graph.walk(program.values, lambda node: node.axes == PAIR and node not in in_conditions)
+    return any(node.op in _FADING for node in nodes)
 
 
 def _value_bounds(x: Interval, may_fail: Node) -> ValueBounds:
