@@ -14,6 +14,8 @@ from portalazy._runtime.launch.kernel_cache import Executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Shapes
 from portalazy._runtime.launch.specialise import Prepared
 
+_ROOT = Path("/")
+
 
 class _Needs(NamedTuple):
     inputs: int
@@ -33,8 +35,8 @@ def report(call: Call, prepared: Prepared, compiled: Executable, launch_plan: La
 
 def check_container(call: Call, prepared: Prepared, compiled: Executable, launch_plan: LaunchPlan) -> None:
     """Refuse a call that exceeds the container's limit. Linux would grant the memory, and then kill the process."""
-    most = _container_bytes(Path("/"))
-    if most and prepared.backend.runs_in_process and sum(_needs(call, prepared, compiled, launch_plan)[1:]) > most:
+    most = prepared.backend.runs_in_process and _container_bytes(_ROOT)
+    if most and sum(_needs(call, prepared, compiled, launch_plan)[1:]) > most:
         raise MemoryError(f"This container may use {readable(most)}.")
 
 
