@@ -167,7 +167,7 @@ def test_an_interrupt_a_full_device_and_a_fork_leave_it_usable(driver):
     with portalazy.use("cuda:0"):
         with (
             shortest_launches(),
-            mock.patch.object(time_slicing._Slicer, "_resumption", lambda _: None),
+            mock.patch.object(time_slicing._Slicer, "_resumption", lambda *_: None),
             mock.patch.object(Progress, "show", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):

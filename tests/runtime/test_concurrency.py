@@ -90,7 +90,8 @@ def test_a_helpers_error_reaches_the_caller():
 def test_processes_share_a_cold_cache(tmp_path, opencl_gpu):
     script = """
 import numpy as np, portalazy
-from hard_conditions import GPU, X, Y, backend, dense_total, total
+from hard_conditions import GPU, X, Y, dense_total, total
+from portalazy._runtime.devices.discovery import backend
 for device in backend("cpu"), backend("opencl:0").variant(GPU):
     with portalazy.use(device):
         np.testing.assert_allclose(total(X, Y), dense_total(X, Y), rtol=1e-5)
