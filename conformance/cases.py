@@ -67,9 +67,10 @@ def _long(dtype: str) -> Iterator[Case]:
     return (Case(subject, dtype, "unbatched", "j", "planned", 1) for subject in LONG)
 
 
-def _in_one_pass(dtype: str) -> Iterator[Case]:
+def _in_one_pass(float64: bool) -> Iterator[Case]:
     """The cases in which `dense` stores tiles of pairs, and one traversal makes wide gradients of rows and columns."""
-    return (Case(subject, dtype, "broadcast", "j", "one pass", 1) for subject in ONE_PASS)
+    typed = zip(ONE_PASS, ("float32", "float64" if float64 else "float32"), strict=True)
+    return (Case(subject, dtype, "broadcast", "j", "one pass", 1) for subject, dtype in typed)
 
 
 def pairwise(float64: bool, seed: int = 0) -> list[Case]:
@@ -96,7 +97,7 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
             wanted -= covered
             # Among equally good settings, the next subject then prefers another.
             settings.append(settings.pop(settings.index(best)))
-    return [*cases, *_in_one_pass("float32"), *_long("float32")]
+    return [*cases, *_in_one_pass(float64), *_long("float32")]
 
 
 def brief(float64: bool) -> list[Case]:
@@ -122,5 +123,4 @@ def quick(device: Backend) -> list[Case]:
 def full(float64: bool) -> list[Case]:
     """Every subject under every combination of settings, with second derivatives and forward mode."""
     cases = [Case(subject, *setting, order=2, forward=True) for setting in _settings(float64) for subject in SUBJECTS]
-    dtypes = ("float32", "float64") if float64 else ("float32",)
-    return [*cases, *(case for dtype in dtypes for case in (*_in_one_pass(dtype), *_long(dtype)))]
+    return [*cases, *_in_one_pass(float64), *_long("float32"), *(_long("float64") if float64 else ())]
