@@ -14,7 +14,10 @@ _LEAST_SKIPPED_COST = 100
 
 
 def emit_kept(program: Program, code: KernelBuilder, domain: DomainWalk, values: Values) -> None:
-    """Leave the answer in `code.kept`. Each condition is computed under those before it, which guard its indices."""
+    """Emit the test of which rows keep the current column, and leave it in `code.kept`.
+
+    Each condition is computed under those before it, since they may guard its indices.
+    """
     if (exists := domain.pair_exists()) is not None:
         _keep_only(code, exists)
     for condition in program.conditions:

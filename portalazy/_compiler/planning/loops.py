@@ -143,7 +143,7 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
 
 
 def _unroll_for_network(program: Program, limits: Limits) -> int:
-    """Each weight is loaded once for all of a work-item's rows."""
+    """The vectors of rows in a work-item for a network, where each weight is loaded once for all of them."""
     if not limits.is_gpu:
         return 4 if limits.simd_bytes >= 64 else 3
     # A gradient keeps the values of every layer. Otherwise only one layer's input and output are alive at a time.

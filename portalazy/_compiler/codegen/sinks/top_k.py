@@ -276,7 +276,7 @@ class TopKEmitter(MonoidEmitter[TopK]):
         )
 
     def _append_nan(self, context: FoldContext, column: Operand, channel: Index) -> Code:
-        """NaN takes the first empty entry, whose value is NaN already."""
+        """Record a NaN's column in the first empty entry. That entry's value is NaN already."""
         steps = []
         for rank in reversed(range(self.monoid.count)):
             own = _entry(context, channel, rank).column
