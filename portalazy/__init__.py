@@ -6,6 +6,7 @@ The lazy tensors are in `portalazy.torch` and `portalazy.numpy`.
 from portalazy import _serialization, masks  # noqa: F401 - importing the first makes our objects picklable
 from portalazy._frontend.inputs.library import IMPORTERS as _IMPORTERS
 from portalazy._frontend.inputs.resident import resident
+from portalazy._frontend.linalg.blocks import block
 from portalazy._frontend.tensor.lookup import lookup
 from portalazy._keops.installation import install_as_pykeops
 from portalazy._progress import show_progress
@@ -16,6 +17,7 @@ from portalazy._version import __version__
 
 __all__ = [
     "__version__",
+    "block",
     "devices",
     "install_as_pykeops",
     "lookup",

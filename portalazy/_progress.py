@@ -11,7 +11,7 @@ from typing import Any, Self
 
 _QUIET_SECONDS = 3.0
 _OFF = ("0", "false", "no", "off")
-_FORMAT = "portalazy on {desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
+_FORMAT = "portalazy {desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
 
 _shown: bool | None = None
 _current: ContextVar["Progress | None"] = ContextVar("portalazy.progress", default=None)
@@ -44,12 +44,12 @@ def _is_wanted() -> bool:
         return False
 
 
-def _new_bar(device: str, total: float, spent: float) -> Any:
+def _new_bar(title: str, total: float, spent: float) -> Any:
     from tqdm.std import tqdm  # Not `tqdm.tqdm`, which some programs replace with a function.
 
     # tqdm's own lock would fix multiprocessing's start method, and its monitor thread would outlive the call.
     alone = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
-    bar = alone(desc=device, total=total, leave=False, bar_format=_FORMAT, smoothing=0)
+    bar = alone(desc=title, total=total, leave=False, bar_format=_FORMAT, smoothing=0)
     if not bar.disable:  # As by TQDM_DISABLE. Such a bar has no clock, and draws nothing.
         bar.start_t -= spent
     return bar
@@ -62,8 +62,8 @@ class Stopped(Exception):
 class Progress:
     """Tracks how much of `total` is done, and draws the bar. Inside its `with`, backends update it through `report`."""
 
-    def __init__(self, device: str, total: float) -> None:
-        self._device, self._total = device, total
+    def __init__(self, device: str, total: float, *, title: str = "") -> None:
+        self._title, self._total, self._remark = title or f"on {device}", total, ""
         self._done = 0.0
         self._bar: Any = None
         self._start = time.monotonic()
@@ -82,6 +82,16 @@ class Progress:
 
     def advance(self, amount: float) -> None:
         self._done += amount
+        self.show(0)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether enough time has passed for a bar. Until then, nobody need work out what `move_to` takes."""
+        return time.monotonic() - self._start >= _QUIET_SECONDS / 2 and _is_wanted()
+
+    def move_to(self, done: float, remark: str) -> None:
+        """Set how much is done, for work that does not add up in parts. The remark is drawn after the bar."""
+        self._done, self._remark = done, remark
         self.show(0)
 
     @contextmanager
@@ -118,9 +128,9 @@ class Progress:
         if self._report_to_parent:
             return self._report_to_parent(done / (self._total or 1))
         if self._bar is None and spent >= _QUIET_SECONDS and _is_wanted():
-            self._bar = _new_bar(self._device, self._total, spent)
+            self._bar = _new_bar(self._title, self._total, spent)
         if self._bar is not None:
-            self._bar.n = done
+            self._bar.n, self._bar.postfix = done, self._remark
             self._bar.refresh()
 
 

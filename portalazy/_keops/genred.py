@@ -156,6 +156,8 @@ class GenericKernelSolve(_StringRoutine):
         eps: float = 1e-6,
         ranges: Any = None,
         max_iter: int | None = None,
+        x0: Any = None,
+        preconditioner: Any = "auto",
     ) -> Any:
         """The arguments are as for `Genred`, with the right-hand side in the place of the unknown."""
         operands = self._operands(args)
@@ -166,7 +168,7 @@ class GenericKernelSolve(_StringRoutine):
             return lazy._formula, systems.slot_of(unknown._formula.values[0], lazy._formula)
 
         options = {**self._options, "backend": backend, "device_id": device_id, "ranges": ranges}
-        options |= {"alpha": alpha, "eps": eps, "max_iter": max_iter}
+        options |= {"alpha": alpha, "eps": eps, "max_iter": max_iter, "x0": x0, "preconditioner": preconditioner}
         given, b = args[self.varinvpos], operands[self._unknown]._formula.values[0]
         is_flat = given.ndim < b.ndim and b.shape[-1] == 1
         return systems.solve_formula(self._kind._library, product, b, (COLUMN, ROW)[self.axis], is_flat, options)

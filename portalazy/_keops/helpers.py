@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from portalazy._frontend.linalg import cg
+from portalazy._frontend.linalg import iteration
+from portalazy._frontend.linalg.krylov import Space
 from portalazy._runtime.devices.discovery import devices
 
 
@@ -28,7 +29,7 @@ def _name_of(binding: str) -> str:
 def ConjugateGradientSolver(binding: str, linop: Callable[[Any], Any], b: Any, eps: float = 1e-6) -> Any:
     """The `a` with `linop(a) == b`, for any symmetric positive definite function."""
     xp = importlib.import_module(_name_of(binding))
-    return cg.solve(xp, linop, b, tuple(range(b.ndim)), eps, None)
+    return iteration.solve(Space(xp, tuple(range(b.ndim))), linop, b, eps)
 
 
 def WarmUpGpu(lang: str) -> None:

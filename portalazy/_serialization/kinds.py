@@ -16,7 +16,8 @@ from portalazy._frontend.inputs.patterns import Condition, Pattern
 from portalazy._frontend.inputs.placeholders import Placeholder, Routine
 from portalazy._frontend.inputs.sparse_matrix import SparseEntries, SparseMatrix
 from portalazy._frontend.linalg import systems
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.blocks import LazyBlock
+from portalazy._frontend.linalg.lazy_operators import LazyOperator, LazyProduct, LazySum
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import lazy_tensor, masking, reducing, slicing
 from portalazy._keops.genred import GenericGenred, GenericKernelSolve
@@ -122,10 +123,14 @@ register(
 )
 register("lazy_tensor", Symbolic, _lazy_tensor_fields, _lazy_tensor)
 register(
-    "product", LazyProduct, lambda product: {"factors": list(product._factors)}, lambda factors: LazyProduct(*factors)
+    "product", LazyProduct, lambda product: {"factors": list(product._parts)}, lambda factors: LazyProduct(*factors)
+)
+register("operator_sum", LazySum, lambda total: {"terms": list(total._parts)}, lambda terms: LazySum(*terms))
+register(
+    "block_operator", LazyBlock, lambda grid: {"rows": list(map(list, grid._parts))}, lambda rows: LazyBlock(*rows)
 )
 make_picklable(Symbolic, {"_formula", "_is_slice", "backend"})
-make_picklable(LazyProduct, {"_factors", "_batch"})
+make_picklable(LazyOperator, {"_parts", "_batch"})
 
 # Patterns and sparse matrices.
 

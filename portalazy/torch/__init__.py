@@ -13,6 +13,7 @@ from portalazy._frontend.inputs import variables as _variables
 from portalazy._frontend.inputs.pair_arrays import listed_variable as _listed_variable
 from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variable
 from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
+from portalazy._frontend.linalg.lazy_operators import LazyOperator as _LazyOperator
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
@@ -20,6 +21,7 @@ from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 from portalazy.torch._compile.boundary import untraced as _untraced
 from portalazy.torch._compile.tracing import recorded as _recorded
 from portalazy.torch._compile.tracing import with_recorded_methods as _with_recorded_methods
+from portalazy.torch._functions.dispatch import refuse as _refuse
 from portalazy.torch._functions.protocol import TensorLike as _TensorLike
 from portalazy.torch._library import TorchLibrary as _Library
 
@@ -32,6 +34,7 @@ __all__ = [
     "Vi",
     "Vij",
     "Vj",
+    "as_linear_operator",
     "generic_argkmin",
     "generic_argmin",
     "generic_logsumexp",
@@ -57,6 +60,9 @@ class LazyTensor(_TensorLike, _KeopsLazyTensor):
     _library = _Library()
 
     __array_ufunc__ = _apply_ufunc
+
+
+_LazyOperator.__torch_function__ = staticmethod(_refuse)  # type: ignore[attr-defined]
 
 
 @_recorded
@@ -160,6 +166,23 @@ class KernelSolve(_genred.GenericKernelSolve):
     _kind = LazyTensor
     __init__ = _untraced(_genred.GenericKernelSolve.__init__)
     __call__ = _recorded(_genred.GenericKernelSolve.__call__)
+
+
+@_untraced
+def as_linear_operator(K: Any) -> Any:
+    """A scalar lazy matrix or an operator, as a `LinearOperator` of the library `linear_operator`, which GPyTorch uses.
+
+    That library gives log-determinants, Lanczos's decompositions and samples, differentiably in every input of `K`.
+    It comes with `pip install portalazy[linalg]`.
+
+    >>> import torch
+    >>> x = torch.eye(2)
+    >>> round(as_linear_operator(Vi(x) | Vj(x)).add_jitter(1.0).logdet().exp().item())
+    4
+    """
+    from portalazy.torch._linear_operator import wrapped
+
+    return wrapped(K)
 
 
 generic_sum = _untraced(_genred.shorthand(Genred, "Sum"))

@@ -1,7 +1,5 @@
 """The LinearOperator interface, on which solvers and their derivatives are built."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,8 +7,9 @@ from torch.testing import assert_close
 from portalazy import masks
 from portalazy._compiler.ir.graph import ROW
 from portalazy._frontend.evaluation import mask_planning
-from portalazy._frontend.linalg import cg, systems
-from portalazy._frontend.linalg.operators import Composition, FormulaOperator, LinearOperator, Shifted, with_value
+from portalazy._frontend.linalg import systems
+from portalazy._frontend.linalg.formula_operators import Execution, FormulaOperator, with_value
+from portalazy._frontend.linalg.operators import Composition, Shifted
 from portalazy.torch import LazyTensor, Vi, Vj
 
 
@@ -27,7 +26,7 @@ def operator_of(lazy):
     unknown = Vj(rand(lazy.shape[-1], 1))
     formula = (lazy * unknown)._formula
     slot = systems.slot_of(unknown._formula.values[0], formula)
-    return FormulaOperator(LazyTensor._library, with_value(formula, slot, None), slot, ROW)
+    return FormulaOperator(Execution(LazyTensor._library), with_value(formula, slot, None), slot, ROW)
 
 
 def test_a_shifted_product_and_its_transpose_agree_with_dense_ones():
@@ -35,7 +34,7 @@ def test_a_shifted_product_and_its_transpose_agree_with_dense_ones():
     operator = Shifted(Composition((operator_of(left), operator_of(right))), 0.5)
     dense, v = dense_left @ dense_right + 0.5 * torch.eye(5), rand(5, 1)
     assert_close(operator.times(v), dense @ v)
-    assert_close(operator.transposed().times(v), dense.T @ v)
+    assert_close(operator.adjoint().times(v), dense.T @ v)
 
 
 def test_a_solve_plans_its_mask_once(monkeypatch):
@@ -46,35 +45,6 @@ def test_a_solve_plans_its_mask_once(monkeypatch):
     found = lazy.masked(masks.segments(labels)).solve(b, alpha=1, eps=1e-10)
     assert_close(found, torch.linalg.solve(dense * (labels[:, None] == labels) + torch.eye(12), b))
     assert len(planned) == 1
-
-
-@dataclass(frozen=True)
-class Plus(LinearOperator):
-    left: LinearOperator
-    right: LinearOperator
-    couples_columns = False
-
-    def bind(self):
-        left, right = self.left.bind(), self.right.bind()
-        return lambda vector: left(vector) + right(vector)
-
-    def transposed(self):
-        return Plus(self.left.transposed(), self.right.transposed())
-
-    def rebuilt(self, *changes):
-        return Plus(self.left.rebuilt(*changes), self.right.rebuilt(*changes))
-
-
-def test_a_new_kind_of_operator_is_solved_and_differentiated():
-    def solver(operator, b):
-        return cg.solve(torch, operator.bind(), b, (-2,), 1e-12, None)
-
-    inputs = x, y, b, alpha = [each.requires_grad_() for each in (rand(6, 2), rand(6, 2), rand(6, 1), rand(6, 1) + 1)]
-    (first, dense_first), (second, dense_second) = kernels(x, x), kernels(y, y)
-    found = LazyTensor._library.solve(solver, Plus(Shifted(operator_of(first), alpha), operator_of(second)), b)
-    expected = torch.linalg.solve(dense_first + dense_second + alpha[:, 0].diag(), b)
-    assert_close(found, expected)
-    assert_close(*(torch.autograd.grad(result.square().sum(), inputs) for result in (found, expected)))
 
 
 @pytest.mark.parametrize("is_product", [False, True])

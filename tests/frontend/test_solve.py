@@ -1,4 +1,4 @@
-"""Conjugate gradients on lazy matrices, and their derivatives."""
+"""Solving systems of lazy matrices, and the derivatives of their solutions."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,8 @@ import torch
 
 import portalazy.numpy
 from portalazy import masks
-from portalazy._frontend.linalg import cg
+from portalazy._frontend.linalg import iteration
+from portalazy._frontend.linalg.krylov import Space
 from portalazy._frontend.linalg.operators import Shifted
 from portalazy.torch import KernelSolve, Vi, Vij, Vj
 from portalazy.torch.cluster import from_matrix
@@ -185,15 +186,21 @@ def crowded(count=400):
         lambda x, b: lazy_kernel(x).solve(b * 1e-25),
         lambda x, b: lazy_kernel(0 * x).solve(b, alpha=0),
         lambda x, b: (lazy_kernel(x) @ lazy_kernel(x)).solve(b),
-        lambda x, b: lazy_kernel(x.double(), x.double().roll(1, 0)).solve(b.double()),
         lambda x, b: KernelSolve("Exp(-SqDist(x, y)) * a", ["x=Vi(2)", "y=Vj(2)", "a=Vj(1)"], "a", 1)(x, x, b),
         lambda x, b: (-portalazy.numpy.Vi(x.numpy()).sqdist(portalazy.numpy.Vj(x.numpy()))).exp().solve(b.numpy()),
     ],
 )
 def test_a_stall_raises_soon(solve, products):
-    with pytest.raises(RuntimeError, match=r"the residual is \d.* alpha .* max_iter"):
+    with pytest.raises(RuntimeError, match=r"the residual is \d.* seems singular.* alpha .* max_iter"):
         solve(*crowded())
     assert len(products) < 400
+
+
+def test_an_unsymmetric_system_raises_soon(products):
+    x, b = (each.double() for each in crowded())
+    with pytest.raises(RuntimeError, match=r"the residual is \d.* seems not to be symmetric.* max_iter"):
+        lazy_kernel(x, x.roll(1, 0)).solve(b)
+    assert len(products) < 60
 
 
 def test_a_stall_with_max_iter_gives_the_best_iterate(products):
@@ -228,7 +235,7 @@ def differences(count):
 )
 def test_slow_and_uneven_convergence_is_no_stall(matrix):
     b = np.ones(len(matrix), matrix.dtype)
-    found = cg.solve(np, matrix.dot, b, (0,), 1e-6, None)
+    found = iteration.solve(Space(np, (0,)), matrix.dot, b, 1e-6)
     np.testing.assert_allclose(found, np.linalg.solve(matrix.astype(float), b), rtol=1e-3)
 
 
@@ -244,10 +251,35 @@ def test_any_units(of_matrix, of_b):
     assert (found.double() * of_matrix / of_b - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_nan_stays_in_its_own_system():
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_system_that_is_not_finite_raises_at_once(bad, products):
+    x, b = rand(3, 20, 2), rand(3, 20, 2)
+    spoilt = x.clone()
+    spoilt[0, 4, 0] = bad
+    with pytest.raises(RuntimeError, match="the right-hand side is not finite"):
+        lazy_solve(x, spoilt)
+    with pytest.raises(RuntimeError, match="the matrix or alpha is not finite"):
+        lazy_solve(spoilt, b)
+    with pytest.raises(RuntimeError, match="the matrix or alpha is not finite"):
+        lazy_solve(x, b, bad)
+    assert len(products) <= 4
+
+
+def test_with_max_iter_nan_stays_in_its_own_system():
     x, b = rand(3, 20, 2), rand(3, 20, 2)
     x[0, 4], b[1, 7, 0] = torch.nan, torch.nan
-    torch.testing.assert_close(lazy_solve(x, b), dense_solve(x, b), equal_nan=True)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        found = lazy_kernel(x).solve(b, alpha=0.5, eps=1e-12, max_iter=100)
+    torch.testing.assert_close(found, dense_solve(x, b), equal_nan=True)
+
+
+def test_a_gradient_passes_nan_on():
+    """Loss scaling in mixed precision relies on it."""
+    b, adjoint = rand(20, 2).requires_grad_(), rand(20, 2)
+    adjoint[3, 0] = torch.inf
+    lazy_solve(rand(20, 2), b).backward(adjoint)
+    assert b.grad[:, 0].isnan().all()
+    assert b.grad[:, 1].isfinite().all()
 
 
 @pytest.mark.parametrize("kind", ["segments", "radius", "ranges", "edges", "sparse tensor", "scipy", "product"])
@@ -296,7 +328,17 @@ def test_the_gradient_runs_on_the_device_of_the_forward_pass(spy, products):
         (lambda x: lazy_kernel(x).solve(x, alpha=torch.ones(3, 1, 1)), ValueError, "alpha must broadcast"),
         (lambda x: lazy_kernel(x).solve(x, alpha=torch.ones(5)), ValueError, r"each point has the shape \(N, 1\)"),
         (lambda x: lazy_kernel(x).solve(x, alpha=Vi(x)), TypeError, "alpha must be a number or a torch array"),
-        (lambda x: lazy_kernel(x).solve(x, tol=1), TypeError, "no option 'tol'"),
+        (lambda x: lazy_kernel(x).solve(x, tol=1), TypeError, "no option 'tol'. Write eps="),
+        (lambda x: lazy_kernel(x).solve(x, maxiter=1), TypeError, "Write max_iter="),
+        (lambda x: lazy_kernel(x).solve(x, alpha=1j), TypeError, "alpha must be real"),
+        (lambda x: lazy_kernel(x).solve(x, x0=x[:, 0]), ValueError, r"x0 must have the solution's shape, \(5, 2\)"),
+        (lambda x: lazy_kernel(x).solve(x, x0=x.numpy()), TypeError, "x0 must be a torch array"),
+        (lambda x: lazy_kernel(x).solve(x, x0=x / 0), ValueError, "x0 must be finite"),
+        (lambda x: lazy_kernel(x).solve(x, preconditioner="ilu"), TypeError, "None or a function, not 'ilu'"),
+        (lambda x: lazy_kernel(x).solve(x, preconditioner=x @ x.T), TypeError, "lambda r: M @ r"),
+        (lambda x: lazy_kernel(x).solve(x, preconditioner=lambda r: r[0]), ValueError, r"argument's shape, \(5, 2\)"),
+        (lambda x: lazy_kernel(x).solve(x, preconditioner=lambda r: r.numpy()), TypeError, "return a torch array"),
+        (lambda x: lazy_kernel(x).solve(x, preconditioner=lambda r: r / 0), ValueError, "returned NaN"),
         (lambda x: KernelSolve("x * a", ["x = Vi(2)", "a = Vj(2)"], "b"), ValueError, "varinvalias must name"),
     ],
 )

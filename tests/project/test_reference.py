@@ -11,7 +11,7 @@ from pathlib import Path
 import portalazy.torch
 from portalazy._cli.main import _COMMANDS
 from portalazy._frontend.inputs.options import Options
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.lazy_operators import LazyProduct
 from portalazy._keops.reduction_names import REDUCTION_NAMES
 from portalazy._keops.vocabulary import OPERATIONS
 

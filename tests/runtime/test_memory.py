@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from portalazy import masks
-from portalazy._frontend.linalg import products
+from portalazy._frontend.linalg import lazy_operators
 from portalazy._sparsity import kd_tree, radius
 from portalazy._sparsity.radius import Near
 from portalazy.torch import Vi, Vij, Vj
@@ -133,7 +133,7 @@ def of_product(name, x, y, is_lazy):
 
 @pytest.mark.parametrize("name", ["dense", "diagonal"])
 def test_gradients_keep_no_chunks_of_a_product(name, monkeypatch):
-    monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 8)
+    monkeypatch.setattr(lazy_operators, "_COLUMNS_AT_ONCE", 8)
     arrays = [torch.rand(count, 1, dtype=torch.float64, requires_grad=True) for count in (90, 100)]
     stored = {}
 
@@ -150,7 +150,7 @@ def test_gradients_keep_no_chunks_of_a_product(name, monkeypatch):
 
 
 def test_chunks_of_a_product_under_transforms_masks_and_edits(monkeypatch):
-    monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 3)
+    monkeypatch.setattr(lazy_operators, "_COLUMNS_AT_ONCE", 3)
     x, y = torch.rand(5, 1, dtype=torch.float64), torch.rand(6, 1, dtype=torch.float64)
 
     def transformed(is_lazy):

@@ -106,6 +106,15 @@ def test_a_solve():
     check_one_graph(lambda x, b: dots(x, x).solve(b, alpha=5.0), (points(4, 2), points(4, 1)))
 
 
+def test_sums_of_products_and_blocks():
+    def function(x, b, side, lam):
+        K = dots(x, x)
+        system = portalazy.block([[K + lam * (K @ K) - K, side], [side.T, None]])
+        return system.solve(b, alpha=5.0, x0=b, preconditioner=None) + (b.T @ system).T
+
+    check_one_graph(function, (points(4, 2), points(5, 1), points(4, 1), torch.tensor(0.5, requires_grad=True)))
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_patterns_and_solves_meet_torch_functions(backend):
     layer, labels = nn.Linear(2, 1), torch.tensor([[0], [1], [1], [2]])

@@ -207,6 +207,10 @@ def _run_in_group(run: Callable[..., Any], count: int, arguments: Sequence[Any],
 
 def routine(library: Library, run: partial[Any], wanted: Sequence[Placeholder], options: Mapping[str, Any]) -> Routine:
     """The Routine that calls `run(arguments, options)` with an argument for each of the `wanted` placeholders."""
-    # A call with no options left takes the quickest way.
-    given = {name: value for name, value in options.items() if name != "call" and value is not None}
+    # A call with no options left takes the quickest way. None stands for the default, but for a preconditioner.
+    given = {
+        name: value
+        for name, value in options.items()
+        if name != "call" and (value is not None or name == "preconditioner")
+    }
     return Routine(library, run, 1 + max((variable.position for variable in wanted), default=-1), given)

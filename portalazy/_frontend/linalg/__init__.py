@@ -1,1 +1,1 @@
-"""Products of lazy matrices, and linear systems."""
+"""Operators made of lazy matrices, and linear systems."""

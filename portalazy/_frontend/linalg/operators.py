@@ -1,31 +1,20 @@
-"""Linear maps on arrays (..., N, E) whose matrices are formulas. Solvers and their derivatives see only these.
+"""Linear maps on arrays (..., N, E), and the ways to combine them. Solvers and their derivatives see only these.
 
-A new kind of operator, such as a sum of two, implements the four abstract members of `LinearOperator`. Solving it, and
-differentiating that to any order, then need nothing more.
+A new kind of operator implements the abstract members of `LinearOperator`. Solving it, and differentiating that to any
+order, then need nothing more. The operators that hold a formula are in `formula_operators.py`.
 """
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from portalazy._compiler.autodiff import reverse
-from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import COLUMN, NODES, ROW, Node
-from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
-from portalazy._compiler.ir.promotion import cast
-from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import snapshots
-from portalazy._frontend.inputs.arrays import dtype_of_formula
-from portalazy._frontend.inputs.formula import Formula, apply
-from portalazy._frontend.inputs.library import Library
-from portalazy._frontend.inputs.options import widened
+from portalazy._frontend.inputs.formula import Formula, broadcast
 from portalazy._frontend.inputs.patterns import all_values, with_values
-from portalazy._runtime import tolerance
-from portalazy._runtime.devices import explicit
-from portalazy._runtime.devices.device_set import Device
 
 Matvec = Callable[[Any], Any]
 ChangeFormula = Callable[[Formula], Formula]
@@ -39,31 +28,48 @@ class Input(NamedTuple):
     is_differentiable: bool  # False for one that a condition of a mask reads.
 
 
-def _unchanged(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value
 
 
 class LinearOperator(ABC):
     """An immutable linear map from arrays (..., N, E) to arrays (..., M, E)."""
 
+    # Whether it is a matrix that acts on each column alike, so that E may be any number.
+    takes_any_width = True
+    # Whether one of the E columns of the result may depend on another column, as with a matrix-valued kernel.
+    couples_columns = False
+
     @abstractmethod
     def bind(self) -> Matvec:
-        """The map as a function. All that does not depend on its argument, such as planning masks, is done once, here.
+        """The map as a function. All that does not depend on its argument, such as planning masks, is done only once.
 
         Call the function in the autograd mode in which it was bound.
         """
 
     @abstractmethod
-    def transposed(self) -> "LinearOperator": ...
+    def adjoint(self) -> "LinearOperator":
+        """The transpose, conjugated if it is complex."""
+
+    @abstractmethod
+    def stacked(self, size: int) -> "LinearOperator":
+        """The same map, for arguments with one more leading batch axis of this size."""
+
+    @abstractmethod
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = unchanged) -> "LinearOperator":
+        """The operator with these functions applied to each of its formulas and coefficients, always in one order."""
 
     @property
     @abstractmethod
-    def couples_columns(self) -> bool:
-        """Whether one of the E columns of the result may depend on another column, as with a matrix-valued kernel."""
+    def batch(self) -> tuple[int, ...]:
+        """The batch shape over which the matrix may differ."""
 
     @abstractmethod
-    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> "LinearOperator":
-        """The operator with these functions applied to each of its formulas and coefficients, always in one order."""
+    def work(self, columns: int) -> float:
+        """Roughly, what a product with this many columns costs for each batch entry.
+
+        The unit is one multiply-add in a large product of dense matrices.
+        """
 
     def times(self, vector: Any) -> Any:
         """One product. For several, use `bind`."""
@@ -89,79 +95,91 @@ class LinearOperator(ABC):
         """The operator with its patterns and sparse matrices as they are now, so that later edits do not reach it."""
         return self.rebuilt(snapshots.of_formula)
 
-    def stacked(self, size: int) -> "LinearOperator":
-        """The same map, for arguments with one more leading batch axis of this size."""
-        return self.rebuilt(lambda old: old._replace(frame=old.frame._replace(batch=(size, *old.frame.batch))))
-
-
-# From an operator and b, the `a` with `operator.times(a) == b`. It need not be differentiable: see `Library.solve`.
-Solver = Callable[[LinearOperator, Any], Any]
-
 
 @dataclass(frozen=True, eq=False)
-class FormulaOperator(LinearOperator):
-    """The map from the array in one slot of a formula to the formula's sum. The formula is linear in that array."""
+class _Composite(LinearOperator):
+    """An operator that is made of others, each of which takes any width."""
 
-    library: Library
-    formula: Formula  # It has None in `slot`.
-    slot: int
-    kept: int  # The axis of the result: ROW for a sum over j, and COLUMN for one over i.
-    device: Device | None = None  # The device that the user has chosen, which derivatives keep.
-    sums_in_float64: bool = False
-    tolerance: float | None = None  # Derivatives keep this too.
+    parts: tuple[LinearOperator, ...]
 
-    def bind(self) -> Matvec:
-        library, argument = self.library, object()  # It marks the slot, which planning a mask may move.
-        formula = with_value(self.formula, self.slot, argument)
-        dtype = dtype_of_formula(library, formula) if self.sums_in_float64 else None
-        summed = apply(widened, [formula]) if dtype else formula
-        with nullcontext() if explicit.selected() is self.device else explicit.use(self.device):
-            request = reductions.request(library, "sum", [summed], len(formula.frame.batch) + (self.kept == ROW), None)
+    def stacked(self, size: int) -> LinearOperator:
+        return self
 
-        def times(vector: Any) -> Any:
-            values = tuple([vector if value is argument else value for value in request.values])
-            with tolerance.restored(self.tolerance):
-                (total, *_), _, half_type, _ = reductions.run(library, "sum", request._replace(values=values))
-            return library.converted(total, wanted) if (wanted := dtype or half_type) else total
-
-        return times
-
-    def transposed(self) -> LinearOperator:
-        handle, kept = _transposed(self.formula.handle, self.slot, self.kept)
-        return replace(self, formula=self.formula._replace(handle=handle), kept=kept)
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = unchanged) -> LinearOperator:
+        return replace(self, parts=tuple(part.rebuilt(formula, coefficient) for part in self.parts))
 
     @property
-    def couples_columns(self) -> bool:
-        return _mixes_columns(self.formula.handle, self.slot)
+    def batch(self) -> tuple[int, ...]:
+        return reduce(broadcast, (part.batch for part in self.parts))
 
-    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
-        return replace(self, formula=formula(self.formula))
+    def work(self, columns: int) -> float:
+        return sum(part.work(columns) for part in self.parts)
+
+    def _adjoint_parts(self) -> tuple[LinearOperator, ...]:
+        return tuple(part.adjoint() for part in self.parts)
 
 
-@dataclass(frozen=True, eq=False)
-class Composition(LinearOperator):
+class Composition(_Composite):
     """A product of operators. As in `A @ B @ v`, the last is applied first."""
 
-    factors: tuple[LinearOperator, ...]
-
     def bind(self) -> Matvec:
-        steps = [factor.bind() for factor in reversed(self.factors)]
+        steps = [factor.bind() for factor in reversed(self.parts)]
         return lambda vector: reduce(lambda image, step: step(image), steps, vector)
 
-    def transposed(self) -> LinearOperator:
-        return Composition(tuple(factor.transposed() for factor in reversed(self.factors)))
+    def adjoint(self) -> LinearOperator:
+        return Composition(self._adjoint_parts()[::-1])
 
-    @property
-    def couples_columns(self) -> bool:
-        return any(factor.couples_columns for factor in self.factors)
 
-    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
-        return Composition(tuple(factor.rebuilt(formula, coefficient) for factor in self.factors))
+class Sum(_Composite):
+    """A sum of operators of one shape."""
+
+    def bind(self) -> Matvec:
+        terms = [term.bind() for term in self.parts]
+        return lambda vector: reduce(operator.add, (term(vector) for term in terms))
+
+    def adjoint(self) -> LinearOperator:
+        return Sum(self._adjoint_parts())
+
+
+@dataclass(frozen=True, eq=False)
+class Block(_Composite):
+    """A matrix of blocks. `places` has the row and the column of each part, and the other blocks are zero."""
+
+    places: tuple[tuple[int, int], ...]
+    heights: tuple[int, ...]
+    widths: tuple[int, ...]
+    xp: Any
+
+    def bind(self) -> Matvec:
+        products = [part.bind() for part in self.parts]
+        return lambda vector: times_blocks(self.xp, products, self.places, self.widths, vector)
+
+    def adjoint(self) -> LinearOperator:
+        places = tuple((column, row) for row, column in self.places)
+        return Block(self._adjoint_parts(), places, self.widths, self.heights, self.xp)
+
+
+def times_blocks(
+    xp: Any, products: Sequence[Matvec], places: Sequence[tuple[int, int]], widths: Sequence[int], vector: Any
+) -> Any:
+    """A matrix of blocks times (..., N, E). Each of `products` applies the block at its (row, column) in `places`."""
+    starts = [0, *accumulate(widths)]
+    sums: dict[int, Any] = {}
+    for times, (row, column) in zip(products, places, strict=True):
+        image = times(vector[..., starts[column] : starts[column + 1], :])
+        sums[row] = sums[row] + image if row in sums else image
+    return concatenated(xp, [sums[row] for row in sorted(sums)], -2)
+
+
+def concatenated(xp: Any, matrices: Sequence[Any], axis: int) -> Any:
+    """Join arrays (..., M, N) along one of their last two axes. Their batch axes broadcast."""
+    batch = reduce(broadcast, (tuple(matrix.shape[:-2]) for matrix in matrices))
+    return xp.concatenate([xp.broadcast_to(matrix, (*batch, *matrix.shape[-2:])) for matrix in matrices], axis)
 
 
 @dataclass(frozen=True, eq=False)
 class Shifted(LinearOperator):
-    """A square operator plus a diagonal: the map from v to `operator(v) + alpha * v`."""
+    """A square operator plus a real diagonal: the map from v to `operator(v) + alpha * v`. It is a system's matrix."""
 
     operator: LinearOperator
     alpha: Any  # A number, or an array that broadcasts to v.
@@ -170,49 +188,30 @@ class Shifted(LinearOperator):
         times = self.operator.bind()
         return lambda vector: times(vector) + self.alpha * vector
 
-    def transposed(self) -> LinearOperator:
-        return Shifted(self.operator.transposed(), self.alpha)
+    def adjoint(self) -> LinearOperator:
+        return Shifted(self.operator.adjoint(), self.alpha)
 
-    @property
-    def couples_columns(self) -> bool:
-        return self.operator.couples_columns
+    def stacked(self, size: int) -> LinearOperator:
+        return Shifted(self.operator.stacked(size), self.alpha)
 
-    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = _unchanged) -> LinearOperator:
+    def rebuilt(self, formula: ChangeFormula, coefficient: ChangeCoefficient = unchanged) -> LinearOperator:
         return Shifted(self.operator.rebuilt(formula, coefficient), coefficient(self.alpha))
 
+    @property
+    def _alpha_shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.alpha, "shape", ()))
 
-def with_value(formula: Formula, slot: int, value: Any) -> Formula:
-    return formula._replace(values=(*formula.values[:slot], value, *formula.values[slot + 1 :]))
+    @property
+    def takes_any_width(self) -> bool:  # type: ignore[override]
+        return self.operator.takes_any_width and self._alpha_shape[-1:] in ((), (1,))
 
+    @property
+    def couples_columns(self) -> bool:  # type: ignore[override]
+        return self.operator.couples_columns
 
-def reads_as_points(formula: Formula, slot: int) -> bool:
-    """Whether the formula reads the slot in exactly one way, as rows or as columns. A FormulaOperator needs that."""
-    return [leaf.axes in (ROW, COLUMN) for leaf in _readers(formula.node, slot)] == [True]
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return broadcast(self.operator.batch, self._alpha_shape[:-2])
 
-
-@cache
-def _transposed(handle: int, slot: int, kept: int) -> tuple[int, int]:
-    """The handle of the formula whose sum is the transposed map, and the axis that that sum keeps.
-
-    The transpose of a linear map is its vector-Jacobian product, with the adjoint read from the same slot.
-    """
-    node = NODES[handle]
-    (leaf,) = _readers(node, slot)
-    seed = cast(graph.moved_input(leaf, slot, kept), node.dtype)
-    return reverse.adjoints([(node, seed)], frozenset([slot]))[leaf].handle, leaf.axes
-
-
-def _readers(node: Node, slot: int) -> list[Node]:
-    return [leaf for leaf in graph.inputs([node]) if leaf.attr.slot == slot]
-
-
-@cache
-def _mixes_columns(handle: int, slot: int) -> bool:
-    """Whether an entry of the result may depend on other entries of the unknown, as with a matrix-valued kernel."""
-    reached = set(_readers(NODES[handle], slot))
-    for node in graph.walk([NODES[handle]]):
-        if not reached.isdisjoint(node.args):
-            if node.op not in ELEMENTWISE_OPS and node.op != "cast":
-                return True
-            reached.add(node)
-    return False
+    def work(self, columns: int) -> float:
+        return self.operator.work(columns)

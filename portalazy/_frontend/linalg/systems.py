@@ -8,37 +8,46 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from portalazy._compiler.functions.complex_dispatch import is_complex
-from portalazy._compiler.ir import ops
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._frontend import mask_terms
 from portalazy._frontend.evaluation import reductions
-from portalazy._frontend.inputs import reading, substitution
+from portalazy._frontend.inputs import complex_arrays, reading, substitution
 from portalazy._frontend.inputs.arrays import dtype_of_formula
-from portalazy._frontend.inputs.formula import NO_FRAME, STAND_INS, Formula, Frame, apply, joined
+from portalazy._frontend.inputs.formula import NO_FRAME, STAND_INS, Formula, Frame, apply, joined, transposed
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.options import Options, checked, device_for, write_out
 from portalazy._frontend.inputs.placeholders import Placeholder, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.inputs.variables import variable
-from portalazy._frontend.linalg import cg
-from portalazy._frontend.linalg.operators import (
-    Composition,
-    FormulaOperator,
-    LinearOperator,
-    Shifted,
-    Solver,
-    reads_as_points,
-    with_value,
-)
+from portalazy._frontend.linalg.formula_operators import TIMES, Execution, MatrixOperator, operator_of, reads_as_points
+from portalazy._frontend.linalg.operators import LinearOperator, Shifted
+from portalazy._frontend.linalg.solver import Solver, UsersPreconditioner
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime import tolerance
 from portalazy._runtime.devices import explicit
 
 # From an array for the unknown: the formula whose sum is the matrix times that array, and the array's slot in it.
 Product = Callable[[Any], tuple[Formula, int]]
+# From the operators of some lazy matrices, the operator that is made of them.
+Assemble = Callable[[Sequence[LinearOperator]], LinearOperator]
 
-_REAL_ONLY = "solve takes real systems. With a real matrix, solve for b.real and for b.imag."
-_TIMES = partial(ops.apply, "mul")
+_REAL_ONLY = (
+    "A complex system needs a scalar formula K, as in K.solve(b). With var, KernelSolve or is_complex, solve takes "
+    "only real ones."
+)
+_OWN_OPTIONS = ("alpha", "eps", "max_iter", "x0", "preconditioner")
+# What other solvers call our options.
+_OTHER_NAMES = {
+    other: own
+    for own, others in {
+        "eps": "tol rtol atol tolerance",
+        "max_iter": "maxiter max_iterations maxit",
+        "x0": "init initial_guess guess",
+        "preconditioner": "M precond",
+        "alpha": "ridge noise jitter",
+    }.items()
+    for other in others.split()
+}
 
 
 def solve(matrix: Symbolic, other: Any, var: Any, call: bool, options: dict[str, Any]) -> Any:
@@ -48,7 +57,7 @@ def solve(matrix: Symbolic, other: Any, var: Any, call: bool, options: dict[str,
         right = matrix._of(matrix._operand(other))
     else:
         right = matrix._of(variable(matrix._library, other[:, None] if is_flat else other, 0))
-    if matrix.is_complex or right.is_complex:
+    if (matrix.is_complex or right.is_complex) and (var is not None or matrix.ndim > 1):
         raise TypeError(_REAL_ONLY)
     if right._formula.node.axes not in (ROW, COLUMN):
         raise ValueError(f"The right-hand side must depend on i alone or on j alone, but its shape is {right.shape}.")
@@ -85,6 +94,13 @@ def _solve_later(
         (b,) = right_side.values
     else:  # A sum over the axis that it does not depend on has one term, and so evaluates it.
         b = reductions.reduce(library, "sum", [right_side], len(right_side.frame.batch) + (kept == ROW))
+    if matrix.is_complex or right.is_complex:
+        (entries,) = substitution.substitute(library, [left_side], arguments)
+        if (ranges := options.get("ranges")) is not None:
+            entries = mask_terms.masked(library, entries, ranges)
+        entries = entries if kept == ROW else transposed(entries)
+        others = {name: value for name, value in options.items() if name not in ("ranges", "call")}
+        return solve_operator(library, [entries], entries.frame.sizes, lambda only: only[0], b, is_flat, others)
 
     def product(vector: Any) -> tuple[Formula, int]:
         if unknown is None:
@@ -103,6 +119,8 @@ def solve_formula(library: Library, product: Product, b: Any, kept: int, is_flat
     """
     settings = _checked_settings(library, **options)
     formula, slot = product(b)
+    if is_complex(formula.node):
+        raise TypeError(_REAL_ONLY)
     dtype = _result_dtype(library, dtype_of_formula(library, formula))
     if library.admit(b)[1] != _working_dtype(dtype):
         b = library.converted(b, _working_dtype(dtype))
@@ -117,43 +135,48 @@ def solve_formula(library: Library, product: Product, b: Any, kept: int, is_flat
             f"solve needs a square system, but the formula takes an unknown of shape {tuple(b.shape[-2:])} "
             f"to a sum of shape {shape}."
         )
-    operator = _operator(library, formula, slot, kept, settings.options)
-    return _solution(library, operator, b, formula.frame.batch, dtype, is_flat, settings)
+    execution = _execution(library, formula.frame, settings.options)
+    operator = operator_of(execution, formula, slot, kept)
+    return _solution(execution, operator, b, formula.frame.batch, dtype, is_flat, settings)
 
 
-def solve_product(library: Library, matrices: Sequence[Formula], other: Any, options: dict[str, Any]) -> Any:
-    """`LazyProduct.solve`, for the product of the scalar formulas `matrices` and an array (N,) or (..., N, E)."""
+def solve_operator(
+    library: Library,
+    matrices: Sequence[Formula],
+    sizes: tuple[int, ...],
+    assemble: Assemble,
+    b: Any,
+    is_flat: bool,
+    options: dict[str, Any],
+) -> Any:
+    """`solve` for an operator of these `sizes` that is made of the scalar formulas `matrices`. `b` is (..., N, E)."""
     if placeholders_in(*matrices) or options.keys() & {"ranges", "call"}:
-        raise TypeError("solve on a product takes no placeholder, ranges or call. Give each factor arrays and a mask.")
-    rows, columns = matrices[0].frame.sizes[0], matrices[-1].frame.sizes[1]
-    matrices, b = reading.current(matrices), other[:, None] if other.ndim == 1 else other
+        raise TypeError(
+            "solve on a product, a sum of products or blocks takes no placeholder, ranges or call. Give each matrix "
+            "its arrays and its mask."
+        )
+    rows, columns = sizes
     if b.shape[-2] != rows or rows != columns:
         raise ValueError(
-            f"solve needs a square product and a row of b for each, not {rows} x {columns} and {b.shape[-2]}."
+            f"solve needs a square system and a row of b for each unknown, not {rows} x {columns} and {b.shape[-2]}."
         )
+    matrices = reading.current(matrices)
     operands = [*matrices, variable(library, b, 0)]
-    if any(is_complex(each.node) for each in operands):
-        raise TypeError(_REAL_ONLY)
     settings = _checked_settings(library, **options)
     dtype = _result_dtype(library, dtype_of_product(library, operands))
-    b = library.converted(b, _working_dtype(dtype))
     shared = functools.reduce(joined, (Frame(each.frame.batch, memory=each.frame.memory) for each in operands))
-
-    def factor(matrix: Formula) -> LinearOperator:
-        # Only the shape and the type of this array count.
-        like = library.xp.broadcast_to(b.sum(-2)[..., None, :], (*b.shape[:-2], matrix.frame.sizes[1], b.shape[-1]))
-        formula, slot = _times_unknown(matrix, variable(library, like, 1))
-        frame = Frame(shared.batch, *formula.frame.sizes, shared.memory, formula.frame.mask)
-        return _operator(library, formula._replace(frame=frame), slot, ROW, settings.options)
-
-    operator = Composition(tuple(map(factor, matrices)))
-    return _solution(library, operator, b, shared.batch, dtype, other.ndim == 1, settings)
+    execution = _execution(library, shared, settings.options)
+    operator = assemble(
+        [MatrixOperator(execution, each._replace(frame=each.frame._replace(memory=shared.memory))) for each in matrices]
+    )
+    b = library.converted(b, _working_dtype(dtype))
+    return _solution(execution, operator, b, shared.batch, dtype, is_flat, settings)
 
 
 def dtype_of_product(library: Library, factors: Sequence[Formula]) -> str:
     """The name of the dtype that a product of these formulas has, whatever their shapes."""
     frameless = (each._replace(frame=NO_FRAME) for each in factors)
-    return dtype_of_formula(library, functools.reduce(lambda left, right: apply(_TIMES, [left, right]), frameless))
+    return dtype_of_formula(library, functools.reduce(lambda left, right: apply(TIMES, [left, right]), frameless))
 
 
 def slot_of(value: Any, formula: Formula) -> int:
@@ -161,29 +184,44 @@ def slot_of(value: Any, formula: Formula) -> int:
 
 
 def _times_unknown(matrix: Formula, unknown: Formula) -> tuple[Formula, int]:
-    product = apply(_TIMES, [matrix, unknown])
+    product = apply(TIMES, [matrix, unknown])
     return product, slot_of(unknown.values[0], product)
 
 
 def _result_dtype(library: Library, dtype: str) -> str:
     """The dtype of the solution, for a system whose matrix times its right-hand side has `dtype`."""
-    return dtype if "float" in dtype else library.default_float().label
+    return dtype if "float" in dtype or "complex" in dtype else library.default_float().label
 
 
 def _working_dtype(dtype: str) -> str:
     """The dtype of the iterations. A half type has too few digits for them."""
-    return "float64" if dtype == "float64" else "float32"
+    return dtype if dtype in ("float64", *complex_arrays.STORAGE) else "float32"
 
 
 class _Settings(NamedTuple):
     alpha: Any
-    solver: Solver
+    eps: float
+    max_iter: int | None
+    x0: Any
+    preconditioner: Any
     options: Options
 
 
 def _checked_settings(
-    library: Library, /, alpha: Any = 1e-10, eps: float = 1e-6, max_iter: int | None = None, **given: Any
+    library: Library,
+    /,
+    alpha: Any = 1e-10,
+    eps: float = 1e-6,
+    max_iter: int | None = None,
+    x0: Any = None,
+    preconditioner: Any = "auto",
+    **given: Any,
 ) -> _Settings:
+    for name in given.keys() - set(Options._fields):
+        advice = f"Write {_OTHER_NAMES[name]}=... in its place. " if name in _OTHER_NAMES else ""
+        raise TypeError(
+            f"solve has no option {name!r}. {advice}It takes {', '.join(_OWN_OPTIONS)}, and a reduction's options."
+        )
     options = checked(given, "solve")
     if options.group is not None:
         raise NotImplementedError(
@@ -193,27 +231,67 @@ def _checked_settings(
         raise TypeError(_REAL_ONLY)
     if not eps >= 0 or (max_iter is not None and whole_number(max_iter, "max_iter") < 0):
         raise ValueError(f"eps and max_iter cannot be negative, but they are {eps} and {max_iter}.")
+    if isinstance(alpha, complex) or "complex" in str(getattr(alpha, "dtype", "")):
+        raise TypeError("alpha must be real: with a complex one, the system would not be Hermitian.")
     if not isinstance(alpha, library.array_type) and type(alpha) not in STAND_INS:
         if isinstance(alpha, Symbolic) or np.ndim(alpha):
             raise TypeError(f"alpha must be a number or a {library.name} array, not a {type(alpha).__name__}.")
         alpha = float(alpha)
-    return _Settings(alpha, partial(_conjugate_gradient, library.xp, eps, max_iter), options)
+    if x0 is not None and not isinstance(x0, library.array_type):
+        raise TypeError(f"x0 must be a {library.name} array, not a {type(x0).__name__}.")
+    is_auto = isinstance(preconditioner, str) and preconditioner == "auto"
+    if not (
+        is_auto or preconditioner is None or (callable(preconditioner) and not isinstance(preconditioner, Symbolic))
+    ):
+        found = repr(preconditioner) if isinstance(preconditioner, str | bool) else f"a {type(preconditioner).__name__}"
+        raise TypeError(
+            f'preconditioner must be "auto", None or a function, not {found}. For a matrix M that is near the inverse, '
+            "write lambda r: M @ r."
+        )
+    return _Settings(alpha, eps, max_iter, x0, preconditioner, options)
 
 
-def _conjugate_gradient(xp: Any, eps: float, max_iter: int | None, operator: LinearOperator, b: Any) -> Any:
-    """Each batch entry, and each column that is not coupled to others, is a system that stops by itself."""
-    return cg.solve(xp, operator.bind(), b, (-2, -1) if operator.couples_columns else (-2,), eps, max_iter)
+def _execution(library: Library, frame: Frame, options: Options) -> Execution:
+    with device_for(options, frame):
+        return Execution(library, explicit.selected(), tolerance.current(), options.sums_in_float64)
 
 
-def _operator(library: Library, formula: Formula, slot: int, kept: int, options: Options) -> LinearOperator:
-    with device_for(options, formula.frame):
-        device = explicit.selected()
-    emptied = with_value(formula, slot, None)
-    return FormulaOperator(library, emptied, slot, kept, device, options.sums_in_float64, tolerance.current())
+def _fits(array: Any, shape: tuple[int, ...]) -> bool:
+    """Whether the array broadcasts to this shape."""
+    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
+    return array.ndim <= len(shape) and all(own == 1 or own == size for own, size in sizes)
+
+
+def _checked_alpha(library: Library, alpha: Any, b: Any, is_flat: bool) -> Any:
+    if not isinstance(alpha, library.array_type):
+        return alpha
+    alpha = library.converted(alpha, library.admit(b.real)[1])
+    if is_flat and alpha.shape == b.shape[-2:-1]:
+        alpha = alpha[:, None]  # One for each point, like the flat right-hand side.
+    if not _fits(alpha, b.shape):
+        raise ValueError(
+            f"alpha must broadcast to the solution's shape {tuple(b.shape)}, not {tuple(alpha.shape)}. "
+            "One value for each point has the shape (N, 1)."
+        )
+    return alpha
+
+
+def _checked_start(library: Library, x0: Any, b: Any, is_flat: bool) -> Any:
+    """The user's first guess, laid out like `b`."""
+    (_, dtype, memory), (_, own_dtype, own_memory) = library.admit(b), library.admit(x0)
+    start = x0[..., None] if is_flat else x0
+    if start.shape[-2:] != b.shape[-2:] or not _fits(start, b.shape):
+        shape = b.shape[:-1] if is_flat else b.shape
+        raise ValueError(f"x0 must have the solution's shape, {tuple(shape)}, not {tuple(x0.shape)}.")
+    if own_memory is not memory:
+        raise ValueError(f"x0 must be on {memory}, like the system, and not on {own_memory}.")
+    if "complex" in own_dtype and "complex" not in dtype:
+        raise TypeError("x0 is complex, but the system is real.")
+    return library.xp.broadcast_to(library.converted(start, dtype), b.shape)
 
 
 def _solution(
-    library: Library,
+    execution: Execution,
     operator: LinearOperator,
     b: Any,
     batch: tuple[int, ...],
@@ -222,19 +300,13 @@ def _solution(
     settings: _Settings,
 ) -> Any:
     """Add `alpha` to the operator's diagonal, solve for `b`, and return the solution as users get it, in `dtype`."""
-    alpha, solver, options = settings
+    library, (alpha, eps, max_iter, x0, preconditioner, options) = execution.library, settings
     b = library.xp.broadcast_to(b, (*batch, *b.shape[-2:]))
-    if isinstance(alpha, library.array_type):
-        alpha = library.converted(alpha, _working_dtype(dtype))
-        if is_flat and alpha.shape == b.shape[-2:-1]:
-            alpha = alpha[:, None]  # One for each point, like the flat right-hand side.
-        sizes = zip(reversed(alpha.shape), reversed(b.shape), strict=False)
-        if alpha.ndim > b.ndim or any(own != 1 and own != size for own, size in sizes):
-            raise ValueError(
-                f"alpha must broadcast to the solution's shape {tuple(b.shape)}, not {tuple(alpha.shape)}. "
-                "One value for each point has the shape (N, 1)."
-            )
-    operator = Shifted(operator if library.is_tracing() else operator.snapshot(), alpha)
-    solution = library.converted(library.solve(solver, operator, b), dtype)
-    solution = solution[..., 0] if is_flat else solution
+    start = None if x0 is None else _checked_start(library, x0, b, is_flat)
+    if callable(preconditioner):
+        preconditioner = UsersPreconditioner(library, preconditioner, b.shape, is_flat)
+    solver = Solver(execution, eps, max_iter, preconditioner, start)
+    operator = operator if library.is_tracing() else operator.snapshot()
+    solution = library.solve(solver, Shifted(operator, _checked_alpha(library, alpha, b, is_flat)), b)
+    solution = library.converted(solution[..., 0] if is_flat else solution, dtype)
     return solution if options.out is None else write_out(solution, options.out)

@@ -14,7 +14,7 @@ from portalazy._frontend.inputs.builtin_patterns import Band
 from portalazy._frontend.inputs.options import check_for_vector_axis, checked, write_out
 from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
 from portalazy._frontend.linalg import systems
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.lazy_operators import LazyOperator, LazyProduct
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import slicing
 from portalazy._frontend.tensor.description import described
@@ -22,7 +22,7 @@ from portalazy._frontend.tensor.elementwise import builder
 from portalazy._frontend.tensor.reducing import Reducing, with_arguments
 from portalazy._runtime.devices.location import HOST
 
-_TIMES = builder("mul")
+_PLUS, _MINUS, _TIMES = map(builder, ("add", "sub", "mul"))
 
 
 def _multiply_later(matrix: "GenericLazyTensor", v: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -40,14 +40,16 @@ class GenericLazyTensor(Reducing):
     """The lazy tensor of either array library. `portalazy.numpy` and `portalazy.torch` each subclass it."""
 
     def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
-        """The `a` with `K @ a + alpha * a == other`, for a symmetric positive definite K, by conjugate gradients.
+        """The `a` with `K @ a + alpha * a == other`, for a symmetric or Hermitian K.
 
         `other` is an array (N,) or (..., N, E), or a lazy tensor of rows; of columns, it solves with `K.T`. With `var`,
         a placeholder in which this formula is linear, the formula's sum takes the place of `K @ a`.
 
-        Beside a reduction's options there are `alpha=1e-10`, `eps=1e-6` and `max_iter`. Each batch entry and column
-        stops once its root-mean-square residual is below `eps`, and below `eps` times that of `other`. One that stalls
-        raises a RuntimeError; with `max_iter`, the result may be partial instead, and then there is a RuntimeWarning.
+        Beside a reduction's options there are `alpha=1e-10`, `eps=1e-6`, `max_iter`, a first guess `x0`, and
+        `preconditioner`: "auto" makes one from K when that pays, None makes none, and a function is applied to each
+        residual. Each batch entry and column stops once its root-mean-square residual is below `eps`, and below `eps`
+        times that of `other`. One that stalls or is not finite raises a RuntimeError; with `max_iter`, the result may
+        be partial instead, and then there is a RuntimeWarning.
         """
         return systems.solve(self, other, var, call, {"backend": self.backend, **options})
 
@@ -68,6 +70,13 @@ class GenericLazyTensor(Reducing):
         """`t()`."""
         return self.t()
 
+    def __add__(self, other: Any) -> Any:
+        """The entry-by-entry sum. With an operator, such as a product, it is a sum of operators."""
+        return other.__radd__(self) if isinstance(other, LazyOperator) else self._combine(_PLUS, self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return other.__rsub__(self) if isinstance(other, LazyOperator) else self._combine(_MINUS, self, other)
+
     def __matmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (N,) gives (..., M), and (..., N, E) gives (..., M, E).
 
@@ -75,7 +84,7 @@ class GenericLazyTensor(Reducing):
         With a lazy matrix, a lazy product that is applied one factor at a time.
         """
         own, library = self._formula, self._library
-        if type(v) is not library.array_type and isinstance(v, GenericLazyTensor | LazyProduct) and not options:
+        if type(v) is not library.array_type and isinstance(v, GenericLazyTensor | LazyOperator) and not options:
             return LazyProduct(self, v)
         length = self._length_to_contract(v, "K @ b")
         if NODES[own.handle].width > 1:

@@ -1,12 +1,14 @@
 """A linear solve under torch's autograd. Its derivatives are solves too, so every order works."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from portalazy._frontend.linalg.operators import LinearOperator, Solver
+from portalazy._frontend.linalg.operators import LinearOperator
+from portalazy._frontend.linalg.solver import Solver
 from portalazy.torch import _internals
 from portalazy.torch._autograd.fold import has_memory
 from portalazy.torch._autograd.recomputing import unpacked
@@ -25,7 +27,9 @@ def solution(solver: Solver, operator: LinearOperator, b: torch.Tensor) -> Any:
     for value, is_differentiable in operator.inputs():
         inner = unpacked(value)[0]
         inputs.append(inner.detach() if isinstance(inner, torch.Tensor) and not is_differentiable else inner)
-    return _Solve.apply(_Matrix(solver, operator), b, *inputs)  # type: ignore[no-untyped-call]
+    # The first guess has no derivative. It is an input so that torch.func unwraps it.
+    start = None if solver.start is None else solver.start.detach()
+    return _Solve.apply(_Matrix(replace(solver, start=None), operator), b, start, *inputs)  # type: ignore[no-untyped-call]
 
 
 def _under_legacy_vmap(solver: Solver, operator: LinearOperator, b: torch.Tensor, level: int = 1) -> Any:
@@ -76,14 +80,20 @@ def _vjp(function: Callable[..., Any], inputs: Sequence[torch.Tensor], adjoint: 
         return torch.autograd.grad(function(*views), views, adjoint, create_graph=keeps_graph)
 
 
+def _stacked(value: torch.Tensor | None, axis: int | None, size: int) -> Any:
+    """Return a vmapped argument with its mapped axis first, which is a new axis if it had none."""
+    return value if value is None else value.expand(size, *value.shape) if axis is None else value.movedim(axis, 0)
+
+
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(matrix: _Matrix, b: torch.Tensor, *inputs: Any) -> Any:
-        return matrix.solver(matrix.of(inputs), b)
+    def forward(matrix: _Matrix, b: torch.Tensor, start: torch.Tensor | None, *inputs: Any) -> Any:
+        with torch.autocast(b.device.type, enabled=False):  # A preconditioner's dense products need all their digits.
+            return replace(matrix.solver, start=start)(matrix.of(inputs), b)
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], output: torch.Tensor) -> None:
-        ctx.matrix, _, *inputs = arguments
+        ctx.matrix, _, _, *inputs = arguments
         ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
         saved = (output, *(value if isinstance(value, torch.Tensor) else None for value in inputs))
         ctx.save_for_backward(*saved)
@@ -96,20 +106,20 @@ class _Solve(torch.autograd.Function):
         """With A a = b, the gradient g of b solves A' g = adjoint. A's inputs get that of -g . (A a) at a fixed a."""
         found, inputs = _saved(ctx)
         try:
-            b_gradient = solution(ctx.matrix.solver, ctx.matrix.of(inputs).transposed(), adjoint)
+            b_gradient = solution(ctx.matrix.solver.for_derivative(), ctx.matrix.of(inputs).adjoint(), adjoint)
         except RuntimeError as error:
             error.add_note("This was in the gradient of solve, which solves the same matrix for another vector.")
             raise
-        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
         gradients = {}
         if wanted:
             product = ctx.matrix.times(found if torch.is_grad_enabled() else found.detach(), inputs, wanted)
             gradients = dict(zip(wanted, _vjp(product, [inputs[k] for k in wanted], -b_gradient), strict=True))
-        return None, b_gradient, *map(gradients.get, range(len(inputs)))
+        return None, b_gradient, None, *map(gradients.get, range(len(inputs)))
 
     @staticmethod
     @untraced
-    def jvp(ctx: Any, _: None, b_tangent: torch.Tensor, *tangents: torch.Tensor | None) -> Any:
+    def jvp(ctx: Any, _: None, b_tangent: torch.Tensor, __: Any, *tangents: torch.Tensor | None) -> Any:
         """Solve A da = db - dA a. Forward mode cannot nest here, so dA a is computed by transposing a vjp."""
         found, inputs = _saved(ctx)
         varied = [k for k, tangent in enumerate(tangents) if tangent is not None and inputs[k].is_floating_point()]
@@ -121,16 +131,20 @@ class _Solve(torch.autograd.Function):
                 transpose = torch.func.vjp(ctx.matrix.times(found, inputs, varied), *(inputs[k] for k in varied))[1]
                 (change,) = torch.func.vjp(transpose, torch.zeros_like(found))[1](tuple(tangents[k] for k in varied))
                 b_tangent = b_tangent - change
-            return solution(ctx.matrix.solver, ctx.matrix.of(inputs), b_tangent)
+            return solution(ctx.matrix.solver.for_derivative(), ctx.matrix.of(inputs), b_tangent)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], matrix: _Matrix, *arguments: Any) -> tuple[torch.Tensor, int]:
-        b, *inputs = arguments
-        if all(axis is None for axis in in_dims[2:]):
-            return solution(matrix.solver, matrix.of(inputs).stacked(info.batch_size), b.movedim(in_dims[1], 0)), 0
+        if all(axis is None for axis in in_dims[3:]):
+            b, start = (
+                _stacked(value, axis, info.batch_size) for value, axis in zip(arguments, in_dims[1:3], strict=False)
+            )
+            return solution(
+                replace(matrix.solver, start=start), matrix.of(arguments[2:]).stacked(info.batch_size), b
+            ), 0
         solutions = []
         for entry in range(info.batch_size):
             pairs = zip(arguments, in_dims[1:], strict=True)
-            b, *inputs = (value if axis is None else value.select(axis, entry) for value, axis in pairs)
-            solutions.append(solution(matrix.solver, matrix.of(inputs), b))
+            b, start, *inputs = (value if axis is None else value.select(axis, entry) for value, axis in pairs)
+            solutions.append(solution(replace(matrix.solver.for_another_matrix(), start=start), matrix.of(inputs), b))
         return torch.stack(solutions), 0

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.lazy_operators import LazyOperator
 from portalazy._frontend.symbolic import Symbolic
 from portalazy.torch._internals import at_least_dual_level, torch_function_enabled
 
@@ -62,9 +62,9 @@ def key_of(record: Record) -> str:
 
 
 def flattened(result: Any) -> Iterator[Any]:
-    """Yield the items of a result, which may be a nest of tuples, lists and lazy products."""
-    if isinstance(result, LazyProduct):
-        yield from flattened((result._factors, result._batch))
+    """Yield the items of a result, which may be a nest of tuples, lists and lazy operators."""
+    if isinstance(result, LazyOperator):
+        yield from flattened((result._parts, result._batch))
     elif isinstance(result, tuple | list):
         for item in result:
             yield from flattened(item)

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.blocks import LazyBlock
+from portalazy._frontend.linalg.lazy_operators import LazyOperator, LazyProduct, LazySum
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.devices import explicit
 from portalazy.torch._compile.fake_mode import fake_run
@@ -30,6 +31,7 @@ from portalazy.torch._internals import are_transforms_active, dual_level, dynamo
 
 PLAIN = (type(None), bool, str, type(...), torch.dtype, torch.device)
 SEQUENCES: tuple[Any, ...] = (tuple, list, torch.Size, torch.return_types.min, torch.return_types.max)
+OPERATORS: tuple[Any, ...] = (LazyProduct, LazySum, LazyBlock)
 _SIZES = (int, torch.SymInt)
 # For each graph being traced, the outcome of each record on its leaves. Without this cache, every operation in a chain
 # would replay all those before it.
@@ -160,8 +162,8 @@ def _inference(effect: Effect, statements: Record, kept: tuple[int, ...]) -> Inf
     positions = itertools.count()
 
     def described(value: Any) -> Description:
-        if isinstance(value, LazyProduct):
-            return "product", described((value._factors, value._batch))
+        if isinstance(value, LazyOperator):
+            return "operator", OPERATORS.index(type(value)), described((value._parts, value._batch))
         if isinstance(value, tuple | list):
             return "items", SEQUENCES.index(type(value)), tuple(map(described, value))
         position = next(positions)

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.pair_arrays import PairArray
 from portalazy._frontend.inputs.patterns import Condition, Pattern
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.lazy_operators import LazyOperator
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._runtime.call import Number
 from portalazy.torch._compile import shape_inference
@@ -75,11 +75,11 @@ def recorded(function: Function) -> Function:
 
 
 def with_recorded_methods(kind: _Class) -> _Class:
-    """Apply `recorded` to the constructor and the public members of a lazy tensor's class, and to LazyProduct's."""
+    """Apply `recorded` to the constructor and the public members of a lazy tensor's class, and to the operators'."""
     if not CAN_RECORD:
         dynamo_patches.apply_on_complex_check(kind)
     _record_methods(kind)
-    _record_methods(LazyProduct)
+    _record_methods(LazyOperator)
     kind.__init__ = recorded(kind.__init__)  # type: ignore[misc]
     _CLASSES.append(kind)
     return kind
@@ -167,7 +167,7 @@ def _described(value: Any, leaves: list[Any], lazies: list[Any], in_object: bool
         return "items", type(value), tuple([_described(item, leaves, lazies, in_object) for item in items])
     if isinstance(value, partial) and not value.keywords:
         return "items", _partial_of, _described((value.func, *value.args), leaves, lazies)[2]
-    if isinstance(value, (Number, Pattern, Condition, PairArray, LazyProduct)):
+    if isinstance(value, (Number, Pattern, Condition, PairArray, LazyOperator)):
         state = {"value": value.value} if isinstance(value, Number) else attributes_of(value)
         return "object", type(value), _described(state, leaves, lazies, True)
     if isinstance(value, np.ndarray) and value.ndim == 0:  # Dynamo presents NumPy's scalars as such arrays.
@@ -198,10 +198,10 @@ def _built(result: Description, lazies: list[Any], key: str, leaves: tuple[Any, 
         return lazy
     if tag == "items":
         return shape_inference.SEQUENCES[detail]([_built(item, lazies, key, leaves, outputs) for item in result[2]])
-    if tag == "product":
-        product = object.__new__(LazyProduct)
-        product._factors, product._batch = _built(detail, lazies, key, leaves, outputs)
-        return product
+    if tag == "operator":
+        made = object.__new__(shape_inference.OPERATORS[detail])
+        made._parts, made._batch = _built(result[2], lazies, key, leaves, outputs)
+        return made
     if tag == "operand":
         return lazies[detail]
     if tag == "constant":

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.overrides import resolve_name
 
@@ -28,6 +28,16 @@ _ALTERNATIVES = {
         "group_norm instance_norm": "Use nn.LayerNorm, on each part of h.chunk(groups, -1) if need be",
         "conv1d conv2d conv3d": "For a kernel of size 1, use nn.Linear",
         "scaled_dot_product_attention": "Write (q_i | k_j).sumsoftmaxweight(v_j, dim=1)",
+        "solve solve_ex inv inverse lstsq cholesky_solve": "Write K.solve(b, alpha=...) for (K + alpha I)^-1 b",
+        "logdet slogdet det": "Write portalazy.torch.as_linear_operator(K).add_jitter(alpha).logdet()",
+        "eigh eigvalsh eig eigvals svd svdvals": (
+            'For the largest eigenvalues, write portalazy.torch.as_linear_operator(K).diagonalization("lanczos"), or '
+            "pass K to scipy.sparse.linalg.eigsh"
+        ),
+        "cholesky cholesky_ex": (
+            "To solve, write K.solve(b). For a root, or to sample, use portalazy.torch.as_linear_operator(K) and its "
+            "root_decomposition() or zero_mean_mvn_samples(n)"
+        ),
         "__setitem__ copy_": "To store the values, assign K.dense()",
     }.items()
     for name in names.split()
@@ -41,6 +51,16 @@ def unsupported(name: str) -> str:
         f"{name} is not supported on a lazy tensor. {advice}. "
         "Any function can be applied to the tensors before they are made lazy, or to a reduction's result."
     )
+
+
+def refuse(function: Any, *call: Any, **options: Any) -> NoReturn:
+    """The `__torch_function__` of products, sums of products and blocks, which take none of torch's functions.
+
+    For an operator such as `tensor @ product`, torch takes the TypeError as the cue to try the reflected method.
+    """
+    name = _name_of(function)
+    advice = _ALTERNATIVES.get(name.rpartition(".")[2], "Use its own methods and operators, or call .dense()")
+    raise TypeError(f"{name} is not supported on an operator that is made of lazy matrices. {advice}.")
 
 
 def dispatch(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:

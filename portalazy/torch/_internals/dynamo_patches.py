@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from portalazy._frontend.inputs.patterns import Pattern
-from portalazy._frontend.linalg.products import LazyProduct
+from portalazy._frontend.linalg.lazy_operators import LazyOperator
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._keops.complex_metaclass import ByValues
 from portalazy.torch._internals import optional, required
 from portalazy.torch._internals.dynamo import constant_folded, current_tracer
 
-_LAZY = Symbolic, LazyProduct
+_LAZY = Symbolic, LazyOperator
 _OURS = *_LAZY, Pattern
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
@@ -48,7 +48,7 @@ def _methods(name: str, left: Any, right: Any) -> Iterator[tuple[Any, str, Any]]
         yield from ((left, method, right) for method in (f"__{name}__", f"__{plain}__") if hasattr(first, method))
     # A tensor on the left handles a lazy tensor through `__torch_function__`, unless the operator is in place.
     defers = issubclass(first, (int, float, np.ndarray, *_LAZY)) or (
-        issubclass(first, torch.Tensor) and (second is LazyProduct or name != plain)
+        issubclass(first, torch.Tensor) and (issubclass(second, LazyOperator) or name != plain)
     )
     reflected = f"__{_REFLECTED.get(name, f'r{plain}')}__"
     if defers and issubclass(second, _LAZY) and hasattr(second, reflected):
