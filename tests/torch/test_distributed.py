@@ -4,6 +4,7 @@ Every rank makes the same whole arrays from one seed. It passes on only its shar
 """
 
 import gc
+import math
 import os
 import re
 import runpy
@@ -24,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 import portalazy
 import portalazy.numpy
 from portalazy import masks
+from portalazy._frontend.evaluation import worth_hoisting
 from portalazy.backends.cpu import _Queue
 from portalazy.torch import Genred, LazyTensor, Pm, Vi, Vij, Vj
 from portalazy.torch._distributed import collectives as transport
@@ -138,6 +140,19 @@ def test_logsumexp_on_both_axes(group):
     check(lambda D: (D * -3000.0).logsumexp(dim=1, group=group), lambda D: (D * -3000).logsumexp(1))
     check(lambda D: (D * -0.5).logsumexp(dim=1, group=group), lambda D: (D * -0.5).logsumexp(1), order=2)
     check(lambda D: (D * -0.5).logsumexp(dim=0, group=group), lambda D: (D * -0.5).logsumexp(0), dim=0)
+
+
+@on_ranks
+def test_work_on_one_point_is_hoisted_from_each_ranks_block(group):
+    rows, columns = (3, 4, 2), (4, 2, 3)
+    x, y, own_x, own_y = clouds(rows, columns)
+    inputs = [(x, own_x, rows), (y, own_y, columns)]
+    lazy = (Vi(own_x) / 0.3).tanh() | (Vj(own_y) / 0.3).tanh()
+    dense = ((x / 0.3).tanh() @ (y / 0.3).tanh().T)[..., None]
+    with mock.patch.object(worth_hoisting, "_HOST_CALL_WORK", -math.inf):
+        assert repr(lazy.explain("logsumexp")).count("first") == 2
+        check_gradients(lazy.logsumexp(dim=1, group=group), dense.logsumexp(1), inputs)
+        check_gradients(lazy.max(dim=1, group=group), dense.amax(1), inputs)
 
 
 @on_ranks

@@ -277,8 +277,10 @@ def run(library: Library, name: str, requested: Request) -> Folded:
         call, values = hoisted.compute_parts(call, values, library.fold)
     (fold,) = call.program.folds
     evaluate = library.fold if order is None else partial(reordering.fold, library, order)
-    results = evaluate(call, values)
-    if type(fold.monoid) is TopK and returns_values and fold.dtype.is_float and library.is_tracked(values):
+    if type(fold.monoid) is not TopK:
+        return evaluate(call, values), fold, half_type, call.columns
+    results = evaluate(*hoisted.compute_by_cost(library, call, values, library.fold))
+    if returns_values and fold.dtype.is_float and library.is_tracked(values):
         best, columns = results
         results = at_pairs.at_winners(library, evaluate, call, values, best, columns), columns
     return results, fold, half_type, call.columns
@@ -299,4 +301,5 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
         return [part.memory.adopt(np.empty(shape, field.dtype.label)) for shape, field in shapes]
 
     call, values = hoisted.compute_parts(call, values, results_of)
+    call, values = hoisted.compute_by_cost(library, call, values, results_of)
     return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)
