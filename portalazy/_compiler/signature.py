@@ -27,7 +27,7 @@ Role = Literal[
     "scatter_sum",  # The table that a scatter adds to. Key: the scatter's position.
     "scatter_carry",  # The rounding errors of that table, if groups share its entries. Key: the same.
     "reports",  # Where bad indices are reported. Key: 0.
-    "visits",  # Where a walk of a tree counts the columns and the nodes that it met. Key: 0.
+    "visits",  # Where a walk of a tree stores how many columns each work-item computed. Key: 0.
     "cache_length",  # The entries of a table cache, or 0 to do without it. Key: the cache's position.
     "workspace",  # Key: 0 for the buffer, 1 for each group's bytes of it.
     "resumption",  # Key: 0 and 1 for the first position and the end, 2 for the buffer of saved state.

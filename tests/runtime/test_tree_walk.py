@@ -182,6 +182,16 @@ def test_the_gradient_of_a_matrix_skips_by_each_rows_own_sums():
     assert share < 0.2  # It takes twice as many to reach the terms that are exactly 0.
 
 
+def test_inside_a_loose_cut_off_a_narrow_kernel_still_skips():
+    def total(x, y):
+        return (-2000 * distances(x, y)).exp().masked(distances(x, y) < 0.5).sum(dim=1)
+
+    y = CLOUDS["cube"]
+    found, share = walked(total, y, y)
+    assert_close(found, every_pair(total, y, y), rtol=1e-6, atol=0)
+    assert share < 0.2
+
+
 def test_the_bounds_read_packed_arguments():
     def shifted(x, y):
         return sum((Vi(x[:, k % 2, None] + k) - Vj(y[:, k % 2, None] + k)) ** 2 for k in range(8)).argmin(dim=1)

@@ -51,7 +51,7 @@ class TreeWalk(DomainWalk):
         self._program, self._bounds, self._expressions = program, code.plan.bounds, expressions
         self._ordered_height, self._is_resumable = code.plan.ordered_height, is_resumable
         self._mask, self._real = code.type(DType.BOOL, True), code.type(DType.FLOAT32, True)
-        # In an array, which a resumable kernel saves.
+        # In an array, so that a resumable kernel saves them. `tested` counts nodes, and `visited` counts columns.
         state = code.array("walk", DType.INT32, 5, varying=False)
         self._node, self._height, self._trail, self._tested, self._visited = map(state, range(5))
         self._tests: dict[int, SkipTest] = {}  # By the position of the sink.
@@ -117,12 +117,11 @@ class TreeWalk(DomainWalk):
         )
 
     def _report(self) -> Code:
-        """Store the work-item's counts of columns and of nodes, and tell a CPU's host of the skipped columns."""
+        """Store the work-item's count of columns, and add those that it skipped to a CPU's progress."""
         height = self.plan.rows_per_group
-        place = f"((part * ((rows + {height - 1}) / {height}) + row_tile) * {self.plan.group_size} + ITEM_ID) * 2"
-        stores = [assign(f"visits[{place} + {k}]", count) for k, count in enumerate((self._visited, self._tested))]
+        place = f"(part * ((rows + {height - 1}) / {height}) + row_tile) * {self.plan.group_size} + ITEM_ID"
         skipped = IfDefined((evaluate(c("REPORT_PROGRESS(columns - {})", self._visited)),), "REPORT_PROGRESS")
-        return stores, skipped
+        return assign(f"visits[{place}]", self._visited), skipped
 
     def _literal(self, value: float) -> Operand:
         return self.code.literal(value, DType.FLOAT32, varying=True)
@@ -172,8 +171,8 @@ class TreeWalk(DomainWalk):
             node.emit(0, variables(self._real, (node.cost, self._literal(0))))
         first_look: Body = ()
         if any(test.emit_first_channel(node) for test in self._tests.values()):
-            is_dear = self._is_too_dear(node, self._price(node))
-            first_look, is_settled = self._emitted(), self._in_any_row(c("({} & {})", _NEEDS, is_dear))
+            is_unaffordable = self._is_unaffordable(node, self._price(node))
+            first_look, is_settled = self._emitted(), self._in_any_row(c("({} & {})", _NEEDS, is_unaffordable))
         for position, sink in enumerate(self._bounds.sinks):
             if position in self._tests:
                 self._tests[position].emit(node)
@@ -182,7 +181,7 @@ class TreeWalk(DomainWalk):
         pay = None
         if spent:
             price = self._price(node)
-            node.require(0, self._is_too_dear(node, price))
+            node.require(0, self._is_unaffordable(node, price))
             pay = if_("!is_needed", code.unrolled(assign(spent, price, "+=")))
         node.emit(0, assign(_NEEDS, node.matters, "&="))
         rest = flatten(self._emitted(), assign("is_needed", self._in_any_row(_NEEDS)), pay)
@@ -190,14 +189,13 @@ class TreeWalk(DomainWalk):
 
     def _price(self, node: NodeContext) -> str:
         """Emit the share of its budget that each row would pay for the whole node, and give its name."""
-        price = self.code.fresh("price", True)
+        price, nothing = self.code.fresh("price", True), self._literal(0)
         columns = self.code.splat(c("(float)(1 << {}) * {}", self._height, f"{self.plan.tile}.0f"), DType.FLOAT32)
-        node.emit(
-            0, constants(self._real, (price, c("{} ? {} * {} : {}", _NEEDS, node.cost, columns, self._literal(0))))
-        )
+        node.emit(0, constants(self._real, (price, c("{} ? {} * {} : {}", _NEEDS, node.cost, columns, nothing))))
         return price
 
-    def _is_too_dear(self, node: NodeContext, price: str) -> Operand:
+    def _is_unaffordable(self, node: NodeContext, price: str) -> Operand:
+        """Whether the node exceeds both its even share and its part of what is left."""
         assert self._spent
         even = self.code.splat(f"{_EVEN_SHARE / self.plan.tile}f / (float)first_leaf", DType.FLOAT32)
         left = c("({} - {}) * {}", self._literal(_GEOMETRIC_SHARE), self._spent, self._literal(_GEOMETRIC_PART))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 from portalazy._compiler.analysis.node_bounds import NodeBounds
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import loops
 from portalazy._compiler.planning.loops import CallShape
@@ -14,8 +15,8 @@ from portalazy._compiler.planning.placement import Placement
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
-_UNORDERED_COLUMNS = 512
-_LEAST_DEAR_COST = 64
+_UNORDERED_COLUMNS = 512  # Those under a node of the `ordered_height`.
+_COSTLY_PAIR = 64  # In the units of `Program.pair_cost`.
 _LEAST_WIDE_SUMS = 16
 
 
@@ -28,11 +29,11 @@ class TreePlan(Plan):
 
 
 def leaf_size(program: Program, limits: Limits) -> int:
-    """The columns that a leaf should have."""
+    """The columns that a leaf should have. These sizes were timed on a CPU, and are guesses for a GPU."""
     if _is_wide(program):
         return 64
     is_lone_search = limits.is_gpu and any(fold.monoid.names_columns for fold in program.folds)
-    return 16 if is_lone_search or _has_dear_columns(program) else 32
+    return 16 if is_lone_search or _has_costly_columns(program) else 32
 
 
 def padded_leaves(columns: int, leaf: int) -> int:
@@ -57,21 +58,23 @@ def plan(
 
 def _unroll(program: Program, limits: Limits, over_all_pairs: Plan) -> int:
     """A work-item visits every leaf that any of its rows needs, so it takes fewer rows than it would over all pairs."""
-    if limits.is_gpu or _has_dear_columns(program):
+    if limits.is_gpu or _has_costly_columns(program):
         return 1
-    return over_all_pairs.unroll if over_all_pairs.register_tile else min(2, over_all_pairs.unroll)
+    # A sum with no cut-off reaches far, so a taller tile adds little to the leaves that it visits.
+    reaches_far = not program.conditions and all(isinstance(fold.monoid, Sum) for fold in program.folds)
+    return over_all_pairs.unroll if reaches_far or over_all_pairs.register_tile else min(2, over_all_pairs.unroll)
 
 
-def _has_dear_columns(program: Program) -> bool:
+def _has_costly_columns(program: Program) -> bool:
     """Whether a column takes so long, beside the test of a node, that few should be visited in vain."""
-    return program.pair_cost >= _LEAST_DEAR_COST and not _is_wide(program)
+    return program.pair_cost >= _COSTLY_PAIR and not _is_wide(program)
 
 
 def _is_wide(program: Program) -> bool:
     """Whether most of the work goes into a row's many sums. Each of those is closed again after every leaf."""
     folds = [fold for fold in program.folds if fold.keeps == ROW and not fold.monoid.names_columns]
     sums = sum(fold.channels * fold.state[-1].slots for fold in folds)
-    return sums >= _LEAST_WIDE_SUMS and program.pair_cost <= _LEAST_DEAR_COST + 8 * sums
+    return sums >= _LEAST_WIDE_SUMS and program.pair_cost <= _COSTLY_PAIR + 8 * sums
 
 
 def _placement(leaf: Node, planned: Placement | None) -> Placement:

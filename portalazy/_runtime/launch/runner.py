@@ -149,7 +149,7 @@ def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared
         for buffer in chain(*results, extras.get("scatter_sum", ())):
             fetched.append(queue.fetch(buffer))
         if call.tree and call.tree.counts_visits:
-            fetched.append(queue.fetch(extras["visits"][0])[..., : call.rows, 0])
+            fetched.append(queue.fetch(extras["visits"][0])[..., : call.rows])
         if len(results) == len(call.program.folds):
             return fetched
         return _by_fold(call, compiled, fetched[: len(results)]) + fetched[len(results) :]
@@ -172,7 +172,7 @@ def _extras(queue: Queue, ready: _Ready, call: Call, arrays: dict[int, Any]) -> 
         given["reports"] = [_zeros(queue, compiled, ((len(lowered.checks), REPORT_WORDS), DType.INT64), fetched=True)]
     if call.tree:
         items = -(-call.rows // plan.rows_per_group) * plan.group_size
-        given["visits"] = [queue.allocate((*call.batch, items, 2), "int32")]
+        given["visits"] = [queue.allocate((*call.batch, items), "int32")]
     if workspace:
         given["workspace"] = queue.scratch(workspace[0]), workspace[1]
     return given

@@ -7,7 +7,7 @@ have the same bits wherever the work is cut.
 
 import math
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from portalazy._compiler.analysis import skipping
 from portalazy._compiler.codegen.kernels import Lowered
@@ -202,24 +202,21 @@ class _TreeSlicer(_Slicer):
     it had to stop, and more launches follow only while there are any.
     """
 
-    def is_needed(self) -> bool:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         call, extent = self._call, self._launch_plan.domain.extent
+        self._leaf = self._compiled.generated.plan.tile
+        self._stopped = 0  # The kernel's count, as last read. It is the marker, and is never reset.
         # A quick launch may just have skipped much, so no speed is remembered, and none is trusted far above the guess.
         self._top_speed = _MOST_GAIN_WHEN_SPARSE * self._speed
         self._tile_work *= 1 + skipping.analyse(call.program).cost / (call.program.pair_cost * self._leaf)
         if call.is_asynchronous_on(self._backend) and not self._backend.has_watchdog:
-            self._all_work *= extent.mean / extent.columns
-        return super().is_needed()
-
-    @property
-    def _leaf(self) -> int:
-        return self._compiled.generated.plan.tile
+            self._all_work *= extent.mean / extent.columns  # Only Ctrl-C is at stake, so the estimate will do.
 
     def run(self) -> None:
         if not self._call.memory.is_capturing():
             (self._marker,) = self._given["unfinished"]
             self._wait()
-        self._stopped = 0
         group_work = self._rounds * self._tiles * self._tile_work / 2  # Half of the nodes are leaves.
         is_short = self._busy * group_work <= _TOLERATED * self._speed
         are_few = self._all_work <= _MOST_WHOLE_WALKS * _AIM * self._speed
