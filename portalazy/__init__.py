@@ -28,6 +28,11 @@ __all__ = [
     "use",
 ]
 
+# Pickle stores a function or a class as its `__module__` and name. Only the public module is sure to stay.
+for _function in filter(callable, map(globals().get, __all__)):
+    _function.__module__ = __name__
+masks.Pattern.__module__ = masks.__name__
+
 
 # `masks`, `resident` and `group=` meet arrays of a library whose lazy tensors the user may never have imported. The
 # core imports neither side, so this is the one place that says how to. torch's waits until torch is needed.

@@ -17,6 +17,9 @@ def squared_distances(x: Any, y: Any) -> Any:
     return sum((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1]))
 
 
+squared_distances.__module__ = "portalazy.numpy.utils"  # For pickle: of its public modules, this one needs no torch.
+
+
 def chosen(functions: Mapping[str, Callable[..., Any]], kernel: str) -> Callable[..., Any]:
     if kernel not in functions:
         raise ValueError(f"kernel must be one of {', '.join(functions)}, not {kernel!r}.")

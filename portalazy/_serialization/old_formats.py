@@ -19,12 +19,14 @@ from typing import Any
 from portalazy._compiler.functions import divisions
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.inputs.clusters import swap_axes
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.patterns import Pattern
 from portalazy._frontend.inputs.resident import resident
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.lookup import lookup
 from portalazy._keops.genred import GenericGenred, GenericKernelSolve
+from portalazy._keops.reduction_names import KeopsLazyTensor
 from portalazy._runtime.call import Number
 from portalazy._runtime.devices.discovery import devices
 from portalazy._runtime.devices.explicit import use
@@ -238,6 +240,7 @@ _MODULES: dict[str, Data] = {
     "_frontend.stored": {"PairArray": _record("pair_array", lambda state: {"values": _input(state.pop("array"))})},
     "_frontend.masking": {
         "Condition": _record("condition", _renamed(formula="holds")),
+        "Masking": KeopsLazyTensor,
         "_Assigned": _pattern("assigned_ranges", _renamed(pattern="pattern", ranges="shown")),
     },
     "_frontend.patterns": {
@@ -271,8 +274,12 @@ _MODULES: dict[str, Data] = {
         ),
         "Routine": _record("routine", _routine_fields, "library variables"),
     },
-    "_frontend.reducing": {"_reduce_later": _operation("reduce", "operands reduction over_j k")},
+    "_frontend.reducing": {
+        "Reducing": KeopsLazyTensor,
+        "_reduce_later": _operation("reduce", "operands reduction over_j k"),
+    },
     "_frontend.lazy_tensor": {
+        "GenericLazyTensor": KeopsLazyTensor,
         "_multiply_later": _operation("matmul", "matrix array"),
         "_multiply_from_left_later": _operation("rmatmul", "matrix array"),
     },
@@ -284,11 +291,16 @@ _MODULES: dict[str, Data] = {
     "_compiler.tile_terms": {"Bilinear": _Tuple, "Product": _Tuple},
     "_compiler.placement": {"Placement": _Tuple},
     "_compiler.dtypes": {"DType": _Tuple},
-    # Public functions, which pickle names by the module that defines them.
+    # Public functions, which those formats name by the module that defined them.
+    "_frontend.clusters": {"swap_axes": swap_axes},
     "_frontend.tables": {"lookup": lookup},
     "_frontend.resident": {"resident": resident},
     "_runtime.discovery": {"devices": devices},
     "_runtime.selection": {"use": use},
+    # A method such as `LazyTensor.sum` is stored as an attribute of the mixin that defined it. This class has them all.
+    "_frontend.elementwise": {"Elementwise": KeopsLazyTensor},
+    "_frontend.vector_axis": {"VectorAxis": KeopsLazyTensor},
+    "_frontend.calculus": {"Calculus": KeopsLazyTensor},
 }
 
 

@@ -1,6 +1,7 @@
 """Pickles of every format. The stored ones came from other processes, whose handles named other nodes."""
 
 import copy
+import importlib
 import io
 import os
 import pickle
@@ -19,6 +20,8 @@ import torch
 
 import portalazy
 import portalazy.numpy
+import portalazy.numpy.cluster
+import portalazy.numpy.utils
 import portalazy.torch
 from portalazy import masks
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
@@ -143,10 +146,42 @@ assert "torch" not in sys.modules
         ("_frontend.patterns", masks.Pattern),
         ("_runtime.discovery", portalazy.devices),
         ("_runtime.selection", portalazy.use),
+        ("_frontend.clusters", portalazy.numpy.cluster.swap_axes),
+        ("_keops.dense", portalazy.numpy.utils.squared_distances),
+        ("_keops.installation", portalazy.install_as_pykeops),
+        ("_progress", portalazy.show_progress),
     ],
 )
 def test_public_functions_open_under_their_old_paths(module, public):
     assert pickle.loads(f"cportalazy.{module}\n{public.__name__}\n.".encode()) is public
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "elementwise.Elementwise.clamp",
+        "vector_axis.VectorAxis.sqdist",
+        "calculus.Calculus.grad",
+        "masking.Masking.masked",
+        "reducing.Reducing.sum",
+        "reducing.Reducing.reduction",
+        "lazy_tensor.GenericLazyTensor.dense",
+    ],
+)
+def test_methods_open_under_their_old_paths(method):
+    module, mixin, name = method.split(".")
+    stored = f"cbuiltins\ngetattr\n(cportalazy._frontend.{module}\n{mixin}\nV{name}\ntR."
+    assert pickle.loads(stored.encode()) is getattr(portalazy.numpy.LazyTensor, name)
+
+
+@pytest.mark.parametrize(
+    "module", ["", ".masks", *(f".{side}{part}" for side in ("numpy", "torch") for part in ("", ".cluster", ".utils"))]
+)
+def test_public_names_are_stored_by_a_public_module(module):
+    module = importlib.import_module(f"portalazy{module}")
+    for public in filter(callable, map(vars(module).get, module.__all__)):
+        assert pickle.loads(pickle.dumps(public)) is public
+        assert not [word for _, word in words_in(public) if word.startswith("portalazy") and "._" in word]
 
 
 class Scaled(Genred):

@@ -197,3 +197,6 @@ def swap_axes(ranges: Any) -> Any:
     if not isinstance(ranges, tuple | list) or len(ranges) != 6:
         raise ValueError("swap_axes takes the six arrays that from_matrix gives, or None.")
     return (*ranges[3:], *ranges[:3])
+
+
+swap_axes.__module__ = "portalazy.numpy.cluster"  # For pickle: of its two public modules, this one needs no torch.
