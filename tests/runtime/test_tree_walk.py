@@ -171,15 +171,17 @@ def test_an_integer_sum_skips_only_zeros():
 
 
 def test_the_gradient_of_a_matrix_skips_by_each_rows_own_sums():
+    """The matrix is large enough that over all pairs its gradient would be a matrix product."""
+
     def gradients(x, y):
-        x, matrix = x.clone().requires_grad_(), torch.tensor([40.0, 3, -5, 50], requires_grad=True)
+        x, matrix = x.clone().requires_grad_(), (WEIGHTS[:32, :2] * 12).flatten().requires_grad_()
         kernel = (-LazyTensor(matrix).matvecmult(Vi(x) - Vj(y)).sqnorm2()).exp()
         return torch.autograd.grad(kernel.sum(dim=1).sum(), (x, matrix))
 
     y = CLOUDS["cube"]
     found, share = walked(gradients, y, y)
     assert_close(found, every_pair(gradients, y, y), rtol=1e-5, atol=1e-4)
-    assert share < 0.2  # It takes twice as many to reach the terms that are exactly 0.
+    assert share < 0.09  # Skipping only the terms that are exactly 0 would leave 0.12.
 
 
 def test_inside_a_loose_cut_off_a_narrow_kernel_still_skips():
