@@ -158,6 +158,7 @@ SEARCHES = {
     "negative terms": (lambda x, y: (-((x - y) ** 2) / 3).sum(-1), True),
     "clamped root": (lambda x, y: x.sqdist(y).clamp(min=1e-12).sqrt(), False),
     "vector norm": (lambda x, y: torch.linalg.vector_norm(x - y, dim=-1), False),
+    "pairwise distance": (F.pairwise_distance, False),
     "scaled differences": (lambda x, y: ((x - y) / bandwidths(x)).sqnorm2(), False),
     "gaussian": (lambda x, y: (-x.sqdist(y) / Pm(torch.tensor([40.0]))).exp(), True),
     "cauchy": (lambda x, y: 1 / (1 + x.sqdist(y)), True),
@@ -208,6 +209,11 @@ def test_the_filter_keeps_the_ties_and_winners_of_a_function_that_is_not_strictl
     x, y = torch.randn(70, 40), torch.randn(300, 40)
     y[200, 0] = math.nan
     lazy = formula(Vi(x).sqdist(Vj(y)))
+    assert_close(*(search(lazy, False, device)[0] for device in (WITH_SHORTCUTS, PLAIN)), rtol=0, atol=0)
+
+
+def test_the_filter_allows_for_an_offset_that_changes_the_neighbours():
+    lazy = F.pairwise_distance(*points(40, 70, 300), eps=0.3)
     assert_close(*(search(lazy, False, device)[0] for device in (WITH_SHORTCUTS, PLAIN)), rtol=0, atol=0)
 
 

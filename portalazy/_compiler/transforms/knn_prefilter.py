@@ -26,7 +26,7 @@ from portalazy._compiler.ir.interval import Interval, any_of, negation
 from portalazy._compiler.ir.monoids import Sum, TopK
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
-from portalazy._compiler.ir.ops import add, apply, both, lt, mul, sub, where
+from portalazy._compiler.ir.ops import add, apply, both, lt, mul, square, sub, where
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.vector_ops import sum_block
 from portalazy._compiler.transforms.hoisting import Part, part_of
@@ -66,6 +66,7 @@ class _Distance(NamedTuple):
     total: Node
     x: Node
     y: Node
+    offset: Node | None  # A scalar that is first added to each difference, as `F.pairwise_distance` does.
     before: list[Scaling]
     after: list[Scaling]
 
@@ -82,7 +83,7 @@ def filter_for(original: Program, on_tensor_cores: bool, classes: tuple[int, ...
     monoid, distance = fold.monoid, _only_distance(original)
     if not (isinstance(monoid, TopK) and fold.channels == 1 and fold.dtype.is_float and distance):
         return None
-    total, x, y, before, after = distance
+    total, x, y, offset, before, after = distance
     # A placeholder. As a pair's value it gets true quotients from the interval rules, which allow infinite divisors.
     least = graph.array_input(-1, total.dtype.label, 1, PAIR)
     ranges = Ranges(dict(zip((leaf.attr.slot for leaf in classed_inputs(original)), classes, strict=True)))
@@ -94,14 +95,14 @@ def filter_for(original: Program, on_tensor_cores: bool, classes: tuple[int, ...
 
     row, column = _as_input(x, 0), _as_input(y, 1)
     rest = graph.walk([*fold.values], lambda node: node is not total.args[0])
-    rest += graph.inputs(step.scalar for step in before + after if step.scalar)
+    rest += graph.inputs(filter(None, [offset, *(step.scalar for step in before + after)]))
     others = tuple(dict.fromkeys(node for node in rest if node.op == "input"))
     moved = {leaf: graph.moved_input(leaf, slot, leaf.axes) for slot, leaf in enumerate(others, FIRST_OTHER_SLOT)}
     moved |= {x: row, least: graph.moved_input(least, 2, ROW)}
     place = add(graph.array_input(3, "int64", 1, ROW), graph.array_input(4, "int64", 1, COLUMN))
     name = unchecked_gather(graph.table_input(2, "int64", 1), place, 1)
     candidate = unchecked_gather(graph.table_input(1, column.attr.storage, y.width), name, y.width)
-    is_bare = fold.values[0].args == (total,) and not before + after
+    is_bare = fold.values[0].args == (total,) and not (offset or before or after)
 
     count = monoid.count + max(_MIN_SPARE_CANDIDATES, monoid.count // 8)
     score = sub(mul(graph.array_input(2, x.dtype.label, 1, COLUMN), 0.5), apply("estimate", dot(row, column)))
@@ -146,20 +147,22 @@ def _only_distance(search: Program) -> _Distance | None:
     if squares.op != "square":
         return None
     difference, before = unscaled(squares.args[0], lambda scalar: not scalar.axes & COLUMN)
+    offset = None
+    if difference.op == "add" and difference.args[1].width == 1 and not difference.args[1].axes & COLUMN:
+        difference, offset = difference.args
     if difference.op != "sub":
         return None
     x, y = sorted(difference.args, key=lambda operand: operand.axes)
     if (x.axes, y.axes) != (ROW, COLUMN) or min(x.width, y.width) < _MIN_WIDTH:
         return None
-    outside = graph.walk(search.roots, lambda node: node is not total)
-    return (
-        None if any(node.axes & COLUMN and not node.args for node in outside) else _Distance(total, x, y, before, after)
-    )
+    if any(node.axes & COLUMN and not node.args for node in graph.walk(search.roots, lambda node: node is not total)):
+        return None
+    return _Distance(total, x, y, offset, before, after)
 
 
 def _values_beyond(least: Node, value: Node, distance: _Distance, ranges: Ranges) -> Interval:
     """Bounds on the formula's value at a squared distance of `least` or more."""
-    total, _, _, before, after = distance
+    total, x, _, offset, before, after = distance
     infinity = graph.constant(math.inf, total.dtype)
     # The sum is a size, which is bounded here, times the signs of the factors that follow the square.
     size = graph.make("sum", (), total.dtype, 1, axes=PAIR)
@@ -169,9 +172,20 @@ def _values_beyond(least: Node, value: Node, distance: _Distance, ranges: Ranges
     steps = [step for step in before for _ in range(2)] + after
     factors = [(op, apply("abs", scalar)) for op, scalar in steps if scalar]
     may_be_nan = any_of(*(negation(both(lt(0, factor), lt(factor, infinity))) for _, factor in factors))
+    if offset:
+        least = _least_with_offset(least, offset, x.width)
+        may_be_nan = any_of(may_be_nan, negation(lt(apply("abs", offset), infinity)))
     intervals = Intervals((), (), ranges)
-    intervals.assume(size, Interval(_least_size(least, factors, distance.x.width), infinity, may_be_nan, sign=1))
+    intervals.assume(size, Interval(_least_size(least, factors, x.width), infinity, may_be_nan, sign=1))
     return intervals.of(*graph.substitute([value], {total: signed}))
+
+
+def _least_with_offset(least: Node, offset: Node, width: int) -> Node:
+    """A lower bound on a squared norm after `offset` is added to each entry, by the triangle inequality."""
+    limits = np.finfo(least.dtype.label)
+    margin = 8 * float(limits.eps)
+    length = sub(mul(apply("sqrt", least), 1 - margin), mul(apply("abs", offset), math.sqrt(width) * (1 + margin)))
+    return apply("relu", sub(mul(square(apply("relu", length)), 1 - margin), 8 * width * float(limits.tiny)))
 
 
 def _least_size(least: Node, factors: list[tuple[str, Node]], width: int) -> Node:
