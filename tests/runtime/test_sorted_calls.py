@@ -14,9 +14,10 @@ from torch.testing import assert_close
 import portalazy
 import portalazy.numpy
 from portalazy import _progress, masks
+from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
-from portalazy._runtime.skipping import costs
+from portalazy._runtime.skipping import costs, trees
 from portalazy._runtime.sorting import order_cache
 from portalazy.torch import Vi, Vij, Vj
 
@@ -203,6 +204,12 @@ def test_tables_stored_pairs_and_parameters_get_their_gradients():
     found, expected = terms.masked(distance < 0.05).sum(dim=1)[:, 0], dense.sum(1)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(each.sin().sum(), (table, stored, scale)) for each in (found, expected)))
+
+
+def test_points_are_sorted_by_few_of_many_labels(walks):
+    rows, columns = torch.randint(50, (40, 60)), torch.arange(50)[:, None]
+    found = torch.where(Vi(rows) == Vj(columns), Vj(columns * 1.5), 0).sum(dim=1)
+    assert torch.equal(found, rows * 1.5) and trees.sorted_by(walks[0].program)[ROW][1].width == 4
 
 
 def test_a_bad_index_is_reported_with_its_value_unless_a_mask_drops_it():

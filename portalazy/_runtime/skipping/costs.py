@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from portalazy._compiler.planning.target import Limits
 from portalazy._compiler.transforms.traversals import traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import FEWEST_PAIRS_FOR_A_TREE
+from portalazy._runtime.skipping.trees import sorted_by
 
 LEAST_WORK = 2e8  # In operations. The quickest sort and walk take longer than a core does over fewer.
 
@@ -24,7 +25,8 @@ _CPU = 9e-12, 1.5e-9, 6e-10
 _GPU = 1e-13, 1e-10, 2e-11
 _CPU_OVERHEAD, _GPU_OVERHEAD = 4e-4, 4e-3  # For the launches that make a tree, in seconds.
 _BUS_SECONDS_PER_BYTE = 1e-9  # For host arrays on a GPU, each of which crosses the bus five times.
-_SCREEN_SECONDS, _SCREEN_SECONDS_PER_NODE = 2.5e-4, 6e-6
+# For NumPy's look at a sample: in all, for each node of the formula, and for each operation of `Program.pair_cost`.
+_SCREEN, _SCREEN_PER_NODE, _SCREEN_PER_OPERATION = 2.5e-4, 6e-6, 5e-7
 _WALK_SLOWDOWN = 2  # A pair takes this much longer in a leaf than in a long tile of columns,
 _BOUNDS_PER_LEAF = 4  # and each leaf that is visited takes this many bounds of nodes.
 _WARMING_COLUMNS = 1024  # A walk meets the best columns early, so a selection inserts as often as over this many.
@@ -49,6 +51,7 @@ class Costs(NamedTuple):
     building: float  # Sorting, copying and boxing the points.
     walking: float  # A walk that skips nothing.
     screening: float  # The first look, by screen.py.
+    sampling_terms: float  # What that adds if it computes the terms of a costly formula, such as a network.
     most_share: float  # The largest share of the pairs that a walk may compute, if it is to be worth choosing.
     copied_bytes: int  # In the sorted copies.
     fits: bool  # Whether the device has room for the tree.
@@ -85,8 +88,10 @@ def of(program: Program, sizes: Sizes, limits: Limits, leaf: int) -> Costs:
     # Host arrays go to the device as their sorted copies alone.
     held = sizes.own_bytes + copied if sizes.is_on_device else max(sizes.own_bytes, copied)
     fits = max(added) <= limits.max_allocation and held + sum(added) <= limits.room
-    screening = _SCREEN_SECONDS + _SCREEN_SECONDS_PER_NODE * len(program.nodes)
-    return Costs(plain, building, walking, screening, most_share, copied, fits)
+    screening = _SCREEN + _SCREEN_PER_NODE * len(program.nodes)
+    return Costs(
+        plain, building, walking, screening, _SCREEN_PER_OPERATION * program.pair_cost, most_share, copied, fits
+    )
 
 
 def _insertions(program: Program, columns: int) -> float:
@@ -96,14 +101,13 @@ def _insertions(program: Program, columns: int) -> float:
 
 def _sort_keys(program: Program) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """What the rows are sorted by, and what the columns are."""
-    rows, columns, row_keys, column_keys = skipping.analyse(program).coordinates
-    return rows + row_keys, columns + column_keys
+    rows, columns = (tuple(filter(None, nodes)) for nodes in sorted_by(program).values())
+    return rows, columns
 
 
-@cache
 def _words(keys: Sequence[Node]) -> int:
     """The words of 32 bits in a point's record during the sort."""
-    return 1 + sum(key.width for key in keys) * max((key.dtype.size // 4 for key in keys), default=0)
+    return 1 + sum(key.width * key.dtype.size // 4 for key in keys)
 
 
 def _buffers(program: Program, entries: int, rows: int, columns: int) -> list[int]:

@@ -90,8 +90,11 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
     if is_on_device and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
         return Refusal("the call is too short to wait for a probe")
 
-    needed = screen.share_that_matters(call, values, estimate.most_share / 4)
+    may_compute_terms = estimate.sampling_terms <= _MOST_SCREENING * estimate.plain
+    needed = screen.share_that_matters(call, values, estimate.most_share / 4, may_compute_terms)
     if needed > estimate.most_share:
+        if not may_compute_terms:
+            return Refusal(TOO_SMALL)
         return Refusal(f"about {needed:.0%} of the pairs matter, which leaves too little to gain")
     # This test can be wrong about a narrow kernel, so a long call leaves it to the probe.
     if estimate.plain < _LONG_SECONDS and 2 * screen.share_in_reach(call, values, leaf) > estimate.most_share:

@@ -33,6 +33,7 @@ _ELEMENTWISE: dict[str, Callable[..., Values]] = {
     **{"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
+    "fmod": np.fmod,
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: np.where(x == 0, 0, 1 / np.sqrt(x)),
     "reciprocal_or_zero": lambda x: np.where(x == 0, 0, 1 / x),
@@ -48,6 +49,10 @@ def _full(x: Values, node: Node) -> Values:
 def _concat(node: Node, *parts: Values) -> Values:
     pairs = np.broadcast_shapes(*(part.shape[1:] for part in parts))
     return np.concatenate([np.broadcast_to(x, (arg.width, *pairs)) for x, arg in zip(parts, node.args, strict=True)])
+
+
+def _permute(node: Node, x: Values) -> Values:
+    return _full(x, node)[list(map(node.attr.source, range(node.width)))]
 
 
 def _contract(node: Node, left: Values, right: Values) -> Values:
@@ -66,6 +71,7 @@ _STRUCTURAL: dict[str, Callable[..., Values]] = {
     "expand": lambda node, x: x,
     "extract": lambda node, x: _full(x, node.args[0])[node.attr : node.attr + node.width],
     "reduce": lambda node, x: getattr(np, node.attr).reduce(_full(x, node.args[0]), keepdims=True),
+    "permute": _permute,
     "concat": _concat,
     "contract": _contract,
 }

@@ -3,6 +3,7 @@
 A wide kernel or a cloud of many dimensions is turned away here, for much less than the probe would cost.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,42 +26,43 @@ _MOST_SURE_DIMENSIONS = 4  # With no more, a tree always tells a point's neighbo
 _CENTRES, _FEWEST_OTHERS, _MOST_OTHERS = 8, 64, 8192
 
 
-def share_that_matters(call: Call, values: Sequence[Any], enough: float) -> float:
-    """Roughly, the share of the pairs that even perfect bounds could not skip. It is 0 where that is not known.
+def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_compute_terms: bool) -> float:
+    """Roughly, the share of the pairs that even perfect bounds could not skip. It is 0 where only a probe can tell.
 
-    The values are not looked at if the conditions alone bring it below `enough`.
+    If the conditions alone bring it below `enough`, the terms are not computed. All that the conditions keep is taken
+    to matter if the terms may not be computed, or have a part with no bound.
     """
     program = call.program
+    if any(fold.monoid.names_columns for fold in program.folds):
+        return 0  # Few of a selection's pairs ever matter.
     sample = Sample(call, values, spread(call.rows, _ROWS, 1), spread(call.columns, _COLUMNS, 2))
     with np.errstate(all="ignore"):
-        conditions = sample(*program.conditions)
-        if conditions is None:
+        if (conditions := sample(*program.conditions)) is None:
             return 0
-        kept: Any = np.True_
-        for condition in conditions:
-            kept = kept & condition
-        if conditions and (share := float(kept.mean())) < enough:
+        kept = functools.reduce(np.logical_and, conditions, np.ones((1, 1, 1), bool))
+        share = np.count_nonzero(kept) / kept.size
+        if share < enough or not may_compute_terms:
             return share
-        matters = np.False_
+        matters = np.zeros((1, 1), bool)
         for sink in program.sinks:
-            for sizes in _term_sizes(sink, sample, kept):
+            if (found := _term_sizes(sink, sample, kept)) is None:
+                return share if skipping.analyse(program).unbounded else 0
+            for sizes in found:
                 sizes = np.where(kept, sizes, 0) if conditions else sizes
                 least = _NEGLIGIBLE.get(sink.values[-1].dtype, 0) / sizes.shape[2] * sizes.sum(2, keepdims=True)
-                matters = matters | (sizes > least).any(0)  # Nothing changes a sum that is NaN.
-        return float(np.mean(matters))
+                matters = matters | (sizes > least).any(0)  # No term changes a sum that is NaN.
+        return np.count_nonzero(matters) / matters.size
 
 
-def _term_sizes(sink: Sink, sample: Sample, kept: Any) -> list[Values]:
-    """The absolute values of the terms that a sink adds up. A selection has none: few of its pairs ever matter."""
-    monoid = sink.monoid if isinstance(sink, Fold) else None
-    if monoid and monoid.names_columns:
-        return []
-    if not (monoid and monoid.exponentiates):
-        return [np.abs(terms) for terms in sample(*filter(None, bounded_values(sink))) or ()]
+def _term_sizes(sink: Sink, sample: Sample, kept: Values) -> list[Values] | None:
+    """The absolute values of the terms that a sink adds up, or None if NumPy cannot compute them."""
+    if not (isinstance(sink, Fold) and sink.monoid.exponentiates):
+        found = sample(*filter(None, bounded_values(sink)))
+        return found and list(map(np.abs, found))
     # An average's sum of weights has no other factor, and its terms matter whatever the averaged values are.
-    found = sample(*sink.values[: 2 if isinstance(monoid, LogSumExp) else 1])
+    found = sample(*sink.values[: 2 if isinstance(sink.monoid, LogSumExp) else 1])
     if found is None:
-        return []
+        return None
     exponents = np.where(kept, found[0] + np.log(np.abs(found[1])) if found[1:] else found[0], -np.inf)
     return [np.where(exponents == -np.inf, 0, np.exp(exponents - exponents.max(2, keepdims=True)))]
 

@@ -13,7 +13,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.promotion import common_dtype, promote
-from portalazy._compiler.ir.vector_ops import concat
+from portalazy._compiler.ir.vector_ops import concat, extract
 from portalazy._compiler.transforms import scaling
 from portalazy._compiler.transforms.per_point import per_point
 from portalazy._compiler.transforms.sorted_inputs import with_column_numbers
@@ -26,6 +26,8 @@ from portalazy._runtime.sorting.permuting import permute, unpermute
 from portalazy.backends.interface import Backend
 
 _UNSORTED_ROWS = 8  # So few rows are one cell of a tree, in any order.
+# Any order is correct, so further values are left out. A sort by dozens of labels takes minutes to compile.
+_MOST_AXES, _MOST_LABELS = 32, 4
 
 
 class SortedCall(NamedTuple):
@@ -84,7 +86,7 @@ def _orders(call: Call, values: Sequence[Any], backend: Backend) -> dict[int, An
     """The order of the rows, or None if they stay as they are, and that of the columns."""
     found: dict[int, Any] = {}
     known: dict[Any, Any] = {}
-    for axes, (coordinates, labels) in _sorted_by(call.program).items():
+    for axes, (coordinates, labels) in sorted_by(call.program).items():
         nodes = [node for node in (coordinates, labels) if node and (axes == COLUMN or call.rows > _UNSORTED_ROWS)]
         key = _pattern(coordinates), _pattern(labels), *(id(values[leaf.attr.slot]) for leaf in graph.inputs(nodes))
         if nodes and key not in known:
@@ -92,8 +94,8 @@ def _orders(call: Call, values: Sequence[Any], backend: Backend) -> dict[int, An
             keys = _at_points(call, values, [labels])[0] if labels else None
             if coordinates is None:
                 points = keys[..., :0]  # type: ignore[index]
-            elif storage in (None, "bool"):
-                points, storage = _at_points(call, values, [_as_numbers(coordinates)])[0], None
+            elif storage is None:
+                (points,) = _at_points(call, values, [coordinates])
             else:
                 points = values[coordinates.attr.slot]
             known[key] = order(call.memory, backend, points, keys, storage)
@@ -102,14 +104,15 @@ def _orders(call: Call, values: Sequence[Any], backend: Backend) -> dict[int, An
 
 
 @cache
-def _sorted_by(program: Program) -> dict[int, tuple[Node | None, Node | None]]:
+def sorted_by(program: Program) -> dict[int, tuple[Node | None, Node | None]]:
     """For the rows and for the columns: their coordinates as one vector, and their labels as another."""
     rows, columns, row_keys, column_keys = skipping.analyse(program).coordinates
-    joined = [concat(*nodes) if nodes else None for nodes in (rows, row_keys, columns, column_keys)]
-    return {
-        ROW: (joined[0], joined[1] and _as_numbers(joined[1])),
-        COLUMN: (joined[2], joined[3] and _as_numbers(joined[3])),
-    }
+
+    def joined(nodes: Sequence[Node], most: int) -> Node | None:
+        return extract(whole := _as_numbers(concat(*nodes)), 0, min(whole.width, most)) if nodes else None
+
+    sides = {ROW: (rows, row_keys), COLUMN: (columns, column_keys)}
+    return {axes: (joined(at, _MOST_AXES), joined(keys, _MOST_LABELS)) for axes, (at, keys) in sides.items()}
 
 
 def _as_numbers(node: Node) -> Node:
