@@ -15,7 +15,7 @@ from workloads import Work, Workload
 import portalazy
 
 TOLERANCE = 1e-5
-_PEER_TOLERANCE = 1e-2  # Only to catch a peer that computes something else.
+PEER_TOLERANCE = 1e-2  # Only to catch a peer that computes something else.
 _SAMPLE_ROWS = 64
 _TURN_SECONDS, _MOST_CALLS_IN_A_TURN = 0.05, 200
 _SECONDS_EACH = 3.0  # A slow contender gets fewer turns, and at least one call.
@@ -89,7 +89,7 @@ def of_workload(workload: Workload, tensors: str, peers: Sequence[str], points: 
     )
 
 
-def _errors(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) -> list[float]:
+def errors_of(found: Sequence[Tensor], rows: slice, expected: Sequence[Tensor]) -> list[float]:
     """The relative error of each result, or for indices the share that differ. NaN counts as infinity."""
     errors = []
     for whole, want in zip(found, expected, strict=True):
@@ -117,7 +117,8 @@ def medians(contenders: Mapping[str, Contender], rounds: int, known: Mapping[str
 
 
 def on(device: Any, contender: Contender) -> Any:
-    with portalazy.use(device):
+    """Run it on the device, over every pair that its masks keep: these races measure kernels, and large.py skipping."""
+    with portalazy.use(device), portalazy.tolerance(0):
         return contender()
 
 
@@ -140,7 +141,7 @@ def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures:
             contender = make()
             time, results = timed(contender)
             errors = check(results)
-            if max(errors) > _PEER_TOLERANCE:
+            if max(errors) > PEER_TOLERANCE:
                 raise ValueError(f"Its result is off by {max(errors):.1e}.")
             if len(ways) > 1 and time < _SECONDS_EACH:
                 time = min(time, seconds(contender))  # The first call may have had to get its memory.
@@ -156,7 +157,7 @@ def _fastest(peer: str, ways: Ways, check: Callable[..., list[float]], failures:
 def run_race(race: Race, devices: Mapping[str, Any], rounds: int) -> Result:
     """Check and time every contender. `devices` maps the names for the result to what `portalazy.use` takes."""
     torch.compiler.reset()  # Rows share functions, and the compiler keeps only a few versions of each.
-    check = partial(_errors, rows=race.rows, expected=race.reference())
+    check = partial(errors_of, rows=race.rows, expected=race.reference())
     ours, peers, failures = {}, {}, {}
     for name, device in devices.items():
         try:

@@ -16,7 +16,7 @@ _BY_NAME = {workload.name: workload for workload in WORKLOADS}
 _BY_NAME["lookup_grad"] = replace(_BY_NAME["lookup"], differentiated=("A", "x", "y"))
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
@@ -27,8 +27,8 @@ def _measure_here(name: str, rows: int, columns: int) -> None:
     warm = replace(other, lazy=lambda lazy, data: (lazy(data["x"], 0) * lazy(data["y"], 1)).sum(-1).sin() @ data["b"])
     on("cpu", lazily(warm, make_data(warm, (8, 8), "cpu")))
     call = partial(on, "cpu", lazily(workload, make_data(workload, (rows, columns), "cpu")))
-    before = _peak_megabytes()
-    first, added = seconds(call), _peak_megabytes() - before
+    before = peak_megabytes()
+    first, added = seconds(call), peak_megabytes() - before
     print(first, min([first, *(seconds(call) for _ in range(min(20, int(3 / first))))]), added)
 
 

@@ -123,6 +123,7 @@ def main() -> None:
     names = options.devices.split(",") if options.devices else portalazy.devices()[-2:]
     if len(names) < 2 or names[-1] == "cpu":
         parser.error("this needs two devices, and the last must not be cpu: see `portalazy devices`")
+    portalazy.tolerance(0)
     print("| Workload | Run | Time | |\n|---|---|---|---|")
     sharing(names, options.size, options.rounds)
     out_of_core(names[-1], options.size, options.rounds)

@@ -55,6 +55,7 @@ def measure(rank, ranks, store, settings, found):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     portalazy.use("cpu")
+    portalazy.tolerance(0)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     points, repeats, times = settings.points, settings.repeats, {}
     rows = [

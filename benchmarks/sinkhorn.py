@@ -81,7 +81,7 @@ def _variant(name: str, limits: Limits, overrides: PlanOverrides, policy: Policy
 
 
 def _on_portalazy(job: Job, *device: Any) -> list[Any]:
-    with portalazy.use(_variant(*device)):
+    with portalazy.use(_variant(*device)), portalazy.tolerance(0):
         return [result.numpy() for result in _divergence(_geomloss(), job)]
 
 

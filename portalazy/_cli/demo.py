@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.devices.explicit import use
+from portalazy._runtime.tolerance import tolerance
 
 _BANDWIDTH = 0.5
 _SAMPLE_ROWS = 32
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     x, y = random.random((2, size, 3), dtype=np.float32)
     b = random.random((size, 1), dtype=np.float32)
 
-    with use(arguments.device) if arguments.device else contextlib.nullcontext():
+    with use(arguments.device) if arguments.device else contextlib.nullcontext(), tolerance(0):
         print(f"formula  a_i = sum_j exp(-|x_i - y_j|^2 / (2 s^2)) b_j over {size:,} x {size:,} pairs, in float32")
         terms = _terms(x, y, b)
         device = backend(terms.explain("sum", dim=1).device)

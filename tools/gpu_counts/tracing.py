@@ -73,7 +73,7 @@ def traced(work: Callable[[], object], gpu: Gpu) -> Trace:
         tracer.trace.waits += 1
         return np.asarray(array)
 
-    with portalazy.use(tracer), mock.patch.object(_DeviceMemory, "inspect", inspect):
+    with portalazy.use(tracer), portalazy.tolerance(0), mock.patch.object(_DeviceMemory, "inspect", inspect):
         work()
         tracer.trace = Trace()
         work()
