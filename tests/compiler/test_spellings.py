@@ -160,6 +160,8 @@ SEARCHES = {
     "vector norm": (lambda x, y: torch.linalg.vector_norm(x - y, dim=-1), False),
     "pairwise distance": (F.pairwise_distance, False),
     "scaled differences": (lambda x, y: ((x - y) / bandwidths(x)).sqnorm2(), False),
+    "a length for each axis": (lambda x, y: ((x - y) / Pm(torch.linspace(-3, 2, 40))).sqnorm2(), False),
+    "weighted": (lambda x, y: x.weightedsqdist(y, Pm(torch.linspace(0.1, 3, 40))), False),
     "gaussian": (lambda x, y: (-x.sqdist(y) / Pm(torch.tensor([40.0]))).exp(), True),
     "cauchy": (lambda x, y: 1 / (1 + x.sqdist(y)), True),
     "mean": (lambda x, y: (x - y).square().mean(-1).log(), False),
@@ -209,6 +211,12 @@ def test_the_filter_keeps_the_ties_and_winners_of_a_function_that_is_not_strictl
     x, y = torch.randn(70, 40), torch.randn(300, 40)
     y[200, 0] = math.nan
     lazy = formula(Vi(x).sqdist(Vj(y)))
+    assert_close(*(search(lazy, False, device)[0] for device in (WITH_SHORTCUTS, PLAIN)), rtol=0, atol=0)
+
+
+def test_the_filter_allows_for_the_rounding_of_weighted_points_far_from_the_origin():
+    x, y = (torch.randint(4, (count, 40)) + 2.0**23 for count in (70, 300))
+    lazy = ((Vi(x) - Vj(y)) / Pm(torch.linspace(0.51, 0.99, 40))).sqnorm2()
     assert_close(*(search(lazy, False, device)[0] for device in (WITH_SHORTCUTS, PLAIN)), rtol=0, atol=0)
 
 

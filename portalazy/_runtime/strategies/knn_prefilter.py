@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.transforms.hoisting import Part
 from portalazy._compiler.transforms.knn_prefilter import FIRST_OTHER_SLOT, Filter
 from portalazy._runtime.call import Call
 
@@ -41,10 +42,13 @@ def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[An
         rounded_down = memory.adopt(np.nextafter(rounded, 0)[..., None])
         return memory.inspect(over(plan.bound, call.rows, 1, x, None, rounded_down)[0])[..., 0]
 
-    if (operands := _operands(call, values, plan, run)) is None:
+    if any(part and _is_oversized(part, call, values) for part in (*plan.parts, *plan.weighted)):
         return None
-    x, y = operands
-    near_x, near_y = _centred(call, plan, x, y)
+    x, y = (
+        _computed(part, call, values, run) if part else values[node.attr.slot]
+        for node, part in zip((plan.x, plan.y), plan.parts, strict=True)
+    )
+    near_x, near_y = _centred(call, plan, *([_computed(part, call, values, run) for part in plan.weighted] or (x, y)))
     (x_norms,), (y_norms,) = over(plan.norms[0], call.rows, 1, near_x), over(plan.norms[1], call.columns, 1, near_y)
     is_better = np.greater if plan.largest else np.less
     if not plan.is_monotone:
@@ -73,20 +77,23 @@ def search(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[An
     return results
 
 
-def _operands(call: Call, values: Sequence[Any], plan: Filter, run: Run) -> list[Any] | None:
-    """The arrays of x and y, or None if one must be computed and is far larger than what it is computed from."""
-    found = []
-    for node, part, points in zip((plan.x, plan.y), plan.parts, (call.rows, call.columns), strict=True):
-        if part is None:
-            found.append(values[node.attr.slot])
-            continue
-        inputs = [values[slot] for slot in part.slots]
-        shapes = [tuple(inputs[slot].shape) for slot in part.program.array_slots]
-        batch = np.broadcast_shapes(*(shape[:-2] for shape in shapes))
-        if math.prod(batch) * points * node.width > _MOST_GROWTH * sum(map(math.prod, shapes)):
-            return None
-        found += run(call._replace(program=part.program, batch=batch, rows=points, columns=1), inputs)
-    return found
+def _batch_of(part: Part, values: Sequence[Any]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(tuple(values[part.slots[slot]].shape[:-2]) for slot in part.program.array_slots))
+
+
+def _points_of(part: Part, call: Call) -> int:
+    return call.rows if part.axes == ROW else call.columns
+
+
+def _is_oversized(part: Part, call: Call, values: Sequence[Any]) -> bool:
+    """Whether the part's result would be far larger than the arrays that it is computed from."""
+    size = math.prod(_batch_of(part, values)) * _points_of(part, call) * part.program.folds[0].channels
+    return size > _MOST_GROWTH * sum(math.prod(values[part.slots[slot]].shape) for slot in part.program.array_slots)
+
+
+def _computed(part: Part, call: Call, values: Sequence[Any], run: Run) -> Any:
+    call = call._replace(program=part.program, batch=_batch_of(part, values), rows=_points_of(part, call), columns=1)
+    return run(call, [values[slot] for slot in part.slots])[0]
 
 
 def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
@@ -94,7 +101,7 @@ def _centred(call: Call, plan: Filter, x: Any, y: Any) -> tuple[Any, Any]:
 
     That takes two copies, so it is done only for clouds that lie far from the origin.
     """
-    if any(node.op == "input" and node.attr.storage != node.dtype.label for node in (plan.x, plan.y)):
+    if any(leaf.attr.storage != leaf.dtype.label for leaf in plan.scores.inputs):
         return x, y
     sample = call.memory.inspect(call.memory.join([y[..., :: max(1, call.columns // _SAMPLE), :]]))
     with np.errstate(all="ignore"):
