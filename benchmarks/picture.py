@@ -1,4 +1,4 @@
-"""Draws the table of benchmarks."""
+"""Draws the results of the benchmarks."""
 
 from collections.abc import Mapping
 
@@ -19,4 +19,17 @@ def draw(ratios: Mapping[str, Mapping[str, float]], labels: Mapping[str, str], t
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def draw_against_size(times: Mapping[str, Mapping[int, float]], title: str, path: str) -> None:
+    """Save a chart of each contender's seconds, by the number of points."""
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for (label, by_size), marker in zip(times.items(), "os^D", strict=False):
+        axes.loglog(list(by_size), list(by_size.values()), marker=marker, markersize=4, label=label)
+    axes.set(xlabel="points in each cloud", ylabel="seconds", title=title)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=90)

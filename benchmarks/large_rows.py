@@ -1,0 +1,226 @@
+"""The rows of large.py: calls on up to millions of points, in which few pairs matter, and the specialists at each."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from contenders import Contender, seconds
+from races import sample
+from torch import Tensor
+
+import portalazy
+from portalazy._runtime.sorting import order_cache
+from portalazy.torch import Vi, Vj
+
+NEIGHBOURS = 10
+THINNING = 50  # The time for every pair is that of a fiftieth of the rows, multiplied by this.
+_DENSITY, _CUTOFF = 0.8, 2.5
+
+
+class Row(NamedTuple):
+    summary: str
+    points: int
+    compute: Callable[[slice], Sequence[Tensor]]  # Our results for these rows, against all the columns.
+    peers: dict[str, Contender]
+    reference: Callable[[], Sequence[Tensor]]  # In float64, for the rows `sample(points)`.
+
+    def ours(self) -> Sequence[Tensor]:
+        return afresh(partial(self.compute, slice(None)))
+
+    def every_pair_seconds(self) -> float:
+        with portalazy.tolerance(0):
+            some = partial(self.compute, slice(max(1, self.points // THINNING)))
+            return THINNING * min(seconds(some) for _ in range(2))  # The first call may compile.
+
+
+def afresh(contender: Contender) -> Sequence[Tensor]:
+    """Run it without the orders of points that earlier calls have left, so that it pays for its own sorts."""
+    order_cache._orders().clear()
+    return contender()
+
+
+def _by_row(reduce: Callable[[Tensor], Sequence[Tensor]], x: Tensor, y: Tensor) -> list[Tensor]:
+    """The results of `reduce` for each sample row, from its squared distances (N,) in float64."""
+    columns = y.double().T.contiguous()
+    found = [reduce((columns - row[:, None]).square_().sum(0)) for row in x[sample(len(x))].double()]
+    return [torch.stack(results) for results in zip(*found, strict=True)]
+
+
+def _pykdtree(points: Any, queries: Any, k: int) -> tuple[Any, Any]:
+    from pykdtree.kdtree import KDTree
+
+    distances, indices = KDTree(points).query(queries, k, sqr_dists=True)
+    return distances, indices.view(np.int32)
+
+
+def _ckdtree(points: Any, queries: Any, k: int) -> tuple[Any, Any]:
+    from scipy.spatial import cKDTree
+
+    distances, indices = cKDTree(points, balanced_tree=False, compact_nodes=False).query(queries, k, workers=-1)
+    return np.square(distances, out=distances), indices
+
+
+def _by_cell(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The points, sorted by their cells in a grid, and their order."""
+    (low, high), across = points.aminmax(), round(len(points) ** (1 / 3))
+    cells = ((points - low) * (across / (high - low))).int()
+    order = torch.from_numpy(((cells[:, 0] * across + cells[:, 1]) * across + cells[:, 2]).numpy().argsort())
+    return points.index_select(0, order), order
+
+
+def _search(tree: Callable[..., Any], sorts: bool, x: Tensor, y: Tensor, k: int) -> list[Tensor]:
+    """The squared distances and the indices of the k nearest.
+
+    Few users sort the clouds first, but a large tree then finds what it needs in cache, and that repays the sort.
+    """
+    if not sorts:
+        return [torch.from_numpy(found) for found in tree(y.numpy(), x.numpy(), k)]
+    (x, x_order), (y, y_order) = _by_cell(x), _by_cell(y)
+    distances, places = _search(tree, False, x, y, k)
+    indices = y_order.index_select(0, places.flatten()).view(places.shape)
+    return [torch.empty_like(found).index_copy_(0, x_order, found) for found in (distances, indices)]
+
+
+def _with_trees(compute: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> dict[str, Contender]:
+    return {
+        "pykdtree": partial(compute, _pykdtree, False, *inputs),
+        "pykdtree, clouds sorted": partial(compute, _pykdtree, True, *inputs),
+        "cKDTree, clouds sorted": partial(compute, _ckdtree, True, *inputs),
+    }
+
+
+def clouds(points: int, device: str, draw: Callable[..., Tensor] = torch.randn) -> Sequence[Tensor]:
+    torch.manual_seed(0)
+    return [draw(points, 3).to(device) for _ in range(2)]
+
+
+def knn_large(points: int = 1_000_000, device: str = "cpu") -> Row:
+    x, y = clouds(points, device)
+    return Row(
+        f"the {NEIGHBOURS} nearest, with their distances",
+        points,
+        lambda rows: Vi(x[rows]).sqdist(Vj(y)).Kmin_argKmin(NEIGHBOURS, dim=1),
+        _with_trees(partial(_search, k=NEIGHBOURS), x, y),
+        partial(_by_row, lambda squares: squares.topk(NEIGHBOURS, largest=False), x, y),
+    )
+
+
+def _chamfer_results(there: Tensor, back: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+    return [there.detach(), back.detach(), *torch.autograd.grad(there.mean() + back.mean(), (x, y))]
+
+
+def _chamfer_by_trees(tree: Callable[..., Any], sorts: bool, x: Tensor, y: Tensor) -> list[Tensor]:
+    nearest_y, nearest_x = (_search(tree, sorts, a.detach(), b.detach(), 1)[1] for a, b in ((x, y), (y, x)))
+    there, back = x - y.index_select(0, nearest_y), y - x.index_select(0, nearest_x)
+    return _chamfer_results(there.square().sum(1), back.square().sum(1), x, y)
+
+
+def chamfer(points: int = 1_000_000, device: str = "cpu") -> Row:
+    x, y = (cloud.requires_grad_() for cloud in clouds(points, device))
+
+    def compute(rows: slice) -> list[Tensor]:
+        there, back = Vi(x[rows]).sqdist(Vj(y)).min(dim=1), Vi(x).sqdist(Vj(y[rows])).min(dim=0)
+        return _chamfer_results(there[:, 0], back[:, 0], x, y)
+
+    def reference() -> list[Tensor]:
+        """A point's gradient depends on every point that has it as its nearest, so this takes trees too."""
+        results = _chamfer_by_trees(_ckdtree, True, x.cpu().double(), y.cpu().double())
+        return [result[sample(points)].to(device) for result in results]
+
+    summary = "the nearest point both ways, with gradients"
+    return Row(summary, points, compute, _with_trees(_chamfer_by_trees, x, y), reference)
+
+
+def kde(points: int = 1_000_000, device: str = "cpu") -> Row:
+    """At other sizes the bandwidth follows the spacing of the points, so that as many are within its reach."""
+    (x, y), b = clouds(points, device), torch.randn(points, 1).to(device)
+    bandwidth = 0.05 * (1e6 / points) ** (1 / 3)
+    scale = 2 * bandwidth**2
+    return Row(
+        f"`exp(-D / 2s²) @ b`, s = {bandwidth:.2g}",
+        points,
+        lambda rows: [(-Vi(x[rows]).sqdist(Vj(y)) / scale).exp() @ b],
+        {},
+        partial(_by_row, lambda squares: [squares.div_(-scale).clamp_(min=-700).exp_() @ b.double()], x, y),
+    )
+
+
+def softmin(points: int = 300_000, device: str = "cpu") -> Row:
+    """A step of Sinkhorn's algorithm. The potential moves each row's best column by 0.11, many times the blur."""
+    x, y = clouds(points, device, torch.rand)
+    g = y @ torch.tensor([[0.2], [-0.1], [0.05]], device=device) / 1e-4
+    return Row(
+        "`logsumexp` of `g_j - D / 1e-4` in the unit cube, `g` linear in `y`",
+        points,
+        lambda rows: [(Vj(g) - Vi(x[rows]).sqdist(Vj(y)) / 1e-4).logsumexp(dim=1)],
+        {},
+        partial(_by_row, lambda squares: [(g[:, 0] - squares / 1e-4).logsumexp(0, keepdim=True)], x, y),
+    )
+
+
+def _energies_and_forces(offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The energy of each pair, and the force on its first atom, from the offsets (P, 3) of that from the second."""
+    inverse = torch.einsum("pk,pk->p", offsets, offsets).reciprocal_()
+    sixth = inverse**3
+    return 4 * sixth * (sixth - 1), offsets * (48 * inverse * sixth * (sixth - 0.5))[:, None]
+
+
+def _over_pairs(x: Tensor, side: float, pairs: Any) -> list[Tensor]:
+    """Each atom's energy and force, from a list (P, 2) that has each pair once. Its chunks stay in cache."""
+    totals = torch.zeros(4, len(x))
+    for chunk in torch.from_numpy(pairs.view(np.int64)).split(2**16):
+        i, j = chunk.T.contiguous()
+        offsets = x.index_select(0, i) - x.index_select(0, j)
+        energies, forces = _energies_and_forces(offsets.sub_((offsets / side).round_(), alpha=side))
+        for total, terms, sign in zip(totals, (energies, *forces.T), (1, -1, -1, -1), strict=True):
+            total.scatter_add_(0, i, terms).scatter_add_(0, j, sign * terms)
+    return [totals[0] / 2, totals[1:].T]
+
+
+def _by_vesin(x: Tensor, side: float) -> list[Tensor]:
+    from vesin import NeighborList
+
+    neighbours = NeighborList(cutoff=_CUTOFF, full_list=False)
+    return _over_pairs(x, side, *neighbours.compute(x.double().numpy(), side * np.eye(3), True, "P", copy=False))
+
+
+def _by_ckdtree(x: Tensor, side: float) -> list[Tensor]:
+    from scipy.spatial import cKDTree
+
+    tree = cKDTree(x.numpy(), boxsize=side, balanced_tree=False)
+    return _over_pairs(x, side, tree.query_pairs(_CUTOFF, output_type="ndarray"))
+
+
+def lennard_jones(points: int = 100_000, device: str = "cpu") -> Row:
+    """The atoms are near the sites of a cubic lattice, and in its order, which suits the peers' lists of pairs."""
+    torch.manual_seed(0)
+    side, across = float(np.float32((points / _DENSITY) ** (1 / 3))), math.ceil(points ** (1 / 3))
+    sites = torch.cartesian_prod(*[torch.arange(across)] * 3)[torch.randperm(across**3)[:points].sort().values]
+    x = ((sites + 0.4 + 0.2 * torch.rand(points, 3)) * (side / across)).to(device)
+
+    def compute(rows: slice) -> list[Tensor]:
+        atoms = x.detach().requires_grad_()
+        r_ij = Vi(atoms[rows]) - Vj(atoms)
+        D_ij = ((r_ij - side * (r_ij / side).round()) ** 2).sum(-1)
+        energies = (2 * (D_ij**-6 - D_ij**-3)).masked((D_ij > 0) & (D_ij < _CUTOFF**2)).sum(dim=1)
+        return [energies.detach()[:, 0], -torch.autograd.grad(energies.sum(), atoms)[0]]
+
+    def reference() -> list[Tensor]:
+        found = []
+        for atom in x[sample(points)]:
+            offsets = (atom.double() - x + side / 2) % side - side / 2
+            lengths = offsets.norm(dim=1)
+            energies, forces = _energies_and_forces(offsets[(lengths > 1e-9) & (lengths < _CUTOFF)])
+            found.append((energies.sum() / 2, forces.sum(0)))
+        return [torch.stack(results) for results in zip(*found, strict=True)]
+
+    peers = {"vesin and torch": partial(_by_vesin, x, side), "cKDTree and torch": partial(_by_ckdtree, x, side)}
+    return Row(
+        f"energies and forces, periodic, cut-off {_CUTOFF}, density {_DENSITY}", points, compute, peers, reference
+    )
+
+
+ROWS = {row.__name__: row for row in (knn_large, chamfer, kde, softmin, lennard_jones)}
