@@ -22,6 +22,7 @@ from portalazy._compiler.ir.vector_ops import sum_block
 from portalazy._compiler.signature import input_name
 
 _LEAST_PREFETCHED_WIDTH = 32
+_COLUMNS_AHEAD = 6
 _LONGEST_PART = 512
 
 
@@ -148,6 +149,8 @@ class RegisterTiles(Matmul):
                 for total, k in entries.items()
             ]
             prefetches = self._prefetches(term, tile, added(scaled(first, tile), scaled("t", size)))
+            # A few entries of each column are a cache line each, and far too many lines to stay in the L1 cache.
+            prefetches += self._prefetches(term, f"t + {_COLUMNS_AHEAD}", first)
             return (
                 [code.unrolled(variables(kind, (total, totals(k)))) for total, k in entries.items()],
                 each_column(steps, prefetches, unroll=Unroll.AUTO),

@@ -9,6 +9,7 @@ from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.writer import Output, Writer
 from portalazy._compiler.codegen.tree.expr import added, c, scaled
 from portalazy._compiler.codegen.tree.statements import Code, assign, block, constants, evaluate, for_, loop, variables
+from portalazy._compiler.ir.monoids import Sum
 
 
 class PairStoreWriter(Writer):
@@ -19,14 +20,14 @@ class PairStoreWriter(Writer):
 
     def lift(self) -> None:
         code, context, (value,) = self._code, self._context, self._context.fold.values
-        # What a `Sum` of one term gives where there is no term.
-        absent = context.literal(-0.0 if value.dtype.is_float else 0)
+        # Each value is added to the zero that its sum starts from, so that even a zero's sign is as in that sum.
+        absent = context.literal(-0.0 if context.fold.monoid == Sum(one_term=True) and value.dtype.is_float else 0)
         if code.kept:  # The column loop may skip a column that no row keeps.
             clear = code.repeat(self._values.length, lambda k: assign(self._values(k), absent), unroll=False)
             code.before_columns.append(code.unrolled(clear))
         for channel in context.over(self._width):
             place = self._values(added(scaled("t", self._width), channel))
-            context.emit(channel, assign(place, context.if_kept(context.element(value, channel), absent)))
+            context.emit(channel, assign(place, context.if_kept(context.plus(absent, value, channel), absent)))
 
     def close_tile(self) -> Code:
         lanes, dtype = self._code.plan.lanes, self._context.fold.dtype
