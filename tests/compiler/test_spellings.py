@@ -152,22 +152,32 @@ def bandwidths(x):
 
 # Each is the formula, and whether its nearest columns have the largest values.
 SEARCHES = {
-    "halved": (lambda x, y: x.sqdist(y) / 2, False),
-    "product": (lambda x, y: ((y - x) * (y - x)).sum(-1), False),
-    "negated": (lambda x, y: -x.sqdist(y), True),
     "negative terms": (lambda x, y: (-((x - y) ** 2) / 3).sum(-1), True),
     "clamped root": (lambda x, y: x.sqdist(y).clamp(min=1e-12).sqrt(), False),
-    "vector norm": (lambda x, y: torch.linalg.vector_norm(x - y, dim=-1), False),
     "pairwise distance": (F.pairwise_distance, False),
     "scaled differences": (lambda x, y: ((x - y) / bandwidths(x)).sqnorm2(), False),
     "a length for each axis": (lambda x, y: ((x - y) / Pm(torch.linspace(-3, 2, 40))).sqnorm2(), False),
     "weighted": (lambda x, y: x.weightedsqdist(y, Pm(torch.linspace(0.1, 3, 40))), False),
     "gaussian": (lambda x, y: (-x.sqdist(y) / Pm(torch.tensor([40.0]))).exp(), True),
     "cauchy": (lambda x, y: 1 / (1 + x.sqdist(y)), True),
-    "mean": (lambda x, y: (x - y).square().mean(-1).log(), False),
     "unit vectors": (lambda x, y: F.normalize(x, dim=-1).sqdist(F.normalize(y, dim=-1)), False),
     "slices": (lambda x, y: x[:, :, 2:36].sqdist(y[:, :, 2:36]), False),
 }
+
+
+# For these, the plan is enough.
+SIMILAR_SEARCHES = {
+    "product": (lambda x, y: ((y - x) * (y - x)).sum(-1), False),
+    "vector norm": (lambda x, y: torch.linalg.vector_norm(x - y, dim=-1), False),
+    "mean": (lambda x, y: (x - y).square().mean(-1).log(), False),
+    "negated": (lambda x, y: -x.sqdist(y), True),
+    "halved": (lambda x, y: x.sqdist(y) / 2, False),
+}
+
+
+@pytest.mark.parametrize(("formula", "largest"), SIMILAR_SEARCHES.values(), ids=SIMILAR_SEARCHES)
+def test_other_spellings_of_a_search_take_the_filter(formula, largest):
+    assert "a dot product finds" in repr(explained(formula(*points(40)), "max" if largest else "min"))
 
 
 def search(lazy, largest, device):
