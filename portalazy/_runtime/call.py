@@ -97,7 +97,8 @@ class Call(NamedTuple):
     domain: BlockRanges | Edges | None = None  # The pairs that exist, if not all. Its batch axes are the call's last.
     unclassed: frozenset[int] = frozenset()  # Slots whose magnitude no kernel may rely on: see `ready_for_cutting`.
     policy: Policy | None = None  # None until the call is launched. Its parts and its derivatives then keep that one.
-    is_sparse: bool = False  # A promise that the conditions keep few pairs, so that a tree pays and needs no probe.
+    # A promise that the conditions keep few of the domain's pairs, so that a tree pays and needs no probe.
+    is_sparse: bool = False
     tree: Tree | None = None  # Only a call without a domain has one, and only on the way to its one traversal.
 
     @property

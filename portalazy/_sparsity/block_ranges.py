@@ -139,12 +139,29 @@ class BlockRanges(Transposable):
         return cuts, below[::2], np.searchsorted(cuts, sides[::2]), np.searchsorted(cuts, sides[1::2])
 
     @cached_property
-    def labels(self) -> tuple[Integers, Integers] | None:
-        """The block number of each row and of each column, if the blocks lie along a diagonal, as in a ragged batch."""
-        if self.batch or np.diff(self.starts).max(initial=0) != 1 or (self.lows[1:] < self.highs[:-1]).any():
-            return None
-        columns = np.searchsorted(self.lows, np.arange(self.columns), "right") - 1
-        return np.repeat(self.starts[:-1], np.diff(self.cuts)), columns
+    def diagonal_blocks(self) -> tuple[Integers, Integers, Integers, Integers]:
+        """The smallest blocks along a diagonal that hold all of the pairs: the clouds of a ragged batch, for example.
+
+        The arrays have each block's first row, the end of its rows, its first column and the end of its columns.
+        """
+        real = np.flatnonzero(np.diff(self.starts))
+        if self.batch or not len(real):
+            return np.array([0]), np.array([self.rows]), np.array([0]), np.array([self.columns])
+        right = np.maximum.accumulate(self.highs[self.starts[real + 1] - 1])
+        left = np.minimum.accumulate(self.lows[self.starts[real]][::-1])[::-1]
+        firsts = np.flatnonzero(np.append(True, right[:-1] <= left[1:]))
+        lasts = np.append(firsts[1:], len(real)) - 1
+        return self.cuts[real[firsts]], self.cuts[real[lasts] + 1], left[firsts], right[lasts]
+
+    def sample(self, count: int) -> tuple[Integers, Integers]:
+        """The rows and the columns of `count` pairs that are spread evenly over a pattern that keeps some."""
+        owners, steps = self.owners, np.arange(count) + 0.5
+        heights, widths = np.diff(self.cuts)[owners], self.highs - self.lows
+        areas = np.cumsum(heights * widths.astype(float))
+        chosen = np.searchsorted(areas, steps / count * areas[-1])
+        down, across = (steps * 0.7548776662) % 1, (steps * 0.5698402910) % 1  # A low-discrepancy sequence.
+        rows = self.cuts[owners[chosen]] + (down * heights[chosen]).astype(np.int64)
+        return rows % self.rows, self.lows[chosen] + (across * widths[chosen]).astype(np.int64)
 
     @cached_property
     def listing(self) -> tuple[Integers, Integers | None]:

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from portalazy._sparsity.block_ranges import BlockRanges, intervals
-from portalazy._sparsity.kd_tree import Points, Reordered, at_points, nearby
+from portalazy._sparsity.block_ranges import BlockRanges, full, intervals
+from portalazy._sparsity.cell_lists import CellLists, Points, at_points
 from portalazy._sparsity.ragged import Integers, joined
 from portalazy._sparsity.transposing import Transposable
 
 _ALWAYS_WRITTEN = 2**16  # Up to this many candidate pairs are always tested on the host.
-_LEAST_SPARSITY = 32  # More are tested there only if at most one pair in this many is a candidate,
+_LEAST_SPARSITY = 16  # More are tested there only if at most one pair in this many is a candidate,
 _MOST_PER_POINT = 32  # and the result has at most this many intervals for each point.
+_SAMPLED_PAIRS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Near(Transposable):
-    """The pairs closer than `radius`. The kernel tests each distance, and `candidates` says which tiles to visit."""
+    """The pairs closer than `radius`. To a kernel that is a condition like any other, by which it can skip."""
 
     x: Points
     y: Points
     radius: float | Points  # In a stack, an array with one for each batch entry.
+    are_labels: bool = False  # The points are whole numbers on a line, and only equal ones are near.
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -45,57 +47,55 @@ class Near(Transposable):
             return np.asarray(np.square(np.asarray(self.radius, float)), self.x.dtype)[..., None, None]
 
     def _transpose(self) -> Near:
-        return Near(self.y, self.x, self.radius)
+        return replace(self, x=self.y, y=self.x)
 
     @cached_property
-    def candidates(self) -> Reordered:
-        return nearby(self.x, self.y, self.radius)
+    def share(self) -> float:
+        """Roughly, the share of all pairs that are kept."""
+        return self.share_within(full((), self.rows, self.columns))
 
-    def candidates_within(self, blocks: BlockRanges) -> Reordered:
-        """The candidates for an intersection with `blocks`.
-
-        If the blocks are separate clouds, each point gets its block's number as one more coordinate. The tree then
-        keeps the clouds apart.
-        """
-        radius = float(np.max(self.radius, initial=0))
-        if blocks.labels is None or not radius < np.finfo(np.float32).max:
-            return self.candidates
-        extent = max(np.abs(cloud[np.isfinite(cloud)]).max(initial=0) for cloud in (self.x, self.y))
-        spacing = 2 * (radius + min(float(extent), float(np.finfo(np.float32).max)))
-
-        def lifted(cloud: Points, labels: Integers) -> Points:
-            return np.concatenate((cloud, np.broadcast_to(labels[:, None] * spacing, (*cloud.shape[:-1], 1))), -1)
-
-        return nearby(lifted(self.x, blocks.labels[0]), lifted(self.y, blocks.labels[1]), self.radius)
+    def share_within(self, blocks: BlockRanges) -> float:
+        """Roughly, the share of the pairs of `blocks` that are kept."""
+        if not (blocks.pairs and math.prod(self.batch)):
+            return 0
+        entries = np.arange(_SAMPLED_PAIRS) * math.prod(self.batch) // _SAMPLED_PAIRS
+        return float(self._keeps(entries, *blocks.sample(_SAMPLED_PAIRS)).mean())
 
     @cached_property
     def intervals(self) -> BlockRanges:
         """The exact pattern in the user's order of points. Its memory grows with the number of pairs that are kept."""
-        found = self._exact_intervals(math.inf)
+        found = self._exact_intervals(self._candidates(), math.inf)
         assert found is not None
         return found
 
     @cached_property
     def few_intervals(self) -> BlockRanges | None:
         """`intervals`, or None if they would take too much memory for each point, or more time than they save."""
-        entries, visited = math.prod(self.batch), self.candidates.pairs
-        if entries * visited <= _ALWAYS_WRITTEN:
-            return self.intervals
-        is_sparse = _LEAST_SPARSITY * visited <= self.rows * self.columns
-        return self._exact_intervals(_MOST_PER_POINT * entries * (self.rows + self.columns)) if is_sparse else None
+        entries, candidates = math.prod(self.batch), self._candidates()
+        if candidates.pairs <= _ALWAYS_WRITTEN:
+            return self._exact_intervals(candidates, math.inf)
+        if _LEAST_SPARSITY * candidates.pairs > entries * self.rows * self.columns:
+            return None
+        return self._exact_intervals(candidates, _MOST_PER_POINT * entries * (self.rows + self.columns))
 
-    def _exact_intervals(self, most: float) -> BlockRanges | None:
+    def _candidates(self) -> CellLists:
+        return CellLists(self.x, self.y, float(np.max(self.radius, initial=0)), self.batch)
+
+    def _keeps(self, entries: Integers, rows: Integers, columns: Integers) -> Points:
+        x, y = at_points(self.x, self.batch, entries, rows), at_points(self.y, self.batch, entries, columns)
+        limits = np.broadcast_to(self.limit, (*self.batch, 1, 1)).ravel()
+        with np.errstate(all="ignore"):
+            return np.square(x - y).sum(1) < limits[entries]  # type: ignore[no-any-return]
+
+    def _exact_intervals(self, candidates: CellLists, most: float) -> BlockRanges | None:
         """Test every candidate pair on the host. Gives up, with None, beyond `most` intervals."""
         batch, rows, columns = self.batch, self.rows, self.columns
         found, count = [], 0
-        with np.errstate(all="ignore"):
-            limits = np.broadcast_to(self.limit, (*batch, 1, 1)).ravel()
-            for entries, i, j in self.candidates.each_pair():
-                x, y = at_points(self.x, batch, entries, i), at_points(self.y, batch, entries, j)
-                kept = np.square(x - y).sum(1) < limits[entries]
-                found.append(joined((entries * rows + i)[kept], j[kept], j[kept] + 1, columns))
-                count += len(found[-1][0])
-                if count > most:
-                    return None
+        for entries, i, j in candidates.each_pair():
+            kept = self._keeps(entries, i, j)
+            found.append(joined((entries * rows + i)[kept], j[kept], j[kept] + 1, columns))
+            count += len(found[-1][0])
+            if count > most:
+                return None
         cuts = np.arange(math.prod(batch) * rows + 1)
         return intervals(batch, rows, columns, cuts, *map(np.concatenate, zip(*found, strict=True)))

@@ -117,7 +117,7 @@ def _structure(whole: Operand) -> Hashable:
     """A key that is equal for sets which the kernel tests with the same formula."""
     if isinstance(whole, Combination):
         return whole.operation, *map(_structure, whole.parts)
-    return (whole.x.shape[-1], whole.x.dtype) if isinstance(whole, Near) else None
+    return (whole.x.shape[-1], whole.x.dtype, whole.are_labels) if isinstance(whole, Near) else None
 
 
 def _stack_alike(parts: Sequence[Any], batch: tuple[int, ...]) -> Operand:
@@ -132,7 +132,7 @@ def _stack_alike(parts: Sequence[Any], batch: tuple[int, ...]) -> Operand:
         return np.stack([np.broadcast_to(array, shape) for array in arrays])
 
     x, y, radii = zip(*((part.x, part.y, part.radius) for part in parts), strict=True)
-    return Near(joined(x, 2), joined(y, 2), joined(radii, 0))
+    return Near(joined(x, 2), joined(y, 2), joined(radii, 0), parts[0].are_labels)
 
 
 def graph_union(left: Edges, right: Edges) -> Edges:

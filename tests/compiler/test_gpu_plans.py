@@ -148,7 +148,6 @@ def test_gradients_agree_with_a_forward_kernel_in_blocks():
 
 
 def test_blocks_under_a_pattern_and_a_radius():
-    """A radius sorts the points, so each column carries its original index."""
     x, y = torch.rand(700, 2), torch.rand(900, 2)
     lazy, dense = Vi(x).sqdist(Vj(y)), (x[:, None] - y).double().square().sum(-1)
     with portalazy.use(as_a_gpu("cpu")):

@@ -25,7 +25,7 @@ from portalazy._runtime.devices.discovery import backend
 WITHOUT_RULE = {
     "leaves": "input constant iota step listed term sum",
     "gone before bounds are taken": "complex check",
-    "unbounded": "gather rank recurrence bitand",
+    "unbounded": "gather recurrence",
     "made by `simplify`, after bounds are taken": """
         fma exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive div_estimate reciprocal_estimate
         reciprocal_flushed sqrt_estimate sqrt_flushed rsqrt_estimate rsqrt_flushed log_estimate log_of_rounded
@@ -38,7 +38,7 @@ UNARY = [
     name
     for name, op in OPS.items()
     if op.interval and op.kind in (Kind.NUMERIC, Kind.REAL)
-    if name not in (*BINARY, "clamp", "halve", "unless_vanishing")
+    if name not in (*BINARY, "clamp", "halve", "bitand", "unless_vanishing")
 ]
 CHEAP_UNARY = ["neg", "square", "abs", "relu", "sign", "floor", "rint", "sqrt", "rsqrt", "reciprocal_or_zero", "exp"]
 
@@ -102,6 +102,7 @@ def every_integer_operation(storage):
     d, e = sub(a, b), mul(a, b)
     return [
         *(apply(name, d) for name in ("neg", "square", "abs", "relu", "sign", "floor", "rint", "halve")),
+        apply("bitand", d, 5),
         *(apply(name, *pair) for name in BINARY[:8] for pair in ((d, p), (p, d), (d, e))),
         *structural(storage),
     ]
@@ -173,9 +174,10 @@ def test_every_operation_has_a_rule_or_is_listed_without():
 
 
 def test_every_rule_is_checked_here():
+    """But for those that read tables, which tests/sparsity/test_masks_on_trees.py has."""
     formulas = [*every_float_operation("float32"), *every_integer_operation("int64")]
     checked = {node.op for node in graph.walk(formulas) if node.axes == PAIR}
-    assert checked == {name for name, op in OPS.items() if op.interval}
+    assert checked | {"rank"} == {name for name, op in OPS.items() if op.interval}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from portalazy import masks
 from portalazy._frontend.linalg import lazy_operators
-from portalazy._sparsity import kd_tree, radius
+from portalazy._sparsity import radius
 from portalazy._sparsity.radius import Near
 from portalazy.torch import Vi, Vij, Vj
 from portalazy.torch._autograd import launching
@@ -188,14 +188,11 @@ def test_a_radius_gives_up_writing_pairs_that_are_too_many(monkeypatch):
     assert Near(x, x, 0.01).few_intervals is None
 
 
-def test_the_tiles_of_a_radius_in_many_dimensions_stay_few(monkeypatch):
-    x = np.random.default_rng(0).random((1500, 5))
-    fine = kd_tree.nearby(x, x, 0.15)
-    monkeypatch.setattr(kd_tree, "_FEW_INTERVALS", 300)
-    monkeypatch.setattr(kd_tree, "_MOST_PER_POINT", 0)
-    coarse = Near(x, x, 0.15)
-    assert len(coarse.candidates.pattern.lows) <= 300 < len(fine.pattern.lows)
-    assert coarse.intervals.pairs == (np.square(x[:, None] - x).sum(2) < 0.15**2).sum()
+def test_a_radius_in_many_dimensions_is_written_out_a_part_at_a_time():
+    x = np.random.default_rng(0).random((3000, 8))
+    found, peak = measured(lambda: Near(x, x, 0.3).intervals)
+    assert found.pairs == sum((np.square(point - x).sum(1) < 0.3**2).sum() for point in x)
+    assert peak < 3 * 3000**2
 
 
 def test_a_radius_sorts_columns_that_a_batch_shares_once():

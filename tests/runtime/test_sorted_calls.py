@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import portalazy
 import portalazy.numpy
-from portalazy import _progress, masks
+from portalazy import _progress
 from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
@@ -246,8 +246,8 @@ def test_ctrl_c_stops_a_walk_that_skips_nothing(monkeypatch):
     assert_rows_are_close(gauss(*(given := inputs())), *given)
 
 
-def test_a_call_with_a_pattern_keeps_its_own_walk(walks):
+def test_a_call_with_edge_lists_keeps_its_own_walk(walks):
     x, y, _ = inputs()
-    Vi(x).sqdist(Vj(y)).masked(masks.band(3)).min(dim=1)
+    Vi(x).sqdist(Vj(y)).masked(torch.eye(300, 700).to_sparse()).min(dim=1)
     assert not walks
     nearest(x, y)

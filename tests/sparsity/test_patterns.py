@@ -5,6 +5,7 @@ import pytest
 
 from portalazy._sparsity import csr, keops_ranges, tile_lists
 from portalazy._sparsity.block_ranges import intervals, stacked
+from portalazy._sparsity.cell_lists import CellLists
 from portalazy._sparsity.radius import Near
 
 
@@ -105,13 +106,19 @@ def test_nearness_finds_every_close_pair():
         assert_is(Near(x, y, radius).intervals, expected)
 
 
-def test_nearness_visits_few_other_pairs():
-    x = np.random.default_rng(3).random((20_000, 2))
-    near = Near(x, x, 0.05)
-    # Two square leaves of 16 points widen the disc to 2.85 times its area.
-    assert near.candidates.pairs < 2.85 * near.intervals.pairs
-    labels = np.arange(20_000) // 1000
-    apart = intervals(
-        (), *x.shape[:1] * 2, np.arange(21) * 1000, np.arange(20), labels[::1000] * 1000, labels[::1000] * 1000 + 1000
-    )
-    assert near.candidates_within(apart).pairs < near.candidates.pairs / 2
+def test_writing_out_a_radius_tests_few_other_pairs_even_beside_an_outlier():
+    x = np.random.default_rng(3).random((5000, 2))
+    x[0] = 1e30
+    # Nine cells have 9 / pi times the area of the disc.
+    assert CellLists(x, x, 0.05, ()).pairs < 3 * Near(x, x, 0.05).intervals.pairs
+
+
+def test_diagonal_blocks_and_samples_hold_the_kept_pairs():
+    labels = np.repeat([0, 1, 2, 3], [3, 1, 4, 2])
+    mask = (labels[:, None] == labels) & ~np.eye(10, dtype=bool)
+    rows, columns = np.nonzero(mask)
+    pattern = intervals((), 10, 10, np.arange(11), rows, columns, columns + 1)
+    assert np.transpose(pattern.diagonal_blocks).tolist() == [[0, 3, 0, 3], [4, 8, 4, 8], [8, 10, 8, 10]]
+    counts = np.zeros((10, 10))
+    np.add.at(counts, pattern.sample(2000), 1)
+    np.testing.assert_allclose(counts, 100 * mask, rtol=0.1)

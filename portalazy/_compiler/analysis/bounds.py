@@ -159,7 +159,7 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
     sinks = tuple(tuple(of_value(value) if value else None for value in bounded_values(sink)) for sink in program.sinks)
     bounds = Bounds(excluded, sinks, tuple(intervals.unbounded))
     most = _MOST_COST_BESIDE_CONDITIONS
-    if any(map(_is_cut_off, program.conditions)):
+    if any(map(is_cut_off, program.conditions)):
         most = _MOST_COST_BESIDE_CUT_OFF if _may_fade(program) else 0
     if excluded.axes & COLUMN and node_cost(program, bounds) > _cost([excluded]) + most:
         nothing = {value: _value_bounds(interval.unbounded(value.low.dtype), TRUE) for value in bounds.values}
@@ -168,7 +168,7 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
     return bounds
 
 
-def _is_cut_off(condition: Node) -> bool:
+def is_cut_off(condition: Node) -> bool:
     """Whether the condition requires some float of the pair to be small."""
     tests = graph.walk([condition], lambda node: node.op in ("and", "lt", "le"))
     return any(test.op != "and" and test.args[0].axes == PAIR and test.args[0].dtype.is_float for test in tests)

@@ -54,6 +54,14 @@ def of(program: Program, features: Sequence[Node]) -> Coordinates:
     return Coordinates((), () if keys else tuple(features), row_keys, column_keys)
 
 
+def are_selective(conditions: Sequence[Node]) -> bool:
+    """Whether the conditions test a distance or equal labels, and so are likely to keep few pairs."""
+    nodes = _pair_nodes(conditions)
+    return any(
+        _is_even(node) or (node.op == "eq" and _meets(node) and _is_key(node, conditions, nodes)) for node in nodes
+    )
+
+
 def _pair_nodes(roots: Iterable[Node]) -> list[Node]:
     return graph.walk(roots, lambda node: node.axes == PAIR)
 

@@ -96,9 +96,11 @@ def column_numbers(original: Program, first_slot: int) -> dict[int, Node]:
 
 def of(original: Program, computed: Program, key: TreeKey, ranges: Ranges) -> NodeBounds:
     """The bounds of `computed`, which is the original or its scaled form, before any rewrite."""
-    features = skipping.analyse(original).features
-    boxes = bounds.box_tables(features, key.first_slot)
-    found = bounds.of(computed, features, boxes, ranges)
+    analysis = skipping.analyse(original)
+    boxes = bounds.box_tables(analysis.features, key.first_slot)
+    found = bounds.of(
+        skipping.pair_counter(computed) if analysis.only_conditions else computed, analysis.features, boxes, ranges
+    )
     number_boxes = {
         leaf: unchecked_gather(graph.table_input(slot, leaf.attr.storage, 2), TREE_NODE, 2)
         for slot, leaf in column_numbers(original, key.first_slot).items()
@@ -107,7 +109,7 @@ def of(original: Program, computed: Program, key: TreeKey, ranges: Ranges) -> No
     excluded = found.excluded
     if not has_checks(original):
         excluded = interval.any_of(excluded, nan_rows.fails_for_nan(computed.conditions))
-    if key.only_conditions or any(bounds.is_true(value.unknown) for value in found.values):
+    if key.only_conditions or analysis.only_conditions or any(bounds.is_true(value.unknown) for value in found.values):
         return NodeBounds(tables, excluded, (), None)
 
     by_sink = [(sink, list(filter(None, values))) for sink, values in zip(computed.sinks, found.sinks, strict=True)]

@@ -7,8 +7,10 @@ from portalazy._compiler.analysis import bounds, coordinates
 from portalazy._compiler.analysis.coordinates import Coordinates
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.domains import free_slot
+from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
-from portalazy._compiler.ir.program import Program
+from portalazy._compiler.ir.monoids import Sum
+from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.size_limits import MOST_COUNTED_ENTRIES
 
 # Compiling longer bounds would take longer than skipping saves. They have several times the formula's nodes.
@@ -24,7 +26,6 @@ _PARTS = {
     "rank": "a sparse pattern",
     "recurrence": "soft-DTW",
     "contract": "a matrix product of integers",
-    "bitand": "an integer power",
 }
 
 
@@ -34,10 +35,24 @@ class Skipping(NamedTuple):
     coordinates: Coordinates = Coordinates()
     unbounded: tuple[str, ...] = ()  # The parts of the formula that have no bound, in the user's words.
     cost: int = 0  # Roughly, the instructions for one row at one node of the tree.
+    only_conditions: bool = False  # Whether all this describes the conditions alone, as the values have no bounds.
 
 
 @cache
-def analyse(program: Program) -> Skipping:
+def analyse(whole: Program) -> Skipping:
+    found = _analysed(whole, whole.pair_cost)
+    if found.reason and coordinates.are_selective(whole.conditions):
+        by_conditions = _analysed(pair_counter(whole), whole.pair_cost)
+        return found if by_conditions.reason else by_conditions._replace(only_conditions=True)
+    return found
+
+
+def pair_counter(whole: Program) -> Program:
+    """The Program that counts the pairs which the conditions of `whole` keep."""
+    return program(Fold(Sum(), (graph.constant(1, DType.INT64),)), conditions=whole.conditions)
+
+
+def _analysed(program: Program, pair_cost: int) -> Skipping:
     if sum(bool(node.axes & COLUMN) for node in program.nodes) > _MOST_NODES:
         return Skipping(_TOO_LONG)
     candidates = bounds.candidate_features(program)
@@ -47,10 +62,10 @@ def analyse(program: Program) -> Skipping:
     features = tuple(feature for feature, box in zip(candidates, boxes, strict=True) if box in read)
     parts = tuple(dict.fromkeys(_PARTS.get(node.op, f"`{node.op}`") for node in found.unbounded))
     skipping = Skipping(None, features, coordinates.of(program, features), parts, bounds.node_cost(program, found))
-    return skipping._replace(reason=_obstacle(program, found, skipping))
+    return skipping._replace(reason=_obstacle(found, skipping, pair_cost))
 
 
-def _obstacle(program: Program, found: bounds.Bounds, skipping: Skipping) -> str | None:
+def _obstacle(found: bounds.Bounds, skipping: Skipping, pair_cost: int) -> str | None:
     if not found.excluded.axes & COLUMN and any(bounds.is_true(value.unknown) for value in found.values):
         return f"there is no bound for {' or '.join(skipping.unbounded) or 'NaN'}"
     if not skipping.features:
@@ -61,6 +76,6 @@ def _obstacle(program: Program, found: bounds.Bounds, skipping: Skipping) -> str
         return f"each column has {values} values, and a tree bounds at most {_MOST_BOXED_VALUES}"
     if sum(min(node.width, MOST_COUNTED_ENTRIES) for node in graph.walk(found.roots)) > _MOST_BOUND_OPERATIONS:
         return _TOO_LONG
-    if skipping.cost > _MOST_COST_IN_PAIRS * program.pair_cost:
-        return f"a bound on the formula costs as much as {skipping.cost // program.pair_cost} pairs"
+    if skipping.cost > _MOST_COST_IN_PAIRS * pair_cost:
+        return f"a bound on the formula costs as much as {skipping.cost // pair_cost} pairs"
     return None

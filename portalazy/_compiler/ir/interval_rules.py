@@ -347,6 +347,26 @@ def fmod(y: Node, x: Interval, modulus: Interval) -> Interval:
     return Interval(low, high, _invalid_remainder(x, modulus), x.sign, is_finite=True)
 
 
+def bitand(y: Node, x: Interval, bits: Interval) -> Interval:
+    """For a constant that is not negative. It is exact if `x` has one value."""
+    if y.args[1].op != "constant" or int(y.args[1].attr) < 0:
+        return unbounded(y.dtype)
+    is_one_value, value = equal(x.low, x.high), _applied(y, x.low, bits.low)
+    return Interval(
+        select(is_one_value, value, constant(0, y.dtype)), select(is_one_value, value, bits.low), x.unknown, 1
+    )
+
+
+# Tables.
+
+
+def rank(y: Node, table: Interval, first: Interval, end: Interval, key: Interval) -> Interval:
+    """Within one sorted list, the position rises with the key."""
+    if not (first.is_point and end.is_point):
+        return unbounded(y.dtype)
+    return Interval(*_at_ends(y, table, first, end, key), key.unknown, 1)
+
+
 # Functions of the math library.
 
 

@@ -46,7 +46,7 @@ _STRUCTURAL_OPS: dict[str, Op] = {
     "complex": _structural(Kind.VECTOR, derivative=_no_derivative),  # See functions/complex_dispatch.py.
 
     "gather": Op(Kind.LOOKUP, cost=16),  # A table's entry. Its adjoint goes to a `Scatter`, and not to an operand.
-    "rank": Op(Kind.LOOKUP, cost=16),  # A binary search in a sorted table.
+    "rank": Op(Kind.LOOKUP, cost=16, interval=rules.rank),  # A binary search in a sorted table.
     "check": _structural(Kind.LOOKUP, care=(Care.EXACT,) * 4),  # An index, which the kernel reports if it is bad.
 
     "input": _structural(Kind.LEAF, traits=Trait.NEVER_UNDERFLOWS),

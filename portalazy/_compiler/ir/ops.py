@@ -241,7 +241,7 @@ ELEMENTWISE_OPS: dict[str, Op] = {
                              lambda g, y, x: (neg(mul(mul(g, y), y)),), 14, _EDGE, interval=rules.reciprocal_or_zero),
     "to_float16": Op(REAL, _to_float16, lambda g, y, x: (g,), 12, interval=rules.monotone),
     "to_bfloat16": Op(REAL, _to_bfloat16, lambda g, y, x: (g,), 22, interval=rules.monotone),
-    "bitand": Op(NUMERIC, "{0} & {1}"),
+    "bitand": Op(NUMERIC, "{0} & {1}", interval=rules.bitand),
     "halve": Op(NUMERIC, "{0} >> 1", interval=rules.monotone),
     "gate": Op(CHOICE, "{1}", lambda g, y, c, x: (None, where(c, g, 0)), 0,
                interval=rules.unchanged),  # x, with no gradient unless c holds.

@@ -20,7 +20,6 @@ from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand, iota, reduce
 from portalazy._frontend.evaluation import hoisted, mask_planning
-from portalazy._frontend.evaluation.hoisted import Evaluate
 from portalazy._frontend.inputs import complex_arrays, reading
 from portalazy._frontend.inputs.formula import Formula, nodes_of
 from portalazy._frontend.inputs.library import Library
@@ -43,7 +42,7 @@ def dense(library: Library, formula: Formula) -> Any:
     node, frame = formula.node, formula.frame
     rows, columns = frame.sizes
     dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
-    operands, conditions, _ = mask_planning.plan_mask(library, [formula], frame, None)
+    operands, conditions, *_ = mask_planning.plan_mask(library, [formula], frame, None)
     layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
     value, *holding = nodes_of(layouts)
     whole = program(Fold(Sum(), (apply("exact", promote(value, dtype)),)), conditions=tuple(holding))
@@ -60,11 +59,8 @@ def dense(library: Library, formula: Formula) -> Any:
     return result > 0 if node.dtype == DType.BOOL else result
 
 
-def at_winners(library: Library, evaluate: Evaluate, call: Call, values: Sequence[Any], best: Any, columns: Any) -> Any:
-    """Compute the `best` values of a min, max or top-k again from their `columns`, so that they have derivatives.
-
-    `evaluate` runs a call over the selection's domain.
-    """
+def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, columns: Any) -> Any:
+    """Compute the `best` values of a min, max or top-k again from their `columns`, so that they have derivatives."""
     (fold,) = call.program.folds
     if call.columns == 0:
         nothing = call._replace(program=program(Fold(Sum(), fold.values[:1])))
@@ -74,7 +70,7 @@ def at_winners(library: Library, evaluate: Evaluate, call: Call, values: Sequenc
     if fold.channels > _MOST_GATHERED_CHANNELS or EDGE in call.program.nodes:
         winners_only = _only_at_winners(call.program, len(values))
         numbered = (*values, columns, library.arange(call.columns, columns)[:, None])
-        found = evaluate(call._replace(program=winners_only, checks_input=False), numbered)[0]
+        found = library.fold(call._replace(program=winners_only, checks_input=False), numbered)[0]
     else:
         found = _gathered(library, call, values, columns)
     return found.where(columns >= 0, best) if call.is_masked else found

@@ -20,12 +20,10 @@ from portalazy._compiler.ir.ops import either
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.transforms.hoisting import Hoisted, Part, hoist
 from portalazy._compiler.transforms.hoisting_by_cost import point_work
-from portalazy._frontend.evaluation import reordering
 from portalazy._frontend.evaluation.worth_hoisting import worth_hoisting
 from portalazy._frontend.inputs.formula import broadcast
 from portalazy._frontend.inputs.library import Library
 from portalazy._runtime.call import Call
-from portalazy._sparsity.kd_tree import Reordered
 
 Evaluate = Callable[[Call, Sequence[Any]], Sequence[Any]]
 Values = tuple[Any, ...]
@@ -45,7 +43,7 @@ def compute_by_cost(library: Library, call: Call, values: Values, evaluate: Eval
 
 
 def compute_differentiably(
-    library: Library, call: Call, values: Values, order: Reordered | None = None, is_tracked: bool | None = None
+    library: Library, call: Call, values: Values, is_tracked: bool | None = None
 ) -> tuple[Call, Values]:
     """Like `compute_parts` and `compute_by_cost`, but the parts' gradients leave out points that no kept pair reads.
 
@@ -54,10 +52,10 @@ def compute_differentiably(
     """
     layers = hoist(call.program, len(values), call.is_masked)
     if layers.program is not call.program:
-        call, values = _computed_where_read(library, layers, call, values, order)
+        call, values = _computed_where_read(library, layers, call, values)
     may_gain = point_work(call.program) and not isinstance(call.program.folds[0].monoid, TopK)
     if may_gain and (found := worth_hoisting(library, call, values, is_tracked)):
-        return _without_unread(call, *_computed_where_read(library, found, call, values, order))
+        return _without_unread(call, *_computed_where_read(library, found, call, values))
     return call, values
 
 
@@ -67,9 +65,7 @@ def _computed(found: Hoisted, call: Call, values: Values, evaluate: Evaluate) ->
     return call._replace(program=found.program), values
 
 
-def _computed_where_read(
-    library: Library, found: Hoisted, call: Call, values: Values, order: Reordered | None
-) -> tuple[Call, Values]:
+def _computed_where_read(library: Library, found: Hoisted, call: Call, values: Values) -> tuple[Call, Values]:
     remaining, sections, parts = found
     known = [*values, *_sliced(sections, values)]
     # Each part that may have points which no pair reads, with its results' slots and a Program that counts the pairs.
@@ -90,7 +86,7 @@ def _computed_where_read(
     for part, slots, counter in counted:
         (at_points, inputs), is_column = _at_points(call, part, known), part.axes == COLUMN
         if (counter, is_column) not in counts:
-            counts[counter, is_column] = _count_reads(library, call._replace(program=counter), known, order, is_column)
+            counts[counter, is_column] = _count_reads(library, call._replace(program=counter), known, is_column)
         is_read = counts[counter, is_column].sum_to_size(*at_points.batch, at_points.rows, 1) > 0
         where_read = at_points._replace(program=_where_read(part.program, len(inputs)))
         for slot, masked in zip(slots, library.fold(where_read, (*inputs, is_read)), strict=True):
@@ -146,14 +142,14 @@ def _read_counter(whole: Program, slots: range, has_domain: bool) -> Program | N
     return program(Fold(Sum(), (graph.constant(1, DType.FLOAT32),)), conditions=conditions)
 
 
-def _count_reads(library: Library, call: Call, values: Sequence[Any], order: Reordered | None, by_column: bool) -> Any:
+def _count_reads(library: Library, call: Call, values: Sequence[Any], by_column: bool) -> Any:
     """Run a `_read_counter`, with one count for each row, or for each column if `by_column`."""
     if by_column:
         transposed = _transposed(call.program)
-        domain, order = call.domain and call.domain.transposed, order and order.transposed
+        domain = call.domain and call.domain.transposed
         call = call._replace(program=transposed, rows=call.columns, columns=call.rows, domain=domain)
     call = call._replace(checks_input=False)  # The call itself reports a bad index.
-    return (library.fold(call, values) if order is None else reordering.fold(library, order, call, values))[0]
+    return library.fold(call, values)[0]
 
 
 @cache

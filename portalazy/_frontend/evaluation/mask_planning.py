@@ -1,10 +1,11 @@
 """Turns a formula's mask and its `Vij` values into what a Program has: a domain, conditions and tables.
 
 The kernel iterates over the structure that promises the least work, its domain. Each other structure becomes a
-condition that is tested at every pair of the domain.
+condition that is tested at every pair of the domain. A radius is always a condition: the runtime skips by its bounds.
 """
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from portalazy._compiler.analysis.zero_support import sign_of, support
 from portalazy._compiler.functions import composites, pair_values
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.ir.ops import apply, lt
+from portalazy._compiler.ir.ops import apply, both, eq, lt, sub
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.arrays import admitted
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, Layout
@@ -26,16 +27,18 @@ from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
 from portalazy._memo import of_both
 from portalazy._runtime.call import Memory, Number
 from portalazy._runtime.launch.domain_tables import adopted
+from portalazy._runtime.launch.specialise import FEWEST_PAIRS_FOR_A_TREE
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
-from portalazy._sparsity.kd_tree import Reordered
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.set_operations import Combination, graph_union, leaves_of
+from portalazy._sparsity.submatrices import Shuffled
 
 # A structure whose pairs a kernel can iterate over.
-Domain = BlockRanges | Edges | Reordered
+Domain = BlockRanges | Edges
 
 _EDGE_COST = 8  # Relative to a pair in a block, whose column is read once for all the block's rows.
+_MOST_SPARSE_SHARE = 0.5  # If conditions keep more, only a probe can tell whether a tree pays.
 _LOGIC = {name: functools.partial(apply, name) for name in ("and", "or", "not")}
 _ALWAYS = Formula(pair_values.ALWAYS.handle, (), NO_FRAME)
 
@@ -46,6 +49,7 @@ class MaskPlan(NamedTuple):
     operands: Sequence[Formula]
     conditions: Sequence[Formula] = ()
     domain: Domain | None = None
+    is_sparse: bool = False  # See `Call.is_sparse`.
 
 
 class MaskReading(NamedTuple):
@@ -97,11 +101,13 @@ def plan_mask(
     frame: Frame,
     factors: Sequence[Formula] | None,
     read: MaskReading | None = None,
+    by: int = ROW,
 ) -> MaskPlan:
     """Choose the domain of a reduction, and express the rest of its mask as conditions.
 
     A pair adds nothing where one of the `factors` is zero, so a sparse factor may be the domain too. If `factors` is
-    None, no domain is chosen. A caller that already has the result of `read_mask` passes it.
+    None, no domain is chosen. A caller that already has the result of `read_mask` passes it. `by` is the axis that
+    the results keep.
     """
     read = read or read_mask(library, operands, frame)
     compiler = _MaskCompiler(library, frame, read)
@@ -117,12 +123,14 @@ def plan_mask(
         structures = list(
             dict.fromkeys(structures + [each for factor in factors for each in compiler.supports(factor)])
         )
-        candidates = [_as_domain(each, structures[0]) for each in structures if not isinstance(each, Combination)]
+        candidates = [each for each in structures if isinstance(each, Domain)]
         candidates += [each for condition in lazy_conditions for each in compiler.supports(condition)]
         domain = min(candidates, key=_cost, default=None)
-    conditions = [compiler.condition(each) for each in structures if each is not domain]
+    conditions = [compiler.condition(each, by) for each in structures if each is not domain]
     conditions += [compiler.with_pair_reads(each, domain) for each in lazy_conditions]
-    return MaskPlan([compiler.with_pair_reads(operand, domain) for operand in operands], conditions, domain)
+    is_large = bool(structures) and factors is not None and math.prod(frame.sizes) >= FEWEST_PAIRS_FOR_A_TREE
+    is_sparse = is_large and math.prod(_share(each, domain) for each in structures) <= _MOST_SPARSE_SHARE
+    return MaskPlan([compiler.with_pair_reads(operand, domain) for operand in operands], conditions, domain, is_sparse)
 
 
 def _check_size(structure: Structure, frame: Frame) -> None:
@@ -137,14 +145,11 @@ def _cost(domain: Domain) -> float:
     return domain.pairs * (_EDGE_COST if isinstance(domain, Edges) else 1)
 
 
-def _as_domain(structure: Domain | Near, first: Structure) -> Domain:
-    """The domain to iterate over for a structure.
-
-    For a radius, that is its candidate pairs, narrowed to the mask's `first` structure if that is block ranges.
-    """
-    if not isinstance(structure, Near):
-        return structure
-    return of_both(structure, first, Near.candidates_within) if isinstance(first, BlockRanges) else structure.candidates
+def _share(structure: Structure, domain: Domain | None) -> float:
+    """Roughly, the share of the domain's pairs that the bounds on a structure's condition leave."""
+    if isinstance(structure, Near) and isinstance(domain, BlockRanges):
+        return of_both(structure, domain, Near.share_within)  # type: ignore[no-any-return]
+    return structure.share if isinstance(structure, Near | Shuffled) else 1
 
 
 def share_planned_slots(planned: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...]]:
@@ -174,6 +179,12 @@ def _leaf(array: Any, storage: str, axes: int | None) -> Formula:
 
 def _closer(x: Node, y: Node, limit: Node) -> Node:
     return lt(composites.sqdist(x, y), limit)
+
+
+def _at_places(centre: Node, radius: Node, position: Node, *listing: Node) -> Node:
+    """Whether a `Shuffled` keeps the pair. The first test is a distance, by which a tree sorts the points back."""
+    is_near = lt(apply("abs", sub(centre, position)), radius)
+    return both(is_near, pair_values.is_listed(*listing)) if listing else is_near
 
 
 class _MaskCompiler:
@@ -215,29 +226,37 @@ class _MaskCompiler:
         across = self._indices(ROW + COLUMN - by)
         return [_leaf(spans, "int64", by), across, *(_leaf(array, "int32", None) for array in bounds)]
 
-    def condition(self, structure: Structure) -> Formula:
-        """The boolean formula that is true at the pairs of a structure."""
+    def condition(self, structure: Structure, by: int = ROW) -> Formula:
+        """The boolean formula that is true at the pairs of a structure. The kernel's rows run along the axis `by`."""
         if isinstance(structure, Combination):
-            build, parts = _LOGIC[structure.operation], list(map(self.condition, structure.parts))
+            build, parts = _LOGIC[structure.operation], [self.condition(part, by) for part in structure.parts]
             if structure.operation == "not":
                 return formula.apply(build, parts)
             return functools.reduce(lambda left, right: formula.apply(build, [left, right]), parts)
-        if isinstance(structure, Reordered):
-            spans, bounds = structure.pattern.listing
-            listed = spans.take(structure.row_places, -2), structure.transposed.row_places[:, None]
-            own, across, *table = self._on_device(structure, [*listed, *([] if bounds is None else [bounds])])
-            operands = [
-                _leaf(own, "int64", ROW),
-                _leaf(across, "int64", COLUMN),
-                *(_leaf(each, "int32", None) for each in table),
-            ]
-            return formula.apply(pair_values.is_listed, operands)
+        if isinstance(structure, Shuffled):
+            return self._shuffled_condition(structure if by == ROW else structure.transposed, by)
         if not isinstance(structure, Near):
             return formula.apply(pair_values.is_listed, self._listing_operands(structure, ROW))
         arrays = zip(
             self._on_device(structure, (structure.x, structure.y, structure.limit)), (ROW, COLUMN, UNIFORM), strict=True
         )
-        return formula.apply(_closer, [_leaf(array, structure.x.dtype.name, axes) for array, axes in arrays])
+        leaves = [_leaf(array, structure.x.dtype.name, axes) for array, axes in arrays]
+        return formula.apply(eq, leaves[:2]) if structure.are_labels else formula.apply(_closer, leaves)
+
+    def _shuffled_condition(self, structure: Shuffled, by: int) -> Formula:
+        """For a structure whose rows run along the axis `by`. A search has bounds only in the kernel's rows' lists."""
+
+        def arrays() -> list[Any]:
+            spans, bounds = structure.pattern.listing
+            places = structure.column_places[:, None]
+            listing = [] if bounds is None else [spans.take(structure.row_places, -2), places, bounds]
+            return [*structure.on_a_line, *listing]
+
+        across = ROW + COLUMN - by
+        found = zip(
+            adopted(structure, "condition", self._memory, arrays), (by, by, across, by, across, None), strict=False
+        )
+        return formula.apply(_at_places, [_leaf(array, "int64" if axes else "int32", axes) for array, axes in found])
 
     def with_pair_reads(self, operand: Formula, domain: Domain | None) -> Formula:
         """The operand with each `Vij` input replaced by a read of a table."""

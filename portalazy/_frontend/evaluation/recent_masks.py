@@ -2,7 +2,7 @@
 
 A plan depends on the user's arrays only through their `MaskReading`, which is taken anew for every reduction. A Call is
 remembered if each of its slots has one of the formulas' values, or the values of a sparse matrix. That leaves out those
-that need sorted points, a dense `Vij`, or a second structure as a condition.
+that need a dense `Vij`, or a structure as a condition.
 """
 
 import weakref

@@ -4,8 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +13,13 @@ from portalazy import _memo
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, NODES, Node
+from portalazy._compiler.ir.graph import COLUMN, NODES, ROW, Node
 from portalazy._compiler.ir.monoids import LogSumExp, SoftmaxAverage, Sum, TopK
 from portalazy._compiler.ir.ops import apply, common_width
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote
 from portalazy._compiler.ir.vector_ops import expand
-from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning, reordering
+from portalazy._frontend.evaluation import at_pairs, hoisted, mask_planning
 from portalazy._frontend.evaluation.mask_planning import MaskReading
 from portalazy._frontend.evaluation.recent_masks import MaskedCall
 from portalazy._frontend.inputs import complex_arrays, reading
@@ -32,7 +31,6 @@ from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.strategies import dispatch
 from portalazy._runtime.strategies.explain import Explanation, explain
 from portalazy._runtime.strategies.skipping import may_skip_pairs
-from portalazy._sparsity.kd_tree import Reordered
 
 
 def _sum(count: int, value: Node) -> Fold:
@@ -90,7 +88,6 @@ class Request(NamedTuple):
     call: Call
     values: tuple[Any, ...]
     transposed: bool  # Whether the user reduces over i, so that the call's rows are the user's columns.
-    order: Reordered | None = None  # The call's domain needs the points in this order.
 
 
 _RECENT = _memo.bounded(512)  # The Call of each recent reduction without a mask, and whether it is transposed.
@@ -132,7 +129,7 @@ def request(
     except TypeError:  # While a graph is traced, sizes may be symbols, which have no hash.
         return _new_request(library, operands, None, device, *given)
     if found:
-        return new_tuple(Request, (found[0], values, found[1], None))
+        return new_tuple(Request, (found[0], values, found[1]))
     if not mask and mask_planning.is_plain(operands, frame):
         made = _new_request(library, operands, None, device, *given)
         _RECENT.store(key, (made.call, made.transposed))
@@ -143,10 +140,9 @@ def request(
     read = mask_planning.read_mask(library, operands, frame)
     masked = MaskedCall(key, operands, mask, read)
     if recalled := masked.recall():
-        return new_tuple(Request, (*recalled, not is_over_j(name, operands, axis), None))
+        return new_tuple(Request, (*recalled, not is_over_j(name, operands, axis)))
     made = _new_request(library, operands, read, device, *given)
-    if made.order is None:
-        masked.remember(made.call, made.values)
+    masked.remember(made.call, made.values)
     return made
 
 
@@ -178,17 +174,15 @@ def _new_request(
         raise ValueError(f"K must be between 1 and the {points} points that are reduced over, not {count}.")
     settings = name, len(operands), transposed, count or 1, default_float
     if mask_planning.is_plain(operands, frame):
-        call = Call(_program(layouts, False, *settings), frame.batch, rows, columns, memory, device)
+        call = Call(_program(layouts, *settings), frame.batch, rows, columns, memory, device)
         return Request(call, values, transposed)
 
     factors = [operand for number, operand in enumerate(operands) if number in reduction.factors]
-    operands, conditions, planned = mask_planning.plan_mask(library, operands, frame, factors, read)
-    planned = planned.transposed if planned and transposed else planned
-    order, domain = (planned, planned.pattern) if isinstance(planned, Reordered) else (None, planned)
-    layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
-    built = _program(layouts, order is not None, *settings, len(values))
-    values += (mask_planning.index_column(memory, columns),) if order else ()
-    return Request(Call(built, frame.batch, rows, columns, memory, device, domain=domain), values, transposed, order)
+    planned = mask_planning.plan_mask(library, operands, frame, factors, read, COLUMN if transposed else ROW)
+    domain = planned.domain.transposed if planned.domain and transposed else planned.domain
+    layouts, values = mask_planning.share_planned_slots([*planned.operands, *planned.conditions])
+    call = Call(_program(layouts, *settings), frame.batch, rows, columns, memory, device)
+    return Request(call._replace(domain=domain, is_sparse=planned.is_sparse), values, transposed)
 
 
 @cache
@@ -198,27 +192,15 @@ def _is_complex(handle: int) -> bool:
 
 @cache
 def _program(
-    layouts: tuple[Layout, ...],
-    is_sorted: bool,
-    name: str,
-    operands: int,
-    transposed: bool,
-    count: int,
-    default_float: DType,
-    slot: int = 0,
+    layouts: tuple[Layout, ...], name: str, operands: int, transposed: bool, count: int, default_float: DType
 ) -> Program:
-    """The Program of a reduction. `layouts` has the operands and then the conditions.
-
-    If `is_sorted`, the call runs on reordered points, and `slot` has each column's index in the user's order.
-    """
+    """The Program of a reduction. `layouts` has the operands and then the conditions."""
     reduction, nodes = REDUCTIONS[name], nodes_of(layouts)
     nodes = list(graph.transposed(nodes)) if transposed else nodes
     dtype = common_dtype(nodes[:operands], reduction.least_dtype)
     if dtype.is_float:
         dtype = common_dtype(nodes[:operands], default_float)
     fold = reduction.fold(count, *(promote(node, dtype) for node in nodes[:operands]))
-    if is_sorted and fold.counts_columns:
-        fold = replace(fold, values=(*fold.values, graph.array_input(slot, "int64", 1, COLUMN)))
     return program(fold, conditions=tuple(nodes[operands:]))
 
 
@@ -269,20 +251,19 @@ def reduce(
 
 def run(library: Library, name: str, requested: Request) -> Folded:
     """Run what `request` returned for the reduction of that name. Its per-point parts are computed first."""
-    call, values, _, order = requested
+    call, values, _ = requested
     half_type, returns_values = call.program.half_type, 0 in REDUCTIONS[name].returns
     if returns_values:
-        call, values = hoisted.compute_differentiably(library, call, values, order)
+        call, values = hoisted.compute_differentiably(library, call, values)
     else:
         call, values = hoisted.compute_parts(call, values, library.fold)
     (fold,) = call.program.folds
-    evaluate = library.fold if order is None else partial(reordering.fold, library, order)
     if type(fold.monoid) is not TopK:
-        return evaluate(call, values), fold, half_type, call.columns
-    results = evaluate(*hoisted.compute_by_cost(library, call, values, library.fold))
+        return library.fold(call, values), fold, half_type, call.columns
+    results = library.fold(*hoisted.compute_by_cost(library, call, values, library.fold))
     if returns_values and fold.dtype.is_float and library.is_tracked(values):
         best, columns = results
-        results = at_pairs.at_winners(library, evaluate, call, values, best, columns), columns
+        results = at_pairs.at_winners(library, call, values, best, columns), columns
     return results, fold, half_type, call.columns
 
 
@@ -290,7 +271,7 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
     """What `explain` returns for a reduction. Only a call that may skip pairs compiles or launches anything."""
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
         operands = complex_arrays.real_operands(name, operands)
-    call, values, transposed, _ = request(library, name, operands, axis, count)
+    call, values, transposed = request(library, name, operands, axis, count)
     parts, needs_values = [], may_skip_pairs(call, values)
 
     def results_of(part: Call, given: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ from portalazy._frontend.inputs.patterns import Pattern, Structure
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._sparsity import keops_ranges
 from portalazy._sparsity.block_ranges import BlockRanges, by_row
-from portalazy._sparsity.kd_tree import Points
+from portalazy._sparsity.cell_lists import Points
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.ragged import Integers, check_sizes, distinct
 
@@ -68,7 +68,7 @@ class Segments(Pattern):
 
 
 def _segments(rows: Integers, columns: Integers) -> Structure:
-    """The structure of the pairs with equal labels: ranges if the labels are sorted, and otherwise a radius search."""
+    """The structure of the pairs with equal labels: ranges if the labels are sorted, and otherwise a condition."""
     rows, columns = rows.astype(np.int64), columns.astype(np.int64)
     if all((labels[1:] >= labels[:-1]).all() for labels in (rows, columns)):
         return by_row(len(rows), len(columns), np.searchsorted(columns, rows), np.searchsorted(columns, rows, "right"))
@@ -76,7 +76,7 @@ def _segments(rows: Integers, columns: Integers) -> Structure:
     names = distinct(rows, columns)
     dtype = np.float32 if len(names) <= 2**24 else np.float64
     x, y = (np.searchsorted(names, labels).astype(dtype)[:, None] for labels in (rows, columns))
-    return Near(x, y, 0.5)
+    return Near(x, y, 0.5, are_labels=True)
 
 
 class Radius(Pattern):

@@ -22,13 +22,13 @@ from portalazy._memo import of_both, remembered
 from portalazy._sparsity import keops_ranges, set_operations
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges, edges
-from portalazy._sparsity.kd_tree import Reordered
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.ragged import Integers, owners_of
 from portalazy._sparsity.set_operations import Combination, Operand
+from portalazy._sparsity.submatrices import Shuffled
 
 # A set of pairs in a matrix of a known size, prepared for kernels.
-Structure = BlockRanges | Edges | Near | Reordered | Combination
+Structure = BlockRanges | Edges | Near | Shuffled | Combination
 
 
 class Pattern(ABC):
@@ -52,7 +52,7 @@ class Pattern(ABC):
         """The pattern as a single structure, which `|`, `~` and a stack need."""
         parts: list[Operand] = []
         for structure in self._structures(rows, columns):
-            assert not isinstance(structure, Reordered), "only a submatrix has one, and no operator takes that"
+            assert not isinstance(structure, Shuffled), "only a submatrix has one, and no operator takes that"
             part = structure.intervals if isinstance(structure, Edges) else structure
             parts.append(set_operations.with_few_intervals(part) if prefers_intervals else part)
         return set_operations.combined("and", intersected(parts))

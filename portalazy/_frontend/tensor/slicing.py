@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -199,7 +200,7 @@ def _part_of(structure: Structure, part: _Subpattern) -> tuple[Any, Integers | N
     if isinstance(structure, Edges):
         return submatrices.of_edges(structure, rows, columns)
     if isinstance(structure, Near):
-        return Near(structure.x.take(rows, -2), structure.y.take(columns, -2), structure.radius), None
+        return replace(structure, x=structure.x.take(rows, -2), y=structure.y.take(columns, -2)), None
     assert isinstance(structure, BlockRanges)
     return submatrices.of_intervals(structure, rows, columns), None
 

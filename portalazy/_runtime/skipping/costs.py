@@ -31,7 +31,7 @@ _WALK_SLOWDOWN = 2  # A pair takes this much longer in a leaf than in a long til
 _BOUNDS_PER_LEAF = 4  # and each leaf that is visited takes this many bounds of nodes.
 _WARMING_COLUMNS = 1024  # A walk meets the best columns early, so a selection inserts as often as over this many.
 _LEAST_GAIN = 1.15
-_MOST_SHARE_ON_A_GPU = 0.1  # No GPU has timed the walk, so it must spare nine pairs in ten there.
+MOST_SHARE_ON_A_GPU = 0.1  # No GPU has timed the walk, so it must spare nine pairs in ten there.
 
 
 class Sizes(NamedTuple):
@@ -82,7 +82,7 @@ def of(program: Program, sizes: Sizes, limits: Limits, leaf: int) -> Costs:
     per_row = operation * entries * sizes.rows
     plain = operation * sizes.plain_work + per_row * _insertions(program, sizes.columns)
     walking, inserting = per_row * sizes.columns * per_pair, per_row * _insertions(program, _WARMING_COLUMNS)
-    most_share = min((plain / _LEAST_GAIN - building - inserting) / walking, _MOST_SHARE_ON_A_GPU if is_gpu else 1)
+    most_share = min((plain / _LEAST_GAIN - building - inserting) / walking, MOST_SHARE_ON_A_GPU if is_gpu else 1)
 
     added = _buffers(program, entries, sizes.rows, sizes.columns)
     # Host arrays go to the device as their sorted copies alone.

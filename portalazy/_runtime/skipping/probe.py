@@ -6,30 +6,37 @@ sort, whether few of a sample's pairs matter, and last how many columns some row
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.analysis import skipping
+from portalazy._compiler.analysis import bounds, skipping
 from portalazy._compiler.ir.graph import ROW
+from portalazy._compiler.ir.program import Program, program
 from portalazy._compiler.planning.tree_walk import leaf_size
 from portalazy._compiler.transforms.sorted_inputs import with_own_slots
 from portalazy._runtime.call import Call
-from portalazy._runtime.launch.specialise import Prepared
-from portalazy._runtime.skipping import costs, samples, screen, trees
+from portalazy._runtime.launch.runner import traverse
+from portalazy._runtime.launch.specialise import Prepared, prepare
+from portalazy._runtime.skipping import costs, domains, equal_inputs, samples, screen, trees
 from portalazy._runtime.skipping.trees import SortedCall
 from portalazy._runtime.sorting.kd_order import MOST_POINTS
+from portalazy._sparsity.block_ranges import BlockRanges
 
 TOO_SMALL = "the call is too small to repay sorting its points"
 
 _MOST_SCREENING = 0.05  # These are shares of the plain way's time,
 _MOST_PROBING = 0.015  # for the sort and for the walk each.
 _FEWEST_VISITED_LEAVES = 4
+_FEWEST_COLUMNS_IN_A_DOMAIN = 512  # For each row. No walk visits so much fewer that it would repay the sort.
 _FEWEST_SAMPLED_POINTS, _MOST_SAMPLED_POINTS, _MOST_SAMPLED_ENTRIES = 1024, 4096, 4
 _RUN, _FEWEST_RUNS, _MOST_RUNS = 32, 4, 64  # The probe walks runs of rows that are neighbours, as a tile's are.
 _LONG_SECONDS = 10  # Beside a call this long, compiling a probe costs little.
 _LEAST_SECONDS_WORTH_A_WAIT = 0.01
 _PROMISED_VISITS = 1024  # For a row of a call that is said to be sparse.
+_LEAST_FILL = 0.25  # A tree's boxes tell a domain's diagonal blocks apart, but not the gaps within them.
+_COUNTED_ROWS = 256
 _MOST_COPIES, _FREE_BYTES = 4, 2**26  # An array that a batch shares is copied for each entry, if their orders differ.
 
 
@@ -51,8 +58,16 @@ class Walk(NamedTuple):
         call = self.call
         visits = min(call.columns, _PROMISED_VISITS) if self.share is None else self.share * call.columns
         built = self.built or trees.sorted_call(call, self.values, self.leaf, self.is_scaled)
-        only_conditions = call.policy is not None and call.policy.tolerance == 0
-        return built.with_tree(visits=visits, only_conditions=only_conditions)
+        is_exact = call.policy is not None and call.policy.tolerance == 0
+        return built.with_tree(
+            visits=visits, only_conditions=is_exact or (call.is_sparse and _is_truncated(call.program))
+        )
+
+
+@cache
+def _is_truncated(whole: Program) -> bool:
+    """Whether it is a sum within a radius. Its user has chosen that, so few of the terms inside are negligible."""
+    return any(map(bounds.is_cut_off, whole.conditions)) and not any(fold.monoid.names_columns for fold in whole.folds)
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float) -> Walk | Refusal:
@@ -60,36 +75,81 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
 
     `prepared` is that of the whole call, of which this may be one traversal.
     """
-    program, leaves = with_own_slots(call.program, len(values))
-    call, values = call._replace(program=program), [*values, *(values[leaf.attr.slot] for leaf in leaves)]
-    backend, analysis = prepared.backend, skipping.analyse(program)
-    if analysis.reason:
-        return Refusal(analysis.reason)
+    backend, conditions = prepared.backend, len(call.program.conditions)
+    if call.is_sparse:
+        call = equal_inputs.merged(call, values)
+    summary = domains.summary_of(call.domain) if isinstance(call.domain, BlockRanges) else None
+    if summary:
+        if reason := skipping.analyse(call.program).reason:
+            return Refusal(reason)
+        if summary.share * summary.fill * call.columns < _FEWEST_COLUMNS_IN_A_DOMAIN and not backend.overrides.tree:
+            return Refusal(TOO_SMALL)
+        call, values = domains.as_conditions(call, values)
+    own, leaves = with_own_slots(call.program, len(values))
+    call, values = call._replace(program=own), [*values, *(values[leaf.attr.slot] for leaf in leaves)]
+    if reason := skipping.analyse(own).reason:
+        return Refusal(reason)
     if max(call.rows, call.columns) > MOST_POINTS:
         return Refusal(f"a tree holds at most {MOST_POINTS:,} points")
-    leaf = backend.overrides.leaf or leaf_size(program, backend.limits)
+    leaf = backend.overrides.leaf or leaf_size(own, backend.limits)
     walk = Walk(call, values, leaf, prepared.known.scaled is not None, None)
     if backend.overrides.tree:
         return walk
-    batches = tuple([values[slot].shape[:-2] for slot in program.array_slots]) if call.batch else ()
+    batches = tuple([values[slot].shape[:-2] for slot in own.array_slots]) if call.batch else ()
     is_on_device = call.is_asynchronous_on(backend)
     sizes = costs.Sizes(call.batch, call.rows, call.columns, batches, plain_work, prepared.copied, is_on_device)
-    estimate = costs.of(program, sizes, backend.limits, walk.leaf)
+    estimate = costs.of(own, sizes, backend.limits, walk.leaf)
+    if summary:
+        estimate = _under_a_domain(estimate, summary, backend.limits.is_gpu)
     if estimate.most_share * call.columns < _FEWEST_VISITED_LEAVES * walk.leaf:
         return Refusal(TOO_SMALL)
     if estimate.copied_bytes > _MOST_COPIES * prepared.copied + _FREE_BYTES:
         return Refusal("each batch entry would need its own sorted copy of a large array that they share")
     if not estimate.fits:
         return Refusal(f"{backend.name} has no room for a tree")
-    if call.is_sparse:
+    has_gaps = summary is not None and summary.fill < _LEAST_FILL
+    if call.is_sparse and not has_gaps:
         return walk
-    if estimate.screening > _MOST_SCREENING * estimate.plain:
+    # Where the domain has gaps, a sample's tree says little, and the call's own may be built in vain.
+    if estimate.screening + has_gaps * estimate.building / 2 > _MOST_SCREENING * estimate.plain:
         return Refusal(TOO_SMALL)
     if call.memory.is_capturing():
         return Refusal("a probe would wait for the GPU, which a CUDA graph forbids")
     if is_on_device and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
         return Refusal("the call is too short to wait for a probe")
+    return _in_a_block(walk, estimate, summary, conditions) if summary else _measured(walk, call, estimate)
 
+
+def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: bool) -> costs.Costs:
+    most_share = estimate.most_share / (domains.SEARCH_SLOWDOWN if summary.is_searched else 1)
+    most_of_the_domain = costs.MOST_SHARE_ON_A_GPU if is_gpu else 1
+    return estimate._replace(most_share=min(most_share, most_of_the_domain * summary.share * summary.fill))
+
+
+def _in_a_block(walk: Walk, estimate: costs.Costs, summary: domains.Summary, conditions: int) -> Walk | Refusal:
+    """Decide for a call that had a domain, by one of its diagonal blocks. A sample of all points would miss those.
+
+    The Program's last `conditions` are the call's own. The first look asks those alone: the domain's cannot be a gain.
+    """
+    whole = walk.call
+    block, values = domains.in_typical_block(whole, walk.values, summary)
+    estimate = estimate._replace(
+        building=estimate.building * (block.rows + block.columns) / (whole.rows + whole.columns),
+        walking=estimate.walking * (block.rows * block.columns) / (whole.rows * whole.columns),
+        most_share=estimate.most_share / summary.share,
+    )
+    own = block.program.conditions[len(block.program.conditions) - conditions :]
+    screened = block._replace(program=program(*block.program.sinks, conditions=own))
+    found = _measured(walk._replace(call=block, values=values), screened, estimate)
+    if isinstance(found, Refusal):
+        return found
+    is_whole = (block.rows, block.columns) == (whole.rows, whole.columns)
+    return walk._replace(share=(found.share or 0) * summary.share, built=found.built if is_whole else None)
+
+
+def _measured(walk: Walk, call: Call, estimate: costs.Costs) -> Walk | Refusal:
+    """Decide by the inputs' values. `call` is the one to take a first look at."""
+    values, leaf, analysis = walk.values, walk.leaf, skipping.analyse(call.program)
     may_compute_terms = estimate.sampling_terms <= _MOST_SCREENING * estimate.plain
     needed = screen.share_that_matters(call, values, estimate.most_share / 4, may_compute_terms)
     if needed > estimate.most_share:
@@ -144,6 +204,17 @@ def share_visited(built: SortedCall, most_pairs: float = 2.0**62) -> float:
     # The call itself reports a bad index.
     probe = built._replace(call=call._replace(checks_input=False), values=values).with_tree(counts_visits=True)
     return min(1.0, float(call.memory.inspect(probe.sorted_results()[-1]).mean()) / call.columns)
+
+
+def share_kept(call: Call, values: Sequence[Any]) -> float:
+    """Roughly, the share of the pairs that the conditions keep, for `explain`. It counts them in some rows."""
+    counter = skipping.pair_counter(call.program)
+    call, given = samples.of_entries(call._replace(program=counter, checks_input=False), values, _MOST_SAMPLED_ENTRIES)
+    rows = samples.spread(call.rows, _COUNTED_ROWS)
+    for slot in {leaf.attr.slot for leaf in counter.inputs if leaf.axes == ROW}:
+        given[slot] = samples.take(call.memory, given[slot], rows)
+    call = call._replace(rows=len(rows))
+    return float(call.memory.inspect(traverse(call, given, prepare(call, given))[0]).mean()) / call.columns
 
 
 def _refined(coarse: float, needed: float, coarseness: float, call: Call) -> float:

@@ -19,6 +19,7 @@ from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.skipping import costs
 from portalazy._runtime.strategies import batch_to_rows, shortcuts, skipping, traversals
+from portalazy._sparsity.csr import Edges
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
 Outcome = tuple[list[Any], tuple[Device, Policy]]
@@ -47,7 +48,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
         return strategy, SKIPPING  # Its part stores every pair, so no other rung applies to that.
     if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
         return strategy, SHORTCUTS
-    may_skip = prepared.may_skip and top <= SKIPPING and call.domain is None
+    may_skip = prepared.may_skip and top <= SKIPPING and type(call.domain) is not Edges
     if may_skip and (work >= costs.LEAST_WORK or backend.overrides.tree):
         return skipping.choose(call, values, prepared), SKIPPING
     return None

@@ -10,8 +10,9 @@ from portalazy._compiler.transforms.traversals import Traversal, traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
-from portalazy._runtime.skipping import costs, probe
+from portalazy._runtime.skipping import costs, domains, probe
 from portalazy._runtime.skipping.probe import Refusal, Walk
+from portalazy._sparsity.csr import Edges
 
 LABEL = "skipping"
 
@@ -33,11 +34,17 @@ class Skipping(NamedTuple):
         walk = self.walks[0][0]
         call, built = walk.call, walk.sorted_call()
         share = probe.share_visited(built)
-        pairs = float(f"{share * math.prod(call.batch) * call.rows * call.columns:.2g}")
-        text = (
-            f"a walk of a tree computes {pairs:.0f} pairs or so, which is {share:.2%}; a leaf has {walk.leaf} columns"
-        )
+        pairs = math.prod(call.batch) * call.rows * call.columns
+        text = f"a walk of a tree computes {_rounded(share * pairs)} pairs or so, which is {share:.2%}"
+        if call.program.conditions:
+            text += f"; the mask keeps about {_rounded(probe.share_kept(call, walk.values) * pairs)}"
+        text += f"; a leaf has {walk.leaf} columns"
         return Description(LABEL, text, built.call, built.values)
+
+
+def _rounded(count: float) -> int:
+    """To two digits."""
+    return int(float(f"{count:.2g}"))
 
 
 class EveryPair(NamedTuple):
@@ -56,17 +63,19 @@ class EveryPair(NamedTuple):
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | EveryPair:
-    """For a call without a domain. If one traversal can give the sums for rows and columns, both walks must pay."""
+    """For a call without edge lists. If one traversal can give the sums for rows and columns, both walks must pay."""
     if reason := _forbidden(call, prepared):
         return EveryPair(call, values, prepared, reason)
     named = call._replace(device=prepared.backend, policy=prepared.policy)
     given = [prepared.arrays.get(slot, value) for slot, value in enumerate(values)]
     parts = _traversals(call.program)
-    work_per_cost = prepared.work / sum(part.program.pair_cost for part in parts)
+    work = prepared.work / (domains.OVERESTIMATE if call.domain else 1)
+    work_per_cost = work / sum(part.program.pair_cost for part in parts)
     walks = []
     for program, is_transposed, positions in parts:
         rows, columns = (call.columns, call.rows) if is_transposed else (call.rows, call.columns)
-        part = named._replace(program=program, rows=rows, columns=columns)
+        domain = call.domain.transposed if call.domain and is_transposed else call.domain
+        part = named._replace(program=program, rows=rows, columns=columns, domain=domain)
         decision = probe.decide(part, given, prepared, work_per_cost * program.pair_cost)
         if isinstance(decision, Refusal):
             return EveryPair(call, values, prepared, decision.reason)
@@ -78,7 +87,7 @@ def may_skip_pairs(call: Call, values: Sequence[Any]) -> bool:
     """Whether `choose` may look at the call's values, and not just at its sizes."""
     prepared = prepare(call, values)
     is_large = prepared.may_skip and (prepared.work >= costs.LEAST_WORK or bool(prepared.backend.overrides.tree))
-    return is_large and call.domain is None and not _forbidden(call, prepared)
+    return is_large and type(call.domain) is not Edges and not _forbidden(call, prepared)
 
 
 def why_not_considered(call: Call, prepared: Prepared) -> str:
@@ -96,4 +105,5 @@ def _forbidden(call: Call, prepared: Prepared) -> str | None:
         return "the plan's overrides forbid a tree"
     if prepared.policy.tolerance == 0 and not call.is_sparse:
         return "the tolerance is 0"
-    return None if call.rows * call.columns * math.prod(call.batch) else "there is no pair"
+    pairs = call.domain.pairs if call.domain else call.rows * call.columns
+    return None if pairs * math.prod(call.batch) else "there is no pair"

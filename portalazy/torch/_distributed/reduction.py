@@ -5,8 +5,6 @@ those states.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,15 +15,13 @@ from portalazy._compiler.functions.pair_values import ALWAYS
 from portalazy._compiler.ir.graph import COLUMN
 from portalazy._compiler.ir.monoids import TopK
 from portalazy._compiler.ir.program import Fold, program
-from portalazy._frontend.evaluation import at_pairs, hoisted, reductions, reordering
-from portalazy._frontend.evaluation.hoisted import Evaluate
+from portalazy._frontend.evaluation import at_pairs, hoisted, reductions
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Call, Number
 from portalazy._runtime.devices import explicit
 from portalazy._runtime.partition import merge_states
-from portalazy._sparsity.kd_tree import Reordered
 from portalazy.torch._autograd.fold import DeviceUsed, OpaqueCall, gradients_of
 from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._distributed.collectives import Ranks
@@ -84,7 +80,7 @@ class _Reduction(RingPass):
         self._devices: dict[int, DeviceUsed] = {}
         self._is_tracked = joint.is_tracked
 
-    def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, hoisted.Values, Reordered | None]:
+    def _block(self, owner: int, inputs: Sequence[Any]) -> tuple[Call, hoisted.Values]:
         """The call for this rank's rows and the columns of `owner`, which are among the `inputs`."""
         arrays, library, ring = iter(inputs), self._library, self.ring
         values = tuple([number or next(arrays) for number in self._numbers])
@@ -96,16 +92,12 @@ class _Reduction(RingPass):
         )
         operands = [Formula(root.handle, values, frame) for root in self._operands]
         over_j, among = len(frame.batch) + 1, ring.first_columns[-1]
-        call, values, _, order = reductions.request(library, self._name, operands, over_j, self._count, among)
+        call, values, _ = reductions.request(library, self._name, operands, over_j, self._count, among)
         self.half_type = call.program.half_type
         # Layers of one column are computed here, and not by its owner, so that their weights' gradients stay local.
         # The forward pass does not track its inputs, but must hoist what the backward pass does, to get the same bits.
         call = call._replace(device=self._device)
-        return *hoisted.compute_differentiably(library, call, values, order, self._is_tracked), order
-
-    def _in_order(self, order: Reordered | None, evaluate: Evaluate) -> Evaluate:
-        """`evaluate`, run on reordered points if the domain needs that."""
-        return evaluate if order is None else partial(reordering.fold, self._library, order, evaluate=evaluate)
+        return hoisted.compute_differentiably(library, call, values, self._is_tracked)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         is_numpy = self._library.name == "numpy"
@@ -113,12 +105,11 @@ class _Reduction(RingPass):
 
         def visit(owner: int, columns: Sequence[Tensor]) -> Terms:
             arrays = [tensor.numpy() for tensor in columns] if is_numpy else columns
-            call, values, order = self._block(owner, self.with_columns(inputs, arrays))
+            call, values = self._block(owner, self.with_columns(inputs, arrays))
             if isinstance(call.program.folds[0].monoid, TopK):
                 call, values = hoisted.compute_by_cost(self._library, call, values, self._library.fold)
             device = self._devices[owner] = DeviceUsed()
-            launch = self._in_order(order, lambda call, values: OpaqueCall(call, device).launch(values))
-            found = launch(call._replace(program=merge_states.unfinished(call.program)), values)
+            found = OpaqueCall(call._replace(program=merge_states.unfinished(call.program)), device).launch(values)
             if not state:
                 self._learn_outputs(call.program.folds[0])
             found = merge_states.renumbered(self.fold, found, self.ring.first_columns[owner])
@@ -134,8 +125,7 @@ class _Reduction(RingPass):
     def _learn_outputs(self, fold: Fold) -> None:
         """Record the fold and what RingPass needs to know of its outputs, once the first block has built it."""
         fields, is_selection = list(enumerate(fold.results)), isinstance(fold.monoid, TopK)
-        # A call that sorts its columns has a second value, their original indices. Merging states does not need it.
-        self.fold = replace(fold, values=fold.values[:1]) if is_selection else fold
+        self.fold = fold
         self.circulating_outputs = [False] * len(fields)
         self.constant_outputs = [
             k for k, field in fields if not (field.dtype.is_float and (is_selection or field.differentiable))
@@ -151,29 +141,22 @@ class _Reduction(RingPass):
     def block_terms(self, owner: int, inputs: Sequence[Tensor], needed: Sequence[Tensor]) -> Terms:
         if not self.ring.columns[owner]:
             return [None] * len(self.circulating_outputs)
-        call, values, order = self._block(owner, inputs)
+        call, values = self._block(owner, inputs)
         if isinstance(self.fold.monoid, TopK):
             call = call._replace(policy=self._devices[owner].policy)
-            return self._at_winners(call, values, order, needed[0] - self.ring.first_columns[owner]), None
-        if order is not None:
-            needed = [self._library.gather(result, call.memory.adopt(order.row_order)) for result in needed]
+            return self._at_winners(call, values, needed[0] - self.ring.first_columns[owner]), None
         found = dict(zip(self.needed_outputs, needed, strict=True))
         results = [found.get(number) for number in range(len(self.circulating_outputs))]
+        opaque = OpaqueCall(call, self._devices[owner])
+        return _AlreadyReduced.apply(opaque, results, *values)  # type: ignore[no-any-return, no-untyped-call]
 
-        def stand_in(call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
-            opaque = OpaqueCall(call, self._devices[owner])
-            return _AlreadyReduced.apply(opaque, results, *values)  # type: ignore[no-any-return, no-untyped-call]
-
-        return self._in_order(order, stand_in)(call, values)
-
-    def _at_winners(self, call: Call, values: Sequence[Any], order: Reordered | None, winners: Tensor) -> Any:
+    def _at_winners(self, call: Call, values: Sequence[Any], winners: Tensor) -> Any:
         """The formula at those of the winners that are among the call's columns, and 0 at the others."""
         winners = winners.where((winners >= 0) & (winners < call.columns), -1)
         if not call.is_masked:  # Only a masked call expects slots without a winner.
             call = call._replace(program=program(*call.program.sinks, conditions=(ALWAYS,)))
         zero = winners.new_zeros((), dtype=getattr(torch, self.fold.dtype.label))
-        evaluate = self._in_order(order, self._library.fold)
-        return at_pairs.at_winners(self._library, evaluate, call, values, zero, winners)
+        return at_pairs.at_winners(self._library, call, values, zero, winners)
 
 
 class _AlreadyReduced(torch.autograd.Function):

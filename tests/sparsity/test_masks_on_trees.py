@@ -1,0 +1,172 @@
+"""Masks and lookups under the walk of a tree: the same pairs are kept, and few others are computed."""
+
+import math
+import re
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import portalazy
+from portalazy import masks
+from portalazy._compiler.planning.target import PlanOverrides
+from portalazy._runtime.devices.discovery import backend
+from portalazy.torch import Vi, Vj
+
+M, N = 300, 400
+I, J = torch.arange(M)[:, None], torch.arange(N)  # noqa: E741
+
+
+@cache
+def forced():
+    return backend("cpu").variant(overrides=PlanOverrides(tree=True, leaf=8))
+
+
+@cache
+def two_cores():
+    """The choice depends on the cores and on their vectors, so the tests fix those."""
+    return backend("cpu").variant(replace(backend("cpu").limits, compute_units=2, simd_bytes=64))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    calls = []
+    for device in (forced(), two_cores()):
+        monkeypatch.setattr(device, "before_launch", lambda call, values, prepared: calls.append(call))
+    return calls
+
+
+def squares(x, y):
+    return (x[..., :, None, :] - y[..., None, :, :]).square().sum(-1)
+
+
+def ranges_of(count, step):
+    starts = torch.arange(0, count, step)
+    return torch.stack((starts, starts + step), 1)
+
+
+def blocks(*batch):
+    keep = torch.rand(*batch, M // 10, N // 10) < 0.3
+    return masks.blocks(ranges_of(M, 10), ranges_of(N, 10), keep), keep[..., I // 10, J // 10]
+
+
+def small_masks(x, y):
+    """Each mask with its dense form. Some labels have no rows, and others no columns."""
+    rows, columns = torch.randint(1, 5, (M,)), 2 * torch.randint(3, (N,))
+    in_order = rows.sort().values, columns.sort().values
+    segments, alike, near = masks.segments(*in_order), in_order[0][:, None] == in_order[1], squares(x, y) < 3.5**2
+    matrix = torch.rand(M, N) < 0.2
+    return {
+        "segments": (segments, alike),
+        "unsorted segments": (masks.segments(rows, columns), rows[:, None] == columns),
+        "segments without loops": (segments & ~masks.band(0), alike & (I != J)),
+        "causal": (masks.causal(), J <= I),
+        "blocks": blocks(),
+        "a batch of blocks": blocks(2),
+        "segments and radius": (segments & masks.radius(x, y, 3.5), alike & near),
+        "not radius": (~masks.radius(x, y, 3.5), ~near),
+        "dense matrix": (matrix, matrix),
+        "sparse matrix in a condition": (
+            portalazy.torch.Vij(matrix.to_sparse()) | (Vi(x).sqdist(Vj(y)) < 3.5**2),
+            matrix | near,
+        ),
+    }
+
+
+def lattice(points):
+    return torch.randint(12, (points, 3)).float()
+
+
+@pytest.mark.parametrize("name", list(small_masks(lattice(M), lattice(N))))
+def test_a_forced_walk_keeps_the_pairs_of_a_mask(name, launches):
+    x, y = lattice(M), lattice(N)
+    mask, kept = small_masks(x, y)[name]
+    lazy, dense = Vi(x).sqdist(Vj(y)).masked(mask), squares(x, y).where(kept, math.inf)
+    with portalazy.use(forced()):
+        nearest, sums = lazy.argKmin(3, dim=dense.ndim - 1), (-lazy).exp().sum(dim=dense.ndim - 2)
+    assert sum(bool(call.tree) for call in launches) == 2
+    best = dense.sort(stable=True)
+    assert torch.equal(nearest, best.indices.where(best.values < math.inf, -1)[..., :3])
+    assert_close(sums[..., 0], (-dense).exp().sum(-2), rtol=1e-5, atol=1e-36)
+
+
+@pytest.mark.parametrize("name", ["causal", "blocks"])
+def test_a_shuffled_pattern_keeps_its_pairs_and_their_gradients(name):
+    x, y = lattice(M).requires_grad_(), lattice(N).requires_grad_()
+    (mask, kept), rows, columns = small_masks(x, y)[name], torch.randint(M, (250,)), torch.randperm(N)
+    with portalazy.use(forced()):
+        found = Vi(x).sqdist(Vj(y)).masked(mask)[rows, :][:, columns].sum(dim=1)[:, 0]
+        expected = (squares(x, y) * kept)[rows].sum(1)
+        assert_close(*((each, torch.autograd.grad(each.sum(), (x, y))) for each in (found, expected)), rtol=0, atol=0)
+
+
+def test_a_domain_guards_the_indices_of_a_walk():
+    x, labels = lattice(M), torch.arange(M)[:, None] // 100
+    lookup = portalazy.lookup(torch.ones(1), Vi(labels) - Vj(labels))
+    terms = (lookup * Vi(x).sqdist(Vj(x))).masked(Vi(x).sqdist(Vj(x)) < 5)
+    with portalazy.use(forced()):
+        found = terms.masked(masks.segments(labels[:, 0])).sum(dim=1)
+        with pytest.raises(IndexError):
+            terms.masked(masks.causal()).sum(dim=1)
+    assert_close(found[:, 0], (squares(x, x) * (squares(x, x) < 5) * (labels == labels.T)).sum(1))
+
+
+def counts(lazy, *arguments, **options):
+    """The pairs that `explain` says a tree's walk computes, and those that the mask keeps. None without a tree."""
+    with portalazy.use(two_cores()):
+        found = re.search(r"tree computes (\d+) .* keeps about (\d+)", repr(lazy.explain(*arguments, **options)))
+    return found and tuple(map(int, found.groups()))
+
+
+def test_explain_tells_the_kept_pairs_of_a_radius_from_the_computed():
+    x = torch.rand(20_000, 2)
+    lazy = Vi(x).sqdist(Vj(x)).masked(masks.radius(x, x, 0.05))
+    computed, kept = counts(lazy)
+    assert kept == pytest.approx(int((lazy >= 0).sum(dim=1).sum()), rel=0.1)
+    assert kept < computed < 5 * kept
+
+
+def test_a_radius_needs_no_probe_and_reads_its_points_once(launches):
+    x, y = torch.rand(2, 20_000, 2)
+    with portalazy.use(two_cores()), portalazy.tolerance(0):
+        Vi(x).sqdist(Vj(y)).masked(masks.radius(x, y, 0.05)).sum(dim=1)
+        Vi(x).sqdist(Vj(y)).masked(masks.radius(x, y, 5)).sum(dim=1)
+    walk, plain = launches
+    assert walk.tree and not plain.tree
+    assert sum(bool(leaf.axes) for leaf in walk.program.inputs) == 2
+
+
+def test_labels_skip_pairs_of_a_formula_that_has_no_bounds():
+    features, labels = torch.randn(5000, 40), torch.randint(50, (5000,))
+    lazy = Vi(features).sqdist(Vj(features)).masked(masks.segments(labels))
+    assert counts(lazy, "argKmin", K=2)[0] < 0.05 * 5000**2
+    with portalazy.use(two_cores()):
+        nearest = lazy.argKmin(2, dim=1)
+    expected = squares(features[:50], features).where(labels[:50, None] == labels, math.inf).argsort()[:, :2]
+    assert torch.equal(nearest[:50], expected)
+
+
+def test_a_shuffled_pattern_still_skips():
+    count, order = 20_000, torch.randperm(20_000)
+    x, keep = torch.rand(count, 2), torch.rand(100, 100) < 0.05
+    for mask in (masks.band(400), masks.blocks(ranges_of(count, 200), ranges_of(count, 200), keep)):
+        computed, kept = counts(Vi(x).sqdist(Vj(x)).masked(mask)[order, :][:, order])
+        assert computed < 2 * kept
+
+
+def test_a_domain_gives_way_to_a_tree_only_where_that_computes_fewer_pairs(launches):
+    x, numbers = torch.rand(60_000, 3), torch.arange(60_000)
+    distances, clouds = Vi(x).sqdist(Vj(x)), masks.segments(numbers // 20_000)
+    with portalazy.use(two_cores()):
+        for lazy in ((-distances).exp().masked(clouds), (-distances).exp().masked(masks.causal())):
+            assert lazy.explain().plan.walk == "block_sparse"
+        for mask in (masks.segments(numbers // 300), masks.band(400)):
+            assert distances.masked(mask).explain("argKmin", K=10).plan.walk == "block_sparse"
+        assert not launches, "these are turned away without a probe"
+    for mask in (clouds, clouds & ~masks.band(0), masks.causal()):
+        computed, kept = counts(distances.masked(mask), "argKmin", K=10)
+        assert computed < 0.1 * kept
+    computed, kept = counts((-1e4 * distances).exp().masked(clouds))
+    assert computed < 0.1 * kept
