@@ -8,6 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from cuda_shim.process import simulated
+from cuda_shim.streams import simulated_cuda_tensors
 from sorted_clouds import hard_clouds
 
 import portalazy
@@ -20,7 +22,7 @@ from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.devices.location import Location
 from portalazy._runtime.host import HostMemory
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.skipping import probe, sampled_values, samples
+from portalazy._runtime.skipping import costs, probe, sampled_values, samples
 from portalazy._runtime.strategies import dispatch, skipping
 from portalazy.backends.cuda import H100
 from portalazy.numpy import Vi, Vj
@@ -74,6 +76,7 @@ def test_clouds_of_every_kind_gain(name, cloud):
 
 def test_the_gain_is_found_from_ten_thousand_points_and_in_a_low_intrinsic_dimension():
     assert decision(distances(normal(10**4, 3), normal(10**4, 3)), "argKmin", 10)[0] == ""
+    assert decision(distances(normal(10**4, 3), normal(10**4, 3)), "argmin")[0] == ""
     assert decision(gauss(normal(10**4, 3), normal(10**4, 3), 0.02) * Vj(normal(10**4, 1)))[0] == ""
     assert decision(distances(normal(POINTS, 3) @ normal(3, 12)), "argKmin", 10)[0] == ""
 
@@ -137,6 +140,39 @@ def test_a_gpu_is_not_waited_for_in_a_graph_or_a_short_call_and_a_hint_needs_no_
         formula = distance.masked(distance < 1)
         assert reason in decision(formula, device=gpu, memory=memory)[0]
         assert decision(formula, device=gpu, memory=memory, is_sparse=True) == ("", [])
+
+
+@simulated
+def test_a_probe_of_tensors_on_a_gpu_waits_and_a_graph_of_a_sparse_call_sorts_at_each_replay(driver):
+    """The sizes are far below a GPU's, so the model of the costs is replaced."""
+    x, y = torch.rand(2, 300, 2), torch.rand(1, 500, 2)
+    free = costs.Costs(1, 1, 1, 0, 0, most_share=0.9, copied_bytes=0, fits=True)
+
+    def counts(is_sparse):
+        distance = portalazy.torch.Vi(x).sqdist(portalazy.torch.Vj(y))
+        call, values = request(distance.masked(distance < 0.01), "sum")
+        call = call._replace(device=backend("cuda:0"), is_sparse=is_sparse)
+        strategy = skipping.choose(call, values, prepare(call, values))
+        assert isinstance(strategy, skipping.Skipping)
+        return strategy.run(None)[0][0][..., 0]
+
+    def expected():
+        squares = (x[:, :, None] - y[:, None]).square().sum(-1)
+        return (squares * (squares < 0.01)).sum(-1)
+
+    with (
+        mock.patch.object(costs, "of", return_value=free),
+        mock.patch.object(probe, "_FEWEST_SAMPLED_POINTS", 140),
+        simulated_cuda_tensors(driver) as cuda,
+    ):
+        probed, waits = counts(False), cuda.waits
+        with cuda.graph() as replay:
+            captured = counts(True)
+        assert cuda.waits == waits > 0
+        before = expected()
+        y.copy_(y.flip(1) * 0.7)
+        replay()
+    torch.testing.assert_close((probed, captured), (before, expected()))
 
 
 @pytest.mark.parametrize(("share", "walks"), [(0.09, True), (0.11, False)])

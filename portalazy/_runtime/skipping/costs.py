@@ -15,6 +15,7 @@ from portalazy._compiler.planning.target import Limits
 from portalazy._compiler.transforms.traversals import traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import FEWEST_PAIRS_FOR_A_TREE
+from portalazy._runtime.skipping import screen
 from portalazy._runtime.skipping.trees import sorted_by
 
 LEAST_WORK = 2e8  # In operations. The quickest sort and walk take longer than a core does over fewer.
@@ -23,13 +24,14 @@ LEAST_WORK = 2e8  # In operations. The quickest sort and walk take longer than a
 # one level of the sort, and for copying a byte into another order. A GPU's are round guesses for the whole device.
 _CPU = 9e-12, 1.5e-9, 6e-10
 _GPU = 1e-13, 1e-10, 2e-11
-_CPU_OVERHEAD, _GPU_OVERHEAD = 4e-4, 4e-3  # For the launches that make a tree, in seconds.
+_CPU_OVERHEAD, _GPU_OVERHEAD = 6e-4, 4e-3  # For the launches that make a tree, in seconds.
+_PROBE_OVERHEAD = 6e-4  # On a CPU. A GPU is probed only in calls that are long beside its launches.
 _BUS_SECONDS_PER_BYTE = 1e-9  # For host arrays on a GPU, each of which crosses the bus five times.
 # For NumPy's look at a sample: in all, for each node of the formula, and for each operation of `Program.pair_cost`.
 _SCREEN, _SCREEN_PER_NODE, _SCREEN_PER_OPERATION = 2.5e-4, 6e-6, 5e-7
-_WALK_SLOWDOWN = 2  # A pair takes this much longer in a leaf than in a long tile of columns,
+_WALK_SLOWDOWN = 1.4  # A pair takes this much longer in a leaf than in a long tile of columns,
 _BOUNDS_PER_LEAF = 4  # and each leaf that is visited takes this many bounds of nodes.
-_WARMING_COLUMNS = 1024  # A walk meets the best columns early, so a selection inserts as often as over this many.
+_WARMING_COLUMNS = 512  # A walk meets the best columns early, so a selection inserts as often as over this many.
 _LEAST_GAIN = 1.15
 MOST_SHARE_ON_A_GPU = 0.1  # No GPU has timed the walk, so it must spare nine pairs in ten there.
 
@@ -42,6 +44,7 @@ class Sizes(NamedTuple):
     plain_work: float  # The operations of the ordinary way.
     own_bytes: int  # In the call's inputs and results.
     is_on_device: bool  # Whether the arrays live on the GPU that runs the call.
+    needs_probe: bool
 
 
 class Costs(NamedTuple):
@@ -55,6 +58,7 @@ class Costs(NamedTuple):
     most_share: float  # The largest share of the pairs that a walk may compute, if it is to be worth choosing.
     copied_bytes: int  # In the sorted copies.
     fits: bool  # Whether the device has room for the tree.
+    leeway: float = 0  # What `most_share` grows by once the tree is built: only the walk itself must then pay.
 
 
 @lru_cache(256)
@@ -82,16 +86,17 @@ def of(program: Program, sizes: Sizes, limits: Limits, leaf: int) -> Costs:
     per_row = operation * entries * sizes.rows
     plain = operation * sizes.plain_work + per_row * _insertions(program, sizes.columns)
     walking, inserting = per_row * sizes.columns * per_pair, per_row * _insertions(program, _WARMING_COLUMNS)
-    most_share = min((plain / _LEAST_GAIN - building - inserting) / walking, MOST_SHARE_ON_A_GPU if is_gpu else 1)
+    spent = building + _PROBE_OVERHEAD * (sizes.needs_probe and not is_gpu)
+    most_share = min((plain / _LEAST_GAIN - spent - inserting) / walking, MOST_SHARE_ON_A_GPU if is_gpu else 1)
 
     added = _buffers(program, entries, sizes.rows, sizes.columns)
     # Host arrays go to the device as their sorted copies alone.
     held = sizes.own_bytes + copied if sizes.is_on_device else max(sizes.own_bytes, copied)
     fits = max(added) <= limits.max_allocation and held + sum(added) <= limits.room
-    screening = _SCREEN + _SCREEN_PER_NODE * len(program.nodes)
-    return Costs(
-        plain, building, walking, screening, _SCREEN_PER_OPERATION * program.pair_cost, most_share, copied, fits
-    )
+    screening = _SCREEN + _SCREEN_PER_NODE * len(program.nodes) if screen.has_tests(program) else 0
+    sampling_terms = _SCREEN_PER_OPERATION * program.pair_cost
+    leeway = 0 if is_gpu else min(1, (plain - inserting) / walking) - most_share
+    return Costs(plain, building, walking, screening, sampling_terms, most_share, copied, fits, leeway)
 
 
 def _insertions(program: Program, columns: int) -> float:

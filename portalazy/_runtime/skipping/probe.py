@@ -29,9 +29,10 @@ TOO_SMALL = "the call is too small to repay sorting its points"
 _MOST_SCREENING = 0.05  # These are shares of the plain way's time,
 _MOST_PROBING = 0.015  # for the sort and for the walk each.
 _FEWEST_VISITED_LEAVES = 4
+_FEWEST_PROBED_LEAVES = 12  # Few walks visit fewer, so a call that needs them to is not worth a probe.
 _FEWEST_COLUMNS_IN_A_DOMAIN = 512  # For each row. No walk visits so much fewer that it would repay the sort.
 _FEWEST_SAMPLED_POINTS, _MOST_SAMPLED_POINTS, _MOST_SAMPLED_ENTRIES = 1024, 4096, 4
-_RUN, _FEWEST_RUNS, _MOST_RUNS = 32, 4, 64  # The probe walks runs of rows that are neighbours, as a tile's are.
+_RUN, _FEWEST_RUNS, _MOST_RUNS = 64, 4, 64  # The probe walks runs of rows that are neighbours, as a tile's are.
 _LONG_SECONDS = 10  # Beside a call this long, compiling a probe costs little.
 _LEAST_SECONDS_WORTH_A_WAIT = 0.01
 _PROMISED_VISITS = 1024  # For a row of a call that is said to be sparse.
@@ -97,11 +98,16 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
         return walk
     batches = tuple([values[slot].shape[:-2] for slot in own.array_slots]) if call.batch else ()
     is_on_device = call.is_asynchronous_on(backend)
-    sizes = costs.Sizes(call.batch, call.rows, call.columns, batches, plain_work, prepared.copied, is_on_device)
+    sizes = costs.Sizes(
+        call.batch, call.rows, call.columns, batches, plain_work, prepared.copied, is_on_device, not call.is_sparse
+    )
     estimate = costs.of(own, sizes, backend.limits, walk.leaf)
     if summary:
         estimate = _under_a_domain(estimate, summary, backend.limits.is_gpu)
-    if estimate.most_share * call.columns < _FEWEST_VISITED_LEAVES * walk.leaf:
+    if (
+        estimate.most_share * call.columns
+        < (_FEWEST_VISITED_LEAVES if call.is_sparse else _FEWEST_PROBED_LEAVES) * leaf
+    ):
         return Refusal(TOO_SMALL)
     if estimate.copied_bytes > _MOST_COPIES * prepared.copied + _FREE_BYTES:
         return Refusal("each batch entry would need its own sorted copy of a large array that they share")
@@ -123,7 +129,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
 def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: bool) -> costs.Costs:
     most_share = estimate.most_share / (domains.SEARCH_SLOWDOWN if summary.is_searched else 1)
     most_of_the_domain = costs.MOST_SHARE_ON_A_GPU if is_gpu else 1
-    return estimate._replace(most_share=min(most_share, most_of_the_domain * summary.share * summary.fill))
+    return estimate._replace(most_share=min(most_share, most_of_the_domain * summary.share * summary.fill), leeway=0)
 
 
 def _in_a_block(walk: Walk, estimate: costs.Costs, summary: domains.Summary, conditions: int) -> Walk | Refusal:
@@ -152,7 +158,9 @@ def _measured(walk: Walk, call: Call, estimate: costs.Costs) -> Walk | Refusal:
     values, leaf, analysis = walk.values, walk.leaf, skipping.analyse(call.program)
     may_compute_terms = estimate.sampling_terms <= _MOST_SCREENING * estimate.plain
     needed = screen.share_that_matters(call, values, estimate.most_share / 4, may_compute_terms)
-    if needed > estimate.most_share:
+    dimensions = _dimensions(call.program)
+    # A row visits the ball of the pairs that matter, and the leaves that reach into it.
+    if (needed ** (1 / dimensions) + (leaf / call.columns) ** (1 / dimensions)) ** dimensions > estimate.most_share:
         if not may_compute_terms:
             return Refusal(TOO_SMALL)
         return Refusal(f"about {needed:.0%} of the pairs matter, which leaves too little to gain")
@@ -160,7 +168,7 @@ def _measured(walk: Walk, call: Call, estimate: costs.Costs) -> Walk | Refusal:
     if estimate.plain < _LONG_SECONDS and 2 * screen.share_in_reach(call, values, leaf) > estimate.most_share:
         return Refusal(f"the points fill too many dimensions for a tree of {call.columns:,} to tell them apart")
     walk = _probed(walk, estimate, needed)
-    if walk.share is None or walk.share > estimate.most_share:
+    if walk.share is None or walk.share > estimate.most_share + (estimate.leeway if walk.built else 0):
         loose = f"; there is no bound for {' or '.join(analysis.unbounded)}" if analysis.unbounded else ""
         return Refusal(f"the bounds leave about {walk.share:.0%} of the pairs, which is too little to gain{loose}")
     return walk
@@ -217,6 +225,12 @@ def share_kept(call: Call, values: Sequence[Any]) -> float:
     return float(call.memory.inspect(traverse(call, given, prepare(call, given))[0]).mean()) / call.columns
 
 
+@cache
+def _dimensions(whole: Program) -> int:
+    """Those to assume for the cloud. One that fills more than three seldom gets as far as a probe."""
+    return min(3, max(1, sum(node.width for node in skipping.analyse(whole).coordinates.columns)))
+
+
 def _refined(coarse: float, needed: float, coarseness: float, call: Call) -> float:
     """The share that a tree computes, if one with leaves of `coarseness` times the volume computes `coarse`.
 
@@ -225,6 +239,6 @@ def _refined(coarse: float, needed: float, coarseness: float, call: Call) -> flo
     """
     if coarse > 0.9:
         return coarse
-    dimensions = min(3, max(1, sum(node.width for node in skipping.analyse(call.program).coordinates.columns)))
+    dimensions = _dimensions(call.program)
     radius, outer = min(needed, coarse) ** (1 / dimensions), coarse ** (1 / dimensions)
     return float((radius + (outer - radius) / coarseness ** (1 / dimensions)) ** dimensions)

@@ -13,7 +13,7 @@ from portalazy._compiler.analysis import skipping
 from portalazy._compiler.analysis.bounds import bounded_values
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.monoids import LogSumExp
-from portalazy._compiler.ir.program import Fold, Sink
+from portalazy._compiler.ir.program import Fold, Program, Sink
 from portalazy._compiler.ir.vector_ops import concat
 from portalazy._runtime.call import Call
 from portalazy._runtime.skipping.sampled_values import Sample, Values
@@ -26,6 +26,20 @@ _MOST_SURE_DIMENSIONS = 4  # With no more, a tree always tells a point's neighbo
 _CENTRES, _FEWEST_OTHERS, _MOST_OTHERS = 8, 64, 8192
 
 
+def has_tests(program: Program) -> bool:
+    """False for a selection in few dimensions, of which a sample's values would say nothing."""
+    return not _selects(program) or _may_be_crowded(program)
+
+
+def _selects(program: Program) -> bool:
+    return any(fold.monoid.names_columns for fold in program.folds)
+
+
+def _may_be_crowded(program: Program) -> bool:
+    coordinates = skipping.analyse(program).coordinates
+    return not coordinates.column_keys and sum(node.width for node in coordinates.columns) > _MOST_SURE_DIMENSIONS
+
+
 def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_compute_terms: bool) -> float:
     """Roughly, the share of the pairs that even perfect bounds could not skip. It is 0 where only a probe can tell.
 
@@ -33,7 +47,7 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_com
     to matter if the terms may not be computed, or have a part with no bound.
     """
     program = call.program
-    if any(fold.monoid.names_columns for fold in program.folds):
+    if _selects(program):
         return 0  # Few of a selection's pairs ever matter.
     sample = Sample(call, values, spread(call.rows, _ROWS, 1), spread(call.columns, _COLUMNS, 2))
     with np.errstate(all="ignore"):
@@ -72,9 +86,9 @@ def share_in_reach(call: Call, values: Sequence[Any], leaf: int) -> float:
 
     A walk visits about twice as many. They are few in a cloud of low intrinsic dimension, and all in one of high.
     """
-    coordinates = skipping.analyse(call.program).coordinates
-    if coordinates.column_keys or sum(node.width for node in coordinates.columns) <= _MOST_SURE_DIMENSIONS:
+    if not _may_be_crowded(call.program):
         return 0
+    coordinates = skipping.analyse(call.program).coordinates
     # One sampled column stands for a leaf, so its nearest neighbour in the sample is about a leaf's radius away.
     columns = spread(call.columns, min(max(call.columns // leaf, _FEWEST_OTHERS), _MOST_OTHERS), 2)
     with np.errstate(all="ignore"):
