@@ -25,6 +25,7 @@ _WORK_PER_STEP = 2e5
 _WATCHED_WORK = 1e9
 _ERRATIC_MARGIN = 10  # Watching costs 0.1 ms, so only kernels that may be far slower than estimated start sooner.
 _STATUS_WORDS = 16  # The size of each worker's status record, which has cache lines to itself.
+_CACHE_LINE, _LEAST_ALIGNED_BYTES = 64, 2**20
 _SLOT_FORMATS = {"P": "Q", "q": "q", "f": "f4x", "d": "d"}
 
 
@@ -80,6 +81,11 @@ class _Queue(Queue):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
         array = np.empty(shape, dtype)
+        if (size := array.nbytes) >= _LEAST_ALIGNED_BYTES:
+            # NumPy aligns to 16 bytes, so that every whole vector would straddle two cache lines.
+            del array
+            padded = np.empty(size + _CACHE_LINE, np.uint8)
+            array = np.ndarray(shape, dtype, padded, -_address(padded) % _CACHE_LINE)
         address = _address(array)
         self._arrays[address] = array
         return address

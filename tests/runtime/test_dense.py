@@ -49,8 +49,10 @@ def test_tiles_of_pairs_on_pocl(pocl):
 
 
 def test_a_large_matrix_goes_through_register_tiles(spy):
-    x, y = torch.randn(500, 64), torch.randn(300, 64)
-    assert_close(Vi(x).sqdist(Vj(y)).dense(), (x[:, None] - y).square().sum(-1))
+    x, y = torch.randn(500, 64), torch.randn(600, 64)
+    found = Vi(x).sqdist(Vj(y)).dense()
+    assert_close(found, (x[:, None] - y).square().sum(-1))
+    assert found.data_ptr() % 64 == 0
     assert "contracted" in spy.sources[0].text
 
 

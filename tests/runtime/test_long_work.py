@@ -65,10 +65,15 @@ def graph(x, y):
     return [Vi(x.detach()).sqdist(Vj(y.detach())).masked(edges).sum(dim=1)]
 
 
+def wide_distances(x, y):
+    return Vi(x.repeat(1, 9)).sqdist(Vj(y.repeat(1, 9))).dense()
+
+
 PROGRAMS = {
     "both gradients": lambda x, y: gradients((-Vi(x).sqdist(Vj(y))).logsumexp(dim=1), x, y),
     "nearest": lambda x, y: Vi(x.detach()).sqdist(Vj(y.detach())).Kmin_argKmin(20, dim=1),
     "band": lambda x, y: [Vi(x.detach()).sqdist(Vj(y.detach())).masked(masks.band(37)).sum(dim=1)],
+    "wide gradients of dense": lambda x, y: gradients(wide_distances(x, y).sin(), x, y),
     "graph": graph,
     "network": network,
     "table": table,
@@ -85,6 +90,7 @@ def test_resuming_changes_no_bit(name, monkeypatch):
     overrides = PlanOverrides(
         lanes=4, unroll=2, tile=16, splits=2, strips=2, private_bytes=0 if name == "nearest" else None
     )
+    overrides = replace(overrides, shortcuts=True) if name.startswith("wide") else overrides
     whole, cut = ResumingCpu().variant(overrides=overrides), ResumingCpu().variant(overrides=overrides)
     expected = results(whole)
     with shortest_launches():

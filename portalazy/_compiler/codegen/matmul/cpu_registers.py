@@ -3,7 +3,7 @@
 Each sum takes its terms in the order that a plain loop would, so a value has the same bits with or without them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from portalazy._compiler.analysis import matmul
 from portalazy._compiler.codegen.builder import KernelBuilder
@@ -33,6 +33,9 @@ class RegisterTiles(Matmul):
         super().__init__(code, inputs, values)
         self._rules = matmul.cpu_rules(code.plan.unroll_width)
         self._kept: Reader | None = None
+        # A sink's prefetches, which a contraction overlaps with its arithmetic. Each function takes the place of a
+        # register tile's first column, the number of its columns, and the step of its sum.
+        self.sink_prefetches: list[Callable[[Operand, int, Operand], Code]] = []
 
     def takes_contraction(self, node: Node) -> bool:
         return bool(self.code.plan.register_tile) and matmul.is_contraction(node, self._rules)
@@ -87,6 +90,7 @@ class RegisterTiles(Matmul):
                 steps += self._prefetches(term, f"first + {size} + {k} % {size}", entry)
             elif count > 1:
                 steps += self._prefetches(term, added("first", size), scaled(k, size))
+                steps += [prefetches("first", size, k) for prefetches in self.sink_prefetches]
             body: Code = (
                 [code.unrolled(variables(kind, (total, zero))) for total in totals],
                 code.loop(k, "length" if block_length else term.width, steps),
