@@ -34,7 +34,8 @@ class Entries:
         by_row, by_column = (variable(library, scales, axis) for axis in (0, 1))
         self.formula = apply(TIMES, [apply(TIMES, [matrix, by_row]), by_column])
         # Once its patterns are conditions, and its stored values are tables, only arrays of points need picking from.
-        (self._value,), self._conditions, _ = mask_planning.plan_mask(library, [self.formula], self.formula.frame, None)
+        planned = mask_planning.plan_mask(library, [self.formula], self.formula.frame, None)
+        (self._value,), self._conditions, *_ = planned
 
     def diagonal(self) -> Any:
         """The real parts of the diagonal, as (B, N)."""
