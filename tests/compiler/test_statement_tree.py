@@ -183,7 +183,7 @@ def test_only_the_stores_of_a_long_product_are_written_out():
     product = variables("float", s=0), code.loop(inner, 16, assign("s", f"x[{k} + {inner}]", "+="))
     *clears, loop = finished(code, code.loop(k, 2, product, assign(result(k), "s", is_result=True))).body[1:]
     assert lines(clears) == ["a0[0] = 0;", "a0[1] = 0;"]
-    assert lines(loop.body[2:]) == ["if (k1 == 0) {", "a0[0] = s;", "}", "if (k1 == 1) {", "a0[1] = s;", "}"]
+    assert lines(loop.body[2:]) == ["a0[0] = a0[1];", "a0[1] = s;"]
     assert not any(
         isinstance(each, For) and each.counter == k
         for each in finished(code, code.loop(k, 2, product, assign(result(k), "s"))).body

@@ -16,9 +16,9 @@ from portalazy._compiler.codegen.column_loop import each_column
 from portalazy._compiler.codegen.gather import Tables
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.choice import matmul_for
-from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
+from portalazy._compiler.codegen.matmul.layers import compute_layer, multiply
 from portalazy._compiler.codegen.tree.arrays import Reader
-from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, is_variable, joined, scaled
+from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, is_variable, joined
 from portalazy._compiler.codegen.tree.statements import Unroll, assign, formula_value, if_
 from portalazy._compiler.codegen.values import Step, run, varies
 from portalazy._compiler.ir.dtypes import DType
@@ -147,6 +147,8 @@ class Expressions:
     def _needs_array(self, node: Node, index: Index) -> bool:
         """Whether to read this entry from an array of the whole vector."""
         longest = self._code.plan.unroll_width
+        if node in self._code.plan.layers:
+            return True
         if node.op == "contract":
             return isinstance(index, LoopIndex) or max(node.width, node.attr.inner) > longest
         if node.op == "recurrence" or (node.op == "gather" and self.tables.loads_whole_entries(node)):
@@ -176,8 +178,12 @@ class Expressions:
             array = self._code.array("a", node.dtype, node.width, varies(node), local=is_local)
             if node.op == "gather" and self.tables.loads_whole_entries(node):
                 yield self.tables.load_whole_entries(node, array)
+            elif layer := self._code.plan.layers.get(node):
+                yield compute_layer(self._code, self, layer, array)
+            elif node.op == "contract":
+                yield multiply(self._code, self, node, array)
             else:
-                yield {"contract": self._multiply, "recurrence": self._recur}.get(node.op, self._fill)(node, array)
+                yield (self._recur if node.op == "recurrence" else self._fill)(node, array)
             self._arrays[node] = array
         return self._arrays[node]
 
@@ -191,26 +197,6 @@ class Expressions:
                     value = yield self.operand(part, index, varies(node))
                 code.emit(code.scope(index, level), assign(array(added(index, start)), value))
             start += part.width
-
-    def _multiply(self, node: Node, result: Reader) -> Step[None]:
-        code, shape, varying = self._code, node.attr, varies(node)
-        left, right = (yield self.array(node.args[0], varying)), (yield self.array(node.args[1], varying))
-        (row_stride, left_step), (column_stride, right_step) = shape.left_strides, shape.right_strides
-        product = TiledProduct(
-            code,
-            node.dtype,
-            varying,
-            copied=varying,
-            inner=shape.inner,
-            left=lambda row, k: left(added(scaled(row, row_stride), scaled(k, left_step))),
-            right=lambda k, column: right(added(scaled(column, column_stride), scaled(k, right_step))),
-            store=lambda row, column, total: assign(
-                result(added(scaled(row, shape.columns), column)), total, is_result=is_variable(total)
-            ),
-        )
-        size = max(1, min(8, code.plan.accumulators // (code.plan.unroll if varying else 1)))
-        tiles = (size, 1) if shape.rows > shape.columns else (1, size)
-        code.emit(code.scopes[level_of(node.axes)], product.loops(shape.rows, shape.columns, *tiles))
 
     def _recur(self, node: Node, result: Reader) -> Step[None]:
         operands = []

@@ -20,6 +20,7 @@ from portalazy.templates import render
 
 _CONTENTS = {
     "math/basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
+    "math/relu": "relu",
     "math/exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive unless_vanishing expm1 tanh erf",
     "math/logarithm": "log log1p pow split_exponent",
     "math/estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
@@ -78,7 +79,7 @@ def _definition(
     spelling = _Spelling(dtype, lanes)
     names = spelling.names() | {"dialect": dialect, "software": software}
     names |= {"inline": "INLINE", "static": "static"} if may_inline else {"inline": "NOINLINE", "static": "NOINLINE"}
-    if software or name == "any":
+    if software or name in ("any", "relu"):
         text = render(_TEMPLATE_OF[name], name, **names)
     elif name in _GPU_ESTIMATES:
         text = render("math/gpu_estimates", name, **names)

@@ -18,6 +18,7 @@ class Dialect:
     can_use_software_math: bool = True  # Whether our own math library, which is OpenCL C, compiles in it.
     can_flush_subnormals: bool = False  # Whether a kernel can tell the processor to round subnormal results to zero.
     is_nvidia_only: bool = False  # Whether it always becomes PTX, so that inline PTX needs no preprocessor test.
+    has_shuffles: bool = False  # Whether it has `__shfl_xor_sync`, for warps of 32.
     float32_suffix: str = ""  # Ends the names of the built-in functions for float32, as in `sqrtf`.
     int_as_float: str = "as_float"  # The bit casts.
     float_as_int: str = "as_int"
@@ -53,6 +54,7 @@ CUDA = Dialect(
     has_vectors=False,
     can_use_software_math=False,
     is_nvidia_only=True,
+    has_shuffles=True,
     float32_suffix="f",
     int_as_float="__int_as_float",
     float_as_int="__float_as_int",

@@ -60,7 +60,7 @@ def _gpu(limits: Limits) -> Heuristics:
         column_overhead=12,
         private_bytes=2048,
         loop_unroll=4,
-        accumulators=16,
+        accumulators=32 if limits.registers > Limits.registers else 16,
         register_tile=0,  # No GPU has run the CPU's kind of register tile. See gpu_tiles.py for a GPU's own.
         stages_inputs=True,
         unrolls_columns=True,

@@ -4,24 +4,27 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from portalazy._compiler.analysis import column_sums, matmul
+from portalazy._compiler.analysis.layers import layers
 from portalazy._compiler.ir.domains import Walk
-from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
-from portalazy._compiler.ir.program import Program, cost
+from portalazy._compiler.ir.program import Fold, Program, cost
 from portalazy._compiler.planning import heuristics, loop_fission
 from portalazy._compiler.planning.placement import Placer
-from portalazy._compiler.planning.plan import Plan
+from portalazy._compiler.planning.plan import PANEL, Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
 _UNROLL_WIDTH = 16
 # The registers that a GPU's kernel needs beside its arrays, for addresses, counters and loads in flight. A network's
 # gradient needs far more. These numbers keep the benchmarks out of scratch memory on every compiler of tools/ports.
 _SCALAR_REGISTERS = 56
-_CROWDED_REGISTERS = 144
+_CROWDED_REGISTERS = 104
+_LAYER_TILE = 32  # The registers for the running sums of a layer, with four rows in a work-item.
 _MOST_ALLOCATED_NODES = 400  # A longer formula does not repay the time that register promotion takes.
 # A longer formula stages nothing. Its loads take no time beside its arithmetic, and code that reads local memory cannot
 # be moved into a function: see codegen/passes/outlining.py.
 _MOST_SHORT_NODES = 500
+_LOCAL_BYTES_FOR_COLUMNS = 6 * 1024  # Staged factors leave this much for a tile of columns, and for sums over rows.
 _BLOCK_REGISTERS = 48  # For the values of a block of columns.
 _SHARED_PRIVATE_BYTES = 2048  # On a CPU, all the work-items of a group have their private arrays on one stack.
 
@@ -100,7 +103,9 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
         accumulators=preferred.accumulators,
         register_tile=register_tile,
         fissioned=loop_fission.early_values(program, unroll_width) if fissions else (),
+        layers=layers(program, unroll_width) if limits.is_gpu and lanes == 1 else {},
         outer_tile=outer_tile,
+        staged_sums=_staged_sums(program, unroll_width) if outer_tile else (),
         caches_tables=preferred.caches_tables and group_size == 1,
         placements=placements,
     )
@@ -130,7 +135,7 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     if any(node.op == "recurrence" and node.width > 1 for node in program.nodes):
         return 1  # Each row has whole tables of its own, and waits for memory.
     if _has_long_products(program, unroll_width) and statements <= 1200:
-        return _unroll_for_network(program, limits)
+        return _unroll_for_network(program, limits, unroll_width)
     if statements > 600:
         return 1  # A long formula has parallelism of its own, and unrolling it would take long to compile.
     widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
@@ -142,13 +147,26 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     return 4 if live <= 10 and statements <= 300 else 2
 
 
-def _unroll_for_network(program: Program, limits: Limits) -> int:
+def _unroll_for_network(program: Program, limits: Limits, unroll_width: int) -> int:
     """The vectors of rows in a work-item for a network, where each weight is loaded once for all of them."""
     if not limits.is_gpu:
         return 4 if limits.simd_bytes >= 64 else 3
     # A gradient keeps the values of every layer. Otherwise only one layer's input and output are alive at a time.
-    layers = [node.width + node.attr.inner for node in program.nodes if node.op == "contract" and node.axes == PAIR]
-    return 2 if not program.has_totals and 2 * max(layers) <= _array_registers(program, limits) else 1
+    if program.has_totals:
+        return 1
+    found, registers = layers(program, unroll_width).values(), _array_registers(program, limits)
+    products = [node for node in program.nodes if node.op == "contract" and node.axes == PAIR]
+    alive = {node: node.width + node.attr.inner for node in products}
+    if 2 * max(alive.values()) > registers:
+        return 1
+    # A last hidden layer is never whole. Any other product that is no layer has an array before its activation too.
+    finished = {layer.product for layer in found}
+    alive |= {node: max(alive[node], 2 * node.width) for node in products if node not in finished}
+    for layer in found:
+        if layer.output:
+            alive |= {layer.product: layer.product.attr.inner + layer.output.width, layer.output: 0}
+    held = sum(leaf.width for leaf in program.inputs if leaf.axes == ROW) + 2 * sum(f.channels for f in program.folds)
+    return 4 if 4 * (max(alive.values()) + held) * (1 + program.uses_float64) <= registers - _LAYER_TILE else 2
 
 
 def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unroll_width: int, statements: int) -> int:
@@ -172,13 +190,25 @@ def _array_registers(program: Program, limits: Limits) -> int:
 
 
 def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int, int]:
-    """`Plan.outer_tile`, and the bytes of local memory that it takes for both factors of every row of the group."""
+    """`Plan.outer_tile`, and the bytes of local memory that it takes for a panel of both factors."""
     word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if matmul.is_outer_sum(fold)})
-    for side in (16, 8, 4) if word else ():
-        size = 2 * (side + 1) * group_size * word
-        if size <= limits.local_bytes // 2:
-            return side, size
+    room = limits.local_bytes // 2
+    if limits.tensor_cores:  # A compute unit of such a GPU has local memory for two groups that take all they may.
+        weights = sum(leaf.width * leaf.dtype.size for leaf in program.inputs if leaf.axes == UNIFORM)
+        room = max(room, limits.local_bytes - weights - _LOCAL_BYTES_FOR_COLUMNS)
+    for rounds in (1, 2, 4, 8) if word else ():
+        rows = group_size // rounds
+        if group_size % rounds == 0 and (size := 2 * (PANEL + 4) * rows * word) <= room:
+            return rows, size
     return 0, 0
+
+
+def _staged_sums(program: Program, unroll_width: int) -> tuple[Fold, ...]:
+    """The outer sums, and the long sums over all pairs that can use the same local memory, as for a bias."""
+    outer = tuple(filter(matmul.is_outer_sum, program.folds))
+    totals = (fold for fold in program.folds if fold.keeps == UNIFORM and fold not in outer)
+    dtypes = {fold.dtype for fold in outer}
+    return outer + tuple(fold for fold in totals if fold.dtype in dtypes and fold.channels > unroll_width)
 
 
 def _short_tile(program: Program) -> int | None:

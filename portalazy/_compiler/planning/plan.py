@@ -8,9 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from portalazy._compiler.analysis.layers import Layer
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.program import Fold
 from portalazy._compiler.planning.placement import Placement
+
+PANEL = 32  # The most entries of each factor of an outer product that a group stages at once.
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,13 @@ class Plan:
     accumulators: int  # Vectors that a matrix product keeps in registers.
     register_tile: int  # The columns, or the entries, in a register tile of a long sum; 0 for plain loops.
     fissioned: tuple[Node, ...]  # Values that a loop of their own computes for a tile of columns; see loop_fission.py.
-    outer_tile: int  # The side of the blocks in which a group sums outer products through local memory, or 0.
+    layers: Mapping[Node, Layer]  # Those of a network that are finished in registers; see analysis/layers.py.
+    outer_tile: int  # The rows whose factors a group stages at once to sum an outer product, or 0.
+    staged_sums: tuple[Fold, ...]  # The sums over all pairs that it takes that way.
     caches_tables: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
     placements: Mapping[Node, Placement]  # The memory that each input is read from.
     flushes_subnormals: bool = False  # Whether an x86 rounds subnormal results to zero; see analysis/underflow.py.
+    has_shuffles: bool = False  # Whether a warp's work-items can read each other's registers.
 
     @property
     def rows_per_group(self) -> int:

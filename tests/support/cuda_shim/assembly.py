@@ -22,6 +22,8 @@ def _call(statement):
         return "{} = shim_round_to_tf32({});".format(*places.split(","))
     if statement["name"].endswith(".approx.ftz.f32"):
         return "{1} = shim_{0}({2});".format(statement["name"].partition(".")[0], *places.split(","))
+    if statement["name"] == "max.NaN.f32":
+        return "{0} = {1} > 0 || {1} != {1} ? {1} : 0;".format(*places.removesuffix(", 0f00000000").split(","))
     if statement["name"] == "add.u32":
         return "{} = {} + {};".format(*places.split(","))
     d, a, b, c = re.findall(r"\{[^}]*\}", places)

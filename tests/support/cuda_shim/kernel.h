@@ -11,9 +11,11 @@ extern "C" {
 extern ShimIndex threadIdx, blockIdx, blockDim, gridDim;
 int shim_barrier(int line, int vote);
 void shim_mma(int line, Fragments* fragments);
+void shim_shuffle(int line, void* value, int bytes, int distance);
 extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_shim_shared[];
 }
 
+#define __CUDA_ARCH__ 800
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -21,6 +23,8 @@ extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_
 #define __shared__ static __attribute__((section("shim_shared")))
 #define __syncthreads() shim_barrier(__LINE__, 0)
 #define __syncthreads_or(vote) shim_barrier(__LINE__, vote)
+#define __shfl_xor_sync(lanes, value, distance) \
+    ({ static_assert(lanes == 0xffffffff); auto own = value; shim_shuffle(__LINE__, &own, sizeof own, distance); own; })
 #define atomicAdd __sync_fetch_and_add
 #define atomicCAS __sync_val_compare_and_swap
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))

@@ -33,6 +33,8 @@ struct Thread {
     char* stack;
     int line, vote;  // Where it waits.
     Fragments* fragments;  // If that is at a matrix instruction.
+    int shuffle_distance;  // If it is at a shuffle.
+    long long shuffled;
 };
 
 static Thread threads[MAX_THREADS];
@@ -61,6 +63,23 @@ static void wait_at(int line, int vote, Fragments* fragments)
 
 extern "C" int shim_barrier(int line, int vote) { return wait_at(line, vote, 0), verdict; }
 extern "C" void shim_mma(int line, Fragments* fragments) { wait_at(line, 0, fragments); }
+
+extern "C" void shim_shuffle(int line, void* value, int bytes, int distance)
+{
+    Thread& thread = threads[threadIdx.x];
+    memcpy(&thread.shuffled, value, bytes);
+    thread.shuffle_distance = distance;
+    wait_at(line, 0, 0);
+    thread.shuffle_distance = 0;
+    memcpy(value, &thread.shuffled, bytes);
+}
+
+static void shuffle(Thread* warp)
+{
+    long long before[WARP];
+    for (int lane = 0; lane < WARP; lane++) before[lane] = warp[lane].shuffled;
+    for (int lane = 0; lane < WARP; lane++) warp[lane].shuffled = before[lane ^ warp[lane].shuffle_distance];
+}
 
 static void live()
 {
@@ -94,7 +113,12 @@ static void run_warp(unsigned first, unsigned lanes, bool backwards)
         for (unsigned lane = 0; lane < lanes; lane++) {
             all[lane] = threads[first + lane].fragments;
             const bool is_alike = threads[first + lane].line == threads[first].line && !all[lane] == !all[0];
-            require(is_alike, "the threads of a warp wait at the same barrier or matrix instruction");
+            require(is_alike, "the threads of a warp wait at the same barrier, shuffle or matrix instruction");
+        }
+        if (threads[first].shuffle_distance) {
+            require(lanes == WARP, "a shuffle has a whole warp");
+            shuffle(threads + first);
+            continue;
         }
         if (!all[0]) return;
         require(lanes == WARP, "a matrix instruction has a whole warp");

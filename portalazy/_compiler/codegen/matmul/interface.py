@@ -72,9 +72,10 @@ class Matmul(ABC):
     def outer_sum(self, fold: Fold) -> OuterSum | None:
         """The matrix product that computes this fold, if it is an outer sum and the Plan has one for it."""
         plan = self.code.plan
-        if not (is_outer_sum(fold) and (plan.group_size == 1 or plan.outer_tile)):
-            return None
-        return (InOneItem if plan.group_size == 1 else AcrossGroup)(self.code, self.values, fold.values[0])
+        if plan.group_size == 1:
+            return InOneItem(self.code, self.values, fold.values[0]) if is_outer_sum(fold) else None
+        is_staged = plan.outer_tile and fold in plan.staged_sums
+        return AcrossGroup(self.code, self.values, fold.values[0]) if is_staged else None
 
     def inlined(self, node: Node, is_leaf: Callable[[Node], bool], leaf: Leaf) -> Step[Reader]:
         """The node's entries as one expression each, with no statements. `leaf` reads the nodes where that stops."""

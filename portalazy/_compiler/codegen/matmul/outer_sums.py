@@ -4,18 +4,36 @@ As an ordinary sum, one would keep a matrix for each row. But over the rows of a
 rows as the inner axis, and that needs one matrix for the tile.
 """
 
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from portalazy._compiler.analysis.matmul import is_outer_product
 from portalazy._compiler.codegen import shuffles
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.compensation import carry
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
 from portalazy._compiler.codegen.tree.arrays import LocalArray, Reader
-from portalazy._compiler.codegen.tree.expr import Operand, added, as_expr, c, in_copy, scaled
-from portalazy._compiler.codegen.tree.statements import Barrier, Code, assign, constants, for_, if_, variables
+from portalazy._compiler.codegen.tree.expr import Operand, added, c, scaled
+from portalazy._compiler.codegen.tree.statements import (
+    Barrier,
+    Code,
+    Unroll,
+    assign,
+    block,
+    constants,
+    for_,
+    if_,
+    variables,
+)
 from portalazy._compiler.codegen.values import Values, run
+from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.planning.plan import PANEL
+
+_ROWS_AT_ONCE = 8  # How far the loop over staged rows is unrolled.
 
 
 class OuterSum(ABC):
@@ -24,12 +42,11 @@ class OuterSum(ABC):
     Each work-item keeps `length` entries of the matrix, as compensated sums.
     """
 
-    def __init__(self, code: KernelBuilder, values: Values, product: Node, length: int, in_vectors: bool) -> None:
-        self._code, self._values, self._dtype = code, values, product.dtype
-        self._left, self._right = product.args
-        self._zero = code.literal(0, product.dtype, in_vectors)
+    def __init__(self, code: KernelBuilder, values: Values, dtype: DType, length: int, in_vectors: bool) -> None:
+        self._code, self._values, self._dtype = code, values, dtype
+        self._zero = code.literal(0, dtype, in_vectors)
         self._sum, self._pending = (
-            code.array(stem, product.dtype, length, in_vectors, copied=False) for stem in ("outer", "outer_tile")
+            code.array(stem, dtype, length, in_vectors, copied=False) for stem in ("outer", "outer_tile")
         )
 
     def identity(self) -> Code:
@@ -44,19 +61,15 @@ class OuterSum(ABC):
         return self._for_each(lambda k: carry(self._code, self._dtype, self._sum(k), self._pending(k)))
 
     @abstractmethod
-    def each_entry(self, statement: Callable[[Operand, Operand], Code]) -> Code:
-        """`statement(channel, value)` for each entry of the matrix that this work-item keeps."""
+    def clear(self, total: Reader) -> Code:
+        """The code that sets `total(channel)` to 0 for each entry, in the work-item that `add_to` uses for it."""
+
+    @abstractmethod
+    def add_to(self, total: Reader) -> Code:
+        """The code that adds each entry of the matrix to `total(channel)`."""
 
     def _for_each(self, body: Callable[[Operand], Code]) -> Code:
         return self._code.repeat(self._sum.length, body, unroll=False)
-
-    def _or_zero(self, value: Operand) -> Operand:
-        """A factor, or 0 for an absent pair. Both factors need this, since either may be NaN there."""
-        return self._code.if_kept(value, self._code.literal(0, self._dtype, True), self._dtype)
-
-    def _factor(self, node: Node) -> Reader:
-        whole = run(self._values.array(node, varying=True))
-        return lambda index: self._or_zero(whole(index))
 
 
 class InOneItem(OuterSum):
@@ -66,11 +79,11 @@ class InOneItem(OuterSum):
         def vectors(factor: Node) -> int:
             return -(-factor.width // code.plan.lanes)
 
-        left, right = product.args
+        self._left, self._right = left, right = product.args
         self._is_flipped = (left.width + 8) * vectors(right) > (right.width + 8) * vectors(left)
         self._broadcast, self._transposed = (right, left) if self._is_flipped else (left, right)
         self._blocks = vectors(self._transposed)
-        super().__init__(code, values, product, self._broadcast.width * self._blocks, in_vectors=True)
+        super().__init__(code, values, product.dtype, self._broadcast.width * self._blocks, in_vectors=True)
 
     def add_column(self) -> None:
         code, dtype, blocks, scope = self._code, self._dtype, self._blocks, self._code.scopes[COLUMN]
@@ -105,95 +118,188 @@ class InOneItem(OuterSum):
         width = min(blocks, 4 if code.plan.accumulators >= 16 else 2)
         code.emit(scope, product.loops(self._broadcast.width, blocks, min(8, code.plan.accumulators // width), width))
 
-    def each_entry(self, statement: Callable[[Operand, Operand], Code]) -> Code:
+    def clear(self, total: Reader) -> Code:
+        entries = self._left.width * self._right.width
+        return self._code.repeat(entries, lambda k: assign(total(k), 0), unroll=False)
+
+    def add_to(self, total: Reader) -> Code:
         code, columns = self._code, self._right.width
 
         def entry(p: Operand, q: Operand) -> Code:
             channel = added(scaled(q, columns), p) if self._is_flipped else added(scaled(p, columns), q)
-            return statement(channel, self._sum.scalar(added(scaled(p, self._blocks * code.plan.lanes), q)))
+            return assign(total(channel), self._sum.scalar(added(scaled(p, self._blocks * code.plan.lanes), q)), "+=")
 
         return code.repeat(
             self._broadcast.width, lambda p: code.repeat(self._transposed.width, lambda q: entry(p, q), False), False
         )
 
+    def _or_zero(self, value: Operand) -> Operand:
+        """A factor, or 0 for an absent pair. Both factors need this, since either may be NaN there."""
+        return self._code.if_kept(value, self._code.literal(0, self._dtype, True), self._dtype)
+
+    def _factor(self, node: Node) -> Reader:
+        whole = run(self._values.array(node, varying=True))
+        return lambda index: self._or_zero(whole(index))
+
+
+class _Side(NamedTuple):
+    """How one factor is cut: into panels, which are staged one at a time, and those into a work-item's blocks."""
+
+    width: int
+    panels: int
+    blocks: int  # In a panel.
+    block: int  # The entries in a block.
+
+    @classmethod
+    def of(cls, width: int, longest_block: int) -> "_Side":
+        panels = -(-width // PANEL)
+        block = min(width, longest_block if width > 2 * longest_block else 4)
+        return cls(width, panels, -(-width // (panels * block)), block)
+
+    @property
+    def panel(self) -> int:
+        return self.blocks * self.block
+
+    @property
+    def pitch(self) -> int:
+        """The words from one staged row to the next. An odd number of vectors of four spreads stores over all banks."""
+        return (-(-self.panel // 4) | 1) * 4
+
 
 class AcrossGroup(OuterSum):
-    """For GPUs. The matrix is cut into square blocks, and a work-item owns every `group_size`-th entry of each.
+    """For GPUs. The group stages a panel of both factors in local memory, for `Plan.outer_tile` rows at a time.
 
-    The group puts both factors of a block in local memory. The sums are indexed only by the counters of
-    `KernelBuilder.loop`, so that they can live in registers.
+    A work-item keeps a block of the panel's product in registers, so that a load of four entries serves up to 32
+    multiply-adds. Where several work-items have the same block, each takes a share of the rows.
+
+    A vector that is no outer product is summed in the same way, as a matrix with one column. That takes each work-item
+    a few registers in place of one for each entry.
+
+    The sums are indexed only by the counters of `KernelBuilder.loop`, so that they can live in registers.
     """
 
-    def __init__(self, code: KernelBuilder, values: Values, product: Node) -> None:
-        (left, right), self._side, self._items = product.args, code.plan.outer_tile, code.plan.group_size
-        self._owned = -(-(self._side**2) // self._items)  # Of each block.
-        self._across = -(-right.width // self._side)
-        length = -(-left.width // self._side) * self._across * self._owned
-        super().__init__(code, values, product, length, in_vectors=False)
-        self._type = code.type(product.dtype, True)
-        self._staged = [f"{factor}_{product.dtype.label}" for factor in ("left", "right")]
-        # A row's entries are one word further apart than they need be, which spreads the stores over the banks.
-        self._pitch = self._side + 1
-        factor = LocalArray(product.dtype, self._items * self._pitch, code.plan.lanes)
-        code.local_arrays |= dict.fromkeys(self._staged, factor)
+    def __init__(self, code: KernelBuilder, values: Values, term: Node) -> None:
+        self._factors = term.args if is_outer_product(term) else (term,)
+        left_width, right_width = self._factors[0].width, term.width // self._factors[0].width
+        longest = max(4, code.plan.accumulators // term.dtype.size)
+        self._sides = left, right = _Side.of(left_width, 4), _Side.of(right_width, longest)
+        self._blocks, self._block_size = left.blocks * right.blocks, left.block * right.block
+        self._shares = max(1, min(code.plan.group_size // self._blocks, code.plan.outer_tile))
+        self._owned = -(-self._blocks // code.plan.group_size)  # A work-item's blocks in each panel.
+        length = left.panels * right.panels * self._owned * self._block_size
+        super().__init__(code, values, term.dtype, length, in_vectors=False)
+        self._type = code.type(term.dtype, True)
+        self._staged = [f"{factor}_{term.dtype.label}" for factor in ("left", "right")][: len(self._factors)]
+        for name, side in zip(self._staged, self._sides, strict=False):
+            needed = LocalArray(term.dtype, code.plan.outer_tile * side.pitch)
+            code.local_arrays[name] = max(needed, code.local_arrays.get(name, needed))
         code.shared_arrays.update(self._staged)
 
-    def _corner(self, block: str) -> tuple[str, str]:
-        """The first row and the first column of a block of the matrix."""
-        return f"{block} / {self._across} * {self._side}", f"{block} % {self._across} * {self._side}"
+    def _corner(self, panel: Operand) -> tuple[Operand, Operand]:
+        """The first row and the first column of a panel of the matrix."""
+        left, right = self._sides
+        return c("{} / {} * {}", panel, right.panels, left.panel), c("{} % {} * {}", panel, right.panels, right.panel)
 
-    def each_entry(self, statement: Callable[[Operand, Operand], Code]) -> Code:
-        k, side, rows, columns = self._code.counter(), self._side, self._left.width, self._right.width
-        p, q = self._corner(f"{k} / {self._owned}")
-        return self._code.loop(
-            k,
-            self._sum.length,
-            constants("int", entry=f"{k} % {self._owned} * {self._items} + ITEM_ID"),
-            constants("int", p=f"{p} + entry / {side}", q=f"{q} + entry % {side}"),
-            if_(
-                f"entry < {side * side} && p < {rows} && q < {columns}",
-                constants("int", channel=f"p * {columns} + q"),
-                statement("channel", self._sum(k)),
-            ),
+    def _find_block(self, own: Operand) -> Code:
+        """Declare `p` and `q`, where the work-item's block starts in a panel, and `share`, its share of the rows."""
+        left, right = self._sides
+        return (
+            constants("uint", place=added(scaled(own, self._code.plan.group_size), "ITEM_ID")),
+            constants("int", share=f"place / {self._blocks}"),
+            constants("int", p=f"place / {right.blocks} % {left.blocks} * {left.block}"),
+            constants("int", q=f"place % {right.blocks} * {right.block}"),
         )
+
+    def _each_channel(self, before: Callable[[Operand], Code], statement: Callable[[Operand], Code]) -> Code:
+        """For each sum `k`: `before(k)`, and then `statement(k)` with its `channel` in the work-items of share 0."""
+        (left, right), size = self._sides, self._block_size
+
+        def each(k: Operand) -> Code:
+            first_row, first_column = self._corner(c("{} / {}", k, size * self._owned))
+            return (
+                before(k),
+                self._find_block(c("{} / {} % {}", k, size, self._owned)),
+                constants("int", line=c("{} + p + {} % {} / {}", first_row, k, size, right.block)),
+                constants("int", entry=c("{} + q + {} % {}", first_column, k, right.block)),
+                if_(
+                    f"share == 0 && line < {left.width} && entry < {right.width}",
+                    constants("int", channel=f"line * {right.width} + entry"),
+                    statement(k),
+                ),
+            )
+
+        counter = self._code.counter()
+        return self._code.loop(counter, self._sum.length, each(counter))
+
+    def clear(self, total: Reader) -> Code:
+        return self._each_channel(lambda k: None, lambda k: assign(total("channel"), 0))
+
+    def add_to(self, total: Reader) -> Code:
+        """The shares are added up in order. A resumable kernel says that there are no rows if it has not finished."""
+        shared = f"shared_{self._dtype.label}"
+
+        def publish(k: Operand) -> Code:
+            return Barrier(), assign(f"{shared}[ITEM_ID]", c("rows ? {} : 0", self._sum(k))), Barrier()
+
+        add_up = (
+            variables(self._type, sum=0),
+            for_("other", 0, self._shares, assign("sum", f"{shared}[other * {self._blocks} + ITEM_ID]", "+=")),
+            assign(total("channel"), "sum", "+="),
+        )
+        return self._each_channel(publish, lambda k: add_up), Barrier()
 
     def add_column(self) -> None:
-        code, left, right = self._code, self._factor(self._left), self._factor(self._right)
-        step, entry, own = code.counter(), code.counter(), code.counter()
-        unroll = code.plan.unroll
-        block, copy = (f"{step} / {unroll}", f"{step} % {unroll}") if unroll > 1 else (step, "0")
-        body = (
-            Barrier(),
-            code.loop(entry, self._side, self._stage(left, right, block, copy, entry)),
-            Barrier(),
-            code.loop(own, self._owned, self._multiply(block, copy, own)),
-        )
-        code.emit(code.scopes[COLUMN], code.loop(step, self._sum.length // self._owned * unroll, body))
+        code, (left, right) = self._code, self._sides
+        factors = [run(self._values.array(factor, varying=True)) for factor in self._factors]
+        items, height = code.plan.group_size, code.plan.outer_tile
 
-    def _stage(self, left: Reader, right: Reader, block: str, copy: str, k: str) -> Code:
-        """Put entry `k` of a block's two factors in local memory, for the work-item's row in one copy."""
-        p, q = (f"{start} + {k}" for start in self._corner(block))
+        def add_panel(panel: Operand) -> Code:
+            stage = self._stage(factors, panel)
+            multiply = code.repeat(self._owned, lambda own: self._multiply(panel, own), unroll=False)
+            if height == items:
+                return code.unrolled(Barrier(), stage, Barrier(), multiply)
+            turn = Barrier(), if_(f"ITEM_ID / {height} == turn", stage), Barrier(), multiply
+            return code.unrolled(for_("turn", 0, items // height, turn, unroll=1))
+
+        code.emit(code.scopes[COLUMN], code.repeat(left.panels * right.panels, add_panel, unroll=False))
+
+    def _stage(self, factors: Sequence[Reader], panel: Operand) -> Code:
+        """Put a panel of the row's factors in local memory. An absent pair has zeros, since its own may be NaN."""
+        code, copies, zeros = self._code, [], []
+        for name, side, first, read in zip(self._staged, self._sides, self._corner(panel), factors, strict=False):
+            line, k = f"(uint)ITEM_ID % {code.plan.outer_tile} * {side.pitch}", code.counter()
+            entry = added(first, k) if side.panels > 1 else k
+            is_ragged = side.panels * side.panel > side.width
+            value = c("{} < {} ? {} : 0", entry, side.width, read(entry)) if is_ragged else read(entry)
+            copies.append(code.loop(k, side.panel, assign(f"{name}[{line} + {k}]", value)))
+            zeros.append(for_("k", 0, side.panel, assign(f"{name}[{line} + k]", 0), unroll=Unroll.FULL))
+        return if_(f"row_@ < rows && {code.kept}" if code.kept else "row_@ < rows", copies, otherwise=zeros)
+
+    def _multiply(self, panel: Operand, own: Operand) -> Code:
+        """Add up one of the work-item's blocks over its share of the staged rows."""
+        code, (left, right), height, shares = self._code, self._sides, self._code.plan.outer_tile, self._shares
+        entries = list(itertools.product(range(left.block), range(right.block)))
         loads = [
-            if_(
-                f"{copy} == {each}",
-                if_(f"{p} < {self._left.width}", assign("a", as_expr(left(p)).substituted(in_copy(each)))),
-                if_(f"{q} < {self._right.width}", assign("b", as_expr(right(q)).substituted(in_copy(each)))),
-            )
-            for each in range(self._code.plan.unroll)
+            constants(self._type, (f"{stem}{n}", f"{name}[line * {side.pitch} + {start} + {n}]"))
+            for name, side, stem, start in zip(self._staged, self._sides, ("left", "right"), "pq", strict=False)
+            for n in range(side.block)
         ]
-        places = [f"{name}[ITEM_ID * {self._pitch} + {k}]" for name in self._staged]
-        return variables(self._type, a=0, b=0), loads, assign(places[0], "a"), assign(places[1], "b")
-
-    def _multiply(self, block: str, copy: str, k: str) -> Code:
-        """Add up the work-item's `k`-th entry of a block over the staged rows, leaving out those past the end."""
-        side, items, (left, right) = self._side, self._items, self._staged
-        factors = f"{left}[item * {self._pitch} + entry / {side}]", f"{right}[item * {self._pitch} + entry % {side}]"
-        fma = self._code.function("fma", self._dtype, True)
-        return (
-            constants("int", entry=f"({k} * {items} + ITEM_ID) % {side * side}"),
-            constants("i64", rest=f"rows - (row_0 - ITEM_ID) - {copy} * {items}"),
-            constants("int", items=f"rest < 0 ? 0 : rest < {items} ? (int)rest : {items}"),
-            variables(self._type, sum=0),
-            for_("item", 0, "items", assign("sum", fma(*factors, "sum")), unroll=8),
-            assign(self._pending(f"{block} * {self._owned} + {k}"), "sum", "+="),
+        fma, is_product = code.function("fma", self._dtype, True), len(self._factors) == 2
+        steps = [
+            assign(
+                f"sum{m}_{n}", fma(f"left{m}", f"right{n}", f"sum{m}_{n}") if is_product else f"sum{m}_{n} + left{m}"
+            )
+            for m, n in entries
+        ]
+        is_even = height % shares == 0 and (shares * self._blocks) % code.plan.group_size == 0
+        add_row = (loads, steps) if is_even else if_(f"share < {shares} && line < {height}", loads, steps)
+        at_once = math.gcd(-(-height // shares), _ROWS_AT_ONCE)
+        line = constants("int", line=f"first + step * {shares} + share")
+        add_rows = for_("step", 0, at_once, line, add_row, unroll=Unroll.FULL)
+        first = scaled(added(scaled(panel, self._owned), own), self._block_size)
+        return block(
+            self._find_block(own),
+            [variables(self._type, *((f"sum{m}_{n}", 0) for n in range(right.block))) for m in range(left.block)],
+            for_("first", 0, height, add_rows, step=shares * at_once, unroll=1),
+            [assign(self._pending(added(first, k)), f"sum{m}_{n}", "+=") for k, (m, n) in enumerate(entries)],
         )

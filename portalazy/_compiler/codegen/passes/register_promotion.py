@@ -30,16 +30,16 @@ from portalazy._compiler.planning.plan import Plan
 _MOST_UNROLLED = 5000
 _STATEMENTS_IN_A_CALL = 20
 _GUESSED_ITERATIONS = 8
-# Beside a sum of so many terms, a test and a move for its result cost little: see `Allocation.guarded`.
-_LEAST_GUARDED = 16
+# Beside a sum of so many terms, a few moves of its result cost little: see `Allocation.shifted`.
+_LEAST_SHIFTED = 16
 
 
 class Allocation(NamedTuple):
     in_registers: frozenset[str] = frozenset()  # The arrays that loops index, and that stay in registers even so.
     in_workspace: frozenset[str] = frozenset()
     unrolled: frozenset[str] = frozenset()  # The counters of the loops to write out.
-    # The counters of loops over a matrix product's tiles. Such a loop stays, and only its stores are written out.
-    guarded: frozenset[str] = frozenset()
+    # The counters of loops over a matrix product's tiles. Such a loop stays, and shifts its results into place.
+    shifted: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class _Usage:
     words: int
     positions: list[int] = field(default_factory=list)  # Of the statements that use it.
     counters: set[str] = field(default_factory=set)  # Of the loops that must be written out for it.
-    guards: set[str] = field(default_factory=set)  # Of the loops that only store a product's results in it.
+    shifts: set[str] = field(default_factory=set)  # Of the loops that only store a product's results in it.
     is_dynamic: bool = False  # Whether some index is unknown even with every loop unrolled.
     accesses: int = 0  # An estimate, as the kernel runs.
     is_hot: bool = False  # Whether it is used for every column.
@@ -80,7 +80,7 @@ def allocate(body: Body, plan: Plan) -> Allocation:
     usages = {name: _Usage(-(-size // 4)) for name, size in sizes.items()}
     for position, located in enumerate(statements):
         _note_uses(located, position, usages, plan.tile)
-    looped = {name: usage for name, usage in usages.items() if usage.counters | usage.guards and not usage.is_dynamic}
+    looped = {name: usage for name, usage in usages.items() if usage.counters | usage.shifts and not usage.is_dynamic}
     pressure, in_workspace, unrolled = [0] * len(statements), set(), set[str]()
 
     room = plan.private_bytes
@@ -105,8 +105,8 @@ def allocate(body: Body, plan: Plan) -> Allocation:
         else:
             in_workspace.add(name)
     in_registers = frozenset(looped.keys() - in_workspace)
-    guarded = frozenset(counter for name in in_registers for counter in looped[name].guards)
-    return Allocation(in_registers, frozenset(in_workspace), frozenset(unrolled), guarded)
+    shifted = frozenset(counter for name in in_registers for counter in looped[name].shifts)
+    return Allocation(in_registers, frozenset(in_workspace), frozenset(unrolled), shifted)
 
 
 def placed_arrays(body: Body, allocation: Allocation, plan: Plan) -> list[Array]:
@@ -171,10 +171,10 @@ def _note_uses(located: _Located, position: int, usages: dict[Name, _Usage], til
             continue
         usage, names = usages[part.array], {each for each in part.index.references if isinstance(each, Name)}
         usage.is_dynamic |= bool(names - {loop.counter for loop in loops if loop.iterations})
-        is_guarded = (
-            part is result and loops and names == {loops[-1].counter} and loops[-1].longest_inner >= _LEAST_GUARDED
+        is_shifted = (
+            part is result and loops and names == {loops[-1].counter} and loops[-1].longest_inner >= _LEAST_SHIFTED
         )
-        (usage.guards if is_guarded else usage.counters).update(names)
+        (usage.shifts if is_shifted else usage.counters).update(names)
         usage.positions.append(position)
         columns = 1 if is_rare else tile
         usage.accesses += math.prod(
@@ -203,6 +203,6 @@ def _growth(statements: list[_Located], unrolled: Collection[str]) -> int:
 
 def _size(statement: Statement) -> int:
     called = (part.math for part in _own_references(statement) if isinstance(part, Callee) and part.dtype.is_float)
-    if isinstance(statement, Barrier) or any(each and each.name not in ("fma", "fabs") for each in called):
+    if isinstance(statement, Barrier) or any(each and each.name not in ("fma", "fabs", "relu") for each in called):
         return _STATEMENTS_IN_A_CALL
     return 0 if statement.bodies else 1

@@ -5,6 +5,7 @@ Iterations are written out one after another, since Intel's compiler ignores a p
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 
 from portalazy._compiler.codegen.passes.register_promotion import Allocation
 from portalazy._compiler.codegen.tree.expr import Callee, Counter, Element, Name, Operand, Part, as_expr, c
@@ -25,7 +26,6 @@ from portalazy._compiler.codegen.tree.statements import (
     constants,
     evaluate,
     flatten,
-    if_,
     references_in,
     substituted,
     transformed,
@@ -50,11 +50,11 @@ def unroll_for_registers(body: Body, allocation: Allocation, shared_arrays: Coll
         """`position` is that of the nearest loop over rows or columns, unless a written-out loop is nearer."""
         if not isinstance(statement, For):
             return statement.with_bodies(lambda inner: inside(inner, position))
-        is_guarded = statement.counter in allocation.guarded
-        if statement.counter in allocation.unrolled or (not is_guarded and _indexes(statement, allocation)):
+        is_shifted = statement.counter in allocation.shifted
+        if statement.counter in allocation.unrolled or (not is_shifted and _indexes(statement, allocation)):
             return _written_out(replace(statement, body=inside(statement.body, "")), position, in_memory)
         loop = replace(statement, body=inside(statement.body, statement.position or position))
-        return _with_guarded_stores(loop, allocation.in_registers) if is_guarded else loop
+        return _with_shifted_stores(loop, allocation.in_registers) if is_shifted else loop
 
     return inside(body, "") if allocation.in_registers else body
 
@@ -130,8 +130,8 @@ def _written_out(loop: For, position: str, in_memory: Collection[str]) -> Code:
     return block(constants("int", zero=f"(int)(({position} + {loop.counter.number}) >> 62) * 4"), code)
 
 
-def _with_guarded_stores(loop: For, in_registers: Collection[str]) -> Code:
-    """The loop, with each iteration's stores written out behind a test of the counter.
+def _with_shifted_stores(loop: For, in_registers: Collection[str]) -> Code:
+    """The loop, with each iteration's results stored in the last one's place, after the earlier ones have moved down.
 
     Writing out a whole layer of a network takes seconds to compile, and only the stores need constant indices. The
     array is cleared first, or what it held for the last column would seem to be needed until now.
@@ -142,9 +142,10 @@ def _with_guarded_stores(loop: For, in_registers: Collection[str]) -> Code:
             stores.append(statement)
         else:
             others.append(statement)
-    clears = _iterations(loop, tuple(assign(store.target, 0) for store in stores))
-    tests = [if_(f"{loop.counter} == {value}", each) for value, each in enumerate(_iterations(loop, tuple(stores)))]
-    return clears, replace(loop, body=(*others, *tests), unroll=1)
+    each = [[store for store in body if isinstance(store, Assign)] for body in _iterations(loop, tuple(stores))]
+    clears = [assign(store.target, 0) for iteration in each for store in iteration]
+    moves = [assign(old.target, new.target) for pair in pairwise(each) for old, new in zip(*pair, strict=True)]
+    return clears, replace(loop, body=(*others, *moves, *each[-1]), unroll=1)
 
 
 def _array_of(store: Assign) -> Part:

@@ -4,7 +4,7 @@ from portalazy._compiler.analysis.node_bounds import keeps_sums_by_row
 from portalazy._compiler.codegen.matmul.outer_sums import OuterSum
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.writer import FoldWriter, Output
-from portalazy._compiler.codegen.tree.statements import Code, assign, if_
+from portalazy._compiler.codegen.tree.statements import Code, if_
 
 
 def writer_for(context: FoldContext, output: Output) -> FoldWriter:
@@ -20,10 +20,9 @@ class _WeightGradientWriter(FoldWriter):
         self._outer_sum = outer_sum
 
     def opening(self) -> Code:
-        if self.code.plan.group_size == 1:
-            return super().opening()
-        clear = self._outer_sum.each_entry(lambda channel, _: assign(self.output.total(channel), 0))
-        return if_(self.output.is_first, clear)
+        is_alone = self.code.plan.group_size == 1
+        test = f"ITEM_ID == 0 && {self.output.is_first}" if is_alone else self.output.is_first
+        return if_(test, self._outer_sum.clear(self.output.total))
 
     def identity(self) -> Code:
         return self._outer_sum.identity()
@@ -35,4 +34,4 @@ class _WeightGradientWriter(FoldWriter):
         return self._outer_sum.close_tile()
 
     def store(self) -> Code:
-        return self._outer_sum.each_entry(lambda channel, value: assign(self.output.total(channel), value, "+="))
+        return self._outer_sum.add_to(self.output.total)

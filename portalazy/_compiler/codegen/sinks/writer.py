@@ -1,5 +1,6 @@
 """What each sink writes into the loop nest, and the buffers that its results go to."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,12 +9,13 @@ from portalazy._compiler.codegen.column_blocks import ColumnBlock
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
 from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, c, joined
-from portalazy._compiler.codegen.tree.statements import Barrier, Code, assign, evaluate, for_, if_, variables
+from portalazy._compiler.codegen.tree.statements import Barrier, Code, assign, block, evaluate, for_, if_, variables
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._compiler.ir.monoids import Field
 from portalazy._compiler.ir.program import Fold, Program
 
 _MOST_SEPARATE_FOLDS = 8
+_WARP = 32
 
 
 class Writer(ABC):
@@ -140,9 +142,20 @@ class FoldWriter(Writer):
         items, shared = self.code.plan.group_size, f"shared_{field.dtype.label}"
         if items == 1:
             return assign(target, own, "+=")
-        add_up = (
-            variables(field.dtype.c_name(), sum=0),
-            for_("item", 0, items, assign("sum", f"{shared}[item]", "+=")),
-            assign(target, "sum", "+="),
-        )
-        return assign(f"{shared}[ITEM_ID]", own), Barrier(), if_("ITEM_ID == 0", add_up), Barrier()
+        kind = field.dtype.c_name()
+
+        def sum_of(count: int, step: int) -> Code:
+            """Add up every `step`-th of the first `count` words, from the work-item's own on."""
+            add = assign("sum", f"{shared}[item]", "+=")
+            return variables(kind, sum=0), for_("item", "ITEM_ID", count, add, step=step)
+
+        if self.code.plan.has_shuffles and items % _WARP == 0:
+            parts, distances = items // _WARP, (_WARP >> level for level in range(1, _WARP.bit_length()))
+            halvings = [assign("sum", f"__shfl_xor_sync(0xffffffff, sum, {each})", "+=") for each in distances]
+            publish = if_(f"ITEM_ID % {_WARP} == 0", assign(f"{shared}[ITEM_ID / {_WARP}]", "sum"))
+            in_parts: Code = block(variables(kind, sum=own), halvings, publish)
+        else:  # A tree of two levels.
+            parts = math.isqrt(items)
+            first_level = if_(f"ITEM_ID < {parts}", sum_of(items, parts), assign(f"{shared}[ITEM_ID]", "sum"))
+            in_parts = assign(f"{shared}[ITEM_ID]", own), Barrier(), first_level
+        return in_parts, Barrier(), if_("ITEM_ID == 0", sum_of(parts, 1), assign(target, "sum", "+=")), Barrier()
