@@ -85,22 +85,27 @@ def scales():
     return Vi(torch.rand(20, 1) + 1), Vj(torch.rand(30, 1) + 1)
 
 
-@cases(
-    "spellings",
-    {
-        "number": lambda x, y, s, t: ((x * y / 8).sum(-1), (x | y) / 8),
-        "factor first": lambda x, y, s, t: ((0.1 * (x * y)).sum(-1), (x | y) * 0.1),
-        "column's scale": lambda x, y, s, t: ((x * y * t).sum(-1), (x | y) * t),
-        "norms": lambda x, y, s, t: ((x * y / (s * t)).sum(-1), (x | y) / (s * t)),
-        "distance": lambda x, y, s, t: (((x - y) ** 2 / t).sum(-1), x.sqdist(y) / t),
-        "matrix product": lambda x, y, s, t: (x.vecmatmult(y), x | y),
-    },
-)
-def test_a_scale_leaves_a_long_sum_which_then_takes_a_register_tile(spellings):
-    inside, outside = (lazy.exp().explain() for lazy in spellings(*points(40), *scales()))
-    assert inside.plan.register_tile
-    # The inputs may be in other slots.
-    assert inside.source.count("\n") == outside.source.count("\n")
+SCALED_TERMS = {
+    "number": lambda x, y, s, t: x * y / 8,
+    "factor first": lambda x, y, s, t: 0.1 * (x * y),
+    "column's scale": lambda x, y, s, t: x * y * t,
+    "norms": lambda x, y, s, t: x * y / (s * t),
+    "distance": lambda x, y, s, t: (x - y) ** 2 / t,
+    "column's bandwidth": lambda x, y, s, t: ((x - y) / t) ** 2,
+}
+
+
+@cases("term", SCALED_TERMS)
+def test_a_long_sum_of_scaled_terms_takes_a_register_tile(term):
+    x, y, s, t = torch.rand(20, 40) / 2, torch.rand(300, 40) / 2, torch.rand(20, 1) + 1, torch.rand(300, 1) + 1
+    lazy = term(Vi(x), Vj(y), Vi(s), Vj(t)).sum(-1).neg().exp()
+    assert lazy.explain().plan.register_tile
+    assert_close(lazy.sum(dim=1)[:, 0], term(x[:, None], y, s[:, None], t).sum(-1).neg().exp().sum(1))
+
+
+def test_a_long_sum_stays_finite_where_only_its_scale_keeps_it_so():
+    x, t = torch.full((3, 40), 1e19), torch.full((3, 1), 1e30)
+    assert_close((Vi(x) * Vj(x) / Vj(t)).sum(-1).sum(dim=1), torch.full((3, 1), 1.2e10))
 
 
 @cases(

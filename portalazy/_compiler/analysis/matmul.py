@@ -53,8 +53,16 @@ def is_contraction(node: Node, rules: TileRules) -> bool:
     """Whether the node is a sum over the vector axis that a tile can compute ahead of the column loop."""
     if node.op != "reduce" or node.attr != "add" or not _suits_a_tile(term := node.args[0], rules):
         return False
-    staged = staged_for_contraction(term) if rules.stages_columns else []
+    if not rules.stages_columns:
+        return all(map(_is_made_of_scalars, column_scalars(term, rules)))
+    staged = staged_for_contraction(term)
     return _can_stage(staged, term) and all(scalar in staged for scalar in column_scalars(term, rules))
+
+
+def _is_made_of_scalars(scalar: Node) -> bool:
+    """Whether elementwise operations on scalars give the node, so that a short loop can compute it ahead of a tile."""
+    parts = graph.walk([scalar], lambda node: bool(node.axes & COLUMN))
+    return all(node.width == 1 and (node.op in ELEMENTWISE_OPS or node.op in ("input", "cast")) for node in parts)
 
 
 def is_wide_sum(term: Node, rules: TileRules) -> bool:

@@ -73,14 +73,20 @@ class Expressions:
 
     def _compute_fissioned(self) -> Step[None]:
         """Compute the Plan's `fissioned` nodes in a loop of their own. The column loop then finds them as known."""
-        code, later = self._code, self._code.scopes[COLUMN]
+        entries = [(node, index) for node in self._code.plan.fissioned for index in range(node.width)]
+        for entry, array in zip(entries, (yield self.computed_ahead(entries)), strict=True):
+            self._code.scopes[COLUMN].known[entry] = array("t")
+
+    def computed_ahead(self, entries: Sequence[tuple[Node, int]]) -> Step[list[Reader]]:
+        """For each entry of a node, an array of its values at the tile's columns, filled before the column loop."""
+        code, later, arrays = self._code, self._code.scopes[COLUMN], []
         earlier = code.scopes[COLUMN] = Scope(COLUMN)
-        for node in code.plan.fissioned:
-            for index in range(node.width):
-                held = later.known[node, index] = code.array("fissioned", node.dtype, code.plan.tile, True)("t")
-                code.emit(earlier, assign(held, (yield self._element(node, index))))
+        for node, index in entries:
+            arrays.append(code.array("fissioned", node.dtype, code.plan.tile, True))
+            code.emit(earlier, assign(arrays[-1]("t"), (yield self.operand(node, index, True))))
         code.scopes[COLUMN] = later
         code.before_columns.append(each_column(earlier.statements, unroll=Unroll.AUTO))
+        return list(arrays)
 
     def operand(self, node: Node, index: Index, varying: bool) -> Step[Operand]:
         """An entry of `node`, as a vector of rows if `varying`."""

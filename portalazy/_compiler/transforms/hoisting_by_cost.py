@@ -17,7 +17,7 @@ from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.program import Program, cost
 from portalazy._compiler.transforms.hoisting import Hoisted, Part, part_of, with_stored
-from portalazy._compiler.transforms.simplify import LEAST_LONG_WIDTH
+from portalazy._compiler.transforms.simplify import LEAST_LONG_WIDTH, is_long_over_scalar
 from portalazy._compiler.transforms.traversals import traversals_of
 
 _LEAST_SHARE = 0.1  # Of the work that no hoisting can save. A smaller saving is within the error of these estimates.
@@ -135,7 +135,8 @@ def _pair_work(whole: Program, shares_columns: bool) -> float:
     """Like `Program.pair_cost`, but closer to what a kernel does with a column's work and with a common divisor."""
     total: float = sum(fold.monoid.cost * max(value.width for value in fold.values) for fold in whole.folds)
     for node in graph.walk(whole.roots, lambda node: bool(node.axes & COLUMN)):
-        own = node.width if node.op == "div" and node.args[1].axes == UNIFORM else cost(node)
+        becomes_product = node.op == "div" and (node.args[1].axes == UNIFORM or is_long_over_scalar(node))
+        own = node.width if becomes_product else cost(node)
         # Work on a column's long vector is a serial loop, or keeps a sum out of the register tiles.
         is_short = all(each.width < LEAST_LONG_WIDTH for each in (node, *node.args))
         total += own / _VECTORS_OF_ROWS if node.axes == COLUMN and shares_columns and is_short else own

@@ -14,7 +14,7 @@ from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.ir.op_facts import Care
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.vector_ops import reduce
-from portalazy._compiler.transforms.simplify import LEAST_LONG_WIDTH, needed_care
+from portalazy._compiler.transforms.simplify import needed_care
 
 
 class Scaling(NamedTuple):
@@ -96,8 +96,7 @@ def _rounding_rule(node: Node, users: Counter[Node]) -> Callable[..., Node] | No
     if node.axes != PAIR or not node.dtype.is_float:
         return None
     if (node.op, node.attr) == ("reduce", "add"):
-        is_long = node.args[0].width >= LEAST_LONG_WIDTH
-        return _sum_then_scale if any(is_long or not step.scalar for step in unscaled(node.args[0])[1]) else None
+        return _sum_then_negate if any(not step.scalar for step in unscaled(node.args[0])[1]) else None
     if node.op == "square" and node.width == 1:
         root, steps = unscaled(node.args[0], _is_of_one_point)
         is_spared = root.op == "sqrt" and users[root] == users[node.args[0]] == 1 and len(steps) <= 1
@@ -110,11 +109,9 @@ def _is_of_one_point(node: Node) -> bool:
     return node.axes != PAIR
 
 
-def _sum_then_scale(term: Node) -> Node:
-    """`(x * y / s).sum()` as `(x * y).sum() / s`. From a short sum only the sign moves, since no more would pay."""
+def _sum_then_negate(term: Node) -> Node:
+    """`(-v / s).sum()` as `-(v / s).sum()`. The scalar stays inside, since the sum without it could overflow."""
     core, steps = unscaled(term)
-    if term.width >= LEAST_LONG_WIDTH:
-        return _scaled(reduce(core), steps)
     signs = [step for step in steps if not step.scalar]
     return _scaled(reduce(_scaled(core, (step for step in steps if step.scalar))), signs)
 

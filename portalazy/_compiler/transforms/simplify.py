@@ -120,7 +120,7 @@ class _Rewriter:
             return self._product(node.args[0], graph.constant(-1, node.dtype))
         if node.op == "mul" and UNIFORM in (arg.axes for arg in node.args):
             return self._product(*sorted(node.args, key=lambda arg: arg.axes == UNIFORM))
-        if node.op == "div" and (node.args[1].axes == UNIFORM or _is_long_over_scalar(node)):
+        if node.op == "div" and (node.args[1].axes == UNIFORM or is_long_over_scalar(node)):
             return self._quotient(*node.args)
         if node.op in ("add", "sub"):
             return _fuse_product(node)
@@ -152,7 +152,7 @@ class _Rewriter:
         return mul(mul(x, scale), inverse)
 
 
-def _is_long_over_scalar(quotient: Node) -> bool:
+def is_long_over_scalar(quotient: Node) -> bool:
     """Whether a pair's long vector is divided by one number. As products, that can go in a register tile."""
     return quotient.axes == PAIR and quotient.width >= LEAST_LONG_WIDTH and quotient.args[1].width == 1
 

@@ -74,7 +74,9 @@ class RegisterTiles(Matmul):
         code, (term,), size = self.code, node.args, self.code.plan.register_tile
         # Each of the rows' vectors takes a register for every copy, and the sums must leave room for them.
         size = size if len(matmul.row_vectors(term, self._rules)) < 2 else max(1, size * 3 // 4)
-        add: Adder = yield self._adder(term, {})
+        scalars = matmul.column_scalars(term, self._rules)
+        held = (yield self.values.computed_ahead([(scalar, 0) for scalar in scalars])) if scalars else []
+        add: Adder = yield self._adder(term, dict(zip(scalars, held, strict=True)))
         kind, zero = code.type(node.dtype, True), code.literal(0, node.dtype, True)
         sums = code.array("contracted", node.dtype, code.plan.tile, True)
         block_length = sum_block(term.width) if node.dtype.is_float else 0  # Not 0 if the sum has two levels.
