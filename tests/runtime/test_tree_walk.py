@@ -107,6 +107,18 @@ def test_a_sum_that_is_nan_visits_no_more():
     assert found.isnan().all() and share == 8 / POINTS
 
 
+@pytest.mark.parametrize(("weight", "walks"), [(1.0, 1), (1e30, 2)])
+def test_a_scaled_sum_runs_again_for_an_overflow_and_not_for_a_row_of_nan(weight, walks):
+    y, b = CLOUDS["cube"], WEIGHTS[:, :1] * weight
+    x, calls = y[:200].clone(), []
+    x[7, 1] = math.nan
+    with mock.patch.object(forced(), "before_launch", lambda call, *_: calls.append(call)), portalazy.use(forced()):
+        found = gauss(x, y, b)
+    expected = (-2000 * (x[:, None].double() - y).square().sum(-1)).exp() @ b.double()
+    assert_close(found, expected.float(), rtol=1e-5, atol=1e-5 * weight, equal_nan=True)
+    assert sum(call.tree is not None for call in calls) == walks
+
+
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float32, 2.0**-22), (torch.float64, 2.0**-50)])
 def test_all_that_a_sum_drops_stays_within_its_budget(dtype, allowed):
     """Two leaves of large terms cancel exactly, so the result is the sum of the small terms that were not dropped."""

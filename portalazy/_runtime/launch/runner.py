@@ -1,5 +1,6 @@
 """Runs one traversal of a call's pairs on one device."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain, starmap
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._compiler.analysis import node_bounds
+from portalazy._compiler.analysis import nan_rows, node_bounds
 from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.ir.graph import NUMBER, ROW, Node
 from portalazy._compiler.ir.ops import SCALE
 from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.signature import Role, Values
@@ -47,18 +48,30 @@ class _Ready(NamedTuple):
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
     """Returns the results. A fold's have the shape (*batch, points, width), and a scatter's that of its table."""
     results, scaled = _traverse(call, values, prepared), prepared.known.scaled
-    if not scaled or _scale_back(list(map(call.memory.inspect, results)), scaled):
+    if not scaled or _scale_back(call, prepared.arrays, list(map(call.memory.inspect, results)), scaled):
         return results
     del results  # A scaled sum has overflowed, so the Program runs again as it was written.
     return _traverse(call, values, prepared._replace(known=prepared.known._replace(scaled=None)))
 
 
-def _scale_back(results: list[NDArray[Any]], scaled: Scaled) -> bool:
-    """Undo `transforms/scaling.py` in place. Returns False if a scaled sum has overflowed."""
+def _scale_back(call: Call, arrays: dict[int, Any], results: list[NDArray[Any]], scaled: Scaled) -> bool:
+    """Undo `transforms/scaling.py` in place. Returns False if a scaled sum may have overflowed."""
     with np.errstate(under="ignore"):
         for number in scaled.results:
             results[number] *= 1 / SCALE
-    return all(np.isfinite(results[number]).all() for number in (*scaled.results, *scaled.averages))
+    for number in (*scaled.results, *scaled.averages):
+        is_right = np.isfinite(results[number])
+        if not is_right.all() and not (is_right | _has_nan_terms(call, arrays, number)).all():
+            return False
+    return True
+
+
+def _has_nan_terms(call: Call, arrays: dict[int, Any], number: int) -> Any:
+    """Marks the rows of a result all of whose terms are NaN, because of an input of the row. No scale changes those."""
+    fold = [fold for fold in call.program.folds for _ in fold.results][number]
+    leaves = nan_rows.inputs_that_spread_nan(fold.values[0]) if fold.keeps == ROW else []
+    marks = (np.isnan(call.memory.on_host(arrays[leaf.attr.slot])).any(-1, keepdims=True) for leaf in leaves)
+    return functools.reduce(np.logical_or, marks, False)
 
 
 def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
