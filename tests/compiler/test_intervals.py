@@ -25,7 +25,7 @@ from portalazy._runtime.devices.discovery import backend
 WITHOUT_RULE = {
     "leaves": "input constant iota step listed term sum",
     "gone before bounds are taken": "complex check",
-    "unbounded": "gather recurrence",
+    "unbounded": "recurrence",
     "made by `simplify`, after bounds are taken": """
         fma exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive div_estimate reciprocal_estimate
         reciprocal_flushed sqrt_estimate sqrt_flushed rsqrt_estimate rsqrt_flushed log_estimate log_of_rounded
@@ -177,7 +177,7 @@ def test_every_rule_is_checked_here():
     """But for those that read tables, which tests/sparsity/test_masks_on_trees.py has."""
     formulas = [*every_float_operation("float32"), *every_integer_operation("int64")]
     checked = {node.op for node in graph.walk(formulas) if node.axes == PAIR}
-    assert checked | {"rank"} == {name for name, op in OPS.items() if op.interval}
+    assert checked | {"gather", "rank"} == {name for name, op in OPS.items() if op.interval}
 
 
 @pytest.mark.parametrize(

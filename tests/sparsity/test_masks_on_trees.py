@@ -170,3 +170,60 @@ def test_a_domain_gives_way_to_a_tree_only_where_that_computes_fewer_pairs(launc
         assert computed < 0.1 * kept
     computed, kept = counts((-1e4 * distances).exp().masked(clouds))
     assert computed < 0.1 * kept
+
+
+def potential(x, y, strength, cut=0.02):
+    """A potential with a strength for each pair of types, and its gradients. The cut-off is no mask."""
+    x, y, strength = (each.detach().requires_grad_() for each in (x, y, strength))
+    rows, columns = ((each[:, :1].detach() * 1000).long() % 3 for each in (x, y))
+    squared = Vi(x).sqdist(Vj(y))
+    terms = (squared < cut).ifelse(strength[Vi(rows), Vj(columns)] / (squared + 0.01), 0)
+    energy = terms.sum(dim=1)
+    return energy, *torch.autograd.grad(energy.sum(), (x, y, strength))
+
+
+@pytest.mark.parametrize("entry", [2, math.nan, math.inf])
+def test_a_lookup_under_a_cut_off_skips_in_gradients_too(entry, launches):
+    x, y, strength = torch.rand(M, 3), torch.rand(N, 3), torch.randn(3, 3)
+    strength[1, 2] = entry
+    with portalazy.use(forced()):
+        found = potential(x, y, strength)
+        assert sum(bool(call.tree) for call in launches) == 3
+        with portalazy.tolerance(0):
+            assert_close(found, potential(x, y, strength), rtol=1e-4, atol=1e-3, equal_nan=True)
+
+
+def test_the_gradient_of_a_large_potential_computes_few_pairs(launches):
+    with portalazy.use(two_cores()):
+        potential(*torch.rand(2, 20_000, 3), torch.randn(3, 3), cut=0.002)
+    whole = [call for call in launches if call.rows == call.columns == 20_000]
+    assert len(whole) == 3
+    assert all(call.tree and call.tree.visits < 2000 for call in whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("entries", [5, 2**20 + 1])
+def test_a_table_is_bounded_afresh_and_a_far_bad_index_is_reported(dtype, entries, launches):
+    x, y, table = torch.rand(M, 3), torch.rand(N, 3), torch.ones(entries, dtype=dtype)
+    rows, columns = torch.zeros(M, 1, dtype=torch.int64), torch.zeros(N, 1, dtype=torch.int64)
+    y[7], columns[7] = 9, 4
+    scores = Vi(x).sqdist(Vj(y)) + portalazy.lookup(table, Vi(rows) + Vj(columns))
+    with portalazy.use(forced()):
+        assert torch.equal(scores.argmin(dim=1)[:, 0], (squares(x, y) + 1).argmin(1))
+        table[4] = -1000
+        assert (scores.argmin(dim=1) == 7).all()
+        table[4], columns[7] = 1, entries
+        with pytest.raises(IndexError, match=f"Index {entries} is out of range"):
+            scores.argmin(dim=1)
+    assert sum(bool(call.tree) for call in launches) == 3
+
+
+def test_a_tabulated_kernel_skips_and_a_wide_one_is_not_probed(launches):
+    x, table = torch.rand(20_000, 3), torch.rand(100)
+    squared = Vi(x).sqdist(Vj(x))
+    values = portalazy.lookup(table, (squared * 1000).clamp(0, 99).floor())
+    with portalazy.use(two_cores()):
+        assert (values * (-squared).exp()).explain().plan.walk == "dense"
+        assert not launches
+        summary = repr((values * (-1e4 * squared).exp()).explain())
+    assert int(re.search(r"tree computes (\d+)", summary)[1]) < 0.1 * 20_000**2

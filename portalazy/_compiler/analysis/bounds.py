@@ -2,7 +2,8 @@
 
 This is interval arithmetic, by the rules in the table of operations. Rows and parameters are points. The columns enter
 through *features*: parts of the formula that depend on the column alone, whose least and greatest values under each
-node are stored in its *box*. The bounds are ordinary graphs, which a kernel evaluates as it does any formula.
+node are stored in its *box*. A table that pairs look up is a feature too, with one box for all of its entries. The
+bounds are ordinary graphs, which a kernel evaluates as it does any formula.
 """
 
 import math
@@ -22,6 +23,7 @@ from portalazy._compiler.ir.promotion import cast
 from portalazy._compiler.ir.vector_ops import extract
 
 TREE_NODE = graph.make("step", (), DType.INT64, 1, axes=COLUMN)  # The number of the node, which a kernel calls `j`.
+_ROOT = graph.constant(1, DType.INT64)
 
 _LOSSLESS = (interval_rules.unchanged, interval_rules.expand, interval_rules.concat, interval_rules.neg)
 _WIDEST_SLICED_FEATURE = 16
@@ -110,7 +112,7 @@ def _evaluated(program: Program) -> list[Node]:
 
 
 def candidate_features(program: Program) -> tuple[Node, ...]:
-    """The largest parts of the Program that depend on the column alone.
+    """The largest parts of the Program that depend on the column alone, and then the tables that pairs look up.
 
     A box of `y ** 2 - y` is tighter than any bound from a box of `y`. Under `exact`, an operation gives the same bits
     in every kernel of a device, so another Program can compute the features. Where an operation loses nothing by its
@@ -125,7 +127,14 @@ def candidate_features(program: Program) -> tuple[Node, ...]:
 
     roots = [*without_checks(_evaluated(program)), *_validities(_evaluated(program))]
     reached = [*roots, *(arg for node in graph.walk(roots, is_opened) for arg in node.args)]
-    return tuple(dict.fromkeys(_as_number(node) for node in reached if node.axes == COLUMN and not is_opened(node)))
+    by_column = (_as_number(node) for node in reached if node.axes == COLUMN and not is_opened(node))
+    tables = (node.args[0] for node in reached if is_lookup(node) and node.axes == PAIR and node.dtype != DType.BOOL)
+    return tuple(dict.fromkeys((*by_column, *tables)))
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether the node reads a table. One of pair values is left out: to bound it would mean reading every pair."""
+    return node.op == "gather" and not node.attr and node.args[0].attr.is_table and node.width == node.args[0].width
 
 
 def _as_number(node: Node) -> Node:
@@ -133,11 +142,13 @@ def _as_number(node: Node) -> Node:
 
 
 def box_tables(features: Sequence[Node], first_slot: int, tree_node: Node = TREE_NODE) -> tuple[Node, ...]:
-    """Each feature's box at `tree_node`, read from tables in consecutive slots."""
-    return tuple(
-        unchecked_gather(graph.table_input(slot, each.dtype.label, 2 * each.width), tree_node, 2 * each.width)
-        for slot, each in enumerate(features, first_slot)
-    )
+    """Each feature's box at `tree_node`, read from tables in consecutive slots. A table's box is that of its root."""
+
+    def box(slot: int, feature: Node) -> Node:
+        storage, node = (feature.dtype.label, tree_node) if feature.axes else (feature.attr.storage, _ROOT)
+        return unchecked_gather(graph.table_input(slot, storage, 2 * feature.width), node, 2 * feature.width)
+
+    return tuple(box(*each) for each in enumerate(features, first_slot))
 
 
 def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges: Ranges | None = None) -> Bounds:

@@ -22,7 +22,7 @@ _MOST_BOXED_VALUES = 1024
 _MOST_COST_IN_PAIRS = 32
 
 _PARTS = {
-    "gather": "a table or an array of pairs that is read for each pair",
+    "gather": "a table with a value for each pair, or one with a placement",
     "rank": "a sparse pattern",
     "recurrence": "soft-DTW",
     "contract": "a matrix product of integers",
@@ -31,7 +31,7 @@ _PARTS = {
 
 class Skipping(NamedTuple):
     reason: str | None  # Why no pair can be skipped, in the user's words. None if some may be.
-    features: tuple[Node, ...] = ()  # Of float32, float64 or int64.
+    features: tuple[Node, ...] = ()  # Of float32, float64 or int64. Those that do not vary with the column are tables.
     coordinates: Coordinates = Coordinates()
     unbounded: tuple[str, ...] = ()  # The parts of the formula that have no bound, in the user's words.
     cost: int = 0  # Roughly, the instructions for one row at one node of the tree.
@@ -61,13 +61,24 @@ def _analysed(program: Program, pair_cost: int) -> Skipping:
     read = set(graph.walk(found.roots))
     features = tuple(feature for feature, box in zip(candidates, boxes, strict=True) if box in read)
     parts = tuple(dict.fromkeys(_PARTS.get(node.op, f"`{node.op}`") for node in found.unbounded))
-    skipping = Skipping(None, features, coordinates.of(program, features), parts, bounds.node_cost(program, found))
+    skipping = Skipping(
+        None,
+        features,
+        coordinates.of(program, [each for each in features if each.axes]),
+        parts,
+        bounds.node_cost(program, found),
+    )
     return skipping._replace(reason=_obstacle(found, skipping, pair_cost))
 
 
 def _obstacle(found: bounds.Bounds, skipping: Skipping, pair_cost: int) -> str | None:
     if not found.excluded.axes & COLUMN and any(bounds.is_true(value.unknown) for value in found.values):
         return f"there is no bound for {' or '.join(skipping.unbounded) or 'NaN'}"
+    ends = (end for value in found.values for end in (value.low, value.high))
+    if any(not each.axes for each in skipping.features) and not any(
+        end.axes & COLUMN for end in (found.excluded, *ends)
+    ):
+        return "a lookup is bounded by its whole table, which rules out no pair"
     if not skipping.features:
         return "the formula does not depend on the column"
     if (dimensions := sum(node.width for node in skipping.coordinates.columns)) > _MOST_DIMENSIONS:

@@ -360,6 +360,13 @@ def bitand(y: Node, x: Interval, bits: Interval) -> Interval:
 # Tables.
 
 
+def gather(y: Node, table: Interval, *indices: Interval) -> Interval:
+    """Any entry may be read, so a lookup has the bounds of its whole table, if that has a box. A bad index is no part
+    of this: its check stops a node from being skipped.
+    """
+    return unbounded(y.dtype) if table.is_point or y.width != y.args[0].width else table
+
+
 def rank(y: Node, table: Interval, first: Interval, end: Interval, key: Interval) -> Interval:
     """Within one sorted list, the position rises with the key."""
     if not (first.is_point and end.is_point):
@@ -470,6 +477,8 @@ def ordered(y: Node, a: Interval, b: Interval) -> Interval:
 def eq(y: Node, a: Interval, b: Interval) -> Interval:
     if y.args[0] is y.args[1]:  # A test for NaN.
         return _condition(TRUE, TRUE, a)
+    if y.args[0].op == "floor" and y.args[0].args[0] is y.args[1] and y.args[1].op in ("floor", "rint"):
+        return _condition(TRUE, TRUE, b)  # The check that an index is whole.
     surely = all_of(at_most(a.high, b.low), at_most(b.high, a.low))
     return _condition(surely, all_of(at_most(a.low, b.high), at_most(b.low, a.high)), a, b)
 

@@ -45,7 +45,8 @@ _STRUCTURAL_OPS: dict[str, Op] = {
                               node_cost=lambda y: y.attr.cost),  # See functions/soft_dtw.py.
     "complex": _structural(Kind.VECTOR, derivative=_no_derivative),  # See functions/complex_dispatch.py.
 
-    "gather": Op(Kind.LOOKUP, cost=16),  # A table's entry. Its adjoint goes to a `Scatter`, and not to an operand.
+    # A table's entry. Its adjoint goes to a `Scatter`, and not to an operand.
+    "gather": Op(Kind.LOOKUP, cost=16, interval=rules.gather),
     "rank": Op(Kind.LOOKUP, cost=16, interval=rules.rank),  # A binary search in a sorted table.
     "check": _structural(Kind.LOOKUP, care=(Care.EXACT,) * 4),  # An index, which the kernel reports if it is bad.
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._compiler.analysis.bounds import without_checks
+from portalazy._compiler.analysis.bounds import is_lookup, without_checks
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.op_table import op_of
@@ -84,10 +84,10 @@ def _spelled_out(node: Node, args: tuple[Node, ...]) -> Node:
 
 @cache
 def steps_of(*roots: Node) -> tuple[list[Node], tuple[Node, ...]] | None:
-    """The nodes to evaluate in turn, and those that stand for the roots. None if one has no NumPy form, as a lookup."""
+    """The nodes to evaluate in turn, and those that stand for the roots. None if one has no NumPy form."""
     plain = graph.rewrite(without_checks(roots), _spelled_out)
     nodes = graph.walk(plain)
-    is_known = all(node.op in _ELEMENTWISE or node.op in _STRUCTURAL or node.op == "input" for node in nodes)
+    is_known = all(node.op in (*_ELEMENTWISE, *_STRUCTURAL, "input") or is_lookup(node) for node in nodes)
     return (nodes, plain) if is_known else None
 
 
@@ -113,17 +113,29 @@ class Sample:
             operands = [known[arg] for arg in node.args]
             if function := _ELEMENTWISE.get(node.op):
                 known[node] = function(*operands)
+            elif node.op == "gather":
+                known[node] = self._read(node.args[0], self._place(node, operands[1:]))
             else:
                 known[node] = self._input(node) if node.op == "input" else _STRUCTURAL[node.op](node, *operands)
         return [known[root] for root in steps[1]]
 
     def _input(self, leaf: Node) -> Values:
+        if leaf.attr.storage == NUMBER:
+            return np.full((1, 1, 1), self._values[leaf.attr.slot].value, leaf.dtype.label)
+        return self._read(leaf, self._points[leaf.axes])
+
+    def _place(self, gather: Node, operands: Sequence[Values]) -> Indices:
+        """The number of the entry that each pair reads, from an index for each axis and then the axes' sizes."""
+        count, place = len(operands) // 2, np.zeros((1, 1), np.int64)
+        for index, size in zip(operands[:count], operands[count:], strict=True):
+            place = place * size[0] + index[0]
+        return place.clip(0, self._values[gather.args[0].attr.slot].shape[-2] - 1)
+
+    def _read(self, leaf: Node, points: Indices) -> Values:
         value, storage = self._values[leaf.attr.slot], leaf.attr.storage
-        if storage == NUMBER:
-            return np.full((1, 1, 1), value.value, leaf.dtype.label)
         own = zip(reversed(value.shape[:-2]), reversed(self._entries), strict=False)
         entries = reversed([entry[:, None] if size > 1 else 0 for size, entry in own])
-        found = fetch(self._memory, value, (*entries, self._points[leaf.axes]))
+        found = fetch(self._memory, value, (*entries, points))
         if storage == "bfloat16":  # These are the leading bits of a float32.
             found = (found.astype(np.int32) << 16).view(np.float32)
         return np.ascontiguousarray(found.transpose(2, 0, 1), leaf.dtype.label)

@@ -17,7 +17,7 @@ from portalazy._compiler.ir.vector_ops import concat, extract
 from portalazy._compiler.transforms import scaling
 from portalazy._compiler.transforms.per_point import per_point
 from portalazy._compiler.transforms.sorted_inputs import with_column_numbers
-from portalazy._runtime.call import Call, Tree
+from portalazy._runtime.call import Call, Memory, Tree
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.sorting.boxes import boxes
@@ -26,6 +26,7 @@ from portalazy._runtime.sorting.permuting import permute, unpermute
 from portalazy.backends.interface import Backend
 
 _UNSORTED_ROWS = 8  # So few rows are one cell of a tree, in any order.
+_MOST_BOXED_TABLE, _TABLE_LEAF = 2**20, 128  # In values, and in entries.
 # Any order is correct, so further values are left out. A sort by dozens of labels takes minutes to compile.
 _MOST_AXES, _MOST_LABELS = 32, 4
 
@@ -76,10 +77,26 @@ def sorted_call(call: Call, values: Sequence[Any], leaf: int, is_scaled: bool) -
             given[each.attr.slot] = copies[id(array), id(by)]
     program = with_column_numbers(call.program, len(given))
     given.append(orders[COLUMN][..., None])
-    features = _at_points(call, given, skipping.analyse(program).features)
-    tree = Tree(len(given), leaf, call.columns)
-    given += [boxes(memory, backend, array, leaf) for array in features]
+    features, tree = skipping.analyse(program).features, Tree(len(given), leaf, call.columns)
+    by_column = iter(_at_points(call, given, [each for each in features if each.axes]))
+    given += [
+        boxes(memory, backend, next(by_column), leaf)
+        if each.axes
+        else _table_box(memory, backend, given[each.attr.slot], each.attr.storage)
+        for each in features
+    ]
     return SortedCall(call._replace(program=program, tree=tree), given, orders[ROW], is_scaled)
+
+
+def _table_box(memory: Memory, backend: Backend, table: Any, storage: str) -> Any:
+    """Boxes whose root holds all of the table's values. One that is too large to read gets a box that says nothing."""
+    entries, width = table.shape[-2:]
+    if entries * width <= _MOST_BOXED_TABLE:
+        return boxes(memory, backend, table, _TABLE_LEAF, storage)
+    is_float = "float" in storage
+    limits = np.iinfo(f"i{table.itemsize}" if is_float else storage)  # The greatest integer's bits are a NaN's.
+    ends = np.array([limits.max if is_float else limits.min, limits.max], limits.dtype)
+    return memory.adopt(np.tile(ends.repeat(width), (2, 1))).view(table.dtype)
 
 
 def _orders(call: Call, values: Sequence[Any], backend: Backend) -> dict[int, Any]:
