@@ -284,7 +284,9 @@ def test_labels_lead_the_order_only_if_unequal_ones_switch_a_pair_off(lazy, redu
 
 
 def test_the_verdict_names_what_prevents_skipping():
-    looked_up = K * Pm(torch.rand(32))[i + j]
+    assert analysed(K * Pm(torch.rand(32))[i + j])[0].reason is None
+    assert "its whole table" in analysed(Pm(torch.rand(32))[i + j])[0].reason
+    looked_up = K * Pm(torch.rand(32), placement="local")[i + j]
     assert "no bound for a table" in analysed(looked_up)[0].reason
     assert analysed(looked_up.masked(D < 1))[0].reason is None
     assert analysed(where(D < 1, looked_up, 0))[0].reason is None

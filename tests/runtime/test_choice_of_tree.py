@@ -233,8 +233,8 @@ def test_explain_counts_the_pairs_of_a_walk_on_the_true_values_of_hoisted_parts(
 
 
 def test_explain_says_why_no_pair_is_skipped_and_compiles_nothing_for_that():
-    x, labels = normal(POINTS, 3), np.arange(POINTS)[:, None] % 7
-    paired = portalazy.lookup(normal(7, 7), Vi(labels), Vj(labels)) * gauss(x, x, 0.01)
+    x = normal(POINTS, 3)
+    paired = portalazy.numpy.Vij(normal(100, POINTS)) * gauss(x[:100], x, 0.01)
     reasons = {
         "there is no bound for a table": paired,
         "about 100% of the pairs matter": gauss(x, x, 9),
