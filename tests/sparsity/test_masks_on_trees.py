@@ -13,6 +13,7 @@ import portalazy
 from portalazy import masks
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
+from portalazy._runtime.skipping import domains
 from portalazy.torch import Vi, Vj
 
 M, N = 300, 400
@@ -100,6 +101,12 @@ def test_a_shuffled_pattern_keeps_its_pairs_and_their_gradients(name):
         found = Vi(x).sqdist(Vj(y)).masked(mask)[rows, :][:, columns].sum(dim=1)[:, 0]
         expected = (squares(x, y) * kept)[rows].sum(1)
         assert_close(*((each, torch.autograd.grad(each.sum(), (x, y))) for each in (found, expected)), rtol=0, atol=0)
+
+
+def test_a_domain_with_too_many_blocks_for_a_table_is_searched(monkeypatch, launches):
+    monkeypatch.setattr(domains, "_MOST_TABLE_ENTRIES", 0)
+    test_a_forced_walk_keeps_the_pairs_of_a_mask("blocks", launches)
+    assert "rank" in {node.op for node in launches[-1].program.nodes}
 
 
 def test_a_domain_guards_the_indices_of_a_walk():

@@ -19,7 +19,7 @@ from portalazy._compiler.transforms.sorted_inputs import with_own_slots
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
-from portalazy._runtime.skipping import costs, domains, equal_inputs, samples, screen, trees
+from portalazy._runtime.skipping import costs, domains, samples, screen, trees
 from portalazy._runtime.skipping.trees import SortedCall
 from portalazy._runtime.sorting.kd_order import MOST_POINTS
 from portalazy._sparsity.block_ranges import BlockRanges
@@ -77,8 +77,6 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
     `prepared` is that of the whole call, of which this may be one traversal.
     """
     backend, conditions = prepared.backend, len(call.program.conditions)
-    if call.is_sparse:
-        call = equal_inputs.merged(call, values)
     summary = domains.summary_of(call.domain) if isinstance(call.domain, BlockRanges) else None
     if summary:
         if reason := skipping.analyse(call.program).reason:
@@ -116,8 +114,9 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
     has_gaps = summary is not None and summary.fill < _LEAST_FILL
     if call.is_sparse and not has_gaps:
         return walk
-    # Where the domain has gaps, a sample's tree says little, and the call's own may be built in vain.
-    if estimate.screening + has_gaps * estimate.building / 2 > _MOST_SCREENING * estimate.plain:
+    # Where the domain has gaps, only a selection's own tree can tell how far it searches, and may be built in vain.
+    is_unsure = has_gaps and any(fold.monoid.names_columns for fold in own.folds)
+    if estimate.screening + is_unsure * estimate.building / 2 > _MOST_SCREENING * estimate.plain:
         return Refusal(TOO_SMALL)
     if call.memory.is_capturing():
         return Refusal("a probe would wait for the GPU, which a CUDA graph forbids")
@@ -127,7 +126,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
 
 
 def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: bool) -> costs.Costs:
-    most_share = estimate.most_share / (domains.SEARCH_SLOWDOWN if summary.is_searched else 1)
+    most_share = estimate.most_share / domains.SLOWDOWN[summary.test]
     most_of_the_domain = costs.MOST_SHARE_ON_A_GPU if is_gpu else 1
     return estimate._replace(most_share=min(most_share, most_of_the_domain * summary.share * summary.fill), leeway=0)
 

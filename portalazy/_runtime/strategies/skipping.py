@@ -10,7 +10,7 @@ from portalazy._compiler.transforms.traversals import Traversal, traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
-from portalazy._runtime.skipping import costs, domains, probe
+from portalazy._runtime.skipping import costs, domains, equal_inputs, probe
 from portalazy._runtime.skipping.probe import Refusal, Walk
 from portalazy._sparsity.csr import Edges
 
@@ -66,6 +66,9 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | 
     """For a call without edge lists. If one traversal can give the sums for rows and columns, both walks must pay."""
     if reason := _forbidden(call, prepared):
         return EveryPair(call, values, prepared, reason)
+    if call.is_sparse:
+        call = equal_inputs.merged(call, values)
+        prepared = prepare(call, values)
     named = call._replace(device=prepared.backend, policy=prepared.policy)
     given = [prepared.arrays.get(slot, value) for slot, value in enumerate(values)]
     parts = _traversals(call.program)
