@@ -11,8 +11,8 @@ from typing import Any
 import picture
 import torch
 from contenders import Contender, keops_tensor, timed, warm
-from large_rows import NEIGHBOURS, ROWS, Row, afresh, clouds, knn_large
-from races import PEER_TOLERANCE, TOLERANCE, errors_of, medians, on, sample
+from large_rows import NEIGHBOURS, ROWS, Row, afresh, clouds, knn_large, sample
+from races import PEER_TOLERANCE, TOLERANCE, errors_of, medians, on
 from resources import peak_megabytes
 from run import processor
 from torch import Tensor

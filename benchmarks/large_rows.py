@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from contenders import Contender, seconds
-from races import sample
 from torch import Tensor
 
 import portalazy
@@ -34,6 +33,11 @@ class Row(NamedTuple):
         with portalazy.tolerance(0):
             some = partial(self.compute, slice(max(1, self.points // THINNING)))
             return THINNING * min(seconds(some) for _ in range(2))  # The first call may compile.
+
+
+def sample(points: int) -> slice:
+    """The evenly spaced rows on which a result is checked: 64, or as many as have 10^8 pairs if that is fewer."""
+    return slice(None, None, max(1, points // 64, points**2 // 10**8))
 
 
 def afresh(contender: Contender) -> Sequence[Tensor]:
@@ -180,11 +184,22 @@ def _over_pairs(x: Tensor, side: float, pairs: Any) -> list[Tensor]:
     return [totals[0] / 2, totals[1:].T]
 
 
-def _by_vesin(x: Tensor, side: float) -> list[Tensor]:
+def _over_pairs_by_autograd(x: Tensor, side: float, pairs: Any) -> list[Tensor]:
+    atoms, (i, j) = x.detach().requires_grad_(), torch.from_numpy(pairs.view(np.int64)).T.contiguous()
+    offsets = atoms.index_select(0, i) - atoms.index_select(0, j)
+    offsets = offsets - side * (offsets.detach() / side).round_()
+    sixth = offsets.square().sum(1).reciprocal() ** 3
+    energies = 4 * sixth * (sixth - 1)
+    halves = energies.detach() / 2
+    totals = torch.zeros(len(x)).scatter_add_(0, i, halves).scatter_add_(0, j, halves)
+    return [totals, -torch.autograd.grad(energies.sum(), atoms)[0]]
+
+
+def _by_vesin(over_pairs: Callable[..., list[Tensor]], x: Tensor, side: float) -> list[Tensor]:
     from vesin import NeighborList
 
     neighbours = NeighborList(cutoff=_CUTOFF, full_list=False)
-    return _over_pairs(x, side, *neighbours.compute(x.double().numpy(), side * np.eye(3), True, "P", copy=False))
+    return over_pairs(x, side, *neighbours.compute(x.double().numpy(), side * np.eye(3), True, "P", copy=False))
 
 
 def _by_ckdtree(x: Tensor, side: float) -> list[Tensor]:
@@ -194,7 +209,7 @@ def _by_ckdtree(x: Tensor, side: float) -> list[Tensor]:
     return _over_pairs(x, side, tree.query_pairs(_CUTOFF, output_type="ndarray"))
 
 
-def lennard_jones(points: int = 100_000, device: str = "cpu") -> Row:
+def lennard_jones(points: int = 100_000, device: str = "cpu", by_autograd: bool = False) -> Row:
     """The atoms are near the sites of a cubic lattice, and in its order, which suits the peers' lists of pairs."""
     torch.manual_seed(0)
     side, across = float(np.float32((points / _DENSITY) ** (1 / 3))), math.ceil(points ** (1 / 3))
@@ -202,11 +217,18 @@ def lennard_jones(points: int = 100_000, device: str = "cpu") -> Row:
     x = ((sites + 0.4 + 0.2 * torch.rand(points, 3)) * (side / across)).to(device)
 
     def compute(rows: slice) -> list[Tensor]:
-        atoms = x.detach().requires_grad_()
+        atoms = x.detach().requires_grad_(by_autograd)
         r_ij = Vi(atoms[rows]) - Vj(atoms)
-        D_ij = ((r_ij - side * (r_ij / side).round()) ** 2).sum(-1)
-        energies = (2 * (D_ij**-6 - D_ij**-3)).masked((D_ij > 0) & (D_ij < _CUTOFF**2)).sum(dim=1)
-        return [energies.detach()[:, 0], -torch.autograd.grad(energies.sum(), atoms)[0]]
+        r_ij = r_ij - side * (r_ij / side).round()
+        D_ij = (r_ij**2).sum(-1)
+        inverse_ij, is_near_ij = 1 / D_ij, (D_ij > 0) & (D_ij < _CUTOFF**2)
+        sixth_ij = inverse_ij**3
+        energy_ij = 2 * sixth_ij * (sixth_ij - 1)  # Half of the pair's.
+        if by_autograd:
+            energies = energy_ij.masked(is_near_ij).sum(dim=1)
+            return [energies.detach()[:, 0], -torch.autograd.grad(energies.sum(), atoms)[0]]
+        both = energy_ij.concat(48 * inverse_ij * sixth_ij * (sixth_ij - 0.5) * r_ij).masked(is_near_ij).sum(dim=1)
+        return [both[:, 0], both[:, 1:]]
 
     def reference() -> list[Tensor]:
         found = []
@@ -217,10 +239,16 @@ def lennard_jones(points: int = 100_000, device: str = "cpu") -> Row:
             found.append((energies.sum() / 2, forces.sum(0)))
         return [torch.stack(results) for results in zip(*found, strict=True)]
 
-    peers = {"vesin and torch": partial(_by_vesin, x, side), "cKDTree and torch": partial(_by_ckdtree, x, side)}
-    return Row(
-        f"energies and forces, periodic, cut-off {_CUTOFF}, density {_DENSITY}", points, compute, peers, reference
-    )
+    peers = {"vesin and torch": partial(_by_vesin, _over_pairs, x, side)}
+    if by_autograd:
+        peers["vesin and autograd"] = partial(_by_vesin, _over_pairs_by_autograd, x, side)
+        return Row("the same, with our forces by autograd", points, compute, peers, reference)
+    peers["cKDTree and torch"] = partial(_by_ckdtree, x, side)
+    summary = f"energies and forces, periodic, cut-off {_CUTOFF} at density {_DENSITY}"
+    return Row(summary, points, compute, peers, reference)
 
 
-ROWS = {row.__name__: row for row in (knn_large, chamfer, kde, softmin, lennard_jones)}
+ROWS: dict[str, Callable[..., Row]] = {
+    **{row.__name__: row for row in (knn_large, chamfer, kde, softmin, lennard_jones)},
+    "lennard_jones_autograd": partial(lennard_jones, by_autograd=True),
+}

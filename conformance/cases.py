@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy.backends.interface import Backend
+from portalazy.conformance import skipping
 from portalazy.conformance.subjects import LONG, ONE_PASS, ROUNDING, SUBJECTS, Subject
 
 # The batch axes of rows, columns and parameters.
@@ -44,6 +45,12 @@ class Case:
     plan: str
     order: int  # The highest derivative to check.
     forward: bool = False  # Whether to check forward mode too, where the order is 2.
+
+    @property
+    def overrides(self) -> PlanOverrides:
+        """Its plan. A tree never pays on so few points, so the subjects that check one force it."""
+        plan = PLANS[self.plan]
+        return replace(plan, tree=True, leaf=skipping.LEAF) if self.subject.walks_a_tree else plan
 
     def __str__(self) -> str:
         return f"{self.subject.name} [{self.dtype}, {self.batch}, over {self.axis}, {self.plan}]"

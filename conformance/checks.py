@@ -10,7 +10,9 @@ import torch
 
 from portalazy._runtime.devices.device_set import Device, members_of
 from portalazy._runtime.devices.explicit import use
-from portalazy.conformance.cases import PLANS, Case
+from portalazy.backends.interface import Backend
+from portalazy.conformance import skipping
+from portalazy.conformance.cases import Case
 from portalazy.conformance.observations import Observation, inputs_of, lazy_formula, observe
 from portalazy.conformance.outcomes import Failure, Outcome
 from portalazy.conformance.samples import draw
@@ -78,12 +80,21 @@ def _judge(case: Case, trial: Trial, device: torch.device, seed: int, outcome: O
             outcome.worst[seen.precision] = max(found, outcome.worst.get(seen.precision, 0))
 
 
+def _judge_skipping(case: Case, trial: Trial, backend: Backend, device: torch.device, outcome: Outcome) -> None:
+    """Check that the trial and its derivatives skip pairs: a walk that skips none would pass every other check."""
+    with use(backend), skipping.recorded(backend) as walks:
+        list(observe(case, trial, device, 0))
+    outcome.checks += 1
+    if detail := skipping.fault(walks):
+        outcome.failures.append(Failure(case.subject.name, "skips pairs", str(trial), detail))
+
+
 def _tile_edges(case: Case, backend: Device) -> tuple[int, int]:
     """The rows in a group and the columns in a tile, as planned for the case. Trials take sizes around these."""
     random = np.random.default_rng(0)
     arrays = [torch.tensor(draw(spec, case, Trial(64, 64, 0), random)) for _, _, spec in inputs_of(case)]
     formula, dim, extras = lazy_formula(case, arrays, "Vi")
-    with use(backend.variant(overrides=PLANS[case.plan])):
+    with use(backend.variant(overrides=case.overrides)):
         plan = case.subject.reduction.explain(formula, dim, *extras).plan
     return plan.lanes * plan.unroll * plan.group_size, plan.tile
 
@@ -94,13 +105,15 @@ def _run(case: Case, backend: Device, device: torch.device) -> tuple[Outcome, bo
     doing = "planning"
     # Kernels are loaded once for each Device object, so trials share these.
     variant = cache(
-        lambda splits, strips: backend.variant(overrides=replace(PLANS[case.plan], splits=splits, strips=strips))
+        lambda splits, strips: backend.variant(overrides=replace(case.overrides, splits=splits, strips=strips))
     )
     try:
         for number, trial in enumerate(trials(case, *_tile_edges(case, backend))):
             doing = str(trial)
-            with use(variant(trial.splits, trial.strips)):
+            with use(chosen := variant(trial.splits, trial.strips)):
                 _judge(case, trial, device, number * _DRAWS, outcome)
+            if trial.must_skip and isinstance(chosen, Backend):
+                _judge_skipping(case, trial, chosen, device, outcome)
     except Exception as exception:  # One case that a driver cannot build must not hide the others.
         outcome.failures.append(Failure(case.subject.name, "runs", doing, f"{type(exception).__name__}: {exception}"))
         return outcome, True

@@ -44,4 +44,6 @@ def draw(spec: Input, case: Case, trial: Trial, random: np.random.Generator) -> 
     if spec.special and trial.data == "sprinkled" and reduced:
         for where, value in SPRINKLES[trial.variant]:
             values[..., slice(*where), 0] = value
+    if spec.special and trial.data == "stray" and not reduced and role != "parameter":
+        values[..., :3, 0] = SPECIAL[:3]
     return values.astype(dtype)

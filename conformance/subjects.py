@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from portalazy.conformance import memory, reductions, sparsity
+from portalazy.conformance import memory, reductions, skipping, sparsity
 from portalazy.conformance.networks import NETWORKS
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
@@ -22,6 +22,10 @@ class Subject:
     formulas: tuple[Formula, ...]
     reduction: Reduction
     sizes: tuple[tuple[int, int], ...] = ()  # Kept and reduced lengths, in place of those around the tile edges.
+
+    @property
+    def walks_a_tree(self) -> bool:
+        return self.family == skipping.FAMILY
 
     @property
     def needs_float64(self) -> bool:
@@ -166,6 +170,7 @@ SUBJECTS = (
         (sparsity.OFF_THE_EDGES, replace(_GAUSSIAN, order=1, torch_only=True)),
     ),
     Subject("placement", memory.LONG_PARAMETERS.name, (memory.LONG_PARAMETERS,), reductions.SUM, ((5, 7),)),
+    *_subjects(skipping.FAMILY, *skipping.PAIRINGS),
 )
 
 # These test the range and the rounding of float32, so `cases.pairwise` gives their first case that dtype.

@@ -9,8 +9,8 @@ from typing import Literal
 from portalazy.conformance.cases import Case
 
 # "ties" are whole numbers, so zeros and equal values abound. "special" puts each special value against each other
-# one. "sprinkled" hides NaN and infinities among ordinary columns.
-Data = Literal["ordinary", "ties", "special", "sprinkled"]
+# one. "sprinkled" hides NaN and infinities among ordinary columns, and "stray" among ordinary rows.
+Data = Literal["ordinary", "ties", "special", "sprinkled", "stray"]
 Spelling = Literal["Vi", "indexed", "strided", "numpy"]
 
 _NAN, _INF = float("nan"), float("inf")
@@ -42,11 +42,12 @@ class Trial:
     spelling: Spelling = "Vi"
     splits: int | None = None
     strips: int | None = None
+    must_skip: bool = False  # Whether its walks of a tree have to leave pairs out.
 
     def __str__(self) -> str:
         words = [f"{self.kept} kept x {self.reduced} reduced"]
         if self.data != "ordinary":
-            words.append(self.data if self.data == "ties" else f"{self.data} {self.variant}")
+            words.append(self.data if self.data in ("ties", "stray") else f"{self.data} {self.variant}")
         if self.spelling != "Vi":
             words.append(self.spelling)
         if self.splits:
@@ -69,7 +70,8 @@ def trials(case: Case, rows: int, tile: int) -> Iterator[Trial]:
             yield Trial(*size, order, splits=1, strips=1)
             yield Trial(*size, 0)
         return
-    for trial in dict.fromkeys(_around_edges(rows, tile, order, len(subject.formulas) > 1)):
+    on_edges = _around_edges(rows, tile, order, len(subject.formulas) > 1)
+    for trial in dict.fromkeys(_for_a_tree(order) if subject.walks_a_tree else on_edges):
         if trial.spelling == "numpy" and any(formula.torch_only for formula in subject.formulas):
             trial = replace(trial, spelling="Vi")
         if reduction.is_constant_over_one_column and trial.reduced == 1:
@@ -101,3 +103,15 @@ def _around_edges(rows: int, tile: int, order: int, packed: bool) -> Iterator[Tr
         yield Trial(5, 2 * tile + 3, 0, "ties", splits=splits, strips=1)
         for variant in range(len(SPRINKLES)):
             yield Trial(9, tile + 3, 0, "sprinkled", variant, splits=splits, strips=1)
+
+
+def _for_a_tree(order: int) -> Iterator[Trial]:
+    """Enough columns that every row has near ones, in trees that are full, and just over and under that."""
+    yield Trial(257, 259, order, must_skip=True)
+    yield Trial(129, 128, 0, spelling="numpy")
+    yield Trial(5, 127, 0, spelling="strided")
+    yield Trial(0, 9, 0)
+    yield Trial(3, 0, 0)
+    yield Trial(70, 200, order, "ties")
+    yield Trial(70, 129, 0, "stray")
+    yield from (Trial(70, 129, 0, "sprinkled", variant) for variant in range(len(SPRINKLES)))

@@ -55,7 +55,7 @@ def _works(
     """A device with register tiles or tensor cores gets only the cases that have long sums."""
     has_tiles = policy.matmul_mode != "off"
     for case in tiles.cases(Recorder(dialect, limits, PlanOverrides(), policy)) if has_tiles else cases.pairwise(True):
-        yield f"case {case}", partial(_run, case), cases.PLANS[case.plan]
+        yield f"case {case}", partial(_run, case), case.overrides
     if not has_tiles:
         for scene in covering.SCENES if limits.is_gpu else covering.CPU_SCENES:
             yield f"scene {scene.name}", partial(scene.compute, True), scene.overrides

@@ -135,7 +135,7 @@ def test_in_place_copies_only_what_it_must(driver, stream):
 @simulated
 def test_a_slice_of_the_conformance_suite(driver):
     """The first subject of each family of reductions, in small blocks: barriers among many host threads are slow."""
-    families = ("sum", "softmax", "extremes", "Kmin")
+    families = ("sum", "softmax", "extremes", "Kmin", "skipping")
     subjects = [next(subject for subject in SUBJECTS if subject.family == family) for family in families]
     cases = [Case(subject, "float32", "batched", "j", "scalar", order=1) for subject in subjects]
     outcomes = [check(case, backend("cuda:0"), CPU) for case in cases]

@@ -15,7 +15,7 @@ from portalazy._runtime.devices.explicit import use
 from portalazy.backends.cpu import CpuBackend
 from portalazy.backends.cuda import H100, nvrtc
 from portalazy.backends.interface import Backend, Queue
-from portalazy.conformance.cases import PLANS, pairwise
+from portalazy.conformance.cases import pairwise
 from portalazy.conformance.checks import check
 from portalazy.conformance.observations import observe
 from portalazy.conformance.report import failure_lines
@@ -28,8 +28,11 @@ def over(cases):
 
 
 def first_order(cases):
-    """A second derivative triples the compiles, and its kernels are built from the same templates."""
-    return [replace(case, order=1) for case in cases]
+    """A second derivative triples the compiles, and its kernels are built from the same templates.
+
+    So are the walks of a tree for a first one, and those are the slowest to compile.
+    """
+    return [replace(case, order=0 if case.subject.walks_a_tree else 1) for case in cases]
 
 
 def assert_conforms(case, device):
@@ -154,7 +157,7 @@ def compile_only_cuda(missing):
 @over(first_order(pairwise(float64=True)))
 def test_cuda_kernels_compile(case, compile_only_cuda):
     device = compile_only_cuda()
-    with use(device.variant(overrides=PLANS[case.plan])):
+    with use(device.variant(overrides=case.overrides)):
         # The reference for parameters of 17,000 entries would take longer than all the compiles.
         sizes = (5, 6) if case.subject.family == "placement" else (50, 60)
         list(observe(case, Trial(*sizes, order_of(case)), torch.device("cpu"), seed=0))

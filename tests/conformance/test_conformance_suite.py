@@ -13,6 +13,7 @@ import torch
 
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.devices.explicit import use
+from portalazy._runtime.skipping import trees
 from portalazy.backends.interface import Backend, Queue
 from portalazy.conformance import cases
 from portalazy.conformance.cases import Case
@@ -140,6 +141,47 @@ def test_one_wrong_index_fails():
         return array
 
     assert failed(check(case_of("argmin of dot products"), Tampered(last_off_by_one)), "check") == {"values"}
+
+
+def check_with_boxes(monkeypatch, reduction, edit):
+    """The outcome of a case that walks a tree, if `edit` changes the least and the greatest values of its boxes."""
+    honest = trees.boxes
+
+    def edited(*arguments):
+        found = honest(*arguments)
+        edit(*np.split(np.asarray(found), 2, -1))
+        return found
+
+    monkeypatch.setattr(trees, "boxes", edited)
+    case = next(case for case in cases.pairwise(True) if case.subject.walks_a_tree and reduction in case.subject.name)
+    return check(replace(case, order=0), backend("cpu"))
+
+
+@pytest.mark.parametrize("reduction", ["K @ b", "argmax", "logsumexp", "cut-off"])
+def test_bounds_that_miss_a_part_of_their_box_fail(monkeypatch, reduction):
+    def to_the_lower_half(low, high):
+        with np.errstate(invalid="ignore"):
+            np.copyto(high, low / 2 + high / 2, where=np.isfinite(high - low))
+
+    assert "values" in failed(check_with_boxes(monkeypatch, reduction, to_the_lower_half), "check")
+
+
+def test_bounds_that_hide_nan_fail(monkeypatch):
+    def far_away(low, high):
+        low[np.isnan(low)], high[np.isnan(high)] = -100, 100
+        leaves = (..., slice(low.shape[-2] // 2, None), slice(None))
+        low[leaves][low[leaves] == -100] = 100
+
+    trials = failed(check_with_boxes(monkeypatch, "K @ b", far_away), "trial")
+    assert trials
+    assert all("sprinkled" in trial for trial in trials)
+
+
+def test_a_walk_that_skips_nothing_fails(monkeypatch):
+    def without_end(low, high):
+        low[...], high[...] = np.nan, np.nan
+
+    assert failed(check_with_boxes(monkeypatch, "K @ b", without_end), "check") == {"skips pairs"}
 
 
 def test_an_exception_names_its_record():

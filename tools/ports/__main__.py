@@ -66,7 +66,7 @@ def _compile(options: argparse.Namespace) -> Faults:
         works = [(scene.name, partial(scene.compute, float64), scene.overrides) for scene in covering.SCENES]
         for case in _cases(float64, options):
             work = partial(lambda case: list(observe(case, _trial(case), torch.device("cpu"), 0)), case)
-            works.append((str(case), work, cases.PLANS[case.plan]))
+            works.append((str(case), work, case.overrides))
         for position, (name, work, overrides) in enumerate(works):
             for kernel in kernels_of(work, gpu.dialect, gpu.limits, overrides):
                 for lowered in (kernel.lowered, *[kernel.lowered.resumable()] * (position < len(covering.SCENES))):
@@ -116,7 +116,7 @@ def _inside_oclgrind(options: argparse.Namespace) -> Faults:
     for number, case in list(enumerate(chosen))[options.first : options.end]:
         print(f"case {number}: {case}", flush=True)
         outcome, trial = Outcome(device.name, case.subject.family, str(case)), _trial(case)
-        with portalazy.use(device.variant(overrides=replace(cases.PLANS[case.plan], splits=2, strips=2))):
+        with portalazy.use(device.variant(overrides=replace(case.overrides, splits=2, strips=2))):
             _judge(case, trial, torch.device("cpu"), 0, outcome)
         yield from failure_lines(outcome)
     print("Oclgrind: ran to the end")
