@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from portalazy._compiler.ir.domains import FULL_RANGE
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.ragged import Integers, changes, distinct, joined, spread, starts_of
 
@@ -17,7 +18,8 @@ class TileLists(NamedTuple):
 
     lists: Integers  # (..., tiles, 2): each tile's start and end in the table of column ranges.
     # (ranges, 4): the first column, the end, the position of the first word, and the stride in words from one column
-    # to the next. The stride is 0 if all of the range's columns share their bits.
+    # to the next. The stride is 0 if all of the range's columns share their bits. The position is `FULL_RANGE` if
+    # every row keeps them.
     column_ranges: Integers
     words: Integers  # Bit masks, with a bit for each row of a tile that says whether it keeps the column.
     mean: float  # The mean number of columns that a tile visits,
@@ -60,7 +62,9 @@ def for_pattern(pattern: BlockRanges, bits: Integers) -> TileLists:
     closes = np.roll(opens, -1)
     is_shared = opens & closes
     repeats, width = np.where(is_shared, 1, highs - lows), words.shape[1]
-    table = (lows[opens], highs[closes], starts_of(repeats)[:-1][opens] * width, ~is_shared[opens] * width)
+    all_rows = _first_rows(bits)[-1]
+    positions = np.where(is_shared & (words == all_rows).all(1), FULL_RANGE, (starts_of(repeats)[:-1] + 1) * width)
+    table = (lows[opens], highs[closes], positions[opens], ~is_shared[opens] * width)
 
     own = np.cumsum(is_own) - 1
     starts = starts_of(np.bincount(tiles[opens], minlength=int(is_own.sum())))
@@ -68,18 +72,22 @@ def for_pattern(pattern: BlockRanges, bits: Integers) -> TileLists:
     return TileLists(
         np.stack((starts[own], starts[own + 1]), 1).reshape((*pattern.batch, count, 2)),
         np.stack(table, 1),
-        np.repeat(words, repeats, 0).view(np.int32),
+        np.vstack((all_rows, np.repeat(words, repeats, 0))).view(np.int32),
         float(lengths.sum()) / max(1, len(lengths)),
         int(lengths.max(initial=0)),
     )
 
 
+def _first_rows(bits: Integers) -> Integers:
+    """For each n from 0 to the height of a tile, the words in which the bits of its first n rows are set."""
+    words = np.zeros((len(bits) + 1, bits.max() // 32 + 1), np.uint32)
+    words[np.arange(len(bits)) + 1, bits // 32] = 1 << bits % 32
+    return np.bitwise_xor.accumulate(words, out=words)
+
+
 def _constant_ranges(pattern: BlockRanges, firsts: Integers, ends: Integers, bits: Integers) -> tuple[Integers, ...]:
     """The longest ranges of columns that the same rows of a tile keep: their tiles, lows, highs and words."""
-    before = np.zeros((len(bits) + 1, bits.max() // 32 + 1), np.uint32)  # The bits of the rows above each row.
-    before[np.arange(len(bits)) + 1, bits // 32] = 1 << bits % 32
-    np.bitwise_xor.accumulate(before, out=before)
-
+    before = _first_rows(bits)
     tiles, blocks = spread(pattern.blocks_at(firsts), pattern.blocks_at(ends - 1) + 1)
     top, bottom = (pattern.cuts[blocks + k].clip(firsts[tiles], ends[tiles]) - firsts[tiles] for k in (0, 1))
     parts, lows, highs = pattern.of_blocks(blocks)

@@ -16,6 +16,11 @@ typedef long long i64;
 #define TABLE static __device__ const
 #define RESTRICT __restrict__
 #define RARELY(test) (test)
+#define ASSUME_ALIGNED(pointer, bytes) (void)__builtin_assume_aligned(pointer, bytes)
+## Keeps a pointer in registers. The compiler would otherwise add its parts up again at each use.
+#ifdef __CUDA_ARCH__
+#define HIDE_ORIGIN(pointer) do { asm("" : "+l"(pointer)); __builtin_assume(__isGlobal(pointer)); } while (0)
+#endif
 #define GROUP_ID ((i64)blockIdx.x)
 #define ITEM_ID ((int)threadIdx.x)
 #define BARRIER() __syncthreads()

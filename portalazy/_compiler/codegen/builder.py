@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,13 @@ class Scope:
     known: dict[tuple[Node, int], Operand] = field(default_factory=dict)  # By node and index, or offset in a loop.
 
 
+class SpecialCase(NamedTuple):
+    """A condition that usually holds for a tile of columns, and under which its loop can be compiled to less."""
+
+    test: Operand  # It is the same for all of a group's work-items.
+    facts: Code  # Statements that tell the device's compiler what follows from it.
+
+
 class LoopIndex(Expr):
     """An index on the vector axis that is a loop's counter plus a constant. `scope` is the body of that loop."""
 
@@ -85,12 +93,18 @@ class KernelBuilder:
         self.after_columns: list[Code] = []
         self.identities: list[Code] = []
         self.before_stores: list[Code] = []
+        self.special_cases: dict[str, SpecialCase] = {}  # By the name of the variable that each one tests.
         self.kept = ""  # The variable that says whether a row keeps the current column. Empty if all do.
         self.local_arrays: dict[str, LocalArray] = {}
         self.shared_arrays: set[str] = set()  # The memory whose addresses may be the same for every row and column.
         self.functions: set[MathFunction] = set()
         self._memory = Memory(plan)
         self._numbers = itertools.count()
+
+    @property
+    def unrolls_columns(self) -> bool:
+        """Whether an iteration takes several columns, which is so for a short formula on a GPU."""
+        return self.plan.column_unroll > 1 or self.plan.column_block > 0
 
     def lanes(self, varying: bool) -> int:
         return self.plan.lanes if varying else 1

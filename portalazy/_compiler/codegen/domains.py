@@ -8,13 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from portalazy._compiler.codegen.builder import KernelBuilder
+from portalazy._compiler.codegen.builder import KernelBuilder, SpecialCase
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.tree.expr import Operand, added, c
 from portalazy._compiler.codegen.tree.statements import Code, constants, for_, variables
-from portalazy._compiler.ir.domains import Walk
+from portalazy._compiler.codegen.values import Values, run
+from portalazy._compiler.ir.domains import FULL_RANGE, Walk
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, UNIFORM
+from portalazy._compiler.ir.graph import COLUMN, UNIFORM, Node
+from portalazy._compiler.ir.program import Program
 
 
 class VisitColumns(Protocol):
@@ -36,6 +38,10 @@ class DomainWalk(ABC):
     def pair_exists(self) -> Operand | None:
         """Emit the test of whether each row has the current column. None says that every visited pair exists."""
         return None
+
+    def ensures(self, condition: Node, program: Program, values: Values) -> bool:
+        """Arrange, if the walk can, to visit only the pairs that meet one of the Program's conditions."""
+        return False
 
     def watch(self, contexts: Sequence[FoldContext]) -> Code:
         """Meet the folds, once they have their state. Returns the code to run after each tile, before they close it."""
@@ -73,12 +79,15 @@ class _BlockSparse(DomainWalk):
         """Each row's bit lies in the column's `words` where `Plan.row_bits` says."""
         code, plan, kind = self.code, self.plan, self.code.type(DType.BOOL, True)
         shift = f"(ITEM_ID * {plan.bits_per_item} % 32)" if plan.group_size > 1 else "0"
+        code.emit(code.scopes[UNIFORM], constants("int", is_full=0))
+        code.special_cases["range"] = SpecialCase(f"range[2] == {FULL_RANGE}", constants("int", is_full=1))
         for copy in range(plan.unroll):
             word, first = divmod(copy * plan.lanes, 32)
             bits = ", ".join(f"(int)({hex(1 << (first + lane))}u << {shift})" for lane in range(plan.lanes))
             code.emit(code.scopes[UNIFORM], constants(kind, (f"bits_{copy}", f"({kind})({bits})")))
             is_set = c("(({})(words[{}]) & {}) != 0", kind, added("t * word_step", word), f"bits_{copy}")
-            code.emit(code.scopes[COLUMN], constants(kind, (f"in_tile_{copy}", is_set)))
+            exists = c("is_full ? {} : {}", code.literal(1, DType.BOOL, True), is_set)
+            code.emit(code.scopes[COLUMN], constants(kind, (f"in_tile_{copy}", exists)))
         return "in_tile_@"
 
     def batch_offsets(self, entry: str) -> list[tuple[str, str]]:
@@ -89,10 +98,23 @@ class _BlockSparse(DomainWalk):
 class _Edges(DomainWalk):
     """Each row has a list of edges, and "column" `j` is step `j` of every list: see `by_step` in _sparsity."""
 
+    _end: Operand = "first_steps[row_tile + 1] - first_steps[row_tile]"  # That of the tile's longest list.
+
+    def ensures(self, condition: Node, program: Program, values: Values) -> bool:
+        """A work-item with one row stops at the end of its own list, unless it must stay for its group's barriers.
+
+        A compiler then has no branch around each edge, and starts the loads of several edges together.
+        """
+        is_edge = condition.op == "lt" and condition.args[0].op == "step"
+        if not is_edge or self.plan.lanes * self.plan.unroll > 1 or program.has_totals:
+            return False
+        (self._end,) = self.code.copies(run(values.operand(condition.args[1], 0, varying=True)))
+        return True
+
     def visit(self, columns: VisitColumns) -> Code:
         start = f"first_steps[row_tile] * {self.plan.rows_per_group} + ITEM_ID * {self.plan.lanes}"
         return (
-            constants("i64", end_step="first_steps[row_tile + 1] - first_steps[row_tile]"),
+            constants("i64", end_step=self._end),
             variables("GLOBAL const int*", targets=f"all_targets + {start}"),
             variables("GLOBAL const int*", numbers=f"all_numbers + {start}"),
             columns(0, "end_step"),

@@ -114,6 +114,7 @@ class FoldKernel:
             before_columns=flatten(self.inputs.stage_tile(), code.before_columns, save),
             column_blocks=column_blocks,
             per_column=tuple(code.scopes[COLUMN].statements),
+            special_cases=tuple(code.special_cases.values()),
             after_columns=flatten(code.after_columns, retry, watching, closings),
             before_stores=flatten(code.before_stores),
             stores=stores,

@@ -2,14 +2,24 @@
 
 from portalazy._compiler.codegen import shuffles
 from portalazy._compiler.codegen.builder import Index, KernelBuilder, level_of
+from portalazy._compiler.codegen.inputs import widened
 from portalazy._compiler.codegen.table_cache import TableCache, cached_entry, new_cache
 from portalazy._compiler.codegen.tree.arrays import Reader
 from portalazy._compiler.codegen.tree.expr import Callee, Operand, added, c, joined, scaled
-from portalazy._compiler.codegen.tree.statements import Code, assign, block, evaluate, loop, rarely, variables
+from portalazy._compiler.codegen.tree.statements import (
+    Code,
+    IfDefined,
+    assign,
+    block,
+    evaluate,
+    loop,
+    rarely,
+    variables,
+)
 from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.functions.gather import address
 from portalazy._compiler.ir.domains import COLUMN_STEPS_AHEAD, STEPS_AHEAD
-from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.ir.dtypes import STORAGE, DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.signature import input_name
 
@@ -32,6 +42,7 @@ class Tables:
         self._values = values
         self._cache_of: dict[Node, TableCache] = {}
         self._prefetched: set[Node] = set()
+        self._row_starts: dict[tuple[Node, Node | None], str] = {}  # By table and offset.
         self.caches: list[TableCache] = []
         self.checks: list[DType] = []  # The type of each index that is checked.
         self.needs_search = self.needs_shuffles = False
@@ -117,6 +128,8 @@ class Tables:
         if where.by_row is None:
             return table(shared)
         by_row = yield self._lane_offsets(node)
+        if code.unrolls_columns and code.plan.lanes == 1 and _starts_by_row(node):
+            return widened(node.args[0], c("{}[{}]", self._row_start(node, by_row[0]), shared))
         direct = self._by_lane(node, table, by_row, shared)
         if not (where.line and where.line[1].op == "input" and (node in self._cache_of or self.has_room_for_a_cache())):
             return direct
@@ -130,6 +143,16 @@ class Tables:
         cache = self._cache_of[node]
         cached = cached_entry(code, cache, node, (yield operand(column, 0, False)), index)
         return c("{} ? {} : {}", cache.length, cached, direct)
+
+    def _row_start(self, gather: Node, offset: Operand) -> str:
+        """A pointer to where each row's entries start. Without one, compilers work that out again for each pair."""
+        code, table = self._code, gather.args[0]
+        if (table, by_row := address(gather).by_row) not in self._row_starts:
+            name = self._row_starts[table, by_row] = code.fresh("start", varying=True)
+            kind = f"GLOBAL const {STORAGE[table.attr.storage][0]}*"
+            hide = IfDefined((evaluate(c("HIDE_ORIGIN({})", name)),), "HIDE_ORIGIN")
+            code.emit(code.scopes[ROW], variables(kind, (name, added(input_name(table), offset))), hide)
+        return self._row_starts[table, by_row]
 
     def listed(self, node: Node, steps_ahead: int = 0) -> list[Operand]:
         """Each lane's entry in one of the lists of a walk along edges."""
@@ -200,6 +223,12 @@ class Tables:
             return reads[0]
         vector = c("({})({})", self._code.type(node.dtype, True), joined(", ", reads))
         return c("-{}", vector) if node.dtype == DType.BOOL else vector
+
+
+def _starts_by_row(gather: Node) -> bool:
+    """Whether a gather reads a table for each pair, at an offset for the row plus one for the column."""
+    by_row = address(gather).by_row
+    return gather.axes == PAIR and gather.args[0].attr.is_table and by_row is not None and by_row.axes == ROW
 
 
 def _is_float_table(gather: Node) -> bool:

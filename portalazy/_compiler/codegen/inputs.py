@@ -11,7 +11,7 @@ from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.signature import input_name
 
-_MOST_UNROLLED_COPIES = 8
+_MOST_UNROLLED_COPIES = 12
 
 
 def batch_entry(axes: tuple[bool, ...]) -> str:
@@ -84,7 +84,7 @@ class Inputs:
         name, points = input_name(leaf), self._code.plan.tile if leaf.axes == COLUMN else 1
         self._code.local_arrays[f"{name}_local"] = LocalArray(leaf.dtype, points * leaf.width)
         entry = added(scaled("tile_start", leaf.width) if leaf.axes == COLUMN else 0, "k")
-        return assign(f"{name}_local[k]", _widened(leaf, c("{}[{}]", name, entry)))
+        return assign(f"{name}_local[k]", widened(leaf, c("{}[{}]", name, entry)))
 
     def is_copied(self, leaf: Node) -> bool:
         """Whether a work-item that loops over the input's entries reads them from an array of its own."""
@@ -112,10 +112,10 @@ class Inputs:
         if leaf.axes == ROW:
             return self.reader(leaf)
         start = scaled("j", leaf.width) if leaf.axes == COLUMN else 0
-        return lambda index: _widened(leaf, c("{}[{}]", input_name(leaf), added(start, index)))
+        return lambda index: widened(leaf, c("{}[{}]", input_name(leaf), added(start, index)))
 
 
-def _widened(leaf: Node, stored: Expr) -> Operand:
+def widened(leaf: Node, stored: Expr) -> Operand:
     """An entry as it lies in memory, in the type that the formula computes with."""
     if leaf.dtype == DType.BOOL:
         return c("({} != 0)", stored)

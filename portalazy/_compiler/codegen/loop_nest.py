@@ -6,9 +6,11 @@ Rows past the end repeat the last row and are never stored, so that every work-i
 from dataclasses import dataclass
 
 from portalazy._compiler.codegen import column_loop
+from portalazy._compiler.codegen.builder import SpecialCase
 from portalazy._compiler.codegen.domains import DomainWalk
-from portalazy._compiler.codegen.tree.expr import Operand, c
+from portalazy._compiler.codegen.tree.expr import Operand, c, joined
 from portalazy._compiler.codegen.tree.statements import (
+    Barrier,
     Body,
     Code,
     IfDefined,
@@ -16,13 +18,16 @@ from portalazy._compiler.codegen.tree.statements import (
     evaluate,
     flatten,
     for_,
+    if_,
     loop,
     variables,
+    walk,
 )
 from portalazy._compiler.planning.plan import Plan
 
 # Lets the host of a CPU's kernel see its progress, and stop it.
 _REPORT_PROGRESS = IfDefined((evaluate("REPORT_PROGRESS(tile_length)"),), "REPORT_PROGRESS")
+_MOST_REPEATED_STATEMENTS = 300  # A longer column loop would gain little from a second copy, and be slow to compile.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,7 @@ class Sections:
     before_columns: Body  # In each column tile.
     column_blocks: Body  # For the whole blocks of the tile, if the Plan has a `column_block`.
     per_column: Body
+    special_cases: tuple[SpecialCase, ...]  # A tile for which all of these hold takes a copy of those two loops.
     after_columns: Body
     before_stores: Body
     stores: tuple[Body, ...]  # For each sink.
@@ -76,17 +82,29 @@ class LoopNest:
     def _columns(self, start: Operand, end: Operand, *, each_tile: Code = None, is_one_tile: bool = False) -> Code:
         sections, plan = self.sections, self.plan
         length = c("{end} - tile_start < {tile} ? (int)({end} - tile_start) : {tile}", end=end, tile=plan.tile)
-        # As a loop over blocks, this takes fewer instructions than under a pragma alone.
-        size = plan.column_unroll
-        unrolled = column_loop.each_block(size, column_loop.each_column_in_block(size, sections.per_column))
         body = (
             constants("int", tile_length=length),
             each_tile,
             sections.before_columns,
-            sections.column_blocks,
-            unrolled if size > 1 else None,
-            column_loop.each_column(sections.per_column, after_blocks_of=plan.column_block or size),
+            self._column_loops(),
             sections.after_columns,
             _REPORT_PROGRESS,
         )
         return (constants("i64", tile_start=start), body) if is_one_tile else self.column_tiles(start, end, body)
+
+    def _column_loops(self) -> Code:
+        sections, size = self.sections, self.plan.column_unroll
+        # As a loop over blocks, this takes fewer instructions than under a pragma alone.
+        unrolled = column_loop.each_block(size, column_loop.each_column_in_block(size, sections.per_column))
+        loops = flatten(
+            sections.column_blocks,
+            unrolled if size > 1 else None,
+            column_loop.each_column(sections.per_column, after_blocks_of=self.plan.column_block or size),
+        )
+        cases, statements = sections.special_cases, walk(sections.per_column)
+        # PoCL miscompiles a barrier under a condition.
+        if not cases or len(statements) > _MOST_REPEATED_STATEMENTS or Barrier() in statements:
+            return loops
+        return if_(
+            joined(" && ", (case.test for case in cases)), [case.facts for case in cases], loops, otherwise=loops
+        )

@@ -21,7 +21,9 @@ def emit_kept(program: Program, code: KernelBuilder, domain: DomainWalk, values:
     if (exists := domain.pair_exists()) is not None:
         _keep_only(code, exists)
     for condition in program.conditions:
-        _keep_only(code, run(values.operand(condition, 0, varying=True)))
+        # Even a condition that always holds is kept, so that only the indices of visited pairs are checked.
+        is_ensured = domain.ensures(condition, program, values)
+        _keep_only(code, 1 if is_ensured else run(values.operand(condition, 0, varying=True)))
     # A group's barriers need every work-item. Column sums, register tiles and blocks keep a value for every column.
     keeps_every_column = program.column_bytes or code.plan.register_tile or code.plan.column_block
     is_alone = code.plan.group_size == 1 or code.plan.walk == "tree"

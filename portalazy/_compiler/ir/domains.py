@@ -17,6 +17,8 @@ EDGE, EDGE_TARGET = (make("listed", (), DType.INT64, 1, name, axes=PAIR) for nam
 # How many edges ahead a CPU prefetches a column's data, and data that it reads in edge order. The edge lists are
 # padded by the greater.
 COLUMN_STEPS_AHEAD, STEPS_AHEAD = 3, 32
+# Where the mask words of a range of columns start if every row of the tile keeps them all.
+FULL_RANGE = 0
 
 
 def unchecked_gather(table: Node, index: Node, width: int, distinct: bool = False) -> Node:

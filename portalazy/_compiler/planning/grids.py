@@ -22,6 +22,8 @@ _CACHED_BYTES = 2**20
 _LARGEST_TABLE_CACHE = 2**24
 _LONGEST_TOTAL = 256  # Tiles of rows in one partial sum of a parameter's gradient, which bounds its rounding error.
 _BUSY_ITEMS = 512  # The work-items that a GPU's compute unit needs to hide its latencies.
+_SHORT_ROW_TILE = 4000  # In operations of one work-item. Starting a group takes about 150.
+_GROUPS_TO_BALANCE = 256  # For each compute unit: eight times the most that it runs at once.
 _LONGEST_MERGE = 128  # This many steps of one work-item take about as long as another launch.
 _LARGEST_LAUNCH = 2**23  # Times the group size, this stays within a 32-bit grid.
 
@@ -70,6 +72,10 @@ def choose(program: Program, plan: Plan, limits: Limits, overrides: PlanOverride
         # A group that takes many tiles of rows finds the memory of its table cache still warm.
         strips = min(strips, overrides.strips or -(-4 * limits.compute_units // batch))
         enough //= 2
+    if limits.is_gpu and plan.walk != "tree" and longest * program.pair_cost * plan.unroll < _SHORT_ROW_TILE:
+        # Finding its batch entry and its arrays would be much of a group's work, so each takes several tiles of rows.
+        plenty = _GROUPS_TO_BALANCE * limits.compute_units * plan.groups_per_block
+        strips = min(strips, overrides.strips or -(-plenty // batch))
     places = _LARGEST_LAUNCH
     if program.has_totals:
         # Each group writes a partial sum for every parameter, which calls for few groups. But a partial sum is not

@@ -11,11 +11,14 @@ from portalazy._compiler.functions.gather import address
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 
+_WIDEST_RUN = 4  # The most values in an entry that each row sums in registers.
+
 
 class ScatterWriter(Writer):
     """Writes the additions to a table's gradient.
 
     They go to a cache of the rows' lines or of the whole table where that pays, and otherwise straight to the table.
+    Without caches, a row first sums its values for consecutive columns that have the same index, as sorted ones do.
     """
 
     def __init__(
@@ -56,6 +59,10 @@ class ScatterWriter(Writer):
 
     def lift(self) -> None:
         code, cache, line, dtype = self._code, self._cache, self._address.line, self._target.dtype
+        is_short = self._target.width <= min(_WIDEST_RUN, code.plan.unroll_width)
+        if line and is_short and not (code.plan.caches_tables or self._target.attr):
+            self._lift_runs()
+            return
         for k in code.over(self._target.width, COLUMN):
             value = run(self._expressions.operand(self._value, k, True))
             value = code.if_kept(value, code.literal(0, dtype, True), dtype)
@@ -71,6 +78,20 @@ class ScatterWriter(Writer):
                     cached = self._call("cache_rows", *where, "row_@", "rows", value)
                 addition = if_(cache.length, code.unrolled(cached), otherwise=code.unrolled(addition))
             code.emit(code.scope(k, COLUMN), addition)
+
+    def _lift_runs(self) -> None:
+        """Add to the table only where the columns' index changes, and after each tile, to bound the rounding."""
+        code, dtype, width = self._code, self._target.dtype, self._target.width
+        zero, start = code.literal(0, dtype, True), self._scalar(self._address.shared)
+        values = [code.if_kept(run(self._expressions.operand(self._value, k, True)), zero, dtype) for k in range(width)]
+        sums, run_start = code.array("run_sum", dtype, width, True), code.array("run_start", DType.INT64, 1, False)(0)
+        clear = code.unrolled(assign(sums(k), zero) for k in range(width))
+        flush = code.unrolled(self._add_rows(added(run_start, k), sums(k)) for k in range(width))
+        code.before_columns.append((assign(run_start, 0), clear))  # Adding a zero touches no memory.
+        next_run = if_(c("{} != {}", start, run_start), flush, clear, assign(run_start, start))
+        code.emit(code.scopes[COLUMN], next_run)
+        code.emit(code.scopes[COLUMN], (assign(sums(k), value, "+=") for k, value in enumerate(values)))
+        code.after_columns.append(flush)
 
     def store(self) -> Code:
         code, cache, line, dtype = self._code, self._cache, self._address.line, self._target.dtype
