@@ -65,6 +65,9 @@ class Memory(Protocol):
     def join(self, arrays: Sequence[Any]) -> Any:
         """A new array of these, side by side on the last axis."""
 
+    def argsort(self, keys: Any) -> Any:
+        """The int32 positions that sort the last axis. Equal keys keep their order. This waits for nothing."""
+
     def needs_fixed_order(self, backend: Backend) -> bool:
         """Whether additions to a table must come in the same order on every run. Raises where they cannot."""
 

@@ -45,6 +45,9 @@ class HostMemory:
     def join(self, arrays: Sequence[Any]) -> Any:
         return np.concatenate(arrays, -1)
 
+    def argsort(self, keys: Any) -> Any:
+        return np.argsort(keys, kind="stable").astype(np.int32)
+
     def needs_fixed_order(self, backend: Backend) -> bool:
         return False
 

@@ -76,6 +76,9 @@ class _DeviceMemory:
     def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([array.detach() for array in arrays], -1)
 
+    def argsort(self, keys: torch.Tensor) -> torch.Tensor:
+        return keys.argsort(dim=-1, stable=True).int()
+
     def needs_fixed_order(self, backend: Backend) -> bool:
         if not torch.are_deterministic_algorithms_enabled():
             return False

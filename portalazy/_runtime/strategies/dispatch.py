@@ -18,14 +18,14 @@ from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.skipping import costs
-from portalazy._runtime.strategies import batch_to_rows, shortcuts, skipping, traversals
+from portalazy._runtime.strategies import batch_to_rows, lookups, shortcuts, skipping, traversals
 from portalazy._sparsity.csr import Edges
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
 Outcome = tuple[list[Any], tuple[Device, Policy]]
 
 # The rungs, from the top. They are plain integers because every call compares them.
-DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS, SKIPPING = range(5)
+DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS, SKIPPING, LOOKUPS = range(6)
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> tuple[Strategy, int] | None:
@@ -45,12 +45,15 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
         return strategy, TRAVERSALS
     may_take_shortcut = top <= SHORTCUTS and (work >= shortcuts.LEAST_WORK or backend.overrides.shortcuts)
     if may_take_shortcut and call.columns == 1 and (strategy := batch_to_rows.choose(call, values, prepared)):
-        return strategy, SKIPPING  # Its part stores every pair, so no other rung applies to that.
+        return strategy, LOOKUPS  # Its part stores every pair, so no other rung applies to that.
     if may_take_shortcut and (strategy := shortcuts.choose(call, values, prepared)):
         return strategy, SHORTCUTS
     may_skip = prepared.may_skip and top <= SKIPPING and type(call.domain) is not Edges
     if may_skip and (work >= costs.LEAST_WORK or backend.overrides.tree):
         return skipping.choose(call, values, prepared), SKIPPING
+    has_lookups = top <= LOOKUPS and (work >= lookups.LEAST_WORK or backend.overrides.shortcuts) and call.program.tables
+    if has_lookups and call.domain is None and (strategy := lookups.choose(call, values, prepared)):
+        return strategy, LOOKUPS
     return None
 
 
