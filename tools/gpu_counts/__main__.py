@@ -5,8 +5,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tools.gpu_counts import rows, tiles
+from tools.gpu_counts import rows, sectors, tiles
 from tools.gpu_counts.counting import Count, count
+from tools.gpu_counts.tracing import traced
 from tools.ports import gpus
 
 _AMD = {gpu.name: gpu for gpu in gpus.OPENCL if gpu.name.startswith("gfx")}
@@ -17,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: every row that has a budget")
     parser.add_argument("--amd", choices=(*_AMD, "none"), default="gfx90a", help="the AMD GPU to count beside sm_90")
     parser.add_argument("--loops", action="store_true", help="also print what each loop contributes")
+    parser.add_argument("--sectors", action="store_true", help="instead, print the memory that lookups touch")
     parser.add_argument(
         "--tiles",
         nargs="*",
@@ -41,6 +43,15 @@ def _print_loops(title: str, counted: Count) -> None:
         print(f"{kernel:8}{per_pair:10.3f}{size:7}  {header}")
 
 
+def _print_sectors(names: Sequence[str]) -> None:
+    _line("Row", "Points", "Sectors for a warp's load", "Bytes a pair")
+    print("|---" * 4 + "|")
+    for name in names:
+        for order, shortcuts in (("as given", False), ("by default", None)):
+            for found in sectors.touched(traced(rows.work_of(name).run, gpus.NVIDIA, shortcuts=shortcuts)):
+                _line(name, order, *map(_number, found))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
@@ -49,6 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(map(repr, known))}")
     if options.tiles is not None:
         tiles.print_table(options.rows or known, options.tiles or ["sm_80", "sm_90"])
+        return 0
+    if options.sectors:
+        _print_sectors(options.rows or ["lookup"])
         return 0
     amd = _AMD.get(options.amd)
     if amd and (absent := {"rocm-device-libs", "libclang-common-14-dev"}.intersection(gpus.absent_packages())):

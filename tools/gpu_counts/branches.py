@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy._compiler.codegen.sinks import logsumexp
-from portalazy._compiler.ir.graph import COLUMN, ROW
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.monoids import Sum, TopK
 from portalazy._compiler.ir.program import Fold, program
 from portalazy._runtime.call import Call
@@ -45,19 +45,25 @@ class RareBranch:
 
     @cached_property
     def _matrix(self) -> NDArray[np.float64]:
-        """The reduced value at each pair: a sum over one column, in a call that has a batch entry for each column."""
-        call, values = self._call, list(self._values)
+        """The reduced value at each pair."""
+        call = self._call
         assert self._fold is not None
         if call.batch or call.is_masked or self._fold.channels > 1:
             raise ValueError("Rare branches are modelled for one channel, with no batch and no mask.")
-        rows = min(call.rows, _SAMPLED_ROWS)
-        for leaf in call.program.inputs:
-            array = self._values[leaf.attr.slot]
-            if leaf.axes in (ROW, COLUMN):
-                values[leaf.attr.slot] = array[:rows] if leaf.axes == ROW else array[: self._columns, None]
-        dense = program(Fold(Sum(), self._fold.values[:1]))
-        sample = Call(dense, (self._columns,), rows, 1, call.memory, discovery.backend("cpu"))
-        return np.asarray(dispatch.launch(sample, values)[0][0], np.float64)[..., 0].T
+        rows, columns = slice(0, min(call.rows, _SAMPLED_ROWS)), slice(0, self._columns)
+        return at_pairs(call, self._values, self._fold.values[0], rows, columns).astype(np.float64)
+
+
+def at_pairs(call: Call, values: Sequence[Any], node: Node, rows: slice, columns: slice) -> NDArray[Any]:
+    """A scalar node at these pairs: a sum over one column, in a call that has a batch entry for each column."""
+    given = list(values)
+    for leaf in call.program.inputs:
+        array = values[leaf.attr.slot]
+        if leaf.axes in (ROW, COLUMN):
+            given[leaf.attr.slot] = array[rows] if leaf.axes == ROW else array[columns, None]
+    sizes = (int(columns.stop - columns.start),), int(rows.stop - rows.start), 1
+    sample = Call(program(Fold(Sum(), (node,))), *sizes, call.memory, discovery.backend("cpu"))
+    return np.asarray(dispatch.launch(sample, given)[0][0])[..., 0].T
 
 
 def _insertions(blocks: NDArray[np.float64], count: int) -> NDArray[np.bool_]:

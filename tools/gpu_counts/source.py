@@ -9,7 +9,7 @@ _COUNTED_LOOP = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+); \1(?:\+\+| \+= (
 
 
 class Statement(NamedTuple):
-    """A `for`, a `while` or an `if`."""
+    """A `for`, a `while` or an `if`. An `else` is an `if` of the opposite test."""
 
     line: int
     text: str
@@ -48,6 +48,9 @@ def nests(text: str) -> dict[int, Nest]:
     for number, line in enumerate(text.splitlines(), 1):
         code = line.lstrip()
         indent = len(line) - len(code)
+        if code == "} else {":
+            test = next(each for depth, each in around if depth == indent).text.removeprefix("if ").removesuffix(" {")
+            code = f"if (!{test}) {{"
         if code and not code.startswith("#"):
             around = [(depth, each) for depth, each in around if depth < indent or (depth, code) == (indent, "}")]
         found[number] = tuple(each for _, each in around)

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tools.gpu_counts.flow import Block, Loop, loops_of
 from tools.gpu_counts.source import Nest, Statement
@@ -23,10 +23,16 @@ class Launch:
     group_size: int
     # How often a warp takes a rare branch that stands for so many rows of each work-item, and so many columns.
     rare: Callable[[int, int], float]
+    # For each test that chooses a special case of the column loop, the share of the columns that pass it.
+    shares: Mapping[str, float] = field(default_factory=dict)
+    tile_lengths: Mapping[int, int] = field(default_factory=dict)  # How many tiles have each length, if those differ.
 
     def iterations_of(self, loop: Statement) -> float:
         known = [iterations for start, iterations in self.iterations.items() if loop.text.startswith(start)]
-        return known[0] if known else loop.iterations(self.values)
+        if known or not self.tile_lengths:
+            return known[0] if known else loop.iterations(self.values)
+        each = [loop.iterations({**self.values, "tile_length": length}) for length in self.tile_lengths]
+        return statistics.fmean(each, list(self.tile_lengths.values()))
 
     def chance(self, guards: Nest, nests: Mapping[int, Nest]) -> float:
         """The chance that a warp enters all these branches. A rare branch inside another is taken only with it."""
@@ -39,6 +45,8 @@ class Launch:
                 copies = set(re.findall(r"[a-z]\d+_(\d+)\b", guard.text))
                 columns = int(loops[-1].step(self.values)) if loops else 1
                 rare = min(rare, self.rare(max(1, len(copies)), columns))
+            elif shares := [share for test, share in self.shares.items() if test in guard.text]:
+                common *= 1 - math.prod(shares) if guard.text.startswith("if (!") else math.prod(shares)
             elif guard.text.startswith("if (ITEM_ID == 0"):
                 common /= math.ceil(self.group_size / self.warp)
             elif loops and guard.text.startswith(f"if ({loops[-1].counter} == "):
