@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.gpu_report import stages
+from tools.gpu_report import stages, tables
 from tools.gpu_report.__main__ import main
 from tools.gpu_report.jobs import calls, checks
 from tools.gpu_report.pool import ROOT, Pool
@@ -155,6 +155,19 @@ def test_every_small_call_is_a_step_and_passes():
     steps = list(stages.calls([{"name": "cpu"}]))
     assert [each.arguments[1] for each in steps] == list(calls.CALLS)
     assert [each.name for each in steps if "status" in calls.check(*each.arguments)] == []
+
+
+def test_a_tree_is_checked_and_timed_beside_every_pair(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # The import adds benchmarks/ to it.
+    from tools.gpu_report.jobs import timings
+
+    step = next(stages.trees([{"name": "cpu", "tensors": "cpu"}], 300))
+    step.data = timings.tree(*step.arguments)
+    assert "status" not in step.data
+    assert tables.trees([step])[-1].startswith("| knn_large on cpu | 300 |")
+    honest = timings.large_rows._by_row
+    monkeypatch.setattr(timings.large_rows, "_by_row", lambda reduce, x, y: honest(reduce, x + 1e-3, y))
+    assert timings.tree(*step.arguments)["status"] == "failed"
 
 
 def test_a_wrong_small_call_fails(monkeypatch):

@@ -17,7 +17,7 @@ from tools.gpu_report.report import Report
 from tools.gpu_report.stages import Device
 from tools.gpu_report.steps import Step
 
-STAGES = ("calls", "conformance", "hardware", "benchmarks", "plans")
+STAGES = ("calls", "conformance", "hardware", "benchmarks", "trees", "plans")
 USUAL_MINUTES = 9
 _SHARE_FOR_LATE_PEERS = 0.1
 _WORKER_BYTES = 1.5e9  # Of the host's memory and of the GPU's: torch, a context and a compiler.
@@ -65,6 +65,9 @@ class Agenda:
         self._run(timings, 0.7, alone=True)
         timings = self._add(races.without_peers(timings)) + timings
         self._run(checks)
+        trees = self._add(stages.trees(devices, self._options.points) if "trees" in wanted else ())
+        self._run(trees, 0.5, alone=True)
+        timings += trees
         if "plans" in wanted:
             self._run(self._add(races.plan_compiles()), 0.4)
             timings = self._add(races.plan_timings()) + timings

@@ -92,6 +92,7 @@ class Report:
             "What went wrong": [f"### {_title(step)}\n\n````\n{step.detail.strip()}\n````\n" for step in wrong],
             "Conformance": tables.conformance(self.steps),
             "Benchmarks": tables.benchmarks(self.steps) + tables.peers_ways(self.steps),
+            "Skipping": tables.trees(self.steps),
             "Other plans": tables.plans(self.steps),
             "Left out": tables.left_out(self.steps),
         }
@@ -106,6 +107,7 @@ class Report:
         parts = (
             [f"{name}: {description}" for name, description in self.devices.items()] + self.notes,
             tables.benchmarks(self.steps),
+            tables.trees(self.steps),
             tables.best_plans(self.steps),
             tables.counts(self.steps),
             faults,

@@ -22,6 +22,7 @@ _PLANNED_ROWS = (
     *("gauss", "gauss_grad", "logsumexp", "knn3", "laplace"),
     *("skinny", "lookup", "mlp", "batched_ranges", "graph_mask"),
 )
+_TREE_ROWS = ("knn_large", "kde", "lennard_jones", "softmin")  # The reference for chamfer needs SciPy.
 _PLANS = [
     {choice: value}
     for choice, values in {"unroll": (1, 2, 4, 8), "group_size": (64, 128, 256), "tile": (32, 128)}.items()
@@ -77,6 +78,14 @@ def _tensors(devices: Sequence[Device]) -> str:
 
 def rows_and_peers(rows: Sequence[str] | None, peers: Sequence[str] | None, devices: Sequence[Device]) -> Step:
     return _step("devices", "rows and peers", "timings:rows_and_peers", rows, peers, _tensors(devices))
+
+
+def trees(devices: Sequence[Device], points: int | None) -> Iterator[Step]:
+    """The steps that time skipping. The first device has all its rows before the next has any."""
+    for device in devices:
+        name, inputs = device["name"], {"tensors": device["tensors"], "points": points}
+        for row in _TREE_ROWS:
+            yield _step("trees", f"{row} on {name}", "timings:tree", row, name, inputs, limit=_LONG, device=name)
 
 
 class Races:

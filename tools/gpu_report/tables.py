@@ -83,6 +83,19 @@ def peers_ways(steps: Sequence[Step]) -> list[str]:
     return ["", "Each peer's fastest way:", "", *lines] if lines else []
 
 
+def trees(steps: Sequence[Step]) -> list[str]:
+    """The times of calls that can skip pairs. That for every pair is scaled up from a part of the rows."""
+    rows = []
+    for step in _having(steps, "trees", "times"):
+        times, error = step.data["times"], f"{step.data['error']:.0e}"
+        cells = (_milliseconds(times[label]) for label in ("default", "tree", "every pair"))
+        rows.append(
+            [step.name, f"{step.data['points']:,}", *cells, f"{times['every pair'] / times['tree']:.1f}x", error]
+        )
+    titles = ["Row", "Points", "Default, ms", "On a tree, ms", "Every pair, ms", "The tree's gain", "Our error"]
+    return _table(titles, rows)
+
+
 def _gains(race: Step) -> dict[str, float]:
     """Each plan's speed-up over the default."""
     times = race.data["ours"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import portalazy
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.interface import Backend
 from portalazy.conformance import tiles
@@ -18,7 +19,9 @@ from tools.gpu_report.pool import ROOT
 
 # The scripts import each other by bare name, and so does the process that they start for geomloss.
 sys.path.insert(0, str(ROOT / "benchmarks"))
-contenders, limits, races, rows = map(importlib.import_module, ("contenders", "limit", "races", "rows"))
+contenders, large_rows, limits, races, rows = map(
+    importlib.import_module, ("contenders", "large_rows", "limit", "races", "rows")
+)
 del sys.modules["sparse"]  # SciPy would take that script for the package of its name.
 
 _ROUNDS = 5
@@ -112,3 +115,20 @@ def race(row: str, inputs: dict[str, Any], ours: dict[str, Sequence[Any]], peers
         "wrong": list(wrong),
         "multiply_adds": result.pairs * limits.multiply_adds(result.work, inputs["tensors"] != "cpu"),
     }
+
+
+def tree(row: str, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Check and time a row of benchmarks/large.py: as the device chooses, with a tree forced, and over every pair."""
+    sized = {"points": inputs["points"]} if inputs["points"] else {}
+    with _memory_shared(inputs["tensors"], 1):
+        work, times, errors = large_rows.ROWS[row](device=inputs["tensors"], **sized), {}, []
+        expected = work.reference()
+        for label, plan in (("default", {}), ("tree", {"tree": True})):
+            with portalazy.use(_planned(name, plan)):
+                errors += races.errors_of(work.ours(), large_rows.sample(work.points), expected)
+                times |= races.medians({label: work.ours}, _ROUNDS)
+        with portalazy.use(name):
+            times["every pair"] = work.every_pair_seconds()
+    found = {"points": work.points, "times": times, "error": max(errors)}
+    is_right = max(errors) <= races.TOLERANCE
+    return found if is_right else found | {"status": "failed", "detail": f"The result is off by {max(errors):.1e}."}
