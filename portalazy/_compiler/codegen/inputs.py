@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.tree.arrays import LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, scaled
-from portalazy._compiler.codegen.tree.statements import Barrier, Code, Unroll, assign, constants, for_, if_
+from portalazy._compiler.codegen.tree.statements import Barrier, Code, Unroll, assign, block, constants, for_, if_
 from portalazy._compiler.ir.dtypes import HALVES, STORAGE, DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.signature import input_name
 
-_MOST_UNROLLED_COPIES = 12
+_MOST_UNROLLED_COPIES = 8
+_MOST_COPIED_ENTRIES = 6  # Of a column that one work-item copies. Longer ones would be too far apart for a warp's loads.
 
 
 def batch_entry(axes: tuple[bool, ...]) -> str:
@@ -59,7 +60,11 @@ class Inputs:
     def stage_tile(self) -> Code:
         """Copy to local memory the current tile of each column input that the Plan puts there."""
         plan, loops = self._code.plan, []
-        for leaf in self._staged(COLUMN):
+        leaves = self._staged(COLUMN)
+        is_small = plan.unrolls_copies and 1 < plan.tile // plan.group_size <= _MOST_UNROLLED_COPIES
+        if is_small and 0 < sum(leaf.width for leaf in leaves) <= _MOST_COPIED_ENTRIES:
+            return self._barrier(), self._copy_by_column(leaves), self._barrier()
+        for leaf in leaves:
             steps, length = -(-plan.tile * leaf.width // plan.group_size), f"tile_length * {leaf.width}"
             # A loop of unknown length would cost more to enter than a few copies do.
             if plan.unrolls_copies and steps <= _MOST_UNROLLED_COPIES:
@@ -68,6 +73,14 @@ class Inputs:
             else:
                 loops.append(for_("k", "ITEM_ID", length, self._copy(leaf), step=plan.group_size))
         return (self._barrier(), loops, self._barrier()) if loops else None
+
+    def _copy_by_column(self, leaves: list[Node]) -> Code:
+        """Each work-item of a small group copies several whole columns, with one test for each."""
+        plan = self._code.plan
+        entries = [(leaf, added(scaled("t", leaf.width), k)) for leaf in leaves for k in range(leaf.width)]
+        copies = if_("t < tile_length", [block(constants("int", k=k), self._copy(leaf)) for leaf, k in entries])
+        t = constants("int", t=f"step * {plan.group_size} + ITEM_ID")
+        return for_("step", 0, -(-plan.tile // plan.group_size), t, copies, unroll=Unroll.FULL)
 
     def _staged(self, axes: int) -> list[Node]:
         return [leaf for leaf in self.leaves if leaf.axes == axes and self.memory(leaf) == "local"]
