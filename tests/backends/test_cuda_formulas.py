@@ -109,6 +109,29 @@ def test_masks_and_graphs(driver):
 
 
 @simulated
+def test_full_blocks_and_partial_ones(driver):
+    torch.manual_seed(0)
+    x = torch.rand(2, 300, 3)
+    with portalazy.use("cuda:0"):
+        lazy = distances(x, x, LazyTensor).masked(portalazy.masks.band(60, 60))
+        assert lazy.explain().plan.walk == "block_sparse"
+        found = lazy.sum(dim=2)
+    assert_near(found[..., 0].numpy(), distances(x, x).tril(60).triu(-60).sum(2).numpy())
+
+
+@simulated
+def test_a_sorted_lookup_and_its_gradient(driver):
+    torch.manual_seed(0)
+    table, i, j = torch.rand(9, 7, requires_grad=True), torch.randint(9, (70, 1)), torch.randint(7, (300, 1))
+    with in_place(driver, 0x7000), portalazy.use(backend("cuda:0").variant(overrides=PlanOverrides(shortcuts=True))):
+        found = LazyTensor(table.view(-1))[Vi(i) * 7 + Vj(j)].square().sum(dim=1)
+        (gradient,) = torch.autograd.grad(found.sum(), table)
+    expected = table.double()[i, j.T].square().sum(1, keepdim=True)
+    assert_near(found.detach().numpy(), expected.detach().numpy())
+    assert_near(gradient.numpy(), torch.autograd.grad(expected.sum(), table)[0].numpy())
+
+
+@simulated
 def test_half_arrays(driver):
     x = torch.arange(-(2**15), 2**15, 127, dtype=torch.int16)[:, None, None]
     halves = [x.view(torch.float16), x.view(torch.bfloat16)]

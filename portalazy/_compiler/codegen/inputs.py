@@ -12,7 +12,9 @@ from portalazy._compiler.ir.program import Program
 from portalazy._compiler.signature import input_name
 
 _MOST_UNROLLED_COPIES = 8
-_MOST_COPIED_ENTRIES = 6  # Of a column that one work-item copies. Longer ones would be too far apart for a warp's loads.
+_MOST_COPIED_ENTRIES = (
+    6  # Of a column that one work-item copies. Longer ones would be too far apart for a warp's loads.
+)
 
 
 def batch_entry(axes: tuple[bool, ...]) -> str:

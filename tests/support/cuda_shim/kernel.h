@@ -25,7 +25,9 @@ extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_
 #define __syncthreads_or(vote) shim_barrier(__LINE__, vote)
 #define __shfl_xor_sync(lanes, value, distance) \
     ({ static_assert(lanes == 0xffffffff); auto own = value; shim_shuffle(__LINE__, &own, sizeof own, distance); own; })
-#define atomicAdd __sync_fetch_and_add
+#define __isGlobal(pointer) true
+#define __builtin_assume(test) ((test) ? (void)0 : __builtin_trap())
+#define __builtin_assume_aligned(pointer, bytes) (__builtin_assume((long long)(pointer) % (bytes) == 0), pointer)
 #define atomicCAS __sync_val_compare_and_swap
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __float_as_int(x) __builtin_bit_cast(int, (float)(x))
@@ -72,3 +74,19 @@ const char* shim_signature(void (*)(P...))
         shim_call(kernel, parameters); \
     } \
     extern "C" const char* shim_signature_##kernel() { return shim_signature(kernel); }
+
+template <class T, class U> static T atomicAdd(T* target, U value)
+{
+    T held = *target, sum;
+    do
+        sum = held + value;
+    while (!__atomic_compare_exchange(target, &held, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return held;
+}
+
+static float atomicExch(float* target, float value)
+{
+    float held;
+    __atomic_exchange(target, &value, &held, __ATOMIC_RELAXED);
+    return held;
+}
