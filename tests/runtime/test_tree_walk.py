@@ -144,9 +144,9 @@ def test_each_channel_has_its_own_budget(channels):
 
 
 def logits(x, y):
-    """A potential moves the largest terms away from the row, and some are -inf."""
+    """A potential moves the largest terms away from the row, and every third is -inf, as for a mass of 0."""
     potential = 800 * y[:, :1].nan_to_num(0, 0, 0)
-    potential[:3] = -math.inf
+    potential[::3] = -math.inf
     return Vj(potential) - 2000 * distances(x, y)
 
 
@@ -165,6 +165,30 @@ def test_sums_of_exponentials(name):
         found, share = walked(EXPONENTIALS[name], y, y)
         assert_close(found, every_pair(EXPONENTIALS[name], y, y), rtol=1e-5, atol=1e-4, equal_nan=True)
         assert share < 0.25 or cloud != "cube"
+
+
+def test_a_mass_of_zero_does_not_make_its_gradient_visit_every_row():
+    def gradient(y, potential):
+        potential = potential.clone().requires_grad_()
+        return torch.autograd.grad((Vj(potential) - 2000 * distances(y, y)).logsumexp(dim=1).sum(), potential)[0]
+
+    y, potential = CLOUDS["cube"], WEIGHTS[:, :1].clone()
+    potential[::3] = -math.inf
+    found, share = walked(gradient, y, potential)
+    expected = (potential.T.double() - 2000 * torch.cdist(y.double(), y.double()) ** 2).softmax(1).sum(0)
+    assert_close(found[:, 0], expected.float(), rtol=1e-4, atol=0)
+    assert share < 0.25
+
+
+def test_columns_of_infinite_padding_are_skipped():
+    x, y = CLOUDS["cube"], CLOUDS["cube"].clone()
+    y[::2] = math.inf
+    found, share = walked(nearest, x, y)
+    assert_same_bits(found, every_pair(nearest, x, y))
+    assert share < 0.15
+    found, share = walked(gauss, x, y, WEIGHTS[:, :1])
+    assert_close(found, every_pair(gauss, x, y[1::2], WEIGHTS[1::2, :1]), rtol=1e-5, atol=1e-5)
+    assert share < 0.2
 
 
 def test_a_row_whose_exponents_are_all_minus_infinity_is_not_empty():

@@ -242,11 +242,11 @@ class Intervals:
         return self._known[node]
 
     def _boxed(self, feature: Node, low: Node, high: Node) -> Interval:
-        """A box with an infinite end counts as unknown, which spares the operations on it their tests for NaN."""
+        """The interval of a feature. Its ends may be infinite, as for a log-weight of -inf or for padding."""
         if not feature.dtype.is_float:
             return Interval(low, high)
-        extent = interval.reduced(interval.minus(high, low), "add")
-        return Interval(low, high, negation(interval.less(extent, math.inf)), self._ranges.sign(feature), True)
+        total = interval.reduced(low, "add")  # A NaN under the node makes both ends NaN.
+        return Interval(low, high, interval.differs(total, total), self._ranges.sign(feature))
 
     def _point(self, node: Node) -> Interval:
         if not node.dtype.is_float:

@@ -166,24 +166,40 @@ def neg(y: Node, x: Interval) -> Interval:
 
 
 def _both_infinite(a: Interval, b: Interval) -> Node:
-    both = all_of(a.may_be_infinite, b.may_be_infinite)
-    # A point is mostly a row or a parameter, which a kernel tests once.
-    return both if both is FALSE else next((x.may_be_infinite for x in (a, b) if x.is_point), both)
+    return all_of(a.may_be_infinite, b.may_be_infinite)
 
 
-def _sum(low: Node, high: Node, a: Interval, b: Interval, sign: int) -> Interval:
-    cancels = FALSE if sign else _both_infinite(a, b)
-    return Interval(low, high, any_of(a.unknown, b.unknown, cancels, may_wrap(a, b)), sign)
+def _sum_may_be_nan(a: Interval, b: Interval) -> Node:
+    """Whether either term of `a + b` may be NaN, or they may be infinities of opposite signs."""
+    if _common_sign(a, b) or _both_infinite(a, b) is FALSE or _unknown(a, b) is TRUE:
+        return _unknown(a, b)
+    for signed, other in ((a, b), (b, a)):
+        if signed.sign and other.low.width == other.high.width == 1:
+            opposed = other.high if signed.sign < 0 else negated(other.low)
+            return any_of(_unknown(a, b), all_of(signed.may_be_infinite, negation(less(opposed, math.inf))))
+    if PAIR in (a.may_be_infinite.axes, b.may_be_infinite.axes):
+        return any_of(a.unknown, b.unknown, _both_infinite(a, b))
+    # The same test, for a row and a box. Each is graded once, which leaves one comparison for the two together.
+    finite, infinite, unknown = (constant(grade, a.dtype) for grade in range(3))
+    first, second = (select(x.unknown, unknown, select(x.may_be_infinite, infinite, finite)) for x in (a, b))
+    return less(minus(infinite, first), second)
+
+
+def _sum(low: Node, high: Node, a: Interval, b: Interval) -> Interval:
+    """The interval of `a + b`, given its ends."""
+    return Interval(low, high, any_of(_sum_may_be_nan(a, b), may_wrap(a, b)), _common_sign(a, b))
 
 
 @_piecewise
 def add(y: Node, a: Interval, b: Interval) -> Interval:
-    return _sum(plus(a.low, b.low), plus(a.high, b.high), a, b, _common_sign(a, b))
+    return _sum(plus(a.low, b.low), plus(a.high, b.high), a, b)
 
 
 @_piecewise
 def sub(y: Node, a: Interval, b: Interval) -> Interval:
-    return _sum(minus(a.low, b.high), minus(a.high, b.low), a, b, _common_sign(a, _opposite(b)))
+    # Negating an integer could wrap round, and only the size of its ends matters here.
+    added = _opposite(b) if b.dtype.is_float else replace(b, sign=-b.sign)
+    return _sum(minus(a.low, b.high), minus(a.high, b.low), a, added)
 
 
 def _product_ends(a: Interval, b: Interval) -> Ends:
