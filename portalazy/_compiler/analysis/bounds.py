@@ -159,7 +159,7 @@ def of(program: Program, features: Sequence[Node], boxes: Sequence[Node], ranges
     intervals = Intervals(features, boxes, ranges or Ranges({}))
 
     def may_fail(roots: Iterable[Node]) -> Node:
-        """A pair with a bad index must be visited, for the call to raise."""
+        """Whether some pair may fail a check of these formulas. It must then be visited, for the call to raise."""
         return any_of(*(any_entry(negation(intervals.of(valid).low)) for valid in _validities(roots)))
 
     def of_value(value: Node) -> ValueBounds:
@@ -207,7 +207,7 @@ def _value_bounds(x: Interval, may_fail: Node) -> ValueBounds:
 
 
 def _exact(node: Node) -> Node:
-    """The rules count on each operation's own rounding, so no rewrite may touch a bound."""
+    """The bound, marked so that no rewrite changes it. The rules count on each operation's own rounding."""
     return node if node.op == "constant" else interval.operation("exact", node)
 
 

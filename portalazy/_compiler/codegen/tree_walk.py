@@ -82,7 +82,10 @@ class TreeWalk(DomainWalk):
         return [code.unrolled(test.close_leaf()) for test in self._tests.values()]
 
     def visit(self, columns: VisitColumns) -> Code:
-        """Two loops, so that the work-items of a GPU's warp each find a leaf, and then go through those together."""
+        """The code of the walk: an inner loop finds the next leaf that is needed, and an outer one computes it.
+
+        That way the work-items of a GPU's warp each find a leaf, and then go through those together.
+        """
         node, height, trail, leaf = self._node, self._height, self._trail, self.plan.tile
         # A resumable kernel counts a node as it would a tile of columns.
         goes_on = c("{} && (i64){} * {} < pause_column", node, self._tested, leaf) if self._is_resumable else node
@@ -131,7 +134,7 @@ class TreeWalk(DomainWalk):
 
     @contextmanager
     def _at_node(self) -> Iterator[NodeContext]:
-        """Meanwhile the builder's COLUMN scope is that of a node, whose number is `j`."""
+        """A context in which the builder's COLUMN scope is that of a node of the tree, whose number is `j`."""
         code, of_column, kept = self.code, self.code.scopes[COLUMN], self.code.kept
         expressions = self._expressions.for_bounds(self._bounds.as_program)
 

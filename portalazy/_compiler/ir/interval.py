@@ -73,7 +73,7 @@ class Interval:
 
     @property
     def may_be_infinite(self) -> Node:
-        """A scalar condition, for any entry."""
+        """Whether any entry may be infinite, as a scalar condition."""
         if self.is_finite or not self.dtype.is_float:
             return FALSE
         return negation(less(over_entries(self.magnitude, "add"), math.inf))
@@ -120,7 +120,7 @@ def select(condition: Node, a: Node, b: Node) -> Node:
 
 
 def smaller(a: Node, b: Node | float) -> Node:
-    """Unlike `minimum` this need not pass NaN on, so it takes one instruction."""
+    """The lesser of two ends. Unlike `minimum` it need not pass NaN on, so it takes one instruction."""
     b = _typed(b, a)
     return all_of(a, b) if a.dtype == DType.BOOL else select(less(a, b), a, b)
 

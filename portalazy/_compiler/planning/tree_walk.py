@@ -57,7 +57,10 @@ def plan(
 
 
 def _unroll(program: Program, limits: Limits, over_all_pairs: Plan) -> int:
-    """A work-item visits every leaf that any of its rows needs, so it takes fewer rows than it would over all pairs."""
+    """The vectors of rows that a work-item takes.
+
+    It visits every leaf that any of its rows needs, so it takes fewer than it would over all pairs.
+    """
     if limits.is_gpu or _has_costly_columns(program):
         return 1
     # A sum with no cut-off reaches far, so a taller tile adds little to the leaves that it visits.

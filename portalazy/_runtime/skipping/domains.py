@@ -42,7 +42,7 @@ class Summary(NamedTuple):
 
 
 def summary_of(domain: BlockRanges) -> Summary:
-    """For a domain that keeps some pair."""
+    """The Summary of a domain that keeps some pair. It is worked out once for each domain."""
     return remembered(domain, Summary, lambda: _summary(domain))
 
 

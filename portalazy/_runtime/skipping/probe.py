@@ -72,7 +72,7 @@ def _is_truncated(whole: Program) -> bool:
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float) -> Walk | Refusal:
-    """For a call with no sums for each column, which would otherwise take `plain_work` operations.
+    """Decide whether a call with no sums for each column walks a tree, in place of `plain_work` operations.
 
     `prepared` is that of the whole call, of which this may be one traversal.
     """

@@ -43,7 +43,7 @@ class Skipping(NamedTuple):
 
 
 def _rounded(count: float) -> int:
-    """To two digits."""
+    """The count, rounded to two significant digits."""
     return int(float(f"{count:.2g}"))
 
 
@@ -63,7 +63,10 @@ class EveryPair(NamedTuple):
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | EveryPair:
-    """For a call without edge lists. If one traversal can give the sums for rows and columns, both walks must pay."""
+    """Decide whether a call without edge lists walks trees or computes every pair.
+
+    Sums for each row and sums for each column take a walk each, and both must be worth it.
+    """
     if reason := _forbidden(call, prepared):
         return EveryPair(call, values, prepared, reason)
     if call.is_sparse:

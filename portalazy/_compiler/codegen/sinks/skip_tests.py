@@ -103,7 +103,10 @@ class _Selection(SkipTest):
 
 
 class _Sum(SkipTest):
-    """A NaN in a sum stays, and makes its size NaN too. The sum then needs no more nodes."""
+    """The test for a sum: it compares the bound on a node's terms with the sum's size so far.
+
+    A NaN in a sum stays, and makes its size NaN too. The sum then needs no more nodes.
+    """
 
     spends_budget = True
 
@@ -182,7 +185,10 @@ class _Sum(SkipTest):
 
 
 class _Exponentials(_Sum):
-    """Sizes are in units of `exp(shift)`, as the sums are. `size_shift` is the shift as of the last leaf."""
+    """The test for `logsumexp` and `sumsoftmaxweight`.
+
+    Sizes are in units of `exp(shift)`, as the sums are. `size_shift` is the shift as of the last leaf.
+    """
 
     def _fields(self) -> list[str]:
         return [field.name for field in self.fold.state[1:]]
@@ -223,7 +229,7 @@ class _Exponentials(_Sum):
         self._heed_doubt(node)
 
     def _compare_total(self, node: NodeContext, channel: Index) -> str:
-        """Returns the name of the bound on `exp(value - shift)`."""
+        """Compare a channel's terms with its total, and return the name of the bound on `exp(value - shift)`."""
         context, monoid, (exponent, *weights) = self.context, self.fold.monoid, self.bounds.values
         exp2 = "scaled_exp2" if isinstance(monoid, ScaledSoftmaxAverage) else "exp2"
         term, gap = (
