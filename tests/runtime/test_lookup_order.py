@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import portalazy
 import portalazy.numpy
+from portalazy import masks
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
 from portalazy.torch import LazyTensor, Vi, Vj
@@ -141,6 +142,18 @@ def test_under_a_mask_an_index_is_bad_only_if_a_pair_uses_it():
     assert_close(masked(5), (table[i, j.T % WIDTH] * (j.T < 5)).sum(1, keepdim=True), rtol=0, atol=0)
     with pytest.raises(IndexError, match="Index 99"):
         masked(100)
+
+
+def test_a_pattern_keeps_its_order_and_reads_a_flat_table_by_lines():
+    table, i, j, *_ = inputs()
+    with portalazy.use(CPU):
+        assert_close(flat(table, Vi(i), Vj(j)).masked(masks.causal()).sum(dim=1)[:, 0], table[i, j.T].tril().sum(1))
+        assert CPU.calls[-1][0].domain
+        assert not checks_pairs(CPU)
+        j[-1] = 999  # No row reaches this column.
+        assert_close(
+            flat(table, Vi(i), Vj(j)).masked(masks.causal()).sum(dim=1)[:, 0], table[i, j.T % WIDTH].tril().sum(1)
+        )
 
 
 def test_ties_go_to_the_lowest_column_of_the_users_order(device):

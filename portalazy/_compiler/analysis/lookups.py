@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, PAIR, ROW, Node
 from portalazy._compiler.ir.ops import add, mul, neg, sub
 from portalazy._compiler.ir.program import Program
 
@@ -58,7 +58,7 @@ def analyse(program: Program) -> Lookups | None:
 
 def _parts(index: Node, size: Node) -> Parts | None:
     """Integers may be regrouped at will, since they wrap. Floats may not, so they must be one sum or difference."""
-    if index.axes != PAIR or size.op != "input":
+    if index.axes != PAIR or size.op != "input" or size.attr.storage != NUMBER:
         return None
     if index.dtype.is_float:
         if index.op not in ("add", "sub") or {arg.axes for arg in index.args} != {ROW, COLUMN}:

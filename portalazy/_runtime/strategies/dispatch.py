@@ -52,7 +52,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     if may_skip and (work >= costs.LEAST_WORK or backend.overrides.tree):
         return skipping.choose(call, values, prepared), SKIPPING
     has_lookups = top <= LOOKUPS and (work >= lookups.LEAST_WORK or backend.overrides.shortcuts) and call.program.tables
-    if has_lookups and call.domain is None and (strategy := lookups.choose(call, values, prepared)):
+    if has_lookups and type(call.domain) is not Edges and (strategy := lookups.choose(call, values, prepared)):
         return strategy, LOOKUPS
     return None
 

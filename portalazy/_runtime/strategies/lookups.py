@@ -107,7 +107,7 @@ class IndicesFirst(NamedTuple):
         Under a mask, a bad index is an error only if some pair uses it. Only the kernel can tell that.
         """
         call = self.call
-        if not (call.program.conditions and call.checks_input):
+        if not (call.is_masked and call.checks_input):
             return self._at_points(call.checks_input), True
         if not call.memory.is_capturing():
             try:
@@ -117,7 +117,7 @@ class IndicesFirst(NamedTuple):
         return self._at_points(checks_input=False), False
 
     def _at_points(self, checks_input: bool) -> dict[Node, Any]:
-        call, found = self.call._replace(columns=1, checks_input=checks_input), self.found
+        call, found = self.call._replace(columns=1, domain=None, checks_input=checks_input), self.found
         parts = (part for row, column, _ in found.sums.values() for part in (row, column))
         nodes = dict.fromkeys((*found.of_one_point, *parts, *self.keys.values()))
         at_points: dict[Node, Any] = {}
@@ -147,10 +147,11 @@ class IndicesFirst(NamedTuple):
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> IndicesFirst | None:
-    """For a call that has tables and no domain. None if it is too small to gain, or has nothing to gain."""
+    """For a call that has tables, and does not walk edges. None if it is too small to gain, or has nothing to gain."""
     backend, found = prepared.backend, lookups.analyse(call.program)
     is_forced, least = backend.overrides.shortcuts, _GPU if backend.limits.is_gpu else _CPU
-    pairs, points = math.prod(call.batch) * call.rows * call.columns, min(call.rows, call.columns)
+    pairs = math.prod(call.batch) * (call.domain.pairs if call.domain else call.rows * call.columns)
+    points = min(call.rows, call.columns)
     is_large = pairs >= least.pairs and points >= _FEWEST_POINTS
     if not (found and pairs and (is_large if is_forced is None else is_forced)):
         return None
@@ -163,8 +164,9 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> IndicesFirs
     pays = table_bytes(largest) >= least.table_bytes and points >= least.sorted_points
     # On a CPU, additions to one entry that follow each other must wait in turn.
     pays = pays and (backend.limits.is_gpu or not call.program.scatters)
-    sorts = (is_forced or pays) and _may_be_sorted(call.program) and _has_room_to_sort(call, backend)
-    if not (sorts or found.sums):
+    may_sort = call.domain is None and _may_be_sorted(call.program) and max(call.rows, call.columns) <= MOST_POINTS
+    sorts = (is_forced or pays) and may_sort and _has_room(call, backend, found, sorts=True)
+    if not (sorts or (found.sums and _has_room(call, backend, found, sorts=False))):
         return None
     keys = {axes: key for axes in (ROW, COLUMN) if sorts and (key := _key(call.program, largest, axes))}
     given = [prepared.arrays.get(slot, value) for slot, value in enumerate(values)]
@@ -187,13 +189,14 @@ def _may_be_sorted(program: Program) -> bool:
     return not reads_pairs and all(fold.keeps != PAIR for fold in program.folds)
 
 
-def _has_room_to_sort(call: Call, backend: Backend) -> bool:
-    """Whether the copies of the points' inputs and results are small, even if each batch entry has its own order."""
+def _has_room(call: Call, backend: Backend, found: Lookups, sorts: bool) -> bool:
+    """Whether the indices, and any sorted inputs and results, are small even if each batch entry has its own."""
     program = call.program
-    row, column = (sum(8 * leaf.width for leaf in program.inputs if leaf.axes == axes) for axes in (ROW, COLUMN))
-    size = call.rows * (row + program.row_bytes) + call.columns * (column + program.column_bytes)
-    room = min(_MOST_COPIED_BYTES, backend.limits.largest_scratch)
-    return math.prod(call.batch) * size <= room and max(call.rows, call.columns) <= MOST_POINTS
+    size = 8 * (call.rows + call.columns) * (len(found.of_one_point) + 2 * len(found.sums))
+    if sorts:
+        row, column = (sum(8 * leaf.width for leaf in program.inputs if leaf.axes == axes) for axes in (ROW, COLUMN))
+        size += call.rows * (row + program.row_bytes) + call.columns * (column + program.column_bytes)
+    return math.prod(call.batch) * size <= min(_MOST_COPIED_BYTES, backend.limits.largest_scratch)
 
 
 def _whole(parts: NDArray[Any]) -> NDArray[np.int64] | None:
