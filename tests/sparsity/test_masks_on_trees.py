@@ -7,6 +7,8 @@ from functools import cache
 
 import pytest
 import torch
+from cuda_shim.process import simulated
+from cuda_shim.streams import simulated_cuda_tensors
 from torch.testing import assert_close
 
 import portalazy
@@ -107,6 +109,36 @@ def test_a_domain_with_too_many_blocks_for_a_table_is_searched(monkeypatch, laun
     monkeypatch.setattr(domains, "_MOST_TABLE_ENTRIES", 0)
     test_a_forced_walk_keeps_the_pairs_of_a_mask("blocks", launches)
     assert "rank" in {node.op for node in launches[-1].program.nodes}
+
+
+def test_chunks_and_devices_walk_their_parts_of_a_domain(launches):
+    x, y = lattice(M), lattice(N)
+    mask, kept = small_masks(x, y)["segments and radius"]
+    lazy, best = Vi(x).sqdist(Vj(y)).masked(mask), squares(x, y).where(kept, math.inf).sort(stable=True)
+    small = forced().variant(replace(forced().limits, max_allocation=2**12, memory=2**22))
+    small.before_launch = forced().before_launch
+    with portalazy.use({forced(): 1, small: 3}):
+        nearest = lazy.argKmin(3, dim=1)
+    assert sum(bool(call.tree) for call in launches) > 2
+    assert torch.equal(nearest, best.indices.where(best.values < math.inf, -1)[..., :3])
+
+
+@simulated
+def test_a_cuda_graph_walks_under_a_radius_and_blocks_without_waiting(driver):
+    x, y, weights, table = lattice(M), lattice(N), torch.rand(N, 1), torch.rand(2)
+    (mask, kept), near = blocks(), squares(x, y) < 3.5**2
+    pattern = mask & masks.radius(x.numpy().copy(), y.numpy().copy(), 3.5)
+    with simulated_cuda_tensors(driver) as cuda, portalazy.use(backend("cuda:0").variant(overrides=forced().overrides)):
+        terms = (Vj(weights) * portalazy.lookup(table, (Vi(I) + Vj(J[:, None])).clamp(0, 1))).masked(pattern)
+        assert terms.explain().plan.walk == "tree"
+        terms.sum(dim=1)
+        waits = cuda.waits
+        with cuda.graph() as replay:
+            found = terms.sum(dim=1)
+        weights += 1
+        replay()
+        assert cuda.waits == waits
+    assert_close(found, ((kept & near) * table[(I + J).clamp(0, 1)]) @ weights)
 
 
 def test_a_domain_guards_the_indices_of_a_walk():

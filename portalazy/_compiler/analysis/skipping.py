@@ -23,7 +23,6 @@ _MOST_COST_IN_PAIRS = 32
 
 _PARTS = {
     "gather": "a table with a value for each pair, or one with a placement",
-    "rank": "a sparse pattern",
     "recurrence": "soft-DTW",
     "contract": "a matrix product of integers",
 }

@@ -384,10 +384,10 @@ def gather(y: Node, table: Interval, *indices: Interval) -> Interval:
 
 
 def rank(y: Node, table: Interval, first: Interval, end: Interval, key: Interval) -> Interval:
-    """Within one sorted list, the position rises with the key."""
-    if not (first.is_point and end.is_point):
-        return unbounded(y.dtype)
-    return Interval(*_at_ends(y, table, first, end, key), key.unknown, 1)
+    """Within one sorted list, the position rises with the key. Nothing is known across several lists."""
+    several = (negation(equal(*x.ends)) for x in (first, end) if not x.is_point)
+    low, high = (_applied(y, table.low, first.low, end.low, each) for each in key.ends)
+    return Interval(low, high, any_of(_unknown(first, end, key), *several), 1)
 
 
 # Functions of the math library.

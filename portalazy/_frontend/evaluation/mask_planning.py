@@ -244,7 +244,7 @@ class _MaskCompiler:
         return formula.apply(eq, leaves[:2]) if structure.are_labels else formula.apply(_closer, leaves)
 
     def _shuffled_condition(self, structure: Shuffled, by: int) -> Formula:
-        """For a structure whose rows run along the axis `by`. A search has bounds only in the kernel's rows' lists."""
+        """For a structure whose rows run along the axis `by`. A search is quickest in the kernel's rows' lists."""
 
         def arrays() -> list[Any]:
             spans, bounds = structure.pattern.listing

@@ -109,7 +109,9 @@ class _Reduction(RingPass):
             if isinstance(call.program.folds[0].monoid, TopK):
                 call, values = hoisted.compute_by_cost(self._library, call, values, self._library.fold)
             device = self._devices[owner] = DeviceUsed()
-            found = OpaqueCall(call._replace(program=merge_states.unfinished(call.program)), device).launch(values)
+            found: Sequence[Any] = OpaqueCall(
+                call._replace(program=merge_states.unfinished(call.program)), device
+            ).launch(values)
             if not state:
                 self._learn_outputs(call.program.folds[0])
             found = merge_states.renumbered(self.fold, found, self.ring.first_columns[owner])
