@@ -149,7 +149,7 @@ class LazyLinearOperator(LinearOperator):  # type: ignore[misc]
 
     @property
     def device(self) -> torch.device:
-        return self._structure.device  # type: ignore[no-any-return]
+        return self._structure.device
 
     def to(self, *arguments: Any, **options: Any) -> "LazyLinearOperator":
         # The library's own method would convert integer labels to the new dtype too.
@@ -197,7 +197,7 @@ class LazyLinearOperator(LinearOperator):  # type: ignore[misc]
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         """The entries at some pairs. Pivoted Cholesky asks for a few whole rows, which make one submatrix."""
-        indices = torch.broadcast_tensors(*batch_indices, row_index, col_index)
+        indices = torch.broadcast_tensors(*batch_indices, row_index, col_index)  # type: ignore[no-untyped-call]
         flat = [index.reshape(-1) for index in indices]
         found = self._from_submatrix(flat, most=4 * self.batch_shape.numel() * len(flat[0]) + _PAIRS_AT_ONCE**2)
         if found is None:

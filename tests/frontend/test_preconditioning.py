@@ -201,6 +201,26 @@ def test_a_large_bad_system_raises_within_a_few_products(kernel, alpha, message,
     assert calls.count("product") <= 30
 
 
+@pytest.mark.parametrize("eps", [1e-2, 2e-3])
+def test_a_singular_system_with_a_smooth_right_hand_side_is_solved_as_the_plain_method_solves_it(eps, as_if_large):
+    x = torch.rand(1500, 3)
+    b = x[:, :1].sin()
+    for preconditioner in (None, "auto"):
+        found = gaussian(x).solve(b, eps=eps, preconditioner=preconditioner)
+        assert residual((-(distances(x) ** 2)).exp(), 0, found, b) <= eps
+
+
+def test_neighbours_that_do_too_little_give_way_to_a_higher_rank(calls, as_if_large, monkeypatch):
+    monkeypatch.setattr(preconditioning.Automatic, "_more_rank_pays", lambda *_: False)
+    monkeypatch.setattr(preconditioning.Automatic, "_best_neighbours", lambda *_: (0, 15, 64))
+    monkeypatch.setattr(preconditioning, "_next_block", lambda rank: 64 if "neighbours" in calls else 10**6)
+    x, b = 3 * torch.rand(1500, 3), torch.randn(1500, 1)
+    found = gaussian(x).solve(b, alpha=0.003, eps=1e-3)
+    assert residual((-(distances(x) ** 2)).exp(), 0.003, found, b) <= 1e-3
+    assert "pivots" in calls[calls.index("neighbours") :]
+    assert calls.count("product") <= 20
+
+
 def test_float32_reaches_a_tolerance_below_the_rounding_of_its_products(as_if_large):
     x, b = torch.rand(3000, 3), torch.randn(3000, 1)
     dense, lazy = (-(distances(x) ** 2)).exp(), gaussian(x)

@@ -176,7 +176,8 @@ def test_sinkhorn_comes_close_to_the_best_assignment(printed_numbers):
 
 @pytest.mark.filterwarnings("error:solve did not converge")
 def test_the_gaussian_process_sees_through_the_noise(printed_numbers):
-    distance, noise, covered = printed_numbers("gaussian_process.py", "--points", "300")
+    *_, noise, true_noise, distance, covered = printed_numbers("gaussian_process.py", "--points", "900")
+    assert noise == pytest.approx(true_noise, rel=0.15)
     assert distance < noise / 3
     assert covered > 0.85
 
@@ -184,10 +185,10 @@ def test_the_gaussian_process_sees_through_the_noise(printed_numbers):
 def test_the_gaussian_process_matches_a_dense_solve():
     script = example("gaussian_process.py")
     x, values, queries = (torch.randn(count, 1, dtype=torch.float64) for count in (150, 150, script.QUERIES))
-    mean, deviation = script.posterior(x, values, queries)
+    mean, deviation = script.posterior(x, values, queries, 0.4, 1.0, 0.3, eps=1e-8)
 
-    K, across = ((-((x - points.T) ** 2) / (2 * script.LENGTH**2)).exp() for points in (x, queries))
-    weights = torch.linalg.solve(K + script.NOISE**2 * torch.eye(150, dtype=torch.float64), across)
+    K, across = ((-((x - points.T) ** 2) / (2 * 0.4**2)).exp() for points in (x, queries))
+    weights = torch.linalg.solve(K + 0.3**2 * torch.eye(150, dtype=torch.float64), across)
     assert error(mean, weights.T @ values[:, 0]) <= 1e-5
     assert error(deviation, (1 - (weights * across).sum(0)).sqrt()) <= 1e-5
 

@@ -137,7 +137,7 @@ class Library(ABC):
         """Run a call whose sinks are Folds, and return their results, which carry derivatives."""
         return launch(call, values)[0]
 
-    def solve(self, solver: Callable[[Any, Any], Any], operator: Any, b: Any) -> Any:
+    def solve(self, solver: Any, operator: Any, b: Any) -> Any:
         """`solver(operator, b)` for a LinearOperator, with derivatives that are solves too."""
         return solver(operator, b)
 

@@ -17,7 +17,8 @@ class Grouping:
         points, width = b.shape[-2:]
         by_column = not operator.takes_any_width and not operator.couples_columns
         self.shape = (width if by_column else 1, *self.batch)
-        self.count, self.unknowns = math.prod(self.shape), points * (width if operator.couples_columns else 1)
+        self.count: int = math.prod(self.shape)
+        self.unknowns: int = points * (width if operator.couples_columns else 1)
         batch_axes = [axis for axis, size in enumerate(self.batch, -2 - len(self.batch)) if size != 1]
         self._leading = (*[-1] * by_column, *batch_axes, -2, *[-1] * operator.couples_columns)
 

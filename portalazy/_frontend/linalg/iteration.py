@@ -26,6 +26,8 @@ _FIRST_REVIEW = 3  # Steps before asking for a better preconditioner. The wait t
 # The residual may take this many steps to halve. Exact arithmetic needs one for each unknown.
 _PATIENCE_PER_UNKNOWN, _LEAST_PATIENCE = 5, 1000
 _PATIENCE_BY_ASYMMETRY = {diagnosis.CLEARLY_UNSYMMETRIC: 10, diagnosis.SLIGHTLY_UNSYMMETRIC: 100}
+# A preconditioned solve that stalls within this many times `eps` goes on with plain steps, and this patience.
+_NEAR, _PATIENCE_AT_THE_END = 100, 200
 _FINEST_FLOAT32 = 1e-5  # A smaller `eps` gets no product in float64: the solution has too few digits to gain by it.
 _ROUNDINGS = 10  # An eigenvalue within this many roundings of 0 may have either sign.
 
@@ -130,6 +132,11 @@ class _Iteration:
             self._use(self._preconditioning.first(self._largest_log(self._least / self._goal)))
         self._restart(residual)
         self._begin_review()
+        self._take_steps(progress)
+        if self._precondition and self._steps != self._max_iter and self._finish_plainly():
+            self._take_steps(progress)
+
+    def _take_steps(self, progress: Progress) -> None:
         while self._steps != self._max_iter and self._active.any():
             if not self._step():
                 continue
@@ -141,6 +148,33 @@ class _Iteration:
                 self._review()
             if progress.is_long:
                 self._show(progress)
+
+    def _is_near(self) -> Any:
+        return (self._least <= _NEAR**2 * self._relative_goal) & (self._precondition is not None)
+
+    def _finish_plainly(self) -> bool:
+        """Drop the preconditioner and go on from the best iterates, if all that failed came near. It says if they did.
+
+        A singular system may still be solved to `eps` for a smooth b. A preconditioned method then keeps stirring what
+        cannot be solved into the largest eigenvectors, whose residual the plain method removes first.
+        """
+        xp, failed = self._xp, ~self._is_solved()
+        if not failed.any() or (failed & ~self._is_near()).any():
+            return False
+        self._solution = xp.where(failed, self._promising, self._best)
+        residual, squared = self._verify(self._solution)
+        self._precondition, self._next_review, self._patience = None, math.inf, _PATIENCE_AT_THE_END
+        self._least, self._milestone, self._idle = (
+            xp.where(failed, squared, self._least),
+            squared,
+            xp.zeros_like(squared),
+        )
+        self._refined, self._target = xp.full_like(squared, math.inf), self._goal
+        self._open = self._active = failed & (squared > self._goal)
+        self._stalled = self._is_suspect = xp.zeros_like(failed)
+        self._checked_at, self._next_check = self._steps, self._steps + _NEXT_CHECK
+        self._restart(residual)
+        return True
 
     def _require_finite(self, is_in_b: bool) -> None:
         if self._passes_nan or self._is_finite.all():
@@ -286,7 +320,8 @@ class _Iteration:
         self._open = self._open & ~stalled
         self._active = self._active & ~stalled & (is_noisy | (drift <= method.squared))
         self._next_check = self._steps + max(min(_NEXT_CHECK, self._steps), self._steps // 20)
-        if self._max_iter is None and (self._stalled & ~self._may_be_solved()).any():
+        is_lost = self._stalled & ~self._may_be_solved() & ~self._is_near()
+        if self._max_iter is None and is_lost.any():
             self._active = self._xp.zeros_like(self._active)  # The solve will raise, so more steps would be wasted.
         elif not self._active.any():
             self._refine(residual, squared)
@@ -325,22 +360,23 @@ class _Iteration:
         return math.log(max(1.0, self._xp.where(self._active, ratio, 1).max().item())) / 2
 
     def _begin_review(self) -> None:
-        self._reviewed_from, self._least_then = self._steps, self._standing()
+        self._reviewed_from, self._last_review = self._steps, (self._steps, self._standing())
         self._next_review = self._steps + _FIRST_REVIEW if self._preconditioning else math.inf
 
     def _review(self) -> None:
-        """Foretell the steps that are left from the progress so far, and ask for a better preconditioner."""
+        """Foretell the steps that are left from the recent progress, and ask for a better preconditioner."""
         assert self._preconditioning
         taken, standing = self._steps - self._reviewed_from, self._standing()
         decay = self._largest_log(standing / self._target)
+        (then, standing_then), self._last_review = self._last_review, (self._steps, standing)
         self._next_review = self._steps + taken
         if not 0 < decay < math.inf or self._steps == self._max_iter:
             return
         if self._examination and (self._examination.asymmetry > diagnosis.CLEARLY_UNSYMMETRIC).any():
             return
-        achieved = -math.log(self._xp.where(self._active, standing / self._least_then, 0).max().item() or 1) / 2
+        achieved = -math.log(self._xp.where(self._active, standing / standing_then, 0).max().item() or 1) / 2
         # A residual that has not fallen yet says only that many steps are left, so the forecast has a limit.
-        expected = min(taken * decay / max(achieved, 1e-9), 8 * max(taken, decay))
+        expected = min((self._steps - then) * decay / max(achieved, 1e-9), 8 * max(taken, decay))
         if better := self._preconditioning.better(decay, taken, expected, self._kind is ConjugateGradients):
             self._use(better)
             self._solution = self._iterate()

@@ -281,9 +281,9 @@ def as_part(model: LazyMatrix, matrix: Any) -> Any:
     """A lazy matrix or an operator as it is, and an array or a sparse matrix as a lazy matrix like `model`."""
     if isinstance(matrix, Symbolic | LazyOperator):
         return matrix
-    library = model._library
-    if not is_sparse(matrix) and not (isinstance(matrix, library.array_type) and matrix.ndim >= 2):
-        found = f"the shape {tuple(matrix.shape)}" if isinstance(matrix, library.array_type) else type(matrix).__name__
+    library, is_array = model._library, isinstance(matrix, model._library.array_type)
+    if not is_sparse(matrix) and not (is_array and matrix.ndim >= 2):
+        found = f"the shape {tuple(matrix.shape)}" if is_array else type(matrix).__name__
         raise TypeError(f"Expected a lazy matrix, an operator or a {library.name} array (..., M, N), not {found}.")
     return model._of(pair_variable(library, matrix, vector=False))
 

@@ -5,7 +5,8 @@ small square ones are factorised on the host, in double precision.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from portalazy._frontend.linalg.entries import Entries
 from portalazy._frontend.linalg.operators import Matvec
 
 COLUMNS_AT_ONCE = 32  # In a product with a sketch. One width needs one kernel.
+# Rounding gives a matrix that is nearly singular small eigenvalues of either sign, which must not be amplified: a
+# smooth right-hand side does not need them, and would drown in their errors. So a preconditioner treats the system as
+# if its noise were at least this many times their size.
+_ABOVE_ROUNDING = 30
 _CLEARLY_NEGATIVE = -0.01  # An eigenvalue, relative to a diagonal of 1.
 
 
@@ -28,13 +33,24 @@ def on_host(array: Any) -> Any:
     return found.astype(np.result_type(found, np.float64))
 
 
-def _beside(array: Any, like: Any) -> Any:
+def beside(array: Any, like: Any) -> Any:
     """A NumPy array, with the dtype and on the device of `like`."""
     _, dtype, memory = library_of(like).admit(like)
     return memory.adopt(np.ascontiguousarray(array, dtype))
 
 
-class Deflation(NamedTuple):
+def _on_host_with(like: Any, name: str, matrices: Any) -> Any:
+    """Apply the function of this name in the `linalg` of the library of `like` to NumPy's matrices.
+
+    torch's has the threads of the large products. NumPy's would start others, which spin after each call.
+    """
+    xp = library_of(like).xp
+    found = getattr(xp.linalg, name)(matrices if xp is np else xp.from_numpy(matrices))
+    return tuple(map(np.asarray, found)) if isinstance(found, tuple) else np.asarray(found)
+
+
+@dataclass(frozen=True, eq=False)
+class Deflation:
     """The positive definite map S S', where S = I - L X L' shrinks the range of L.
 
     Woodbury's formula gives the same map with half the work, but it subtracts numbers that agree to as many digits as
@@ -56,7 +72,8 @@ def inverse_of_identity_plus(factor: Any) -> Deflation:
     # The Gram matrix was rounded, and a slightly larger diagonal keeps it positive definite.
     gram += identity * (1 + gram * 16 * float(library_of(factor).xp.finfo(factor.dtype).eps))
     # This is Andrews's square root, which Kalman filters use: X is the inverse of C C' + C', where C C' = I + L'L.
-    return Deflation(factor, _beside(np.linalg.inv(gram + adjoint(np.linalg.cholesky(gram))), factor))
+    root = _on_host_with(factor, "cholesky", gram)
+    return Deflation(factor, beside(_on_host_with(factor, "inv", gram + adjoint(root)), factor))
 
 
 class PivotedCholesky:
@@ -71,6 +88,7 @@ class PivotedCholesky:
         self.factor: Any = None
         self.rank = 0
         self._diagonal, self._noise = on_host(diagonal), on_host(noise)
+        self.least_noise: Any = None  # (B, 1), once there are columns: see `_ABOVE_ROUNDING`.
         self._missing = self._diagonal.copy()
         self._generator = np.random.default_rng(0)
         self.is_symmetric = True  # And finite, as far as the pivots have shown.
@@ -94,43 +112,46 @@ class PivotedCholesky:
             rows = rows - library.gather(self.factor, chosen) @ adjoint(self.factor)
         else:
             self.density = on_host((abs(rows) > entries.rounding / 100).sum(-1)).mean() / entries.size
+            row_norms = np.sqrt(on_host((rows.conj() * rows).real.sum(-1)).mean(-1, keepdims=True))
+            self.least_noise = _ABOVE_ROUNDING * entries.rounding * row_norms.clip(0.1)
+            self._noise = np.maximum(self._noise, self.least_noise)
         core = on_host(library.gather(rows.swapaxes(-1, -2), chosen)).swapaxes(-1, -2)
         self.is_symmetric = bool(abs(core - adjoint(core)).max() <= CLEARLY_UNSYMMETRIC)
         if not self.is_symmetric:
             return False
-        values, vectors = np.linalg.eigh(core)
+        values, vectors = _on_host_with(rows, "eigh", core)
         if values.min() < _CLEARLY_NEGATIVE:
             return False
         # A negative eigenvalue shows how large the errors of the entries are, where a formula loses digits.
         jitter = np.maximum(entries.rounding, -3 * values[:, :1])
-        columns = adjoint(rows) @ _beside((vectors / np.sqrt(values + jitter)[:, None])[..., ::-1], rows)
+        columns = adjoint(rows) @ beside((vectors / np.sqrt(values + jitter)[:, None])[..., ::-1], rows)
         gained = on_host((columns.conj() * columns).real.sum(-1))
         if not np.isfinite(gained).all():
             return False
         self.factor = xp.concatenate([self.factor, columns], -1) if self.rank else columns
         self.rank += count
         self._missing = (self._missing - gained).clip(0)
-        self.excess = (gained / (self._noise.clip(0) + entries.rounding)).sum(-1).mean() / count
-        self.correlation = (gained / self._shift(entries.rounding)).sum(-1).mean() / count
+        self.excess = (gained / self._noise).sum(-1).mean() / count
+        self.correlation = (gained / self._shift()).sum(-1).mean() / count
         return True
 
     def is_exhausted(self, entries: Entries) -> bool:
         """Whether the rest of the matrix is rounding error."""
         return bool(self._missing.mean(-1).max() <= entries.rounding)
 
-    def _shift(self, rounding: float) -> Any:
+    def _shift(self) -> Any:
         """The diagonal that stands for the noise and for all that the factor leaves out."""
         share = self._missing.sum(-1, keepdims=True) / self._diagonal.sum(-1, keepdims=True).clip(1e-300)
-        return self._noise.clip(0) + share * self._diagonal + rounding
+        return self._noise + share * self._diagonal
 
-    def inverse(self, entries: Entries) -> Matvec:
+    def inverse(self) -> Matvec:
         """Roughly the inverse of the system, as that of L L' plus a diagonal."""
-        weights = _beside(self._shift(entries.rounding)[..., None] ** -0.5, self.factor)
+        weights = beside(self._shift()[..., None] ** -0.5, self.factor)
         deflation = inverse_of_identity_plus(self.factor * weights)
         return lambda vectors: weights * deflation(weights * vectors)
 
 
-def sketched(times: Matvec, like: Any, rank: int) -> tuple[Deflation, float]:
+def sketched(times: Matvec, like: Any, rank: int) -> tuple[Matvec, float]:
     """Roughly the inverse of |A|, which has the eigenvectors of A and the absolute values of its eigenvalues.
 
     It needs only `times`, the product with arrays (B, n, COLUMNS_AT_ONCE), so A may be indefinite, or a sum of
@@ -153,7 +174,7 @@ def sketched(times: Matvec, like: Any, rank: int) -> tuple[Deflation, float]:
     basis = xp.linalg.qr(start if rank == unknowns else image_of(start))[0]
     vectors, values, _ = xp.linalg.svd(image_of(basis), full_matrices=False)
     values = on_host(values)
-    values = np.maximum(values, values[:, :1] * float(xp.finfo(like.dtype).eps))
+    values = np.maximum(values, values[:, :1] * _ABOVE_ROUNDING * float(xp.finfo(like.dtype).eps))
     shrinking = 1 - np.sqrt(values[:, -1:] / values)
     gain = float(np.exp(np.log(values[:, 0] / values[:, -1]).mean()))
-    return Deflation(vectors, _beside(shrinking[:, None] * np.eye(rank), vectors)), gain
+    return Deflation(vectors, beside(shrinking[:, None] * np.eye(rank), vectors)), gain

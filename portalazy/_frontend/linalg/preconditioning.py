@@ -23,10 +23,11 @@ from portalazy._frontend.linalg.operators import Matvec, Shifted
 _MOST_BYTES, _MOST_RANK = 2**30, 2048  # Of a factor.
 _LEAST_BLOCK, _MOST_BLOCK = 64, 256  # Pivots that are drawn at once.
 _FEWEST_FOR_ENTRIES = 512  # A smaller system is sketched, which takes fewer kernels, and can take all its eigenvalues.
-_WORK_OF_A_STEP, _WORK_OF_A_START = 1e7, 3e8  # In Python: for any step, and for making any preconditioner.
+_WORK_OF_A_STEP, _WORK_OF_A_START = 1e7, 2e8  # In Python: for any step, and for making any preconditioner.
 _WORK_OF_A_READ = 12  # For each number in an array that no cache holds.
 # For each number of neighbours, the typical steps in which the residual then falls by a factor of e.
 _STEPS_WITH_NEIGHBOURS = {15: 4.0, 31: 2.0, 63: 1.4}
+_MOST_LEFT = 0.7  # A factor that leaves more of the trace than this is of no use.
 _SAFETY = 3  # How many times its own work a guess must promise to save.
 
 
@@ -38,14 +39,22 @@ class Made:
     inverse: Matvec | None = None  # For arrays (B, n, C).
     scales: Any = None  # (B, N): they bring the system's diagonal to 1.
     noise: Any = None  # (B, N): alpha, in those units.
+    diagonal: Any = None  # (B, N): that of the matrix without alpha, in those units.
     cholesky: PivotedCholesky | None = None
     has_read_entries: bool = False
     can_read_entries: bool = True
-    is_final: bool = False
+    is_final: bool = False  # Nothing better can be made from the entries.
+    rank: int = 0  # With `neighbour_count`, that of an `inverse` which has neighbours.
+    neighbour_count: int = 0
     density: float = 1.0
     sketched_rank: int = 0
     sketched_gain: float = 1.0
     has_sketched_in_vain: bool = False
+
+
+def _next_block(rank: int) -> int:
+    """How many pivots to draw next: about half as many as the factor has."""
+    return min(_MOST_BLOCK, max(_LEAST_BLOCK, rank // (2 * _LEAST_BLOCK) * _LEAST_BLOCK))
 
 
 class Automatic:
@@ -59,10 +68,11 @@ class Automatic:
         if made.grouping is None or not made.grouping.fits(b):
             vars(made).update(vars(Made(Grouping(self._library.xp, system, b))))
         assert made.grouping is not None
-        self._made, self._grouping = made, made.grouping
-        self._rows = self._grouping.count * self._grouping.unknowns
-        self._columns = math.prod(b.shape) // max(1, self._rows)
-        self._most_rank = min(_MOST_RANK, _MOST_BYTES // max(1, self._rows * b.dtype.itemsize))
+        self._made = made
+        self._grouping: Grouping = made.grouping
+        self._rows: int = self._grouping.count * self._grouping.unknowns
+        self._columns: int = math.prod(b.shape) // max(1, self._rows)
+        self._most_rank: int = min(_MOST_RANK, _MOST_BYTES // max(1, self._rows * b.dtype.itemsize))
 
     def first(self, decay: float) -> Matvec | None:
         if self._made.inverse is None and self._rows >= _FEWEST_FOR_ENTRIES:
@@ -81,6 +91,8 @@ class Automatic:
                         self._sketch(expected)
                 elif not made.has_read_entries:
                     self._factorise(decay, expected)
+                elif made.neighbour_count and not made.is_final:
+                    self._escalate(expected)
                 elif not made.is_final:
                     self._add_neighbours(decay, self._tempered(decay, taken, expected))
         except (np.linalg.LinAlgError, xp.linalg.LinAlgError, getattr(xp, "OutOfMemoryError", MemoryError)):
@@ -119,7 +131,8 @@ class Automatic:
         return _WORK_OF_A_START + self._rows * count * (2200 * count + 200 * rank)
 
     def _sketching(self, rank: int) -> float:
-        products = 2 * -(-rank // COLUMNS_AT_ONCE) * (_WORK_OF_A_STEP + self._sketch_product)
+        passes = 1 if rank == self._grouping.unknowns else 2
+        products = passes * -(-rank // COLUMNS_AT_ONCE) * (_WORK_OF_A_STEP + self._sketch_product)
         return (
             _WORK_OF_A_START + products + self._rows * rank * (1000 + 20 * rank) + self._grouping.count * 40 * rank**3
         )
@@ -162,19 +175,21 @@ class Automatic:
         if not (xp.isfinite(scales) & (scales > 0)).all():
             made.can_read_entries = False
             return
-        made.scales, made.noise = scales, alpha * scales * scales
-        entries, cholesky = self._entries(scales), PivotedCholesky(diagonal * scales * scales, made.noise)
+        made.scales, made.noise, made.diagonal = scales, alpha * scales * scales, diagonal * scales * scales
+        entries, cholesky = self._entries(scales), PivotedCholesky(made.diagonal, made.noise)
         is_useful = bool((diagonal >= 0).all()) and self._grow(entries, cholesky, decay)
         made.is_final = not cholesky.is_symmetric
+        if cholesky.rank:
+            made.noise = xp.maximum(made.noise, low_rank.beside(cholesky.least_noise, made.noise))
         if not is_useful:
             if scales.max() > 1.5 * scales.min():
                 made.inverse = self._normalised(lambda vectors: vectors)
             return
         made.cholesky = cholesky
         if cholesky.correlation > 3:  # Otherwise what is left may be well conditioned, whatever the noise.
-            self._add_neighbours(decay, self._steps(decay, cholesky.excess) / 1.5)
-        if not made.is_final:
-            made.inverse = self._normalised(cholesky.inverse(entries))
+            self._add_neighbours(decay, self._steps(decay, cholesky.excess))
+        if not made.neighbour_count:
+            made.inverse = self._normalised(cholesky.inverse())
 
     def _grow(self, entries: Entries, cholesky: PivotedCholesky, decay: float) -> bool:
         """Grow the factor for as long as that pays, and return whether it is of any use."""
@@ -184,17 +199,20 @@ class Automatic:
             if not cholesky.grow(entries, count):
                 return False
             self._made.density = cholesky.density
-            count = min(_MOST_BLOCK, max(_LEAST_BLOCK, cholesky.rank // 128 * 64))
+            count = _next_block(cholesky.rank)
             if cholesky.is_exhausted(entries) or cholesky.excess < 1:
                 break
             # A smooth kernel's eigenvalues fall ever faster, which no forecast shows early on. So a little is ventured.
-            is_cheap = self._factorising(cholesky.rank + count) <= 2 * self._step()
+            ventured = 2 * self._step()
+            if cholesky.share_left < share_left / 2:
+                ventured += self._regressing(31, 0)
+            is_cheap = self._factorising(cholesky.rank + count) <= ventured
             if cholesky.share_left < 0.9 * share_left and (is_cheap or not rank):
                 continue
             power = math.log(excess / cholesky.excess) / math.log(cholesky.rank / rank) if rank else 0
             if not self._more_rank_pays(entries, cholesky, power, most, decay):
                 break
-        return cholesky.share_left < 0.7
+        return cholesky.share_left < _MOST_LEFT
 
     def _more_rank_pays(
         self, entries: Entries, cholesky: PivotedCholesky, power: float, most: int, decay: float
@@ -216,7 +234,8 @@ class Automatic:
 
         def option(count: int, steps: float) -> tuple[float, int, int]:
             # Each column of the factor makes every block dearer, so only the first are kept.
-            affordable = 3 * self._step() / (self._regressing(count, 1) - self._regressing(count, 0))
+            per_column = self._regressing(count, 1) - self._regressing(count, 0)
+            affordable = (3 * self._step() + self._factorising(rank)) / per_column
             kept = min(rank, max(1, int(affordable) // _LEAST_BLOCK) * _LEAST_BLOCK)
             return search + self._regressing(count, kept) + steps * decay * self._step(kept, count), count, kept
 
@@ -226,10 +245,36 @@ class Automatic:
         made = self._made
         entries, rank = self._entries(made.scales), made.cholesky.rank if made.cholesky else 0
         work, count, kept = self._best_neighbours(entries, rank, decay)
-        if work < expected * self._step(rank):
-            factor = made.cholesky.factor[..., :kept] + 0 if made.cholesky else None  # The sum copies it, without gaps.
-            made.inverse = self._normalised(neighbours.inverse(self._execution, entries, made.noise, factor, count))
-            made.is_final, made.cholesky = True, None
+        if work + self._regressing(count, kept) / 2 < expected * self._step(rank):  # The forecast may be too high.
+            # The sum copies the columns, so that they have no gaps.
+            self._regress(entries, made.cholesky.factor[..., :kept] + 0 if made.cholesky else None, count, kept)
+
+    def _regress(self, entries: Entries, factor: Any, count: int, rank: int) -> None:
+        made = self._made
+        made.inverse = self._normalised(neighbours.inverse(self._execution, entries, made.noise, factor, count))
+        made.rank, made.neighbour_count, made.cholesky = rank, count, None
+
+    def _escalate(self, expected: float) -> None:
+        """Start again with a higher rank and more neighbours, where those so far have done less than was forecast.
+
+        That is so for a smooth kernel with next to no noise, whose neighbours do not screen the other points.
+        """
+        made, most = self._made, min(self._most_rank, self._grouping.unknowns // 2) // _LEAST_BLOCK * _LEAST_BLOCK
+        budget = expected * self._step(made.rank, made.neighbour_count) / _SAFETY
+        count = min(2 * made.neighbour_count + 1, 31 if made.rank and made.rank < most else 63)
+        ranks = [min(most, made.rank << doublings) for doublings in range(1, 6)]
+        affordable = [rank for rank in ranks if self._factorising(rank) + self._regressing(count, rank) <= budget]
+        if not affordable or (affordable[-1], count) <= (made.rank, made.neighbour_count):
+            return
+        entries, cholesky = self._entries(made.scales), PivotedCholesky(made.diagonal, made.noise)
+        while cholesky.rank < affordable[-1]:
+            if not cholesky.grow(entries, min(_next_block(cholesky.rank), affordable[-1] - cholesky.rank)):
+                made.is_final = True
+                return
+            if cholesky.is_exhausted(entries) or cholesky.excess < 1:
+                made.inverse, made.is_final = self._normalised(cholesky.inverse()), True
+                return
+        self._regress(entries, cholesky.factor, count, cholesky.rank)
 
     # Any other operator.
 

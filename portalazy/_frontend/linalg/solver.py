@@ -87,7 +87,8 @@ class UsersPreconditioner:
         # It gets an array of its own, which it may overwrite.
         given = (residual[..., 0] if self._is_flat else residual) + 0
         result = self._function(given)
-        if not isinstance(result, library.array_type):
+        is_array = isinstance(result, library.array_type)
+        if not is_array:
             raise TypeError(f"The preconditioner must return a {library.name} array, not {type(result).__name__}.")
         if result.shape != given.shape:
             raise ValueError(
