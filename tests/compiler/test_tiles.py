@@ -22,6 +22,7 @@ from portalazy.backends import cuda
 from portalazy.conformance import report, tile_probes, tiles
 from portalazy.conformance.checks import error
 from portalazy.torch import Vi, Vj
+from portalazy.torch.cluster import from_matrix
 from tools.gpu_counts.tiles import GPUS, sources
 from tools.ports.recording import Recorder
 
@@ -180,3 +181,35 @@ def test_the_gradients_of_attention(driver):
     # Three products for the rows and four for the columns, in four warps. A step is 2 x 4 instructions, in 3 passes.
     steps = (3 + 3 + 4) * 4 * 3 + (3 + 3 + 4 + 4) * 4 * 2
     assert driver.products - forward == 24 * steps and len(driver.launches) == launches + 2
+
+
+@pytest.mark.parametrize(("mode", "width"), [("tensor", 150), ("plain", 70)])
+@simulated
+def test_rows_on_the_chip_and_columns_fetched_ahead_of_a_jump(driver, mode, width):
+    """The pattern leaves out a block, so the columns that were fetched ahead are not those of the next tile."""
+    x, y = torch.randn(128, width), torch.randn(250, width)
+    kept = torch.ones(128, 250, dtype=bool)
+    kept[:, 64:200] = False
+    pattern = from_matrix(torch.tensor([[0, 128]]), torch.tensor([[0, 64], [200, 250]]), torch.ones(1, 2, dtype=bool))
+    lazy = (Vi(x) | Vj(y)).square().masked(pattern)
+    with portalazy.use(device_with(driver, mode, PlanOverrides(splits=1, unroll=1))):
+        plan, found = lazy.explain().plan, lazy.sum(dim=1)
+    assert plan.resident and plan.fetched_words and bool(plan.local_words) == (mode == "tensor")
+    assert error(found[:, 0], ((x.double() @ y.double().T).square() * kept).sum(1)) < 1e-6
+
+
+@simulated
+def test_short_tiles_of_the_default_plan_share_a_compensated_step(driver):
+    """There are ten tiles, so the last two are added only at the end."""
+    x, y, values = torch.rand(45, 64), torch.rand(300, 64) + torch.linspace(0, 1, 300)[:, None], torch.randn(300, 64)
+    with portalazy.use(device_with(driver, "off", PlanOverrides(splits=1))):
+        assert (Vi(x) | Vj(y)).explain("sumsoftmaxweight", weight=Vj(values)).plan.tiles_per_carry == 4
+        found = attention(x, y, values)
+    assert error(found, (x.double() @ y.double().T / 4).softmax(1) @ values.double()) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "is_filtered"), [(1000, False), (10_000, True)])
+def test_only_a_long_search_is_filtered_without_tiles(rows, is_filtered):
+    x, y = torch.zeros(rows, 128), torch.zeros(100_000, 128)
+    with portalazy.use(Recorder(CUDA, cuda.H100, PlanOverrides(tree=False))):
+        assert ("candidates" in str(Vi(x).sqdist(Vj(y)).explain("argKmin", K=10))) == is_filtered

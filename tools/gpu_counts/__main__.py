@@ -75,18 +75,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in options.rows or rows.BUDGETS:
         work, budget = rows.work_of(name), rows.BUDGETS.get(name)
         found = counts[f"{name} on sm_90"] = count(work, gpus.NVIDIA)
-        if amd:
+        if amd and work.mode != "tensor":
             counts[f"{name} on {amd.name}"] = count(work, amd)
         _line(
             name,
             _number(found.per_pair),
             f"{budget:,}" if budget else "",
-            _number(found.in_column_loops),
+            _number(found.in_column_loops) if work.mode == "off" else "",
             ", ".join(map(str, found.registers)),
             ", ".join(f"{waves:.2f}" for waves in found.waves),
             found.launches,
             found.waits,
-            _number(counts[f"{name} on {amd.name}"].per_pair) if amd else "",
+            _number(counts[f"{name} on {amd.name}"].per_pair) if amd and work.mode != "tensor" else "",
         )
         if budget and found.per_pair > budget:
             over.append(f"{name} takes {_number(found.per_pair)} instructions a pair, and its budget is {budget:,}.")

@@ -39,7 +39,7 @@ class Count(NamedTuple):
 
 
 def count(work: Work, gpu: Gpu) -> Count:
-    trace, loops, registers, waves, in_column_loops = traced(work.run, gpu), [], [], [], 0.0
+    trace, loops, registers, waves, in_column_loops = traced(work.run, gpu, work.mode), [], [], [], 0.0
     for traversal in trace.traversals:
         for launched in traversal.launches:
             for loop, instructions in _by_loop(traversal, launched, gpu):
@@ -130,7 +130,9 @@ def _fold_sizes(traversal: Traversal) -> tuple[dict[str, float], dict[str, float
         "for (i64 number": ranges,
         "for (i64 tile_start": tiles,
     }
-    return {"tile_length": round(columns / tiles), "items": plan.group_size}, iterations
+    # A loop from another's counter is as long wherever it starts. One up to the column `t` takes half a tile.
+    starts = dict.fromkeys(("block", "span_start"), 0)
+    return {"tile_length": round(columns / tiles), "t": (columns / tiles - 1) / 2, **starts}, iterations
 
 
 def _merge_sizes(traversal: Traversal, values: dict[str, int]) -> tuple[dict[str, float], dict[str, float]]:

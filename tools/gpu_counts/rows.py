@@ -12,6 +12,7 @@ from portalazy.torch.cluster import from_matrix
 from tools.ports.benchmark_rows import _scripts
 
 # On sm_90. Lower a budget when its row gets cheaper, on each NVRTC that a release of torch brings: they differ.
+# After a colon comes a value of PORTALAZY_TILES. The other rows have the default plan.
 BUDGETS = {
     "gauss": 10,
     "gauss_grad": 42,
@@ -26,14 +27,19 @@ BUDGETS = {
     "mlp_grad": 6550,
     "batched_ranges": 20,
     "graph_mask": 83,
-    "knn128": 325,
-    "attention64": 218,
+    "knn128": 205,
+    "knn128:plain": 192,
+    "knn128:tensor": 108,
+    "attention64": 207,
+    "attention64:plain": 193,
+    "attention64:tensor": 112,
 }
 
 
 class Work(NamedTuple):
     run: Callable[[], object]
     pairs: int  # That the result needs.
+    mode: str = "off"  # Of PORTALAZY_TILES.
 
 
 def names() -> list[str]:
@@ -43,7 +49,9 @@ def names() -> list[str]:
 
 def work_of(name: str) -> Work:
     torch.manual_seed(0)
-    return {"batched_ranges": _band, "graph_mask": _graph}.get(name, partial(_dense, name))()
+    row, _, mode = name.partition(":")
+    work = {"batched_ranges": _band, "graph_mask": _graph}.get(row, partial(_dense, row))()
+    return work._replace(mode=mode or "off")
 
 
 @cache

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_COUNTED_LOOP = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+); \1(?:\+\+| \+= (.+))\)")
+# A second test can only end a loop sooner, and is left out.
+_COUNTED_LOOP = re.compile(r"for \(\w+ (\w+) = (.+); \1 < (.+?)(?: && .+)?; \1(?:\+\+| \+= (.+))\)")
 
 
 class Statement(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 import portalazy
 from portalazy._compiler.pipeline import Generated
-from portalazy._compiler.planning.target import Entry, PlanOverrides, Source
+from portalazy._compiler.planning.target import Entry, PlanOverrides, Policy, Source
 from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.launch.kernel_cache import executable
@@ -18,7 +18,7 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.sorting.launching import Launcher
 from portalazy._runtime.sorting.permuting import permute
-from portalazy._runtime.strategies import lookups
+from portalazy._runtime.strategies import knn_prefilter, lookups
 from portalazy.backends.interface import Backend, Queue
 from portalazy.torch._library import _DeviceMemory
 from tools.ports.gpus import Gpu
@@ -66,9 +66,9 @@ class _TracingQueue(IdleQueue):
 
 
 class _Tracer(Recorder):
-    def __init__(self, gpu: Gpu, overrides: PlanOverrides) -> None:
+    def __init__(self, gpu: Gpu, overrides: PlanOverrides, policy: Policy) -> None:
         # No buffer is too large, so that no call is cut into chunks.
-        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34), overrides)
+        super().__init__(gpu.dialect, replace(gpu.limits, max_allocation=2**34), overrides, policy)
         self.trace = Trace()
         self.sources: dict[str, tuple[str, Entry]] = {}  # The latest of each kernel's name.
 
@@ -85,13 +85,13 @@ class _Tracer(Recorder):
         return _TracingQueue(self.trace)
 
 
-def traced(work: Callable[[], object], gpu: Gpu, **overrides: Any) -> Trace:
+def traced(work: Callable[[], object], gpu: Gpu, mode: str = "off", **overrides: Any) -> Trace:
     """The trace of the second call, since a first one may prepare a pattern or measure a kernel.
 
     The indices of lookups, and the copies in their order, are also computed on the CPU. The addresses in the traced
-    calls are therefore those that a GPU would read.
+    calls are therefore those that a GPU would read. `mode` is a value of PORTALAZY_TILES.
     """
-    tracer, cpu = _Tracer(gpu, PlanOverrides(**overrides)), discovery.backend("cpu")
+    tracer, cpu = _Tracer(gpu, PlanOverrides(**overrides), Policy(mode)), discovery.backend("cpu")
 
     def inspect(_: object, array: Any) -> Any:
         tracer.trace.waits += 1
@@ -117,6 +117,8 @@ def traced(work: Callable[[], object], gpu: Gpu, **overrides: Any) -> Trace:
         mock.patch.object(_DeviceMemory, "inspect", inspect),
         mock.patch.object(Launcher, "launch", launch),
         mock.patch.multiple(lookups, traverse=at_points, permute=permuted),
+        # This device's scores are all 0, and prove nothing. On the benchmark's data every row gets its proof.
+        mock.patch.object(knn_prefilter, "_least_distance", lambda plan, norms, scores: scores + np.inf),
     ):
         work()
         tracer.trace = Trace()

@@ -41,6 +41,10 @@ class Launch:
             loops = loops_of(nests[guard.line])
             if re.match(r"if \(RARELY\((\S+) != \1\)", guard.text):
                 rare = 0  # The benchmarks have no NaN.
+            elif re.match(r"if \((doubt\d+|is_in_doubt)\)", guard.text):
+                rare = 0  # Nor have they a huge value, which tensor cores would leave to register tiles.
+            elif periodic := re.match(r"if \(tiles_done\S+ == (\d+)\)", guard.text):
+                common /= int(periodic[1]) + 1
             elif guard.text.startswith("if (RARELY("):
                 copies = set(re.findall(r"[a-z]\d+_(\d+)\b", guard.text))
                 columns = int(loops[-1].step(self.values)) if loops else 1

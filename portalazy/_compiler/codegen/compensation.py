@@ -17,3 +17,11 @@ def carry(code: KernelBuilder, dtype: DType, total: Operand, pending: Operand, v
         assign(pending, c("lost - lost == {0} ? lost : {0}", zero)),
         assign(total, "next"),
     )
+
+
+def every_few_tiles(code: KernelBuilder, count: int) -> Operand:
+    """Count the tiles of columns that the rows have met, and return a test that holds in every `count`-th."""
+    done = code.array("tiles_done", DType.INT32, 1, False)(0)
+    code.identities.append(assign(done, -1))
+    code.before_columns.append(assign(done, c("({} + 1) % {}", done, count)))
+    return c("{} == {}", done, count - 1)

@@ -30,6 +30,9 @@ STAGED_LENGTH = SPAN * (TILE + PADDING)
 _ROWS = (128, 64, 32)
 _SPARE_BYTES = 2048  # Local memory that is left for sums over the rows, and short inputs.
 _MANY_REGISTERS = 255
+# For a tile's own sums and factors, for addresses, and for the formula. Tensor cores need a further 32.
+_TILE_REGISTERS = 99
+_MOST_WRITTEN_OUT = 128  # Entries of a contraction whose rows are in registers.
 
 
 class WideSum(NamedTuple):
@@ -43,6 +46,12 @@ class WideSum(NamedTuple):
         return [product.term for product in self.products] + ([self.rest] if self.rest else [])
 
 
+class _Shares(NamedTuple):
+    resident: frozenset[Node]
+    local_words: dict[Node, int]
+    free: int  # The registers that are left, beside those for a tile's own values.
+
+
 @dataclass(frozen=True, kw_only=True)
 class TiledPlan(Plan):
     """A Plan that also says which long sums are computed in tiles, and how."""
@@ -54,6 +63,9 @@ class TiledPlan(Plan):
     contractions: Mapping[Node, Bilinear | None]  # Those that have a form run on tensor cores.
     sums: Mapping[Node, WideSum]
     resident: frozenset[Node]  # The terms whose sums, and the contractions whose rows, stay in registers.
+    local_words: Mapping[Node, int]  # The last words of such a row that are in local memory, for lack of registers.
+    fetched_words: int  # The most values that a work-item fetches ahead of staging them; see matmul/staging.py.
+    fetches_during_products: bool  # Whether those can stay in registers while a contraction is computed.
     tf32: bool
     is_written_out: bool  # Whether loops over registers are unrolled in the text. Intel's compiler ignores a pragma.
 
@@ -178,6 +190,11 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     fits_twice = words == 1 and 2 * max(wanted, state) <= budget and target.dialect.is_nvidia_only
     unroll = 1 if has_cores or rows == TILE else min(2, overrides.unroll or 1 + fits_twice)
     local_bytes = limits.local_bytes - _local_bytes(buffers, rows, dtype, terms)
+    # An input that the user has placed comes before the rows.
+    is_placed = any(leaf.attr.placement == "local" for leaf in program.inputs)
+    spare_words = 0 if is_placed else (local_bytes - _SPARE_BYTES) // (4 * rows)
+    resident, local_words, free = _share_registers(forms, sums, limits, unroll, state, spare_words)
+    local_bytes -= 4 * rows * sum(local_words.values())
     group = PlanOverrides(lanes=1, unroll=unroll, group_size=rows // unroll, groups_per_block=1, tile=TILE)
     group = replace(group, register_tile=0, stage=overrides.stage, private_bytes=overrides.private_bytes)
     base = loops.plan(program, replace(limits, local_bytes=local_bytes), group, shape)
@@ -185,13 +202,20 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
         return None
     base = replace(base, placements={leaf: _placement(leaf, place) for leaf, place in base.placements.items()})
     base = replace(base, registers=0, column_block=0, may_retry=False)  # `resident` says what stays in them.
+    share = TILE * SPAN * unroll // rows
+    # Outside the products, fetched columns can have the registers of a tile's own values.
+    staged_terms = len(forms) + sum(len(each.terms) for each in sums.values())
+    fetches = limits.registers >= _MANY_REGISTERS and share * words * max(1, staged_terms - 1) <= free + TILE
     return TiledPlan(
         **{field.name: getattr(base, field.name) for field in fields(Plan)},
         dtype=dtype,
         local_buffers=buffers,
         contractions=forms,
         sums=sums,
-        resident=_resident(forms, sums, budget // (unroll * words)),
+        resident=resident,
+        local_words=local_words,
+        fetched_words=share if fetches else 0,
+        fetches_during_products=share * words * staged_terms + TILE <= free,
         is_written_out=limits.registers < _MANY_REGISTERS,
         tf32=policy.tf32 and not _selects(program),
     )
@@ -219,14 +243,32 @@ def words_of(form: Bilinear) -> int:
     return -(-form.first.width // 2) if half_type(form) else form.first.width
 
 
-def _resident(forms: Mapping[Node, Bilinear | None], sums: Mapping[Node, WideSum], budget: int) -> frozenset[Node]:
-    """Choose what stays in `budget` registers. Sums come first, since each tile both reads and writes them."""
-    wishes = [(term, padded(term.width, TILE), 0) for each in sums.values() for term in each.terms]
-    # A row's words are split into high and low parts where they are used, which takes registers too.
-    wishes += [(node, padded(words_of(form), 8), TILE) for node, form in forms.items() if form]
-    granted = set()
-    for node, words, beside in wishes:
-        if words + beside <= budget:
-            granted.add(node)
-            budget -= words
-    return frozenset(granted)
+def _share_registers(
+    forms: Mapping[Node, Bilinear | None],
+    sums: Mapping[Node, WideSum],
+    limits: Limits,
+    unroll: int,
+    state: int,
+    local_words: int,
+) -> _Shares:
+    """Choose what stays on the chip. One row's monoids take `state` words, and it may have `local_words` for itself.
+
+    Sums come first, since each tile both reads and writes them, and may take half of the registers. Rows follow.
+    """
+    half, resident, taken = (limits.registers + 1) // 2, set(), 0
+    for term in (term for each in sums.values() for term in each.terms):
+        if taken + (words := padded(term.width, TILE) * unroll * term.dtype.size // 4) <= half:
+            resident.add(term)
+            taken += words
+    has_cores = any(forms.values()) or any(each.products for each in sums.values())
+    room = limits.registers - _TILE_REGISTERS - TILE * has_cores if limits.registers >= _MANY_REGISTERS else half - TILE
+    free, in_local = room - taken - state * unroll, {}
+    for node, form in forms.items():
+        entries = sum(vector.width for vector in matmul.row_vectors(node.args[0], GPU_RULES))
+        words = padded(words_of(form), 8) if form else entries * unroll * node.dtype.size // 4
+        if form and 0 < (excess := padded(words - free, 8)) <= min(local_words, words - 8):
+            in_local[node], words, local_words = excess, words - excess, local_words - excess
+        if 0 < words <= free and (form or node.args[0].width <= _MOST_WRITTEN_OUT):
+            resident.add(node)
+            free -= words
+    return _Shares(frozenset(resident), in_local, free)

@@ -10,7 +10,7 @@ from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Fold, Program, cost
 from portalazy._compiler.planning import heuristics, loop_fission
-from portalazy._compiler.planning.placement import Placer
+from portalazy._compiler.planning.placement import LONGEST_TILE, Placer
 from portalazy._compiler.planning.plan import PANEL, Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
@@ -72,6 +72,11 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
     placer = Placer(limits, reserved, rows, stage and groups_per_block == 1, unroll_width, shape.input_bytes)
     tile, placements = placer.place(program, overrides.tile or _short_tile(program))
 
+    # A GPU's tile is short where local memory has no room for more columns.
+    has_short_tiles = (
+        limits.is_gpu and walk == "dense" and tile < LONGEST_TILE and not (overrides.tile or register_tile)
+    )
+
     is_straight_line = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
     may_unroll_columns = preferred.unrolls_columns and is_straight_line and statements <= 200
     column_unroll = 1
@@ -92,6 +97,7 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
         group_size=group_size,
         groups_per_block=groups_per_block,
         tile=tile,
+        tiles_per_carry=LONGEST_TILE // tile if has_short_tiles else 1,
         unroll_width=unroll_width,
         private_bytes=private_bytes if overrides.private_bytes is None else overrides.private_bytes,
         registers=_array_registers(program, limits) if allocates else 0,

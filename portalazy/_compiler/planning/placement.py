@@ -9,7 +9,7 @@ from portalazy._compiler.planning.target import Limits
 
 MEMORIES = ("private", "local", "constant", "global")
 # Sums are plain within a tile and compensated across tiles, so this also bounds their rounding error.
-_TILE = 128
+LONGEST_TILE = 128
 _SMALLEST_STAGED_TILE = 32
 _ALIGNMENT = 16
 
@@ -46,7 +46,7 @@ class Placer:
             if leaf not in placed:
                 placed[leaf] = self._by_default(leaf)
         tile = self._shortest_tile
-        while not given_tile and tile < _TILE and self._take_local(tile * self._column_bytes, 0):
+        while not given_tile and tile < LONGEST_TILE and self._take_local(tile * self._column_bytes, 0):
             tile *= 2
         return tile, {leaf: placed[leaf] for leaf in program.inputs}
 

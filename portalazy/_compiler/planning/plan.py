@@ -25,6 +25,7 @@ class Plan:
     group_size: int  # Work-items in one group.
     groups_per_block: int  # Groups too small to fill a warp share one of the driver's work-groups, and use no barrier.
     tile: int  # Columns in one tile.
+    tiles_per_carry: int  # The tiles over which a long vector's sums are plain, before they join the compensated ones.
     unroll_width: int  # A vector axis up to this long is written out entry by entry, and a longer one becomes a loop.
     private_bytes: int  # A work-item's arrays beyond this size go to a workspace in global memory.
     registers: int  # Words for the arrays that a GPU keeps in registers by unrolling their loops; 0 to unroll none.

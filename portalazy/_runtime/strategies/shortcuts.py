@@ -67,10 +67,9 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Shortcut | 
     plan = filter_for(program, limits.tensor_cores, prepared.known.classes) if call.domain is None else None
     if plan and plan.candidates < call.columns < 2**31:
         is_long = call.rows >= _LEAST_FILTERED_ROWS and call.columns >= _LEAST_COLUMNS_PER_CANDIDATE * plan.candidates
-        # No GPU has run the filter, so on a GPU it is used only if matmul tiles are turned on.
-        if overrides or (
-            is_long and (prepared.known.policy.matmul_mode != "off" if limits.is_gpu else not limits.free_additions)
-        ):
+        # Without tiles, a GPU's dot product waits for local memory, and saves only a small part of the time.
+        pays_on_a_gpu = prepared.known.policy.matmul_mode != "off" or prepared.work >= _LEAST_WORK_WORTH_A_WAIT
+        if overrides or (is_long and (pays_on_a_gpu if limits.is_gpu else not limits.free_additions)):
             search = partial(knn_prefilter.search, call, values, plan)
             return shortcut(f"a dot product finds {plan.candidates} candidates, which the formula ranks", search)
     return None

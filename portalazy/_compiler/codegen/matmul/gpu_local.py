@@ -7,16 +7,18 @@ running totals stay in registers for many tiles, and only then are flushed to th
 A contraction takes its terms in the order that a plain loop would, so it has the same bits.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from portalazy._compiler.analysis import matmul
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.column_loop import COLUMN_NUMBER
+from portalazy._compiler.codegen.compensation import every_few_tiles
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.interface import Adder, Matmul
+from portalazy._compiler.codegen.matmul.staging import SpanCode, Staging, entry_of_vector, staged, unrolled_loop
 from portalazy._compiler.codegen.tree.arrays import Array, LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Expr, Operand, added, c, scaled
 from portalazy._compiler.codegen.tree.statements import (
@@ -33,11 +35,12 @@ from portalazy._compiler.codegen.tree.statements import (
 )
 from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, UNIFORM, Node
+from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
 from portalazy._compiler.planning.gpu_tiles import PADDING, SPAN, STAGED_LENGTH, TILE, TiledPlan, WideSum, padded
 
 _TILES_PER_FLUSH = 16  # This bounds the length of a plain sum, and so its rounding.
 _ENTRIES_AT_ONCE = 16
+_SUMS_BESIDE_ROWS = 16  # Of a contraction whose rows are in registers. Its code has this many for each entry.
 
 
 class DeferredScale(NamedTuple):
@@ -62,39 +65,18 @@ class PairBuffer:
         return c("pairs[{} + {}]", scaled(added(column, self.number * TILE), pitch), row)
 
 
-def staged(column: Operand, entry: Operand, by_entry: bool = False) -> Expr:
-    """The expression for one entry of a column in local memory.
-
-    Values that a register tile reads together are adjacent, so that one load takes four.
-    """
-    line, place, length = (entry, column, TILE) if by_entry else (column, entry, SPAN)
-    return c("staged[{} + {}]", scaled(line, length + PADDING), place)
-
-
-def unrolled_loop(counter: str, count: int, *body: Code) -> Code:
-    """A loop whose counter indexes registers."""
-    return for_(counter, 0, count, *body, unroll=Unroll.REQUIRED)
-
-
 def unroll_if(indexes_registers: bool, otherwise: int = 1) -> int | Unroll:
     return Unroll.REQUIRED if indexes_registers else otherwise
 
 
-def _entry_of_vector(number: int, span: int) -> str:
-    """Where `entry` of one of several vectors is staged."""
-    return f"{number * span} + entry" if number else "entry"
-
-
 class LocalTiles(Matmul):
-    steps_at_once = 2  # How far the innermost long loops are unrolled.
+    steps_at_once = 4  # The most that a contraction's loop over entries is unrolled. Wide sums leave room for less.
 
     def __init__(self, code: KernelBuilder, inputs: Inputs, values: Values) -> None:
         super().__init__(code, inputs, values)
         assert isinstance(code.plan, TiledPlan)
         self.plan, self._type = code.plan, code.plan.dtype.c_name()
-        self._tiles_done = code.array("tiles_done", DType.INT32, 1, False)(0)
-        code.before_columns.append(assign(self._tiles_done, c("({} + 1) % {}", self._tiles_done, _TILES_PER_FLUSH)))
-        code.identities.append(assign(self._tiles_done, 0))
+        self._is_flushing = every_few_tiles(code, _TILES_PER_FLUSH)
         self._buffers_taken = 0
         self._held: dict[Node, Reader] = {}
         self._scales: dict[Reader, DeferredScale] = {}
@@ -122,52 +104,37 @@ class LocalTiles(Matmul):
 
         return self.inlined(node, matmul.is_read, leaf)
 
-    def _adder(self, term: Node, vectors: list[Node], span: int, by_entry: bool) -> Step[tuple[list[Reader], Adder]]:
-        """Return readers for the `vectors` that are to be staged, and the function that adds an entry of the term.
+    def _in_registers(self, node: Node) -> Step[Reader]:
+        """Copy a row's vector to registers, once for each row tile."""
+        code, array = self.code, self.code.registers("own", node.dtype, node.width)
+        read = yield (self._from_inputs if matmul.is_computed_from_inputs(node) else self._at_hand)(node)
+        code.emit(code.scopes[ROW], unrolled_loop("k", node.width, assign(array("k"), read("k"))))
+        return array
 
-        That function reads the staged vectors at column `t` and position `entry`.
+    def _adder(
+        self, term: Node, vectors: list[Node], span: int, by_entry: bool, rows: Mapping[Node, Reader]
+    ) -> Step[tuple[Staging, Adder]]:
+        """Return the staging of the columns' `vectors`, and the function that adds an entry of the term.
+
+        That function reads the staged vectors at column `t` and position `entry`. `rows` has the vectors in registers.
         """
 
         def leaf(node: Node) -> Step[Reader]:
             if node in vectors:
-                return lambda k: staged("t", _entry_of_vector(vectors.index(node), span), by_entry)
+                return lambda k: staged("t", entry_of_vector(vectors.index(node), span), by_entry)
             if node.axes & COLUMN:
                 return lambda k: self._held[node]("t")
-            return (yield self._at_hand(node))  # type: ignore[no-any-return]
+            return rows.get(node) or (yield self._at_hand(node))
 
         add = yield self.adder(term, matmul.GPU_RULES.is_leaf, leaf)
         readers: list[Reader] = []
         for node in vectors:
             readers.append((yield self._from_inputs(node)))
-        return readers, add
+        return Staging(self.code, readers, term.width, span, by_entry), add
 
     def _span(self, term: Node, vectors: list[Node]) -> int:
         """The entries of each vector that are staged at once."""
         return min(SPAN // max(1, len(vectors)) // 16 * 16, padded(term.width, 16))
-
-    def _each_staged(self, span: int, first: str, *body: Code) -> Code:
-        """A loop over `span` entries of each column of the tile, from `first` on, shared among the work-items.
-
-        In `body`, `j` is the column and `k` is the entry.
-        """
-        items, k = self.plan.group_size, f"{first} + entry"
-        # Where a work-item keeps to one entry, its addresses are a constant apart.
-        if items % span == 0 and TILE * span % items == 0:
-            place = constants("int", t=f"n + (uint)ITEM_ID / {span}", entry=f"(uint)ITEM_ID % {span}", k=k)
-            return for_("n", 0, TILE, place, COLUMN_NUMBER, *body, step=items // span, unroll=4)
-        place = constants("int", t=f"n / {span}", entry=f"n % {span}", k=k)
-        return for_("n", "ITEM_ID", TILE * span, place, COLUMN_NUMBER, *body, step=items, unroll=4)
-
-    def _stage(self, readers: Sequence[Reader], width: int, span: int, by_entry: bool) -> Code:
-        """The group copies `span` entries of each column, from `first` on, with zeros past either end."""
-        copies = [
-            assign(
-                staged("t", _entry_of_vector(number, span), by_entry),
-                c("t < tile_length && k < {} ? {} : 0", width, read("k")),
-            )
-            for number, read in enumerate(readers)
-        ]
-        return Barrier(), self._each_staged(span, "first", copies), Barrier()
 
     def takes_contraction(self, node: Node) -> bool:
         return node in self.plan.contractions
@@ -194,7 +161,16 @@ class LocalTiles(Matmul):
         (term,), each, width = node.args, self.code.unrolled, node.args[0].width
         vectors = matmul.staged_for_contraction(term)
         span = self._span(term, vectors)
-        readers, add = yield self._adder(term, vectors, span, by_entry=True)
+        rows: dict[Node, Reader] = {}
+        if node in self.plan.resident and not is_wanted:
+            for vector in matmul.row_vectors(term, matmul.GPU_RULES):
+                rows[vector] = yield self._in_registers(vector)
+        staging, add = yield self._adder(term, vectors, span, True, rows)
+        # The pairs that tensor cores leave over are too rare to be worth registers for fetching.
+        plainly = SpanCode(None, staging.between_barriers("first"), None)
+        opening, stage, closing = plainly if is_wanted else staging.for_contraction()
+        if rows:
+            return opening, self._over_rows_in_registers(stage, add, buffer, width, span), closing
 
         def store(value: Operand, operator: str) -> Code:
             statement = assign(buffer("t"), value, operator)
@@ -208,19 +184,38 @@ class LocalTiles(Matmul):
             move = each(store("sums_@[t]", "+="), assign("sums_@[t]", 0))
             add_entry.append(if_(ends_block, unrolled_loop("t", TILE, move)))
         last = width % span
-        count = span if not last else width if width < span else f"first + {span} < {width} ? {span} : {last}"
+        count = span if not last else width if width < span else f"(first + {span} < {width} ? {span} : {last})"
         is_short = width <= 16
-        add_span = (
-            self._stage(readers, width, span, by_entry=True),
-            constants("int", count=count),
-            for_("entry", 0, "count", add_entry, unroll=unroll_if(is_short, self.steps_at_once)),
-        )
+        at_once = math.gcd(self.steps_at_once, 2 if self.plan.sums else 4, span, last)
+        entries = unrolled_loop("n", at_once, constants("int", entry="step + n"), add_entry)
+        add_span = stage, for_("step", 0, count, entries, step=at_once, unroll=unroll_if(is_short))
         return (
+            opening,
             each(variables(self._type, (f"sums_@[{TILE}]", "{0}"))),
             for_("t", 0, TILE, each(store(0, "=")), unroll=1) if ends_block else None,
             for_("first", 0, width, add_span, step=span, unroll=unroll_if(is_short)),
             unrolled_loop("t", TILE, each(store("sums_@[t]", "+=" if ends_block else "="))),
+            closing,
         )
+
+    def _over_rows_in_registers(self, stage: Code, add: Adder, buffer: PairBuffer, width: int, span: int) -> Code:
+        """A contraction with its entries written out, a few columns at a time. Between spans, sums wait in `buffer`."""
+        each, size = self.code.unrolled, _SUMS_BESIDE_ROWS // self.plan.unroll
+
+        def for_columns(statement: Code) -> Code:
+            return unrolled_loop("e", size, constants("int", t="block + e"), each(statement))
+
+        def add_span(first: int) -> Code:
+            add_entry = constants("int", k="first + entry"), for_columns(assign("sums_@[e]", add("sums_@[e]", "k")))
+            add_block = (
+                each(variables(self._type, (f"sums_@[{size}]", None))),
+                for_columns(assign("sums_@[e]", buffer("t") if first else 0)),
+                unrolled_loop("entry", min(span, width - first), add_entry),
+                for_columns(assign(buffer("t"), "sums_@[e]")),
+            )
+            return block(constants("int", first=first), stage, for_("block", 0, TILE, add_block, step=size, unroll=1))
+
+        return [add_span(first) for first in range(0, width, span)]
 
     def takes_wide_sum(self, term: Node) -> bool:
         return term in self.plan.sums
@@ -270,8 +265,11 @@ class LocalTiles(Matmul):
     def _wide_sum(self, term: Node, start: Operand, end: Operand, load: Code, store: Code) -> Step[Code]:
         """Entries `start` to `end` of a wide sum. `load` and `store` move entry `k` to and from `sums_@[e]`."""
         vectors, each, width, size = matmul.staged_for_sum(term), self.code.unrolled, term.width, _ENTRIES_AT_ONCE
+        is_resident = start == 0 and term in self.plan.resident
         span = self._span(term, vectors)
-        readers, add = yield self._adder(term, vectors, span, by_entry=False)
+        if is_resident and span % TILE == 0:  # Its sums are in registers anyway, so each weight can serve more.
+            size = TILE
+        staging, add = yield self._adder(term, vectors, span, False, {})
         total = add("sums_@[e]", "k")
         total = c("(kept_bits_@ >> t & 1) ? {} : sums_@[e]", total) if self.code.kept else total
         within_width = "first + entry" if width % size == 0 else f"first + entry < {width} ? first + entry : 0"
@@ -281,13 +279,21 @@ class LocalTiles(Matmul):
             f"first + block < {width}",
             each(variables(self._type, (f"sums_@[{size}]", None))),
             unrolled_loop("e", size, k, each(load)),
-            for_("t", 0, "tile_length", unrolled_loop("e", size, add_entry), unroll=self.steps_at_once),
+            self._over_columns(unrolled_loop("e", size, add_entry)),
             unrolled_loop("e", size, k, each(store)),
         )
-        unroll = unroll_if(start == 0 and term in self.plan.resident)
-        stage = self._stage(readers, width, span, by_entry=False) if readers else None
+        unroll = unroll_if(is_resident)
+        copy = staging.for_wide_sum("first") if start == 0 else staging.copy("first")
+        stage = (Barrier(), copy, Barrier()) if vectors else None
         blocks = for_("block", 0, span, add_block, step=size, unroll=unroll)
         return for_("first", start, end, stage, blocks, step=span, unroll=unroll)
+
+    def _over_columns(self, body: Code) -> Code:
+        """The loop over a tile's columns `t`, in which one column's loads overlap the products of the one before."""
+        if self.steps_at_once == 1:
+            return for_("t", 0, "tile_length", body, unroll=1)
+        both, whole = unrolled_loop("n", 2, constants("int", t="pair + n"), body), "tile_length / 2 * 2"
+        return for_("pair", 0, whole, both, step=2, unroll=1), for_("t", whole, "tile_length", body, unroll=1)
 
     def _own_array(self, stem: str, length: int, is_resident: bool) -> Array:
         """An array for each row: in registers if it `is_resident`, and else in the workspace."""
@@ -307,4 +313,4 @@ class LocalTiles(Matmul):
             return closing
         flush = block(self._flushes[totals], closing)
         self.code.before_stores.append(self.code.unrolled(flush))
-        return if_(c("{} == 0", self._tiles_done), flush.body)
+        return if_(self._is_flushing, flush.body)

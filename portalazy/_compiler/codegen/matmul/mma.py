@@ -6,7 +6,7 @@ i = 16 * m + 4 * n + 2 * h + c, at row 16 * m + 8 * h + g and column 8 * n + 2 *
 
 from typing import Literal, NamedTuple
 
-from portalazy._compiler.codegen.matmul.gpu_local import unrolled_loop
+from portalazy._compiler.codegen.matmul.staging import unrolled_loop
 from portalazy._compiler.codegen.tree.expr import Operand
 from portalazy._compiler.codegen.tree.statements import Code, assign, constants, evaluate, variables
 

@@ -10,15 +10,9 @@ from typing import NamedTuple
 from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct, stored_half
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.inputs import Inputs
-from portalazy._compiler.codegen.matmul.gpu_local import (
-    DeferredScale,
-    LocalTiles,
-    PairBuffer,
-    staged,
-    unroll_if,
-    unrolled_loop,
-)
+from portalazy._compiler.codegen.matmul.gpu_local import DeferredScale, LocalTiles, PairBuffer, unroll_if
 from portalazy._compiler.codegen.matmul.mma import Encoding, MmaScheme
+from portalazy._compiler.codegen.matmul.staging import Staging, staged, unrolled_loop
 from portalazy._compiler.codegen.tree.arrays import Array, LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Operand, added, c, joined
 from portalazy._compiler.codegen.tree.statements import (
@@ -85,8 +79,8 @@ class TensorTiles(LocalTiles):
         passes = (*(rests if is_row_first else reversed(rests)), (0, 0))
         return MmaScheme("tf32", rows, columns, passes, "rounded" in (rows, columns))
 
-    def _stage_one(self, read: Reader, width: int) -> Code:
-        return self._stage([read], width, min(SPAN, padded(width, 16)), by_entry=False)
+    def _staging(self, read: Reader, width: int) -> Staging:
+        return Staging(self.code, [read], width, min(SPAN, padded(width, 16)), by_entry=False)
 
     def _centred(self, form: Bilinear) -> Step[tuple[Reader, Reader]]:
         """Return readers for the row and the column, less a common centre if the form is centred.
@@ -133,17 +127,30 @@ class TensorTiles(LocalTiles):
         row, column = (yield self._from_inputs(form.row)), (yield self._from_inputs(form.column))
         return row, column, self._scheme(form.row, form.column, is_row_first)
 
-    def _row_fragments(self, read: Reader, words: int, is_resident: bool) -> Array:
+    def _row_fragments(self, node: Node, read: Reader, words: int) -> Reader:
         """Load the work-item's words of its warp's rows, once for each row tile."""
-        array = self._own_array("factors", padded(words, 8), is_resident)
-        load = (
-            constants("i64", row_0=f"row_tile * {self.plan.rows_per_group} + FACTOR_ROW(r)"),
-            constants("int", k="8 * step + r / 2 % 2 * 4 + IN_QUAD"),
-            assign(array("8 * step + r"), c("k < {} ? {} : 0", words, read("k"))),
+        code, is_resident, in_local = self.code, node in self.plan.resident, self.plan.local_words.get(node, 0)
+        split = padded(words, 8) - in_local
+
+        def fill(array: Array, start: int, length: int, indexes_registers: bool) -> None:
+            load = (
+                constants("i64", row_0=f"row_tile * {self.plan.rows_per_group} + FACTOR_ROW(r)"),
+                constants("int", k=added("8 * step + r / 2 % 2 * 4 + IN_QUAD", start)),
+                assign(array("8 * step + r"), c("k < {} ? {} : 0", words, read("k"))),
+            )
+            steps = for_("step", 0, length // 8, unrolled_loop("r", 8, load), unroll=unroll_if(indexes_registers))
+            code.emit(code.scopes[ROW], steps)
+
+        first = self._own_array("factors", split, is_resident)
+        fill(first, 0, split, is_resident)
+        if not in_local:
+            return first
+        rest = code.array("factors", DType.FLOAT32, in_local, True, local=True)
+        fill(rest, split, in_local, False)
+        # The index is a constant once the loops are unrolled.
+        return lambda k: c(
+            "({0} < {1} ? {2} : {3})", k, split, first(c("({}) % {}", k, split)), rest(c("{} - {}", k, split))
         )
-        steps = for_("step", 0, -(-words // 8), unrolled_loop("r", 8, load), unroll=unroll_if(is_resident))
-        self.code.emit(self.code.scopes[ROW], steps)
-        return array
 
     def _row_terms(self, next_part: Operand, width: int) -> str:
         """Compute a sum over each row's own entries, once for each row tile, and give its value at `row`."""
@@ -171,7 +178,7 @@ class TensorTiles(LocalTiles):
             if form.offset.axes == ROW:
                 definitions["value"] = f"sums[i] - {self._row_terms(c('part + {}', offset('k')), words)}"
             else:
-                term = self._stage_one(offset, words), column_term(c("part + {}", own_entry))
+                term = self._staging(offset, words).between_barriers("first"), column_term(c("part + {}", own_entry))
                 definitions["value"] = "sums[i] - column_terms[t]"
         scales = []
         for scale in form.scales:
@@ -193,19 +200,23 @@ class TensorTiles(LocalTiles):
             return (yield super()._contraction(node, buffer))  # type: ignore[no-any-return]
         row, column, scheme = yield self._factors(form)
         words, is_resident = gpu_tiles.words_of(form), node in self.plan.resident
-        fragments = self._row_fragments(row, words, is_resident)
+        fragments = self._row_fragments(node, row, words)
         epilogue: _Epilogue = yield self._epilogue(form, row, words)
         doubt = code.fresh("doubt")  # Whether any pair of the group is not trusted.
         code.declarations.append(variables("int", (doubt, None)))
         if form.difference:
             self._is_too_near[node] = doubt
 
+        # No tile's length is negative, but the assembler cannot know that. Without a branch between unrolled steps, it
+        # starts the loads and products of later ones until it has to spill.
+        fence = " || tile_length < first + 8 * step - 1024" * is_resident
         step = (
-            if_(f"first + 8 * step >= {words}", Jump("continue")),
+            if_(f"first + 8 * step >= {words}{fence}", Jump("continue")),
             scheme.step(fragments("first + 8 * step + r"), staged("8 * n + QUAD", "8 * step + 4 * h + IN_QUAD")),
         )
+        opening, stage, closing = self._staging(column, words).for_contraction()
         add_span = (
-            self._stage_one(column, words),
+            stage,
             for_("step", 0, min(SPAN // 8, -(-words // 8)), step, unroll=unroll_if(is_resident, 2)),
             epilogue.column_term,
         )
@@ -219,6 +230,7 @@ class TensorTiles(LocalTiles):
         )
         on_tensor_cores = code.unrolled(
             variables("float", ("sums[32]", "{0}"), *[("own", 0)] * bool(epilogue.column_term)),
+            opening,
             for_("first", 0, words, add_span, step=SPAN, unroll=unroll_if(is_resident)),
             share_column_terms if epilogue.column_term else None,
             variables("int", is_in_doubt=0),
@@ -227,7 +239,7 @@ class TensorTiles(LocalTiles):
         )
         find_doubts = code.loop("t", TILE, assign("doubts", c("(uint)({0} != {0}) << t", buffer("t")), "|="))
         again = yield super()._contraction(node, buffer, "doubts >> t & 1")
-        return block(on_tensor_cores), if_(doubt, variables("uint", doubts=0), find_doubts, again)
+        return block(on_tensor_cores), if_(doubt, variables("uint", doubts=0), find_doubts, again), closing
 
     def _add_parts(self, totals: Array, wide: WideSum, scale: DeferredScale) -> Step[None]:
         for product in wide.products:
@@ -259,12 +271,11 @@ class TensorTiles(LocalTiles):
         running = self._running_totals(term)
         self._flushes[totals].append((self._flush(running, width, is_resident, add), reset))
 
-        value = constants("float", value=c("t < tile_length && k < {} ? {} : 0", width, read("k")))
         add_block = self._add_block(self._scheme(None, vector), weights, running, width, bool(scale.of_tile))
         add_span = (
             variables("int", is_in_doubt=doubt),
             Barrier(),
-            self._each_staged(SPAN, "span_start", value, check, assign(staged("t", "entry"), "value")),
+            Staging(code, [read], width, SPAN, False, check).for_wide_sum("span_start"),
             assign("is_in_doubt", "__syncthreads_or(is_in_doubt)"),
             for_("block", 0, SPAN, add_block, step=32, unroll=unroll_if(is_resident)),
             if_("is_in_doubt", scale.catch_up, in_register_tiles),

@@ -1,11 +1,11 @@
 """Sums whose error does not grow with the number of terms: each tile's sum is added to the total with compensation."""
 
 from portalazy._compiler.codegen.builder import KernelBuilder
-from portalazy._compiler.codegen.compensation import carry
+from portalazy._compiler.codegen.compensation import carry, every_few_tiles
 from portalazy._compiler.codegen.sinks.context import FoldContext, MergeContext
 from portalazy._compiler.codegen.sinks.emitter import MonoidEmitter
 from portalazy._compiler.codegen.tree.expr import Operand
-from portalazy._compiler.codegen.tree.statements import Code, assign, block, evaluate, for_, variables
+from portalazy._compiler.codegen.tree.statements import Code, assign, block, evaluate, for_, if_, variables
 from portalazy._compiler.codegen.values import run
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.monoids import Sum
@@ -61,6 +61,9 @@ def start_sum(context: FoldContext, name: str, length: int, zero: float = 0) -> 
 def close_sum(context: FoldContext, name: str) -> Code:
     code, total, in_tile = context.code, context.state[name], context.state[f"{name}_tile"]
     closing = code.repeat(total.length, lambda k: carry(code, total.dtype, total(k), in_tile(k)))
+    if code.plan.tiles_per_carry > 1 and total.length > code.plan.unroll_width:
+        code.before_stores.append(code.unrolled(closing))
+        return if_(every_few_tiles(code, code.plan.tiles_per_carry), closing)
     return context.matmul.close_tile(in_tile, closing)
 
 
