@@ -58,7 +58,7 @@ def _common_sign(*operands: Interval) -> int:
 
 
 def _is_negative(end: Node, sign: int) -> Node:
-    """For choosing a factor, so either answer serves at 0."""
+    """Whether an end of an interval with this `sign` is negative. At 0 it may give either answer."""
     return {1: FALSE, -1: TRUE}.get(sign) or less(end, 0)
 
 
@@ -113,7 +113,7 @@ def _at_ends(y: Node, *operands: Interval) -> Ends:
 
 
 def unchanged(y: Node, *operands: Interval) -> Interval:
-    """For an operation that only marks its last operand."""
+    """The rule for an operation that returns its last operand, such as `exact`."""
     return operands[-1]
 
 
@@ -123,7 +123,7 @@ def expand(y: Node, x: Interval) -> Interval:
 
 @_piecewise
 def rearranged(y: Node, *operands: Interval) -> Interval:
-    """For an operation that only moves entries."""
+    """The rule for an operation that only moves a vector's entries, such as a slice."""
     magnitude = _applied(y, *(x.magnitude for x in operands)) if y.dtype.is_float else None
     is_finite = all(x.is_finite for x in operands)
     ends = _at_ends(y, *operands)
@@ -131,7 +131,10 @@ def rearranged(y: Node, *operands: Interval) -> Interval:
 
 
 def concat(y: Node, *operands: Interval) -> Interval:
-    """Each entry picks a piece by itself, so the operands' pieces can be laid side by side."""
+    """The rule for joining vectors.
+
+    Each entry may lie in a different piece, so the operands' pieces are joined too, one by one.
+    """
     parts = [x.parts for x in operands]
     count = max(map(len, parts))
     pieces = tuple(_at_ends(y, *(each[k % len(each)] for each in parts)) for k in range(count) if count > 1)
@@ -241,14 +244,14 @@ def absolute(y: Node, x: Interval) -> Interval:
 
 
 def _spans_zero(x: Interval) -> Node:
-    """For each entry."""
+    """Whether the interval may hold 0, for each entry."""
     if x.is_nonzero:
         return FALSE
     return all_of(TRUE if x.sign < 0 else at_most(x.low, 0), TRUE if x.sign > 0 else negation(less(x.high, 0)))
 
 
 def _quotient(a: Interval, b: Interval) -> Interval:
-    """Where `b` does not span zero. Both are first negated, if `b` is negative."""
+    """The interval of `a / b`, valid where `b` does not hold 0. Both are first negated if `b` is negative."""
     flips = _is_negative(b.high, b.sign)
     top_low, top_high = select(flips, negated(a.high), a.low), select(flips, negated(a.low), a.high)
     least, most = select(flips, negated(b.high), b.low), select(flips, negated(b.low), b.high)
@@ -277,7 +280,10 @@ def div(y: Node, a: Interval, b: Interval) -> Interval:
 
 
 def _zero_at_zero(x: Interval, elsewhere: Interval, is_singular: Node) -> Interval:
-    """For a function that has a pole at 0, and is defined to be 0 there."""
+    """The interval of a function of `x` that has a pole at 0, but is defined to be 0 there.
+
+    `elsewhere` bounds it away from the pole, and `is_singular` says that `x` may reach the pole.
+    """
     is_zero, zero = equal(x.magnitude, 0), constant(0, x.dtype)
     unknown = any_of(x.unknown, any_entry(all_of(any_of(is_singular, elsewhere.unknown), negation(is_zero))))
     return Interval(
@@ -324,12 +330,15 @@ def unless_vanishing(y: Node, first: Interval, x: Interval) -> Interval:
 
 
 def monotone(y: Node, x: Interval) -> Interval:
-    """For a function that never decreases as a kernel computes it, and that keeps 0."""
+    """The rule for a function that never decreases as a kernel computes it, and is 0 at 0."""
     return Interval(*_at_ends(y, x), x.unknown, x.sign)
 
 
 def whole_number(y: Node, x: Interval) -> Interval:
-    """The lowest whole number is a piece of its own, so `r - L * round(r / L)` has a piece for each periodic image."""
+    """The rule for `floor` and `rint`.
+
+    The lowest result is a piece of its own, so `r - L * round(r / L)` has a piece for each periodic image.
+    """
     if not y.dtype.is_float:
         return x
     low, high = _at_ends(y, x)
@@ -342,7 +351,7 @@ def _invalid_remainder(x: Interval, modulus: Interval) -> Node:
 
 
 def remainder(y: Node, x: Interval, modulus: Interval) -> Interval:
-    """Less than a period of `x` gives one piece, or two if it wraps."""
+    """The rule for `x % modulus`. An `x` that spans less than a period gives one piece, or two if it wraps."""
     bottom, top = smaller(modulus.low, 0), larger(modulus.high, 0)
     whole = Interval(bottom, top, _invalid_remainder(x, modulus), modulus.sign, is_finite=True)
     if not modulus.is_point:
@@ -364,7 +373,7 @@ def fmod(y: Node, x: Interval, modulus: Interval) -> Interval:
 
 
 def bitand(y: Node, x: Interval, bits: Interval) -> Interval:
-    """For a constant that is not negative. It is exact if `x` has one value."""
+    """The rule for `x & bits`, if `bits` is a constant that is not negative. It is exact if `x` has one value."""
     if y.args[1].op != "constant" or int(y.args[1].attr) < 0:
         return unbounded(y.dtype)
     is_one_value, value = equal(x.low, x.high), _applied(y, x.low, bits.low)
@@ -377,8 +386,9 @@ def bitand(y: Node, x: Interval, bits: Interval) -> Interval:
 
 
 def gather(y: Node, table: Interval, *indices: Interval) -> Interval:
-    """Any entry may be read, so a lookup has the bounds of its whole table, if that has a box. A bad index is no part
-    of this: its check stops a node from being skipped.
+    """The rule for a lookup: the bounds of its whole table, if that has a box.
+
+    It need not allow for a bad index, since the check of that index stops a node from being skipped.
     """
     return unbounded(y.dtype) if table.is_point or y.width != y.args[0].width else table
 
@@ -415,7 +425,10 @@ def sqrt(y: Node, x: Interval) -> Interval:
 
 
 def exp(y: Node, x: Interval) -> Interval:
-    """Where the result underflows, neighbouring arguments lie too far apart for an error to reorder their values."""
+    """The rule for exponentials.
+
+    A relative margin also serves for subnormal results, whose arguments lie too far apart for an error to reorder them.
+    """
     return _widened(Interval(*_at_ends(y, x), x.unknown, 1, x.sign < 0), _FUNCTION_ULPS)
 
 
@@ -434,7 +447,7 @@ def atan2(y: Node, a: Interval, b: Interval) -> Interval:
 
 
 def _widened_past_underflow(low: Node, high: Node, unknown: Node, size: Node) -> Interval:
-    """For a result that is not negative, may be subnormal, and is exact where `size` is 0."""
+    """The widened interval of a result that is not negative, may be subnormal, and is exact where `size` is 0."""
     bounds, error = _widened(Interval(low, high, sign=1), _FUNCTION_ULPS), _underflow_error(size)
     return Interval(larger(minus(bounds.low, error), 0), plus(bounds.high, error), unknown, 1)
 
@@ -445,7 +458,7 @@ def hypot(y: Node, a: Interval, b: Interval) -> Interval:
 
 
 def power(y: Node, base: Interval, exponent: Interval) -> Interval:
-    """A power of a positive base is monotone in each operand, so its extremes are at corners."""
+    """The rule for `base ** exponent`. For a positive base it is monotone in each, so its extremes are at corners."""
     if exponent.is_point and exponent.sign:
         low, high = (_applied(y, end, exponent.low) for end in base.ends[:: exponent.sign])
     else:
@@ -486,7 +499,7 @@ def _condition(surely: Node, maybe: Node, *operands: Interval) -> Interval:
 
 
 def ordered(y: Node, a: Interval, b: Interval) -> Interval:
-    """For `<` and `<=`."""
+    """The rule for `<` and `<=`."""
     return _condition(_applied(y, a.high, b.low), _applied(y, a.low, b.high), a, b)
 
 
@@ -516,7 +529,10 @@ def logical_or(y: Node, a: Interval, b: Interval) -> Interval:
 
 
 def where(y: Node, condition: Interval, a: Interval, b: Interval) -> Interval:
-    """Each branch gives its pieces. Where no column takes a branch, the other stands in for it, NaN and all."""
+    """The rule for `where`: the pieces of both branches.
+
+    A branch that no column takes is replaced by the other, so that its values and its NaN do not count.
+    """
     takes_a, skips_b = condition.high, condition.low
 
     def chosen(test: Node, first: Ends, second: Ends) -> Ends:
@@ -566,7 +582,7 @@ def reduce(y: Node, x: Interval) -> Interval:
 
 
 def contract(y: Node, a: Interval, b: Interval) -> Interval:
-    """By midpoints and radii, which takes two matrix products if one factor is a point."""
+    """The rule for a matrix product, by midpoints and radii. It takes two products if one factor is a point."""
     if not y.dtype.is_float:
         return unbounded(y.dtype)
     count = y.attr.inner
@@ -575,7 +591,7 @@ def contract(y: Node, a: Interval, b: Interval) -> Interval:
         return x.low if x.is_point else plus(times(x.low, 0.5), times(x.high, 0.5))
 
     def radius(x: Interval) -> Node:
-        """With room for the rounding of the sums, which is in proportion to each factor."""
+        """Half of the interval's length, plus this factor's share of the rounding of the sums."""
         reach = larger(minus(x.high, midpoint(x)), minus(midpoint(x), x.low))
         return plus(reach, times(_summation_error(x.magnitude, count), 2))
 
