@@ -174,7 +174,7 @@ def test_types_promote_as_in_torch():
         (lambda z: z.ifelse(1, 2), "has no sign"),
         (lambda z: z.real.grad(z, 1), "derivative's variable"),
         (lambda z: Pm(torch.ones(3))[z[0]], "does not take complex"),
-        (lambda z: (z[0] * z[0].t()).solve(torch.ones(2, 1)), "real systems"),
+        (lambda z: (z * z.t()).concat(z).solve(torch.ones(2, 1)), "needs a scalar formula K"),
         (lambda z: Vi(0, 1).sum(1)(torch.ones(2, 1).cfloat()), "Argument 0 is complex"),
         (lambda z: z * [1j, "2"], "flat lists of numbers"),
     ],
