@@ -27,9 +27,10 @@ PLANS: Mapping[str, PlanOverrides] = {
         lanes=2, unroll=3, group_size=4, tile=8, unroll_width=1, private_bytes=0, register_tile=0
     ),
     "one pass": PlanOverrides(lanes=8, unroll=2, group_size=1, tile=12, shortcuts=True),
+    "sorted": PlanOverrides(shortcuts=True),
 }
-# "one pass" makes a small call run as a CPU's large ones do. That matters only to the subjects of `_in_one_pass`.
-_CROSSED_PLANS = tuple(name for name in PLANS if name != "one pass")
+# The last two make a small call run as large ones do. That matters only to the subjects of `_as_large_calls`.
+_CROSSED_PLANS = tuple(name for name, plan in PLANS.items() if not plan.shortcuts)
 
 AXES = ("i", "j")
 
@@ -74,10 +75,12 @@ def _long(dtype: str) -> Iterator[Case]:
     return (Case(subject, dtype, "unbatched", "j", "planned", 1) for subject in LONG)
 
 
-def _in_one_pass(float64: bool) -> Iterator[Case]:
-    """The cases in which `dense` stores tiles of pairs, and one traversal makes wide gradients of rows and columns."""
+def _as_large_calls(float64: bool) -> Iterator[Case]:
+    """The cases in which `dense` stores tiles of pairs, one traversal makes wide gradients, and a lookup is sorted."""
     typed = zip(ONE_PASS, ("float32", "float64" if float64 else "float32"), strict=True)
-    return (Case(subject, dtype, "broadcast", "j", "one pass", 1) for subject, dtype in typed)
+    yield from (Case(subject, dtype, "broadcast", "j", "one pass", 1) for subject, dtype in typed)
+    lookup = next(subject for subject in SUBJECTS if subject.family == "tables")
+    yield Case(lookup, "float32", "broadcast", "j", "sorted", 1)
 
 
 def pairwise(float64: bool, seed: int = 0) -> list[Case]:
@@ -104,7 +107,7 @@ def pairwise(float64: bool, seed: int = 0) -> list[Case]:
             wanted -= covered
             # Among equally good settings, the next subject then prefers another.
             settings.append(settings.pop(settings.index(best)))
-    return [*cases, *_in_one_pass(float64), *_long("float32")]
+    return [*cases, *_as_large_calls(float64), *_long("float32")]
 
 
 def brief(float64: bool) -> list[Case]:
@@ -130,4 +133,4 @@ def quick(device: Backend) -> list[Case]:
 def full(float64: bool) -> list[Case]:
     """Every subject under every combination of settings, with second derivatives and forward mode."""
     cases = [Case(subject, *setting, order=2, forward=True) for setting in _settings(float64) for subject in SUBJECTS]
-    return [*cases, *_in_one_pass(float64), *_long("float32"), *(_long("float64") if float64 else ())]
+    return [*cases, *_as_large_calls(float64), *_long("float32"), *(_long("float64") if float64 else ())]
