@@ -85,7 +85,8 @@ def generate(
         else:
             final = along_edges(packed, segments_slot) if known.walk == "edges" else packed
             plan = planner.plan(final, target, known.policy, shape)
-        plan = replace(plan, flushes_subnormals=flushes, has_shuffles=target.dialect.has_shuffles)
+        has_shuffles, aligns_loads = target.dialect.has_shuffles, target.dialect.aligns_loads
+        plan = replace(plan, flushes_subnormals=flushes, has_shuffles=has_shuffles, aligns_loads=aligns_loads)
         lowered = lower(final, plan, defaultdict(tuple, batch_axes), target.dialect, target.limits.is_gpu)
         return Generated(plan, lowered, packs, segments_slot)
 

@@ -120,6 +120,21 @@ def test_full_blocks_and_partial_ones(driver):
 
 
 @simulated
+def test_edges_take_wide_loads_only_from_aligned_arrays(driver):
+    """The stand-in ends the process if a kernel assumes an alignment that an array lacks."""
+    torch.manual_seed(0)
+    graph, memory = torch.rand(50, 50) * (torch.rand(50, 50) < torch.rand(50, 1)), torch.rand(203)
+    for start in range(4):
+        x = memory[start:][:200].view(50, 4)
+        with in_place(driver, 0x7000), portalazy.use("cuda:0"):
+            lazy = distances(x, x, LazyTensor) * LazyTensor(graph.to_sparse())
+            assert lazy.explain().source.count("ASSUME_ALIGNED(") == 2  # Its definition, and its use.
+            found = lazy.sum(dim=1)
+        assert x.data_ptr() in driver.launches[-1]["addresses"] + driver.launches[-2]["addresses"]
+        assert_near(found[:, 0].numpy(), (distances(x, x) * graph).sum(1).numpy())
+
+
+@simulated
 def test_a_sorted_lookup_and_its_gradient(driver):
     torch.manual_seed(0)
     table, i, j = torch.rand(9, 7, requires_grad=True), torch.randint(9, (70, 1)), torch.randint(7, (300, 1))

@@ -4,10 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
-from tools.gpu_counts import flow, rows, source, weights
+from portalazy.torch import Vi, Vj
+from tools.gpu_counts import flow, rows, sectors, source, weights
 from tools.gpu_counts.__main__ import main
 from tools.gpu_counts.listings import listings
+from tools.gpu_counts.tracing import traced
 from tools.ports import gpus
 
 pytestmark = pytest.mark.usefixtures("compiler")
@@ -63,6 +66,33 @@ def test_the_main_kernels_keep_within_their_budgets(capsys):
     counts = dict(re.findall(r"(?m)^\| (\w+) \| ([\d.]+) \|", capsys.readouterr().out))
     assert list(counts) == names
     assert min(map(float, counts.values())) > 7  # A distance alone takes six, so the counter has missed no loop.
+
+
+def test_each_copy_of_a_loop_is_charged_for_its_share():
+    def copy(count):
+        steps = "            x = fma(x, x, 0.5f);\n" * count
+        return f"        #pragma unroll 1\n        for (int t = 0; t < tile_length; t++) {{\n{steps}        }}\n"
+
+    body = f"    float x = *out;\n    if (is_full) {{\n{copy(10)}    }} else {{\n{copy(30)}    }}\n    *out = x;\n"
+    text = f'extern "C" __global__ void fold(float* out, int is_full, int tile_length)\n{{\n{body}}}\n'
+    nests = source.nests(text)
+    root = flow.outermost_loop(listings(text, gpus.NVIDIA)["fold"], nests)
+    for share in (0, 0.25, 1):
+        launch = weights.Launch({}, {}, 32, 32, lambda *_: 0, {"is_full": share}, {500: 3, 2500: 1})
+        per_column = sum(count for _, count in weights.executed(root, 1, launch, nests)) / 1000
+        assert 2 <= per_column - (10 * share + 30 * (1 - share)) <= 4  # The loop itself takes those.
+
+
+def test_sorted_points_touch_few_sectors():
+    """A row of this table is 256 sectors, and 16 points have each index."""
+    table, index = torch.empty(2048, 2048), torch.randperm(2**15)[:, None] % 2048
+
+    def touched(**overrides):
+        return sectors.touched(traced(lambda: table[Vi(index), Vj(index)].sum(dim=1), gpus.NVIDIA, **overrides))
+
+    [given], [by_default] = touched(shortcuts=False), touched()
+    assert given.per_load > 31 and given.bytes_per_pair > 20
+    assert by_default == (2, 32 / 16 / 128)  # A tile's 128 columns have 8 indices, which are one sector of each row.
 
 
 def test_a_row_above_its_budget_fails(capsys, monkeypatch):

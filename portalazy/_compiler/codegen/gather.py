@@ -1,7 +1,9 @@
 """Reads from tables, and the checks on their indices."""
 
+import numpy as np
+
 from portalazy._compiler.codegen import shuffles
-from portalazy._compiler.codegen.builder import Index, KernelBuilder, level_of
+from portalazy._compiler.codegen.builder import Index, KernelBuilder, SpecialCase, level_of
 from portalazy._compiler.codegen.inputs import widened
 from portalazy._compiler.codegen.table_cache import TableCache, cached_entry, new_cache
 from portalazy._compiler.codegen.tree.arrays import Reader
@@ -19,12 +21,13 @@ from portalazy._compiler.codegen.tree.statements import (
 from portalazy._compiler.codegen.values import Step, Values
 from portalazy._compiler.functions.gather import address
 from portalazy._compiler.ir.domains import COLUMN_STEPS_AHEAD, STEPS_AHEAD
-from portalazy._compiler.ir.dtypes import STORAGE, DType
+from portalazy._compiler.ir.dtypes import HALVES, STORAGE, DType
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._compiler.signature import input_name
 
 _MOST_CACHES = 8
 _CACHE_LINE = 64
+_WIDE_LOAD = 16  # In bytes.
 _PREFETCHED_LINES = 2  # Of a longer entry, the processor finds the rest by itself.
 REPORT_WORDS = 3  # For each check: whether it failed, the index, and the bound.
 FAILED = 0x1D3F_0BAD
@@ -125,6 +128,7 @@ class Tables:
         code, where, operand = self._code, address(node), self._values.operand
         table: Reader = yield self._values.array(node.args[0])
         shared = added((yield operand(where.shared, 0, False)), index)
+        self._expect_alignment(node)
         if where.by_row is None:
             return table(shared)
         by_row = yield self._lane_offsets(node)
@@ -153,6 +157,17 @@ class Tables:
             hide = IfDefined((evaluate(c("HIDE_ORIGIN({})", name)),), "HIDE_ORIGIN")
             code.emit(code.scopes[ROW], variables(kind, (name, added(input_name(table), offset))), hide)
         return self._row_starts[table, by_row]
+
+    def _expect_alignment(self, gather: Node) -> None:
+        """Let a table be read 16 bytes at a time, where it starts on a multiple of 16. A user's view may not."""
+        table = gather.args[0]
+        if not (self._code.plan.aligns_loads and table.attr.is_table and gather.axes & COLUMN):
+            return
+        size = 2 if table.attr.storage in HALVES else np.dtype(table.attr.storage).itemsize
+        if gather.width * size % _WIDE_LOAD == 0:
+            name = input_name(table)
+            test, fact = c("(i64){} % {} == 0", name, _WIDE_LOAD), c("ASSUME_ALIGNED({}, {})", name, _WIDE_LOAD)
+            self._code.special_cases[name] = SpecialCase(test, evaluate(fact))
 
     def listed(self, node: Node, steps_ahead: int = 0) -> list[Operand]:
         """Each lane's entry in one of the lists of a walk along edges."""

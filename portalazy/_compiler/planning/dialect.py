@@ -19,6 +19,8 @@ class Dialect:
     can_flush_subnormals: bool = False  # Whether a kernel can tell the processor to round subnormal results to zero.
     is_nvidia_only: bool = False  # Whether it always becomes PTX, so that inline PTX needs no preprocessor test.
     has_shuffles: bool = False  # Whether it has `__shfl_xor_sync`, for warps of 32.
+    # Whether a load of 16 bytes must be aligned, so that its compiler joins loads only after an `ASSUME_ALIGNED`.
+    aligns_loads: bool = False
     float32_suffix: str = ""  # Ends the names of the built-in functions for float32, as in `sqrtf`.
     int_as_float: str = "as_float"  # The bit casts.
     float_as_int: str = "as_int"
@@ -55,6 +57,7 @@ CUDA = Dialect(
     can_use_software_math=False,
     is_nvidia_only=True,
     has_shuffles=True,
+    aligns_loads=True,
     float32_suffix="f",
     int_as_float="__int_as_float",
     float_as_int="__float_as_int",

@@ -50,7 +50,7 @@ class _Group(NamedTuple):
 def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: CallShape) -> Plan:
     preferred, walk = heuristics.of(limits), shape.walk
     unroll_width = overrides.unroll_width or _UNROLL_WIDTH
-    statements = sum(_statements(node, unroll_width) for node in program.nodes)
+    statements = sum(_statements(node, unroll_width, limits.is_gpu) for node in program.nodes)
     is_short = len(program.nodes) <= _MOST_SHORT_NODES
 
     register_tile = 0
@@ -81,7 +81,9 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
     may_unroll_columns = preferred.unrolls_columns and is_straight_line and statements <= 200
     column_unroll = 1
     if may_unroll_columns and statements * unroll <= 200:
-        column_unroll = 8 if statements * unroll <= 120 else 4
+        # Each edge's vectors wait in registers of their own, which leaves no room for a wide result as well.
+        is_crowded = walk == "edges" and program.row_bytes > 16
+        column_unroll = 8 if statements * unroll <= 120 and not is_crowded else 4
     has_blocks = column_unroll > 1 and lanes == 1 and walk != "edges" and not register_tile
     column_block = _column_block(program, limits, walk, unroll, unroll_width, statements) if has_blocks else 0
     # A condition may spare a column all of its work, which a loop ahead of the test would have done already.
@@ -225,13 +227,15 @@ def _short_tile(program: Program) -> int | None:
     return None if not summed else 64 if summed <= 16 else 32
 
 
-def _statements(node: Node, unroll_width: int) -> int:
+def _statements(node: Node, unroll_width: int, is_gpu: bool) -> int:
     """Roughly the number of instructions in a node's code. A long vector is a loop, and so counts only once."""
     if node.op == "contract":
         return 8 if max(node.width, node.attr.inner) > unroll_width else cost(node)
     if node.op in ELEMENTWISE_OPS:
         return ELEMENTWISE_OPS[node.op].cost if node.width > unroll_width else cost(node)
-    return 64 if node.op == "gather" else min(cost(node), 4 * unroll_width)
+    if node.op == "gather":  # A CPU reads a table one lane at a time.
+        return 4 + min(node.width, unroll_width) if is_gpu else 64
+    return 32 if node.op == "check" and is_gpu else min(cost(node), 4 * unroll_width)
 
 
 def _has_tileable_sums(program: Program, unroll_width: int) -> bool:

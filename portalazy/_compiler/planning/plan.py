@@ -44,6 +44,7 @@ class Plan:
     placements: Mapping[Node, Placement]  # The memory that each input is read from.
     flushes_subnormals: bool = False  # Whether an x86 rounds subnormal results to zero; see analysis/underflow.py.
     has_shuffles: bool = False  # Whether a warp's work-items can read each other's registers.
+    aligns_loads: bool = False  # Whether a table that turns out to be aligned is read 16 bytes at a time.
 
     @property
     def rows_per_group(self) -> int:
