@@ -135,6 +135,16 @@ def test_rewritten_spellings_have_the_values_and_gradients_of_the_formula():
     assert_close(*(torch.autograd.grad(each.square().sum(), arrays) for each in (found, expected)))
 
 
+def test_a_squared_root_keeps_its_second_derivative_in_a_factor_of_zero():
+    x, y = torch.randn(5, 3), torch.randn(4, 3)
+
+    def total(factor):
+        return (((Vi(x) - Vj(y)).norm2() * Pm(factor)) ** 2).sum(dim=1).sum()
+
+    found = torch.autograd.functional.hessian(total, torch.zeros(1))
+    assert_close(found[0, 0], 2 * (x[:, None] - y).square().sum())
+
+
 @pytest.mark.parametrize("size", [1e-44, 1e-30, 3e38])
 def test_a_long_vector_over_a_scalar_of_any_size(size):
     y, s = torch.rand(6, 16) * size, torch.full((5, 1), size)

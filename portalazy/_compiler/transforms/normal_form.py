@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, NUMBER, PAIR, ROW, Node
 from portalazy._compiler.ir.op_facts import Care
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.vector_ops import reduce
@@ -119,5 +119,13 @@ def _sum_then_negate(term: Node) -> Node:
 def _square_without_root(x: Node) -> Node:
     """`(sqrt(D) / s) ** 2` as `D / s / s`, whose middle value lies between the other two, and so is in range."""
     root, steps = unscaled(x, _is_of_one_point)
-    sizes = [Scaling(op, _operation("abs", scalar)) for op, scalar in steps if scalar]  # So that the sign stays known.
-    return _scaled(root.args[0], 2 * sizes)
+    return _scaled(root.args[0], 2 * [_unsigned(step.op, step.scalar) for step in steps if step.scalar])
+
+
+def _unsigned(op: str, scalar: Node) -> Scaling:
+    """The step by `abs(scalar)`, so that the result's sign stays known.
+
+    A factor that may have a gradient keeps its sign: `abs(s) * abs(s)` would have no second derivative at 0.
+    """
+    may_be_learned = any(leaf.attr.storage != NUMBER for leaf in graph.inputs([scalar]))
+    return Scaling(op, scalar if op == "mul" and may_be_learned else _operation("abs", scalar))
