@@ -78,7 +78,7 @@ class Monoid(ABC):
 
 @dataclass(frozen=True)
 class Sum(Monoid):
-    one_term: bool = False  # Each row has one term. The sum then starts from -0.0, which keeps the sign of a zero.
+    one_term: bool = False  # Each row has at most one term. A term of -0.0 then keeps its sign; no term gives 0.0.
 
     def state(self, values: Values) -> tuple[Field, ...]:
         return (Field("sum", values[0].dtype),)

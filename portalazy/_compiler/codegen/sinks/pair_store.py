@@ -10,10 +10,10 @@ from portalazy._compiler.codegen import shuffles
 from portalazy._compiler.codegen.gather import prefetch
 from portalazy._compiler.codegen.matmul.cpu_registers import RegisterTiles
 from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.sum import has_signed_zero
 from portalazy._compiler.codegen.sinks.writer import Output, Writer
 from portalazy._compiler.codegen.tree.expr import Operand, added, c, scaled
 from portalazy._compiler.codegen.tree.statements import Code, assign, block, constants, evaluate, for_, loop, variables
-from portalazy._compiler.ir.monoids import Sum
 
 _CACHE_LINE = 64
 
@@ -31,7 +31,7 @@ class PairStoreWriter(Writer):
     def lift(self) -> None:
         code, context, (value,) = self._code, self._context, self._context.fold.values
         # Each value is added to the zero that its sum starts from, so that even a zero's sign is as in that sum.
-        absent = context.literal(-0.0 if context.fold.monoid == Sum(one_term=True) and value.dtype.is_float else 0)
+        start, absent = context.literal(-0.0 if has_signed_zero(context.fold) else 0), context.literal(0)
         if isinstance(context.matmul, RegisterTiles) and code.plan.lanes > 1 and code.plan.group_size == 1:
             context.matmul.sink_prefetches.append(self._prefetch)
         if code.kept:  # The column loop may skip a column that no row keeps.
@@ -39,7 +39,7 @@ class PairStoreWriter(Writer):
             code.before_columns.append(code.unrolled(clear))
         for channel in context.over(self._width):
             place = self._values(added(scaled("t", self._width), channel))
-            context.emit(channel, assign(place, context.if_kept(context.plus(absent, value, channel), absent)))
+            context.emit(channel, assign(place, context.if_kept(context.plus(start, value, channel), absent)))
 
     def _prefetch(self, first: Operand, columns: int, step: Operand) -> Code:
         """Fetch the lines that the tile will be stored to. Each register tile takes a few rows, a line in each step."""

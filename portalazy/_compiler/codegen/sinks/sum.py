@@ -17,8 +17,11 @@ _LEAST_VECTOR_MERGE = 16  # In channels.
 
 class SumEmitter(MonoidEmitter[Sum]):
     def identity(self, context: FoldContext) -> Code:
-        zero = -0.0 if self.monoid.one_term and context.fold.dtype.is_float else 0
-        return start_sum(context, "sum", context.fold.channels, zero)
+        if not has_signed_zero(context.fold):
+            return start_sum(context, "sum", context.fold.channels)
+        # A row whose one pair is masked out keeps the 0.0 that its tile starts from.
+        zeros = {"sum": -0.0, "sum_tile": 0 if context.code.kept else -0.0}
+        return [context.declare(name, context.fold.dtype, context.fold.channels, zero) for name, zero in zeros.items()]
 
     def lift(self, context: FoldContext) -> None:
         (value,) = context.fold.values
@@ -27,13 +30,19 @@ class SumEmitter(MonoidEmitter[Sum]):
             return
         for channel in context.over(value.width):
             total = context.at("sum_tile", channel)
-            context.emit(channel, assign(total, context.if_kept(context.plus(total, value, channel), total)))
+            before = context.literal(-0.0) if has_signed_zero(context.fold) and context.code.kept else total
+            context.emit(channel, assign(total, context.if_kept(context.plus(before, value, channel), total)))
 
     def close_tile(self, context: FoldContext) -> Code:
         return close_sum(context, "sum")
 
     def combine(self, context: MergeContext) -> Code:
         return sum_over_parts(context, context.result("sum"), context.part("sum"))
+
+
+def has_signed_zero(fold: Fold) -> bool:
+    """Whether the fold adds its one term to -0.0, the only number that changes no term, not even a zero's sign."""
+    return fold.monoid == Sum(one_term=True) and fold.dtype.is_float
 
 
 def merges_in_vectors(fold: Fold, plan: Plan) -> bool:
@@ -53,9 +62,9 @@ def combine_vectors(code: KernelBuilder, dtype: DType) -> Code:
     )
 
 
-def start_sum(context: FoldContext, name: str, length: int, zero: float = 0) -> Code:
+def start_sum(context: FoldContext, name: str, length: int) -> Code:
     """Declare `name`, the sum of the finished tiles, and `name_tile`, which takes the current tile's terms."""
-    return [context.declare(part, context.fold.dtype, length, zero) for part in (name, f"{name}_tile")]
+    return [context.declare(part, context.fold.dtype, length, 0) for part in (name, f"{name}_tile")]
 
 
 def close_sum(context: FoldContext, name: str) -> Code:
