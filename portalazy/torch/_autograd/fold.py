@@ -92,9 +92,10 @@ class OpaqueCall:
         """Run the call below autograd, and note the device that it ran on."""
         if is_tracing():
             results, self.device.backend = traced_launch(self.call, values)
-        else:
-            results, (self.device.backend, self.device.policy) = launch(self.call, values)
-        return tuple(results)
+            return tuple(results)
+        results, (self.device.backend, self.device.policy) = launch(self.call, values)
+        # A strategy may return a reshaped view, and autograd forbids in-place edits of a view that a Function made.
+        return tuple(map(torch.Tensor.detach, results))
 
     def evaluate_derivative(self, call: Call, values: Sequence[Any]) -> Tensors:
         """Evaluate a Call that is derived from this one, on the device where this one ran."""
