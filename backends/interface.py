@@ -41,6 +41,8 @@ class Queue(ABC):
 
     # Whether `read` may be skipped: the address of a host array in C order is then a buffer, while the array lives.
     takes_addresses = False
+    # A caller sets this if `fetch` may return a view of a larger array. A CPU can then align large buffers.
+    may_return_views = False
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:

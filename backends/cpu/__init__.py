@@ -81,7 +81,7 @@ class _Queue(Queue):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
         array = np.empty(shape, dtype)
-        if (size := array.nbytes) >= _LEAST_ALIGNED_BYTES:
+        if self.may_return_views and (size := array.nbytes) >= _LEAST_ALIGNED_BYTES:
             # NumPy aligns to 16 bytes, so that every whole vector would straddle two cache lines.
             del array
             padded = np.empty(size + _CACHE_LINE, np.uint8)

@@ -93,6 +93,7 @@ class _ThroughHost(Queue):
 
     def __init__(self, queue: Queue, device: torch.device) -> None:
         self._queue = queue
+        queue.may_return_views = True  # A tensor's storage covers only the view.
         self._held: list[torch.Tensor] = []
         self._device = device
 

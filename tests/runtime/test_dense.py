@@ -1,10 +1,12 @@
 """`dense` and its gradients as ordinary loops over pairs."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 import portalazy
+import portalazy.numpy
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
@@ -54,6 +56,35 @@ def test_a_large_matrix_goes_through_register_tiles(spy):
     assert_close(found, (x[:, None] - y).square().sum(-1))
     assert found.data_ptr() % 64 == 0
     assert "contracted" in spy.sources[0].text
+
+
+@pytest.mark.parametrize("shortcuts", [False, True])
+@pytest.mark.parametrize("width", [1, 19])
+def test_an_absent_pair_is_plus_zero_and_a_kept_zero_has_its_sign(width, shortcuts, device):
+    x, y = torch.randint(-1, 2, (20, width)).float(), torch.randint(-1, 2, (40, width)).float()
+    with on(device, shortcuts=shortcuts):
+        found = (Vi(x) * Vj(y)).masked(Vi(x)[0] < Vj(y)[0]).dense()
+    expected = torch.where(x[:, None, :1] < y[:, :1], x[:, None] * y, 0)
+    assert found.numpy().tobytes() == expected.numpy().tobytes()
+
+
+def test_a_matrix_and_its_gradient_may_be_edited_in_place_under_autograd():
+    x, y = torch.randn(20, 3, requires_grad=True), torch.randn(30, 3, requires_grad=True)
+
+    def second_derivative(matrix):
+        (slope,) = torch.autograd.grad(matrix.mul_(2).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.mul_(3).sum(), y)
+
+    with on(backend("cpu"), shortcuts=True):
+        found = second_derivative((Vi(x) * Vj(y)).dense())
+    assert_close(found, second_derivative(x[:, None] * y), rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_numpy_result_owns_its_memory():
+    x = np.ones((2**18, 1), np.float32)
+    with portalazy.use("cpu"):
+        found = (portalazy.numpy.Vi(x) * portalazy.numpy.Vj(x[:3])).sum(axis=1)
+    assert found.flags.owndata and found.base is None and (found == 3).all()
 
 
 @pytest.mark.parametrize("width", [3, 20])

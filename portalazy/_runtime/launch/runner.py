@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from portalazy._compiler.analysis import nan_rows, node_bounds
 from portalazy._compiler.codegen.gather import REPORT_WORDS
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import NUMBER, ROW, Node
+from portalazy._compiler.ir.graph import NUMBER, PAIR, ROW, Node
 from portalazy._compiler.ir.ops import SCALE
 from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.signature import Role, Values
@@ -43,6 +43,7 @@ class _Ready(NamedTuple):
     order: list[tuple[Role, Any]]  # The role and the key of each of those, and last those of the range of groups.
     arrange: Callable[[Sequence[Any]], tuple[Any, ...]]  # The `Signature.arranger` for that order.
     has_extras: bool  # Whether the kernel also takes any of `_extras`.
+    stores_pairs: bool
 
 
 def traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
@@ -116,7 +117,8 @@ def _make_ready(call: Call, values: Sequence[Any], prepared: Prepared) -> _Ready
     order = [(role, key) for role in keys for key in keys[role]]
     has_extras = bool(signature.keys.keys() - keys.keys() - launch_plan.sizes.keys())
     given = tuple(domain.tables.values()), slots, numbers, order, signature.arranger(order), has_extras
-    ready = _Ready(backend, prepared.known, compiled, launch_plan, domain.arrays, *given)
+    stores_pairs = any(fold.keeps == PAIR for fold in call.program.folds)
+    ready = _Ready(backend, prepared.known, compiled, launch_plan, domain.arrays, *given, stores_pairs)
     if not compiled.generated.lowered.table_caches:  # Their lengths come from the values of numbers.
         prepared.last_launch[0] = ready
     return ready
@@ -124,8 +126,10 @@ def _make_ready(call: Call, values: Sequence[Any], prepared: Prepared) -> _Ready
 
 def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
     """Allocate the buffers, launch `fold` and the merges, and fetch the results."""
-    backend, _, compiled, launch_plan, _, tables, slots, numbers, order, arrange, has_extras = ready
+    backend, _, compiled, launch_plan, _, tables, slots, numbers, order, arrange, has_extras, stores_pairs = ready
     with call.memory.queue(backend) as queue:
+        if stores_pairs:  # Those are reshaped into a view anyway. Any other NumPy result must own its memory.
+            queue.may_return_views = True
         given = queue.read_all((*tables, *map(prepared.arrays.__getitem__, slots)))
         for leaf in numbers:
             number = values[leaf.attr.slot].value
