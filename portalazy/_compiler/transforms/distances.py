@@ -35,9 +35,12 @@ class Weights(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """A sum of squared differences between a row and a column, perhaps scaled before and after they are squared."""
+    """A sum of squared differences between the row `x` and the column `y`.
 
-    total: Node
+    `before` scales each difference, and `after` scales each square.
+    """
+
+    total: Node  # The node of the sum.
     x: Node
     y: Node
     offset: Node | None  # A scalar that is first added to each difference, as `F.pairwise_distance` does.

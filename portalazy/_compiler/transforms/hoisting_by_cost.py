@@ -45,9 +45,10 @@ class Candidate(NamedTuple):
 
 @cache
 def point_work(whole: Program, only_short: bool = False) -> tuple[Node, ...]:
-    """The largest subformulas of one point that compute floats from arrays, or the largest that give short vectors.
+    """The subformulas that could be hoisted: the largest that compute floats from arrays, and do not vary by pair.
 
-    None of them checks an index, since only the pairs that use it may, or reads an input that the user has placed.
+    With `only_short`, a long vector is passed over for the short ones inside it, such as its norm. Two kinds stay in
+    the kernel: a lookup, whose bad index is an error only if a pair uses it, and an input with a user's `placement`.
     """
     pinned: set[Node] = set()
     reads_array: set[Node] = set()
@@ -77,7 +78,7 @@ def point_work(whole: Program, only_short: bool = False) -> tuple[Node, ...]:
 
 @cache
 def point_cost(whole: Program) -> int:
-    """The instructions of all the `point_work`, for one row and one column. No part saves a pair much more."""
+    """The instructions in all of the `point_work`. Roughly, that is the most that hoisting can save for each pair."""
     return sum(map(cost, graph.walk(point_work(whole))))
 
 
@@ -85,7 +86,8 @@ def point_cost(whole: Program) -> int:
 def candidates(whole: Program, usage: Usage, only_short: bool) -> tuple[Candidate, ...]:
     """The parts that are worth hoisting from a call that is large enough.
 
-    Subformulas of the same points share a part, unless that would give some a batch or a gradient that they lack.
+    Subformulas are computed together, as one part, if they agree in their axes, in being batched, and in needing a
+    gradient.
     """
     groups: dict[tuple[int, bool, bool], list[Node]] = defaultdict(list)
     for node in point_work(whole, only_short):
@@ -132,7 +134,10 @@ def _work_without(whole: Program, usage: Usage, nodes: tuple[Node, ...]) -> floa
 
 
 def _pair_work(whole: Program, shares_columns: bool) -> float:
-    """Like `Program.pair_cost`, but closer to what a kernel does with a column's work and with a common divisor."""
+    """The instructions for each pair.
+
+    Unlike `Program.pair_cost`, it knows that rows share a column's work, and that a common divisor becomes a factor.
+    """
     total: float = sum(fold.monoid.cost * max(value.width for value in fold.values) for fold in whole.folds)
     for node in graph.walk(whole.roots, lambda node: bool(node.axes & COLUMN)):
         becomes_product = node.op == "div" and (node.args[1].axes == UNIFORM or is_long_over_scalar(node))

@@ -44,7 +44,10 @@ def normal_form(original: Program) -> Program:
 
 
 def unscaled(node: Node, may_take: Callable[[Node], bool] = lambda scalar: True) -> tuple[Node, list[Scaling]]:
-    """What is left of a vector without its outer signs and scalar factors, and those steps, innermost first."""
+    """Strip a vector's outer negations and scalar factors. Returns the rest, and the steps, innermost first.
+
+    `-v / s` gives `v`, and the steps "neg" and "div". It stops at a scalar that `may_take` refuses.
+    """
     steps: list[Scaling] = []
     while True:
         if node.op == "neg":
@@ -70,6 +73,7 @@ def _scaled(x: Node, steps: Iterable[Scaling]) -> Node:
 
 
 def _with_same_bits(node: Node, args: tuple[Node, ...]) -> Node:
+    """The rules that change no value: a dot product becomes a sum, `a * a` a square, and `a + -b` a difference."""
     if node.op == "contract" and node.width == 1 and {arg.axes for arg in args} in ({ROW, COLUMN}, {PAIR}):
         return reduce(_product(*args))
     if node.op in ("mul", "square"):

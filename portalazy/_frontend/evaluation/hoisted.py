@@ -36,7 +36,7 @@ def compute_parts(call: Call, values: Values, evaluate: Evaluate) -> tuple[Call,
 
 
 def compute_by_cost(library: Library, call: Call, values: Values, evaluate: Evaluate) -> tuple[Call, Values]:
-    """Like `compute_parts`, for the other work that is worth hoisting from the call that it returned."""
+    """Compute any other work on one point that pays at this size. It takes the call that `compute_parts` returned."""
     if point_work(call.program) and (found := worth_hoisting(library, call, values)):
         return _without_unread(call, *_computed(found, call, values, evaluate))
     return call, values
@@ -66,6 +66,7 @@ def _computed(found: Hoisted, call: Call, values: Values, evaluate: Evaluate) ->
 
 
 def _computed_where_read(library: Library, found: Hoisted, call: Call, values: Values) -> tuple[Call, Values]:
+    """Like `_computed`, but a part that needs a gradient is masked to the points that some kept pair reads."""
     remaining, sections, parts = found
     known = [*values, *_sliced(sections, values)]
     # Each part that may have points which no pair reads, with its results' slots and a Program that counts the pairs.

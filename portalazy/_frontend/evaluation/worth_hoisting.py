@@ -17,7 +17,7 @@ from portalazy._sparsity.csr import Edges
 # The operations that a CPU and a GPU do while Python makes one more call, with a margin for compiling its kernel.
 _HOST_CALL_WORK, _GPU_CALL_WORK = 3e7, 3e9
 _COUNTING_WORK = 8  # For each pair, in the pass that finds the points which a mask leaves without one.
-# A part may always store the first of these. Up to the second, it may store a few times as much as the call's arrays.
+# A part may store `_MOST_GROWTH` times the bytes of the call's arrays, clamped between these two sizes.
 _FREE_BYTES, _MOST_BYTES = 2**24, 2**31
 _MOST_GROWTH = 4
 
@@ -91,6 +91,7 @@ def _fits(candidate: Candidate, sizes: _Sizes) -> bool:
 
 
 def _pays(candidate: Candidate, sizes: _Sizes, is_masked: bool, call_work: float) -> bool:
+    """Whether the part saves more operations over all pairs than its own calls cost."""
     own = call_work + _points_of(candidate, sizes) * candidate.part.program.row_cost
     if candidate.is_tracked:
         # The gradient computes the part again, and goes back through it.

@@ -67,6 +67,7 @@ class _Seen(NamedTuple):
 
 
 def prepare(call: Call, values: Sequence[Any]) -> Prepared:
+    """Choose the call's device and Specialisation, or reuse those of an equal call under the same settings."""
     program, arrays = call.program, {}
     slots = program.array_slots
     if call.tree:
