@@ -34,7 +34,7 @@ def _cut_off(x: Any, y: Any) -> Any:
 
 
 def _dense_cut_off(x: Tensor, y: Tensor) -> Tensor:
-    squares = _periodic(x - y).square().sum(-1, keepdim=True)
+    squares: Tensor = _periodic(x - y).square().sum(-1, keepdim=True)
     return (1 / (squares + 0.5)).where((squares > 0) & (squares <= 1), 0)
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.image import imread
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
@@ -191,6 +192,36 @@ def test_the_gaussian_process_matches_a_dense_solve():
     weights = torch.linalg.solve(K + 0.3**2 * torch.eye(150, dtype=torch.float64), across)
     assert error(mean, weights.T @ values[:, 0]) <= 1e-5
     assert error(deviation, (1 - (weights * across).sum(0)).sqrt()) <= 1e-5
+
+
+def test_atoms_keep_their_energy_while_they_condense(printed_numbers):
+    first, last, change = printed_numbers("molecular_dynamics.py", "--across", "20", "--steps", "400")
+    assert last < first - 0.3
+    assert change < 1e-3
+
+
+def test_the_forces_on_atoms_skip_pairs_and_match_a_list_of_neighbours():
+    script, side = example("molecular_dynamics.py"), 192.0
+    # Distances are exact, so both sides agree on which pairs are within the cut-off.
+    x = 1.2 * torch.cartesian_prod(*[torch.arange(160)] * 2) + 0.3 * torch.rand(160**2, 2)
+    x = (256 * x).round() / 256
+    assert "a walk of a tree" in repr(script.pair_energies(x, side).explain())
+    energies, forces = script.energies_and_forces(x, side)
+
+    (atoms,) = in_float64([x])
+    i, j = cKDTree(x, boxsize=side).query_pairs(script.CUTOFF - 1e-9, output_type="ndarray").T
+    squares = ((atoms[i] - atoms[j] + side / 2) % side - side / 2).square().sum(1)
+    total = (script.potential(squares) - script.potential(script.CUTOFF**2)).sum()
+    total.backward()
+    assert error(energies.double().sum(), total) <= 1e-5
+    assert error(forces, -atoms.grad) <= 1e-5
+
+
+def test_the_registration_finds_the_motion(printed_numbers):
+    first, last, degrees, shift = printed_numbers("registration.py", "--points", "3000")
+    assert last < first / 5
+    assert degrees < 1
+    assert shift < 0.02
 
 
 def test_the_gallery_shows_every_example_with_a_small_picture():
