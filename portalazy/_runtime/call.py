@@ -11,6 +11,7 @@ from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.devices.location import Location
 from portalazy._sparsity.block_ranges import BlockRanges
 from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.submatrices import Shuffled
 from portalazy.backends.interface import Backend, Queue
 
 
@@ -97,7 +98,9 @@ class Call(NamedTuple):
     # False for a Program that is derived from one that has run. Its indices are known to be good, and if a placement
     # no longer fits, that is not the user's mistake.
     checks_input: bool = True
-    domain: BlockRanges | Edges | None = None  # The pairs that exist, if not all. Its batch axes are the call's last.
+    # The pairs that exist, if not all. Its batch axes are the call's last. A launch first turns a Shuffled one
+    # into block ranges: see strategies/reordering.py.
+    domain: BlockRanges | Edges | Shuffled | None = None
     unclassed: frozenset[int] = frozenset()  # Slots whose magnitude no kernel may rely on: see `ready_for_cutting`.
     policy: Policy | None = None  # None until the call is launched. Its parts and its derivatives then keep that one.
     # A promise that the conditions keep few of the domain's pairs, so that a tree pays and needs no probe.
@@ -107,6 +110,12 @@ class Call(NamedTuple):
     @property
     def is_masked(self) -> bool:
         return self.domain is not None or bool(self.program.conditions)
+
+    @property
+    def ordered_domain(self) -> BlockRanges | Edges | None:
+        """The domain of a call that has been launched, and so is no longer shuffled."""
+        assert not isinstance(self.domain, Shuffled)
+        return self.domain
 
     def is_asynchronous_on(self, backend: Backend) -> bool:
         """Whether the arrays live on that GPU, so that the call can return before its kernels have run."""

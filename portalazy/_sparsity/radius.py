@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from portalazy._sparsity.block_ranges import BlockRanges, full, intervals
+from portalazy._sparsity.block_ranges import BlockRanges, by_row, full, intervals
 from portalazy._sparsity.cell_lists import CellLists, Points, at_points
 from portalazy._sparsity.ragged import Integers, joined
+from portalazy._sparsity.submatrices import Shuffled
 from portalazy._sparsity.transposing import Transposable
 
 _ALWAYS_WRITTEN = 2**16  # Up to this many candidate pairs are always tested on the host.
@@ -50,11 +51,21 @@ class Near(Transposable):
         return replace(self, x=self.y, y=self.x)
 
     @cached_property
+    def shuffled(self) -> Shuffled | None:
+        """The same pairs as block ranges of the sorted labels. None for a radius, and for a batch of labels."""
+        if not self.are_labels or self.batch:
+            return None
+        row_order, column_order = (np.argsort(labels[:, 0], kind="stable") for labels in (self.x, self.y))
+        rows, columns = self.x[row_order, 0], self.y[column_order, 0]
+        lows, highs = np.searchsorted(columns, rows), np.searchsorted(columns, rows, "right")
+        return Shuffled(by_row(self.rows, self.columns, lows, highs), row_order, column_order)
+
+    @cached_property
     def share(self) -> float:
         """Roughly, the share of all pairs that are kept."""
         return self.share_within(full((), self.rows, self.columns))
 
-    def share_within(self, blocks: BlockRanges) -> float:
+    def share_within(self, blocks: BlockRanges | Shuffled) -> float:
         """Roughly, the share of the pairs of `blocks` that are kept."""
         if not (blocks.pairs and math.prod(self.batch)):
             return 0

@@ -1,7 +1,6 @@
 """Selects rows and columns of a pattern by index arrays, which may repeat and come in any order."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -10,41 +9,33 @@ from portalazy._sparsity.csr import Edges, edges
 from portalazy._sparsity.ragged import Integers, changes, spread
 from portalazy._sparsity.transposing import Transposable
 
-_SUBDIVISIONS = 2**16
-
 
 @dataclass(frozen=True, eq=False)
 class Shuffled(Transposable):
-    """The pairs whose places in `pattern` it keeps. As intervals of their own, they would be single pairs."""
+    """Block ranges in another order: row k of `pattern` is the user's row `row_order[k]`, and likewise for columns.
+
+    As intervals in the user's order, its pairs would be single ones.
+    """
 
     pattern: BlockRanges
-    row_places: Integers
-    column_places: Integers
+    row_order: Integers
+    column_order: Integers
 
     def _transpose(self) -> "Shuffled":
-        return Shuffled(self.pattern.transposed, self.column_places, self.row_places)
+        return Shuffled(self.pattern.transposed, self.column_order, self.row_order)
 
     @property
-    def share(self) -> float:
-        """The share of all pairs that are kept."""
-        return self.pattern.pairs / max(1, self.pattern.rows * self.pattern.columns)
+    def batch(self) -> tuple[int, ...]:
+        return self.pattern.batch
 
-    @cached_property
-    def on_a_line(self) -> tuple[Integers, Integers, Integers]:
-        """Each row's centre and radius, and each column's position, on a line that has the columns in their places.
+    @property
+    def pairs(self) -> float:
+        return self.pattern.pairs
 
-        The radius takes in the columns from the row's first to its last. The centres of different blocks differ
-        slightly, so that sorting by them keeps a block's rows together.
-        """
-        pattern = self.pattern
-        real = np.flatnonzero(np.diff(pattern.starts))
-        lows, highs = pattern.lows[pattern.starts[real]], pattern.highs[pattern.starts[real + 1] - 1]
-        centres, radii = np.zeros((2, len(pattern.cuts) - 1), np.int64)
-        centres[real] = (lows + highs - 1) * _SUBDIVISIONS + real % _SUBDIVISIONS
-        radii[real] = (highs - lows) * _SUBDIVISIONS
-        blocks = pattern.blocks_at(np.arange(pattern.entries)[:, None] * pattern.rows + self.row_places)
-        blocks = blocks.reshape(*pattern.batch, pattern.rows, 1)
-        return centres[blocks], radii[blocks], 2 * _SUBDIVISIONS * self.column_places[:, None]
+    def sample(self, count: int) -> tuple[Integers, Integers]:
+        """`BlockRanges.sample`, in the user's numbers."""
+        rows, columns = self.pattern.sample(count)
+        return self.row_order[rows], self.column_order[columns]
 
 
 def of_intervals(pattern: BlockRanges, rows: Integers, columns: Integers) -> BlockRanges | Shuffled:
@@ -57,7 +48,7 @@ def of_intervals(pattern: BlockRanges, rows: Integers, columns: Integers) -> Blo
     lows, highs = (np.searchsorted(columns[column_order], bound) for bound in bounds)
     part = intervals(pattern.batch, len(rows), len(columns), np.append(firsts, len(blocks)), owners, lows, highs)
     is_in_order = all((chosen[1:] >= chosen[:-1]).all() for chosen in (rows, columns))
-    return part if is_in_order else Shuffled(part, np.argsort(row_order), np.argsort(column_order))
+    return part if is_in_order or part.is_full else Shuffled(part, row_order, column_order)
 
 
 def of_edges(graph: Edges, rows: Integers, columns: Integers) -> tuple[Edges, Integers]:

@@ -177,22 +177,32 @@ def test_a_radius_needs_no_probe_and_reads_its_points_once(launches):
     assert sum(bool(leaf.axes) for leaf in walk.program.inputs) == 2
 
 
-def test_labels_skip_pairs_of_a_formula_that_has_no_bounds():
-    features, labels = torch.randn(5000, 40), torch.randint(50, (5000,))
-    lazy = Vi(features).sqdist(Vj(features)).masked(masks.segments(labels))
-    assert counts(lazy, "argKmin", K=2)[0] < 0.05 * 5000**2
+def test_a_stack_of_labels_skips_pairs_of_a_formula_that_has_no_bounds():
+    features, labels = torch.randn(5000, 40), torch.randint(50, (2, 5000))
+    lazy = Vi(features).sqdist(Vj(features)).masked(masks.stack(map(masks.segments, labels)))
+    assert counts(lazy, "argKmin", K=2)[0] < 0.05 * 2 * 5000**2
     with portalazy.use(two_cores()):
-        nearest = lazy.argKmin(2, dim=1)
-    expected = squares(features[:50], features).where(labels[:50, None] == labels, math.inf).argsort()[:, :2]
-    assert torch.equal(nearest[:50], expected)
+        nearest = lazy.argKmin(2, dim=2)
+    expected = squares(features[:50], features).where(labels[:, :50, None] == labels[:, None], math.inf).argsort()
+    assert torch.equal(nearest[:, :50], expected[..., :2])
 
 
-def test_a_shuffled_pattern_still_skips():
-    count, order = 20_000, torch.randperm(20_000)
-    x, keep = torch.rand(count, 2), torch.rand(100, 100) < 0.05
-    for mask in (masks.band(400), masks.blocks(ranges_of(count, 200), ranges_of(count, 200), keep)):
-        computed, kept = counts(Vi(x).sqdist(Vj(x)).masked(mask)[order, :][:, order])
-        assert computed < 2 * kept
+def test_large_unsorted_segments_take_a_tree_where_sorted_ones_would(launches):
+    x, labels = torch.rand(60_000, 3), torch.randint(3, (60_000,))
+    distances, clouds = Vi(x).sqdist(Vj(x)), masks.segments(labels)
+    with portalazy.use(two_cores()):
+        assert (-distances).exp().masked(clouds).explain().plan.walk == "block_sparse"
+        nearest = distances.masked(clouds).argKmin(3, dim=1)
+    assert launches[-1].tree
+    expected = squares(x[:20], x).where(labels[:20, None] == labels, math.inf).topk(3, largest=False).indices
+    assert torch.equal(nearest[:20], expected)
+    for computed, kept in (
+        counts(distances.masked(clouds & ~masks.band(0)), "argKmin", K=10),
+        counts((-1e4 * distances).exp().masked(clouds)),
+    ):
+        assert computed < 0.1 * kept
+    computed, kept = counts(distances.masked(clouds & masks.radius(x, x, 0.1)))
+    assert computed < 20 * kept
 
 
 def test_a_domain_gives_way_to_a_tree_only_where_that_computes_fewer_pairs(launches):

@@ -329,13 +329,15 @@ def test_masks_hold_over_all_ranks(group):
         expected = (dense * near[..., None]).sum(1) / near.sum(1, keepdim=True).clamp(min=1)
         assert_close(D.masked(D < 1).mean(dim=1, group=group), shard(expected, rows))
 
-    # A radius sorts the points, in another order for each shard.
-    expected = dense.where(near[..., None], -1e300).logsumexp(0).where(near.any(0)[:, None], -torch.inf)
-    found = D.masked(radius).logsumexp(dim=0, group=group)
-    assert_close(found, shard(expected, columns))
-    check_gradients(found, expected, [(x, own_x, rows), (y, own_y, columns)])
-    nearest = dense.argmin(1).where(near.any(1, keepdim=True), -1)
-    assert_close(D.masked(radius).argmin(dim=1, group=group), shard(nearest, rows))
+    # These sort the points, in another order for each shard.
+    for mask, kept in ((radius, near), (segments, same)):
+        dense = distances(x, y)
+        expected = dense.where(kept[..., None], -1e300).logsumexp(0).where(kept.any(0)[:, None], -torch.inf)
+        found = lazy_distances(own_x, own_y).masked(mask).logsumexp(dim=0, group=group)
+        assert_close(found, shard(expected, columns))
+        check_gradients(found, expected, [(x, own_x, rows), (y, own_y, columns)])
+        nearest = dense.where(kept[..., None], torch.inf).argmin(1).where(kept.any(1, keepdim=True), -1)
+        assert_close(D.masked(mask).argmin(dim=1, group=group), shard(nearest, rows))
 
 
 @on_ranks

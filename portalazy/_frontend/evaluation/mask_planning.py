@@ -16,7 +16,7 @@ from portalazy._compiler.analysis.zero_support import sign_of, support
 from portalazy._compiler.functions import composites, pair_values
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
-from portalazy._compiler.ir.ops import apply, both, eq, lt, sub
+from portalazy._compiler.ir.ops import apply, eq, lt
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.arrays import admitted
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, Layout
@@ -35,7 +35,7 @@ from portalazy._sparsity.set_operations import Combination, graph_union, leaves_
 from portalazy._sparsity.submatrices import Shuffled
 
 # A structure whose pairs a kernel can iterate over.
-Domain = BlockRanges | Edges
+Domain = BlockRanges | Edges | Shuffled
 
 _EDGE_COST = 8  # Relative to a pair in a block, whose column is read once for all the block's rows.
 _MOST_SPARSE_SHARE = 0.5  # If conditions keep more, only a probe can tell whether a tree pays.
@@ -123,10 +123,12 @@ def plan_mask(
         structures = list(
             dict.fromkeys(structures + [each for factor in factors for each in compiler.supports(factor)])
         )
-        candidates = [each for each in structures if isinstance(each, Domain)]
+        candidates = [found for each in structures if (found := _as_domain(each))]
         candidates += [each for condition in lazy_conditions for each in compiler.supports(condition)]
         domain = min(candidates, key=_cost, default=None)
-    conditions = [compiler.condition(each, by) for each in structures if each is not domain]
+    if domain is not None:
+        structures = [each for each in structures if _as_domain(each) is not domain]
+    conditions = [compiler.condition(each, by) for each in structures]
     conditions += [compiler.with_pair_reads(each, domain) for each in lazy_conditions]
     is_large = bool(structures) and factors is not None and math.prod(frame.sizes) >= FEWEST_PAIRS_FOR_A_TREE
     is_sparse = is_large and math.prod(_share(each, domain) for each in structures) <= _MOST_SPARSE_SHARE
@@ -141,15 +143,22 @@ def _check_size(structure: Structure, frame: Frame) -> None:
             raise ValueError(f"A mask now has the shape {shape}, and its formula {(*frame.batch, *frame.sizes)}.")
 
 
+def _as_domain(structure: Structure) -> Domain | None:
+    """The structure as pairs that a kernel can iterate over, or None if it can only be tested."""
+    if isinstance(structure, Near):
+        return structure.shuffled
+    return None if isinstance(structure, Combination) else structure
+
+
 def _cost(domain: Domain) -> float:
     return domain.pairs * (_EDGE_COST if isinstance(domain, Edges) else 1)
 
 
 def _share(structure: Structure, domain: Domain | None) -> float:
     """Roughly, the share of the domain's pairs that the bounds on a structure's condition leave."""
-    if isinstance(structure, Near) and isinstance(domain, BlockRanges):
+    if isinstance(structure, Near) and isinstance(domain, BlockRanges | Shuffled):
         return of_both(structure, domain, Near.share_within)  # type: ignore[no-any-return]
-    return structure.share if isinstance(structure, Near | Shuffled) else 1
+    return structure.share if isinstance(structure, Near) else 1
 
 
 def share_planned_slots(planned: Sequence[Formula]) -> tuple[tuple[Layout, ...], tuple[Any, ...]]:
@@ -179,12 +188,6 @@ def _leaf(array: Any, storage: str, axes: int | None) -> Formula:
 
 def _closer(x: Node, y: Node, limit: Node) -> Node:
     return lt(composites.sqdist(x, y), limit)
-
-
-def _at_places(centre: Node, radius: Node, position: Node, *listing: Node) -> Node:
-    """Whether a `Shuffled` keeps the pair. The first test is a distance, by which a tree sorts the points back."""
-    is_near = lt(apply("abs", sub(centre, position)), radius)
-    return both(is_near, pair_values.is_listed(*listing)) if listing else is_near
 
 
 class _MaskCompiler:
@@ -248,15 +251,12 @@ class _MaskCompiler:
 
         def arrays() -> list[Any]:
             spans, bounds = structure.pattern.listing
-            places = structure.column_places[:, None]
-            listing = [] if bounds is None else [spans.take(structure.row_places, -2), places, bounds]
-            return [*structure.on_a_line, *listing]
+            row_places, column_places = np.argsort(structure.row_order), np.argsort(structure.column_order)
+            return [spans.take(row_places, -2), column_places[:, None], *([] if bounds is None else [bounds])]
 
-        across = ROW + COLUMN - by
-        found = zip(
-            adopted(structure, "condition", self._memory, arrays), (by, by, across, by, across, None), strict=False
-        )
-        return formula.apply(_at_places, [_leaf(array, "int64" if axes else "int32", axes) for array, axes in found])
+        spans, places, *bounds = adopted(structure, "condition", self._memory, arrays)
+        operands = [_leaf(spans, "int64", by), _leaf(places, "int64", ROW + COLUMN - by)]
+        return formula.apply(pair_values.is_listed, [*operands, *(_leaf(array, "int32", None) for array in bounds)])
 
     def with_pair_reads(self, operand: Formula, domain: Domain | None) -> Formula:
         """The operand with each `Vij` input replaced by a read of a table."""

@@ -31,6 +31,7 @@ from portalazy._runtime.devices.device_set import Device
 from portalazy._runtime.strategies import dispatch
 from portalazy._runtime.strategies.explain import Explanation, explain
 from portalazy._runtime.strategies.skipping import may_skip_pairs
+from portalazy._sparsity.submatrices import Shuffled
 
 
 def _sum(count: int, value: Node) -> Fold:
@@ -268,11 +269,12 @@ def run(library: Library, name: str, requested: Request) -> Folded:
 
 
 def explanation(library: Library, name: str, operands: Sequence[Formula], axis: int, count: int | None) -> Explanation:
-    """What `explain` returns for a reduction. Only a call that may skip pairs compiles or launches anything."""
+    """What `explain` returns for a reduction. It launches only to reorder points, or to try skipping pairs."""
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
         operands = complex_arrays.real_operands(name, operands)
     call, values, transposed = request(library, name, operands, axis, count)
-    parts, needs_values = [], may_skip_pairs(call, values)
+    in_blocks = call._replace(domain=call.domain.pattern) if isinstance(call.domain, Shuffled) else call
+    parts, needs_values = [], may_skip_pairs(in_blocks, values)
 
     def results_of(part: Call, given: Sequence[Any]) -> Any:
         parts.append(part)

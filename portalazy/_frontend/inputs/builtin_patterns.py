@@ -68,7 +68,7 @@ class Segments(Pattern):
 
 
 def _segments(rows: Integers, columns: Integers) -> Structure:
-    """The structure of the pairs with equal labels: ranges if the labels are sorted, and otherwise a condition."""
+    """The structure of the pairs with equal labels: ranges if the labels are sorted, and otherwise a `Near`."""
     rows, columns = rows.astype(np.int64), columns.astype(np.int64)
     if all((labels[1:] >= labels[:-1]).all() for labels in (rows, columns)):
         return by_row(len(rows), len(columns), np.searchsorted(columns, rows), np.searchsorted(columns, rows, "right"))

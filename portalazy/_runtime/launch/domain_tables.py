@@ -57,7 +57,7 @@ def pair_work(call: Call) -> float:
 
 def choose_walk(call: Call, entries: int, limits: Limits) -> tuple[Walk, int]:
     """Returns the walk, and the most rows that a group should take or 0. `entries` is the size of the batch."""
-    domain = call.domain
+    domain = call.ordered_domain
     if call.tree:
         return "tree", 0
     if domain is None:
@@ -70,7 +70,7 @@ def choose_walk(call: Call, entries: int, limits: Limits) -> tuple[Walk, int]:
 
 def tables_for(call: Call, plan: Plan) -> DomainTables:
     """The domain's tables for groups of the plan's shape, in the call's memory."""
-    entries, domain, memory = math.prod(call.batch), call.domain, call.memory
+    entries, domain, memory = math.prod(call.batch), call.ordered_domain, call.memory
     if domain is None:
         mean = min(call.tree.visits, call.columns) if call.tree else call.columns
         return DomainTables(Extent(entries, call.rows, call.columns, mean, call.columns))

@@ -87,7 +87,7 @@ class Chunker:
         self._by_point: dict[Node, NDArray[Any]] = {}
 
     def chunk(self, region: Region) -> Chunk:
-        part = subdomains.within(self.call.domain, region) if self.call.domain else None
+        part = subdomains.within(domain, region) if (domain := self.call.ordered_domain) else None
         inputs, needs = _ChunkInputs(self, region, part and part.numbers), self.cutting.needs
         values = [value if isinstance(value, Number) else None for value in self.values]
         values += [None] * (1 + max(needs, default=0) - len(values))

@@ -49,7 +49,7 @@ class Fit(NamedTuple):
 
 
 def footprint(chunker: Chunker, region: Region) -> list[int]:
-    return chunker.footprint(region, subdomains.size_within(chunker.call.domain, region))
+    return chunker.footprint(region, subdomains.size_within(chunker.call.ordered_domain, region))
 
 
 def cut_to_fit(call: Call, values: Sequence[Any], room: Room, backend: Backend) -> Fit:
@@ -86,7 +86,7 @@ class _Halver:
 
     def cut(self, region: Region, repeats: int = 1) -> Partition:
         chunker, room = self._chunker, self._room
-        pattern_size = subdomains.size_within(chunker.call.domain, region)
+        pattern_size = subdomains.size_within(chunker.call.ordered_domain, region)
         if chunker.call.domain is not None and not pattern_size:
             return Partition(region, is_empty=True)
         excess = room.excess(chunker.footprint(region, pattern_size))

@@ -137,8 +137,8 @@ class SharedAxis:
         self._whole, self.axis = whole, len(whole.ranges) + axis
         self.length = len(whole.ranges[self.axis])
         self._work_before = None
-        if call.domain is not None and axis >= _ROWS:
-            pattern = call.domain if axis == _ROWS else call.domain.transposed
+        if (domain := call.ordered_domain) and axis >= _ROWS:
+            pattern = domain if axis == _ROWS else domain.transposed
             self._work_before = remembered(pattern, "work", lambda: pairs_before(pattern) + np.arange(self.length + 1))
 
     def point_at(self, fraction: float) -> int:

@@ -18,8 +18,9 @@ from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.skipping import costs
-from portalazy._runtime.strategies import batch_to_rows, lookups, shortcuts, skipping, traversals
+from portalazy._runtime.strategies import batch_to_rows, lookups, reordering, shortcuts, skipping, traversals
 from portalazy._sparsity.csr import Edges
+from portalazy._sparsity.submatrices import Shuffled
 
 # A call's results, and the device and the policy that the calls of its derivatives must have.
 Outcome = tuple[list[Any], tuple[Device, Policy]]
@@ -59,6 +60,8 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
 
 def launch(call: Call, values: Sequence[Any]) -> Outcome:
     """Run a call. Returns the results that `traverse` describes, and the device and policy for its derivatives."""
+    if type(call.domain) is Shuffled:
+        return reordering.launch_in_order(launch, call, values)
     prepared = prepare(call, values)
     policy = prepared.policy
     if policy is not prepared.backend.policy or isinstance(call.device, DeviceSet):

@@ -15,7 +15,8 @@ from portalazy._runtime.launch.kernel_cache import generate
 from portalazy._runtime.launch.launch_plan import table_cache_lengths
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.partition.multi_device import Shared
-from portalazy._runtime.strategies import dispatch, skipping
+from portalazy._runtime.strategies import dispatch, reordering, skipping
+from portalazy._sparsity.submatrices import Shuffled
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +41,11 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     `parts` are the calls that run first, to compute some of the inputs.
     """
     heading = f"{title}: {call.rows} rows of {call.columns} columns" + (f", batch {call.batch}" if call.batch else "")
-    prepared, top, strategies, device = prepare(call, values), dispatch.DEVICES, [], None
+    strategies = []
+    if isinstance(call.domain, Shuffled):
+        call, values, *_ = reordering.in_order(call, values)
+        strategies.append("copies   of the rows and the columns, in the order in which the pattern has blocks")
+    prepared, top, device = prepare(call, values), dispatch.DEVICES, None
     call = call._replace(policy=prepared.policy)
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision

@@ -24,8 +24,9 @@ from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.specialise import ready_for_cutting, size_classes
 from portalazy._runtime.partition import subdomains
 from portalazy._runtime.partition.region import Region
-from portalazy._runtime.strategies import batch_to_rows, dispatch
+from portalazy._runtime.strategies import batch_to_rows, dispatch, reordering
 from portalazy._runtime.strategies.dispatch import Outcome
+from portalazy._sparsity.submatrices import Shuffled
 
 # The smallest memory budget of a launch. A GPU's is larger, because it needs more work than a CPU to be busy.
 _LEAST_HOST_BYTES, _LEAST_DEVICE_BYTES = 2**23, 2**27
@@ -45,6 +46,8 @@ class _Rewritten(NamedTuple):
 
 def launch(call: Call, values: Sequence[Any]) -> Outcome:
     """Do what `dispatch.launch` does, in chunks of batch entries if the call would otherwise store too much."""
+    if type(call.domain) is Shuffled:  # Once for all the chunks.
+        return reordering.launch_in_order(launch, call, values)
     if call.columns == 1 and call.batch and (found := _launch_as_reduction(call, values)):
         return found
     rewritten = _rewritten(call.program, len(values))
@@ -140,7 +143,7 @@ def _launch_in_chunks(call: Call, values: Sequence[Any], rewritten: _Rewritten, 
     read, totals = set(call.program.array_slots), []
     for number in range(count):
         region = whole.narrowed(axis, size * number // count, size * (number + 1) // count)
-        domain = call.domain and subdomains.within(call.domain, region).pattern
+        domain = call.ordered_domain and subdomains.within(call.ordered_domain, region).pattern
         own = [
             value[region.entries_of(value.shape[:-2])] if slot in read else value for slot, value in enumerate(values)
         ]
