@@ -82,10 +82,19 @@ def test_a_layer_keeps_nan_and_has_the_bits_of_plain_loops(driver):
     assert fused.isnan().all(1).nonzero().tolist() == [[7]]
 
 
-@pytest.mark.parametrize(("widths", "unroll"), [((3, 32, 32, 1), 4), ((3, 32, 32, 32, 1), 2), ((3, 64, 64, 1), 1)])
-def test_a_work_item_takes_as_many_rows_as_keep_its_layers_in_registers(widths, unroll):
+@pytest.mark.parametrize(
+    ("widths", "activation", "unroll"),
+    [
+        ((3, 32, 32, 1), "relu", 4),
+        ((3, 128, 1), "relu", 4),
+        ((3, 32, 1), "tanh", 2),
+        ((3, 64, 64, 1), "relu", 2),
+        ((3, 64, 64, 64, 1), "relu", 1),
+    ],
+)
+def test_a_work_item_takes_as_many_rows_as_keep_its_layers_in_registers(widths, activation, unroll):
     points = torch.zeros(600, 3)
-    lazy = network(Vi(points) - Vj(points), weights_for(*widths))
+    lazy = network(Vi(points) - Vj(points), weights_for(*widths), activation)
     (kernel,) = kernels_of(lambda: lazy.sum(dim=1), CUDA, H100)
     assert kernel.plan.unroll == unroll and not kernel.lowered.workspace_bytes
 

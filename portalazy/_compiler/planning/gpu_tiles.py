@@ -30,7 +30,7 @@ STAGED_LENGTH = SPAN * (TILE + PADDING)
 _ROWS = (128, 64, 32)
 _SPARE_BYTES = 2048  # Local memory that is left for sums over the rows, and short inputs.
 _MANY_REGISTERS = 255
-# For a tile's own sums and factors, for addresses, and for the formula. Tensor cores need a further 32.
+# For a tile's own sums and factors, for addresses, and for the formula. Tensor cores and AMD's compiler need 32 more.
 _TILE_REGISTERS = 99
 _MOST_WRITTEN_OUT = 128  # Entries of a contraction whose rows are in registers.
 
@@ -193,7 +193,7 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     # An input that the user has placed comes before the rows.
     is_placed = any(leaf.attr.placement == "local" for leaf in program.inputs)
     spare_words = 0 if is_placed else (local_bytes - _SPARE_BYTES) // (4 * rows)
-    resident, local_words, free = _share_registers(forms, sums, limits, unroll, state, spare_words)
+    resident, local_words, free = _share_registers(forms, sums, target, unroll, state, spare_words)
     local_bytes -= 4 * rows * sum(local_words.values())
     group = PlanOverrides(lanes=1, unroll=unroll, group_size=rows // unroll, groups_per_block=1, tile=TILE)
     group = replace(group, register_tile=0, stage=overrides.stage, private_bytes=overrides.private_bytes)
@@ -246,7 +246,7 @@ def words_of(form: Bilinear) -> int:
 def _share_registers(
     forms: Mapping[Node, Bilinear | None],
     sums: Mapping[Node, WideSum],
-    limits: Limits,
+    target: Target,
     unroll: int,
     state: int,
     local_words: int,
@@ -255,13 +255,15 @@ def _share_registers(
 
     Sums come first, since each tile both reads and writes them, and may take half of the registers. Rows follow.
     """
-    half, resident, taken = (limits.registers + 1) // 2, set(), 0
+    registers = target.limits.registers
+    half, resident, taken = (registers + 1) // 2, set(), 0
     for term in (term for each in sums.values() for term in each.terms):
         if taken + (words := padded(term.width, TILE) * unroll * term.dtype.size // 4) <= half:
             resident.add(term)
             taken += words
     has_cores = any(forms.values()) or any(each.products for each in sums.values())
-    room = limits.registers - _TILE_REGISTERS - TILE * has_cores if limits.registers >= _MANY_REGISTERS else half - TILE
+    reserved = _TILE_REGISTERS + TILE * (has_cores or not target.dialect.is_nvidia_only)
+    room = registers - reserved if registers >= _MANY_REGISTERS else half - TILE
     free, in_local = room - taken - state * unroll, {}
     for node, form in forms.items():
         entries = sum(vector.width for vector in matmul.row_vectors(node.args[0], GPU_RULES))

@@ -159,22 +159,26 @@ def _unroll_for_network(program: Program, limits: Limits, unroll_width: int) -> 
     """The vectors of rows in a work-item for a network, where each weight is loaded once for all of them."""
     if not limits.is_gpu:
         return 4 if limits.simd_bytes >= 64 else 3
-    # A gradient keeps the values of every layer. Otherwise only one layer's input and output are alive at a time.
     if program.has_totals:
-        return 1
-    found, registers = layers(program, unroll_width).values(), _array_registers(program, limits)
+        return 1  # A gradient keeps the values of every layer.
+    alive, registers = _entries_alive(program, unroll_width), _array_registers(program, limits)
+    held = sum(leaf.width for leaf in program.inputs if leaf.axes == ROW) + 2 * sum(f.channels for f in program.folds)
+    if 4 * (alive + held) * (1 + program.uses_float64) <= registers - _LAYER_TILE:
+        return 4
+    return 2 if 2 * alive * (1 + program.uses_float64) <= registers - _LAYER_TILE else 1
+
+
+def _entries_alive(program: Program, unroll_width: int) -> int:
+    """The most entries of a network's layers that a row needs at once: usually those of one input and one output."""
     products = [node for node in program.nodes if node.op == "contract" and node.axes == PAIR]
-    alive = {node: node.width + node.attr.inner for node in products}
-    if 2 * max(alive.values()) > registers:
-        return 1
-    # A last hidden layer is never whole. Any other product that is no layer has an array before its activation too.
-    finished = {layer.product for layer in found}
-    alive |= {node: max(alive[node], 2 * node.width) for node in products if node not in finished}
-    for layer in found:
+    # An activation that is applied after the product is whole needs a second array.
+    alive = {node: node.width + max(node.attr.inner, node.width) for node in products}
+    for layer in layers(program, unroll_width).values():
         if layer.output:
             alive |= {layer.product: layer.product.attr.inner + layer.output.width, layer.output: 0}
-    held = sum(leaf.width for leaf in program.inputs if leaf.axes == ROW) + 2 * sum(f.channels for f in program.folds)
-    return 4 if 4 * (max(alive.values()) + held) * (1 + program.uses_float64) <= registers - _LAYER_TILE else 2
+        elif any(layer.value in product.args for product in products):
+            alive[layer.product] = layer.product.attr.inner + layer.product.width
+    return max(alive.values())
 
 
 def _column_block(program: Program, limits: Limits, walk: Walk, unroll: int, unroll_width: int, statements: int) -> int:

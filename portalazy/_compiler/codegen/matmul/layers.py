@@ -12,6 +12,8 @@ from portalazy._compiler.codegen.values import Step, Values, varies
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
 
+_MOST_TILE_TERMS = 512  # Of a tile of over 8 entries. A GPU's kernel has them written out, and compiles in proportion.
+
 _Store = Callable[[Operand, Operand], Code]  # From an entry's index and its value, the code that takes it.
 
 
@@ -84,6 +86,7 @@ def _product(code: KernelBuilder, values: Values, node: Node, store: _Store) -> 
         store=lambda row, column, total: store(added(scaled(row, shape.columns), column), total),
     )
     sums = code.plan.accumulators
-    size = max(1, min(max(8, sums // 2), sums // (code.plan.unroll if varying else 1)))
+    longest = max(8, min(sums // 2, _MOST_TILE_TERMS // shape.inner))
+    size = max(1, min(longest, sums // (code.plan.unroll if varying else 1)))
     tiles = (size, 1) if shape.rows > shape.columns else (1, size)
     code.emit(code.scopes[level_of(node.axes)], product.loops(shape.rows, shape.columns, *tiles))
