@@ -15,7 +15,6 @@ from portalazy._runtime.sorting import order_cache
 from portalazy.torch import Vi, Vj
 
 NEIGHBOURS = 10
-THINNING = 50  # The time for every pair is that of a fiftieth of the rows, multiplied by this.
 _DENSITY, _CUTOFF = 0.8, 2.5
 
 
@@ -29,10 +28,11 @@ class Row(NamedTuple):
     def ours(self) -> Sequence[Tensor]:
         return afresh(partial(self.compute, slice(None)))
 
-    def every_pair_seconds(self) -> float:
+    def every_pair_seconds(self, thinning: int = 50) -> float:
+        """The time without skipping, scaled up from that of one row in `thinning`."""
         with portalazy.tolerance(0):
-            some = partial(self.compute, slice(max(1, self.points // THINNING)))
-            return THINNING * min(seconds(some) for _ in range(2))  # The first call may compile.
+            some = partial(self.compute, slice(max(1, self.points // thinning)))
+            return thinning * min(seconds(some) for _ in range(2))  # The first call may compile.
 
 
 def sample(points: int) -> slice:

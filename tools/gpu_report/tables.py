@@ -84,7 +84,7 @@ def peers_ways(steps: Sequence[Step]) -> list[str]:
 
 
 def trees(steps: Sequence[Step]) -> list[str]:
-    """The times of calls that can skip pairs. That for every pair is scaled up from a part of the rows."""
+    """The times of calls that can skip pairs. That for every pair may be scaled up from some of the rows."""
     rows = []
     for step in _having(steps, "trees", "times"):
         times, error = step.data["times"], f"{step.data['error']:.0e}"

@@ -25,6 +25,7 @@ contenders, large_rows, limits, races, rows = map(
 del sys.modules["sparse"]  # SciPy would take that script for the package of its name.
 
 _ROUNDS = 5
+_TIMED_PAIRS = 10**9, 10**11  # On a CPU and a GPU, for a time over every pair. Fewer would not fill the device.
 # These have the least to tell about a GPU, so they are the first to go when time is short.
 _LAST_ROWS = ("coulomb", "matern", "tiny", "infonce_grad", "cosine_grad", "dense64")
 
@@ -128,7 +129,8 @@ def tree(row: str, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
                 errors += races.errors_of(work.ours(), large_rows.sample(work.points), expected)
                 times |= races.medians({label: work.ours}, _ROUNDS)
         with portalazy.use(name):
-            times["every pair"] = work.every_pair_seconds()
+            pairs = _TIMED_PAIRS[backend(name).limits.is_gpu]
+            times["every pair"] = work.every_pair_seconds(-(-(work.points**2) // pairs))
     found = {"points": work.points, "times": times, "error": max(errors)}
     is_right = max(errors) <= races.TOLERANCE
     return found if is_right else found | {"status": "failed", "detail": f"The result is off by {max(errors):.1e}."}
