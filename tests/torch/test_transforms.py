@@ -199,3 +199,23 @@ def test_checkpointing(reentrant):
     lazy, dense = lazy_and_dense("logsumexp")
     checkpoint(loss_of(lazy), *inputs, use_reentrant=reentrant).backward()
     assert_close([each.grad for each in inputs], torch.autograd.grad(loss_of(dense)(*inputs), inputs))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f, x: grad(f)(x[0, 0]), lambda f, x: vmap(vmap(grad(f), in_dims=2))(x.movedim(1, 3))],
+    ids=["grad", "nested vmaps"],
+)
+def test_explain_inside_a_transform_describes_the_first_entry(transform):
+    explained = []
+
+    def explain(x):
+        looked_up = portalazy.lookup(x, Vi(torch.arange(len(x))[:, None]))
+        explained.append(str((-looked_up.sqdist(Vj(x)) * Pm(x[0, :1].abs() + 1000)).exp().explain()))
+        return x.sum()
+
+    x = torch.randn(2, 3, 20_000, 2)
+    explain(x[0, 0].clone().requires_grad_())
+    transform(explain, x)
+    assert explained[1] == explained[0]
+    assert "a walk of a tree" in explained[0]

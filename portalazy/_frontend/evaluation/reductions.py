@@ -274,15 +274,18 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
         operands = complex_arrays.real_operands(name, operands)
     call, values, transposed = request(library, name, operands, axis, count)
     in_blocks = call._replace(domain=call.domain.pattern) if isinstance(call.domain, Shuffled) else call
-    parts, needs_values = [], may_skip_pairs(in_blocks, values)
+    with library.examples_of(values) as examples:
+        parts, needs_values = [], may_skip_pairs(in_blocks, examples)
 
     def results_of(part: Call, given: Sequence[Any]) -> Any:
         parts.append(part)
         if needs_values:
-            return dispatch.launch(part, given)[0]
+            with library.examples_of(given) as examples:
+                return dispatch.launch(part, examples)[0]
         shapes = zip(part.program.result_shapes(part.batch, part.rows, 1), part.program.results, strict=True)
         return [part.memory.adopt(np.empty(shape, field.dtype.label)) for shape, field in shapes]
 
     call, values = hoisted.compute_parts(call, values, results_of)
     call, values = hoisted.compute_by_cost(library, call, values, results_of)
-    return explain(call, values, f"{name} over {'i' if transposed else 'j'}", transposed, parts)
+    with library.examples_of(values) as examples:
+        return explain(call, examples, f"{name} over {'i' if transposed else 'j'}", transposed, parts)

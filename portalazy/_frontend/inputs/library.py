@@ -157,6 +157,10 @@ class Library(ABC):
         """A context for making arrays that outlive the call. It leaves torch.func, and gives `arrays` unwrapped."""
         return nullcontext(arrays)
 
+    def examples_of(self, values: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
+        """A context for `explain`, which gives values that a kernel can read. Under vmap, each is a first entry."""
+        return nullcontext(values)
+
     def unless_transformed(self, matrix: Any) -> AbstractContextManager[Any]:
         """A context that leaves torch.func if the sparse matrix is a constant to it.
 

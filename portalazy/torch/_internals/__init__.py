@@ -72,6 +72,7 @@ transform_level = _function("_C._functorch.maybe_get_level")
 unwrap_if_dead = _function("_C._functorch.unwrap_if_dead")  # Removes the wrapper of a transform that has ended.
 transforms_disabled = _function("_C._DisableFuncTorch")
 _is_batched = _function("_C._functorch.is_batchedtensor")
+_batched_axis = _function("_C._functorch.maybe_get_bdim")
 _unwrap_once = _function("_C._functorch.get_unwrapped")
 _transforms_cleared = _function("_functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 
@@ -81,6 +82,20 @@ def unwrapped(tensor: Tensor) -> Tensor:
     while is_wrapped(tensor):
         tensor = _unwrap_once(tensor)
     return tensor
+
+
+@contextmanager
+def examples_of(values: Sequence[Any]) -> Iterator[list[Any]]:
+    """Leave torch.func, and give the values as plain tensors of the same shapes. Under vmap, each is a first entry."""
+    with outside_transforms(()):
+        yield list(map(_first_entry, values))
+
+
+def _first_entry(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_wrapped(value)):
+        return value
+    inner = _first_entry(_unwrap_once(value))
+    return inner.select(_batched_axis(value), 0) if _is_batched(value) else inner
 
 
 def outside_transforms(arrays: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
