@@ -205,7 +205,8 @@ def _outer_tile(program: Program, limits: Limits, group_size: int) -> tuple[int,
     """`Plan.outer_tile`, and the bytes of local memory that it takes for a panel of both factors."""
     word = sum(dtype.size for dtype in {fold.dtype for fold in program.folds if matmul.is_outer_sum(fold)})
     room = limits.local_bytes // 2
-    if limits.tensor_cores:  # A compute unit of such a GPU has local memory for two groups that take all they may.
+    # A compute unit with tensor cores has local memory for two groups that take all they may. Placed inputs go first.
+    if limits.tensor_cores and all(leaf.attr.placement != "local" for leaf in program.inputs):
         weights = sum(leaf.width * leaf.dtype.size for leaf in program.inputs if leaf.axes == UNIFORM)
         room = max(room, limits.local_bytes - weights - _LOCAL_BYTES_FOR_COLUMNS)
     for rounds in (1, 2, 4, 8) if word else ():
