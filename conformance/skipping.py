@@ -35,7 +35,7 @@ def _cut_off(x: Any, y: Any) -> Any:
 
 def _dense_cut_off(x: Tensor, y: Tensor) -> Tensor:
     squares: Tensor = _periodic(x - y).square().sum(-1, keepdim=True)
-    return (1 / (squares + 0.5)).where((squares > 0) & (squares <= 1), 0)
+    return (squares + 0.5).reciprocal().where((squares > 0) & (squares <= 1), 0)
 
 
 _GAUSSIAN = Formula(

@@ -96,7 +96,7 @@ def words_in(value):
 
 
 def test_streams_hold_every_kind_and_no_private_name():
-    fresh = [samples.numpy_samples(), samples.torch_samples()]
+    fresh = [samples.numpy_samples(), samples.operator_samples(), samples.torch_samples()]
     migrated = [
         stored_samples(library, version) for library in (portalazy.numpy, portalazy.torch) for version in (1, 2)
     ]

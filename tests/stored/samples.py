@@ -2,7 +2,7 @@
 
 To store a new format N, run `python tests/stored/samples.py N`. Never write the files of an earlier format again,
 except with the code that released it: `PYTHONPATH=<that checkout> python tests/stored/samples.py N`. Format 1 is
-commit c79d2e6, and format 2 is commit 0c5654a. So this file uses only public names that all of them have.
+commit c79d2e6, and format 2 is commit 0c5654a. So this file uses only public names.
 """
 
 import copy
@@ -105,6 +105,15 @@ def numpy_samples():
     }
 
 
+def operator_samples():
+    """The kinds that formats 1 and 2 do not have."""
+    K = kernel(on_numpy, X, Y)
+    return {
+        "operator sum": K @ K.t() - 0.5 * K,
+        "operator block": portalazy.block([[K[:2, :], None], [K[2:, :], B[:2]]]),
+    }
+
+
 def pykeops_samples():
     portalazy.install_as_pykeops()
     from pykeops.numpy import Genred, LazyTensor
@@ -144,6 +153,8 @@ def results(name, sample, library):
         found = [kernel(library, x, y).masked(sample).dense()]
     elif name.startswith("routine"):
         found = [sample(*(x, y, b)[: int(name.split()[1])])]
+    elif name.startswith("operator"):
+        found = [sample.dense()]
     elif name == "KernelSolve":
         found = [sample(x, x, b, alpha=1.0, eps=1e-12)]
     elif name == "placeholders":
@@ -172,6 +183,7 @@ def with_results(samples, library):
 if __name__ == "__main__":
     version, folder = int(sys.argv[1]), Path(__file__).parent
     # Protocols 0 and 1 rebuild objects in another way than the later ones, and `torch.save` uses 2.
-    stream = pickle.dumps(with_results(numpy_samples() | pykeops_samples(), on_numpy), 1 if version == 1 else 4)
+    samples = numpy_samples() | pykeops_samples() | (operator_samples() if version >= 3 else {})
+    stream = pickle.dumps(with_results(samples, on_numpy), 1 if version == 1 else 4)
     (folder / f"numpy_{version}.pickle").write_bytes(stream)
     torch.save(with_results(torch_samples(), on_torch), folder / f"torch_{version}.pt")

@@ -49,7 +49,8 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     assert {plan.walk for plan in plans} == {"dense", "block_sparse", "edges", "tree"}
     assert {place.memory for plan in plans for place in plan.placements.values()} == set(MEMORIES)
     assert any(plan.groups_per_block > 1 for plan in plans)
-    assert re.search(r"if \(k\d+ == 1\)", kernels[0].lowered.source.text), "a layer's results are stored in registers"
+    network = kernels[0].lowered
+    assert "const int zero =" in network.source.text and not network.workspace_bytes, "a layer stays in registers"
 
     every = {f"{path.parent.name}/{path.stem}" for path in (PACKAGE / "templates").glob("*/*.mako")}
     only_cuda = {"dialects/cuda", "helpers/tensor_cores"}
