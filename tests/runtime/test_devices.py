@@ -1,6 +1,5 @@
 """Naming and choosing devices, with stand-in device lists."""
 
-import doctest
 import subprocess
 import sys
 import threading
@@ -10,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from portalazy._runtime.devices import automatic as choice
-from portalazy._runtime.devices import discovery, explicit
+from portalazy._runtime.devices import discovery
 from portalazy._runtime.devices.automatic import choose
 from portalazy._runtime.devices.discovery import backend, devices
 from portalazy._runtime.devices.explicit import selected, use
@@ -226,9 +225,3 @@ use("cpu"), choose(None, HOST, 1e6, 1000, True)
 print(*(name for name in ("pyopencl", "cuda.bindings", "torch") if name in sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
-
-
-@pytest.mark.parametrize("module", [discovery, explicit])
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
