@@ -184,7 +184,7 @@ def test_merges_in_two_launches_on_cuda(driver):
 
 @pytest.mark.parametrize(("rows", "height"), [(40, 64), (100, 128), (600, 128), (1000, 512), (100_000, 512)])
 def test_groups_fit_the_rows_and_no_work_item_merges_many_parts(rows, height):
-    x, y = torch.empty(rows, 3), torch.empty(10**6, 3)
+    x, y = torch.zeros(rows, 3), torch.zeros(10**6, 3)
     (traversal,) = traced(lambda: Vi(x).sqdist(Vj(y)).sum(dim=1), gpus.NVIDIA).traversals
     assert traversal.generated.plan.rows_per_group == height
     assert traversal.launch_plan.grid.groups >= 8 * H100.compute_units

@@ -114,6 +114,7 @@ def traced(work: Callable[[], object], gpu: Gpu, mode: str = "off", **overrides:
     real_launch = Launcher.launch
     with (
         portalazy.use(tracer),
+        portalazy.tolerance(0),  # The counts are for every pair, and this device could not run a probe.
         mock.patch.object(_DeviceMemory, "inspect", inspect),
         mock.patch.object(Launcher, "launch", launch),
         mock.patch.multiple(lookups, traverse=at_points, permute=permuted),

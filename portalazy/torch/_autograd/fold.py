@@ -11,6 +11,7 @@ from portalazy._compiler.planning.target import Policy
 from portalazy._frontend.evaluation import derivatives
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.device_set import Device
+from portalazy._runtime.host import HostMemory
 from portalazy.torch import _internals
 from portalazy.torch._autograd.launching import launch
 from portalazy.torch._compile.boundary import untraced
@@ -94,6 +95,8 @@ class OpaqueCall:
             results, self.device.backend = traced_launch(self.call, values)
             return tuple(results)
         results, (self.device.backend, self.device.policy) = launch(self.call, values)
+        if isinstance(self.call.memory, HostMemory):  # The distributed ring runs NumPy's calls here too.
+            return tuple(results)
         # A strategy may return a reshaped view, and autograd forbids in-place edits of a view that a Function made.
         return tuple(map(torch.Tensor.detach, results))
 
