@@ -13,6 +13,8 @@ from portalazy._frontend.evaluation import worth_hoisting
 from portalazy._runtime.devices.discovery import backend
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
 
+MAKES_ONE_GRAPH = torch.__version__ >= "2.8"
+
 pytestmark = pytest.mark.torch_release
 
 SPY = backend("cpu").variant()
@@ -192,6 +194,7 @@ def test_only_a_pair_that_is_kept_reports_a_divisor_of_zero(at_any_size):
         lazy.sum(dim=1)
 
 
+@pytest.mark.skipif(not MAKES_ONE_GRAPH, reason="fullgraph=True needs torch 2.8")
 def test_a_graph_with_symbolic_sizes_is_traced_once(monkeypatch):
     monkeypatch.setattr(worth_hoisting, "_HOST_CALL_WORK", 1e5)
     graphs = []
