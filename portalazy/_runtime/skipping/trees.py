@@ -22,7 +22,7 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.sorting.boxes import boxes
 from portalazy._runtime.sorting.kd_order import order
-from portalazy._runtime.sorting.permuting import permute, unpermute
+from portalazy._runtime.sorting.permuting import permute, unpermute_results
 from portalazy.backends.interface import Backend
 
 _UNSORTED_ROWS = 8  # So few rows are one cell of a tree, in any order.
@@ -54,9 +54,7 @@ class SortedCall(NamedTuple):
         results, call = self.sorted_results(), self.call
         if self.row_order is not None:
             assert isinstance(call.device, Backend)
-            for number, keeps in enumerate(fold.keeps for fold in call.program.folds for _ in fold.results):
-                if keeps == ROW:
-                    results[number] = unpermute(call.memory, call.device, results[number], self.row_order)
+            unpermute_results(call, call.device, results, {ROW: self.row_order})
         return results
 
 

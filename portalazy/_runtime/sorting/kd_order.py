@@ -47,12 +47,6 @@ def order(memory: Memory, backend: Backend, coordinates: Any, labels: Any = None
     return order_cache.remembered(memory, arrays, (type(backend), backend.name, backend.limits, layout), sort)
 
 
-def scratch_bytes(coordinates: Any, labels: Any = None) -> int:
-    """The size of each of the two large buffers that `order` needs. The others are a quarter of that, or less."""
-    batch = broadcast(coordinates.shape[:-2], () if labels is None else labels.shape[:-2]).batch
-    return 4 * math.prod((*batch, coordinates.shape[-2], _layout(coordinates, labels, None).words))
-
-
 def _layout(coordinates: Any, labels: Any, storage: str | None) -> Layout:
     label_storage, count = ("int32", 0) if labels is None else (storage_of(labels), labels.shape[-1])
     return Layout(storage or storage_of(coordinates), coordinates.shape[-1], label_storage, count)

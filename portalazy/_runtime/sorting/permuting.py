@@ -1,10 +1,11 @@
 """Copies the rows of an array into an order, and back."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from portalazy._compiler import sorting
-from portalazy._runtime.call import Memory
+from portalazy._runtime.call import Call, Memory
 from portalazy._runtime.sorting.launching import Launcher, bits_of, broadcast, compiled, storage_of
 from portalazy.backends.interface import Backend
 
@@ -20,6 +21,16 @@ def permute(memory: Memory, backend: Backend, array: Any, order: Any) -> Any:
 def unpermute(memory: Memory, backend: Backend, array: Any, order: Any) -> Any:
     """The inverse of `permute`: a copy of `array` whose row `order[..., p]` is its row p."""
     return _copy(memory, backend, array, order, is_inverse=True)
+
+
+def unpermute_results(call: Call, backend: Backend, results: list[Any], orders: Mapping[int, Any]) -> None:
+    """Put the results of a call on sorted points back in the user's order. `orders` is by axis: ROW or COLUMN.
+
+    Each result is replaced in the list, so that its sorted form is freed before the next one is copied.
+    """
+    for number, keeps in enumerate(fold.keeps for fold in call.program.folds for _ in fold.results):
+        if keeps in orders:
+            results[number] = unpermute(call.memory, backend, results[number], orders[keeps])
 
 
 def _copy(memory: Memory, backend: Backend, array: Any, order: Any, is_inverse: bool) -> Any:

@@ -24,7 +24,7 @@ from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
 from portalazy._runtime.sorting.kd_order import MOST_POINTS
-from portalazy._runtime.sorting.permuting import permute, unpermute
+from portalazy._runtime.sorting.permuting import permute, unpermute_results
 from portalazy.backends.interface import Backend
 
 LEAST_WORK = 3e7  # In operations. A smaller call would not repay the extra launches on any device.
@@ -63,9 +63,7 @@ class IndicesFirst(NamedTuple):
         call, values, orders, _ = self._rewritten()
         results = run_part(call, values)[0]
         del values
-        for number, keeps in enumerate(fold.keeps for fold in call.program.folds for _ in fold.results):
-            if keeps in orders:
-                results[number] = unpermute(call.memory, self.backend, results[number], orders[keeps])
+        unpermute_results(call, self.backend, results, orders)
         return results, self.backend
 
     def describe(self) -> Description:

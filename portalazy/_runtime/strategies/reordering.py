@@ -15,7 +15,7 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.launch.domain_tables import adopted
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.sorting.permuting import permute, unpermute
+from portalazy._runtime.sorting.permuting import permute, unpermute_results
 from portalazy._sparsity.submatrices import Shuffled
 from portalazy.backends.interface import Backend
 
@@ -55,7 +55,5 @@ def launch_in_order(
     call, copies, orders, backend = in_order(call, values)
     results, ran_with = launch(call, copies)
     del copies
-    for number, keeps in enumerate(fold.keeps for fold in call.program.folds for _ in fold.results):
-        if keeps in orders:
-            results[number] = unpermute(call.memory, backend, results[number], orders[keeps])
+    unpermute_results(call, backend, results, orders)
     return results, ran_with
