@@ -1,7 +1,7 @@
 """Pickling. Importing this package makes lazy tensors, patterns, products, routines and explanations picklable.
 
-Pickles outlive releases, so a stream names none of our private modules, classes or attributes. In format 3, each
-object is stored as the call `portalazy._serialization.load(3, data)`. `data` is a dict: its "kind" is a tag such as
+Pickles outlive releases, so a stream names none of our private modules, classes or attributes. Since format 3, each
+object is stored as the call `portalazy._serialization.load(version, data)`. `data` is a dict: its "kind" is a tag like
 "band", and its other keys are the fields of that kind. A field holds plain Python data, an array, a public class, or
 another stored object. Pickle stores an object once, however many fields hold it, so variables stay shared. Attributes
 that a user has added to an object follow as pickle's ordinary state.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-VERSION = 3
+VERSION = 4
 
 Data = dict[str, Any]
 

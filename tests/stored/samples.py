@@ -2,7 +2,7 @@
 
 To store a new format N, run `python tests/stored/samples.py N`. Never write the files of an earlier format again,
 except with the code that released it: `PYTHONPATH=<that checkout> python tests/stored/samples.py N`. Format 1 is
-commit c79d2e6, and format 2 is commit 0c5654a. So this file uses only public names.
+commit c79d2e6, format 2 is commit 0c5654a, and format 3 is commit bfe3a74. So this file uses only public names.
 """
 
 import copy
