@@ -18,7 +18,15 @@ from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition import multi_device, out_of_core
 from portalazy._runtime.partition.strategy import Launched, Strategy
 from portalazy._runtime.skipping import costs
-from portalazy._runtime.strategies import batch_to_rows, lookups, reordering, shortcuts, skipping, traversals
+from portalazy._runtime.strategies import (
+    approximation,
+    batch_to_rows,
+    lookups,
+    reordering,
+    shortcuts,
+    skipping,
+    traversals,
+)
 from portalazy._sparsity.csr import Edges
 from portalazy._sparsity.submatrices import Shuffled
 
@@ -26,7 +34,7 @@ from portalazy._sparsity.submatrices import Shuffled
 Outcome = tuple[list[Any], tuple[Device, Policy]]
 
 # The rungs, from the top. They are plain integers because every call compares them.
-DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS, SKIPPING, LOOKUPS = range(6)
+APPROXIMATION, DEVICES, CHUNKS, TRAVERSALS, SHORTCUTS, SKIPPING, LOOKUPS = range(7)
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> tuple[Strategy, int] | None:
@@ -36,6 +44,10 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     """
     backend, work = prepared.backend, prepared.work
     strategy: Strategy | None
+    # The error is that of the whole result. Parts that each met the tolerance could cancel, and miss it together.
+    may_approximate = prepared.policy.tolerance and top <= APPROXIMATION
+    if may_approximate and (strategy := approximation.choose(call, values, prepared)):
+        return strategy, APPROXIMATION
     if top <= DEVICES and isinstance(call.device, DeviceSet):
         return multi_device.choose(call, values, prepared, call.device), DEVICES
     may_not_fit = top <= CHUNKS and prepared.copied + work >= backend.limits.surely_fitting
@@ -66,7 +78,7 @@ def launch(call: Call, values: Sequence[Any]) -> Outcome:
     policy = prepared.policy
     if policy is not prepared.backend.policy or isinstance(call.device, DeviceSet):
         call = call._replace(policy=policy)  # Its parts, in any thread, must not work out policies of their own.
-    decision = decide(call, values, prepared, DEVICES)
+    decision = decide(call, values, prepared, APPROXIMATION)
     if decision is None:
         return traverse(call, values, prepared), (prepared.backend, policy)
     results, device = _follow(*decision)

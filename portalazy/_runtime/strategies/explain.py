@@ -45,7 +45,7 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     if isinstance(call.domain, Shuffled):
         call, values, *_ = reordering.in_order(call, values)
         strategies.append("copies   of the rows and the columns, in the order in which the pattern has blocks")
-    prepared, top, device = prepare(call, values), dispatch.DEVICES, None
+    prepared, top, device = prepare(call, values), dispatch.APPROXIMATION, None
     call = call._replace(policy=prepared.policy)
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision
