@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy._frontend.tensor.reducing import chosen_axis
 
@@ -46,7 +47,7 @@ def _over_points(name: str) -> Callable[..., Any]:
     return method
 
 
-class KeopsLazyTensor(GenericLazyTensor):
+class KeopsLazyTensor(GenericLazyTensor[Array]):
     """The core's lazy tensor with these methods added. Both libraries' lazy tensors inherit from it."""
 
     sum_reduction = _over_points("sum")

@@ -14,11 +14,12 @@ from abc import ABC
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic
 
 from portalazy._compiler.functions import divisions
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import Node
+from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.clusters import swap_axes
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.patterns import Pattern
@@ -85,6 +86,10 @@ def _record(kind: str, fields: Callable[[Data], Data], derived: str = "", base: 
 def _pattern(kind: str, fields: Callable[[Data], Data], derived: str = "_frame") -> type:
     """Python lets an object change its class only if the two classes have a like base, and that of Pattern is ABC."""
     return _record(kind, fields, derived, ABC)
+
+
+class _LikeOperator(Generic[Array]):
+    """The base of a product's record. It must be like that of LazyOperator, for the same reason."""
 
 
 def _without(state: Data, names: str) -> Data:
@@ -267,7 +272,7 @@ _MODULES: dict[str, Data] = {
         "_Subpattern": _pattern("subpattern", _subpattern_fields),
         "_SparseSubmatrix": _pattern("sparse_submatrix", _sparse_submatrix_fields, "_frame width"),
     },
-    "_frontend.products": {"LazyProduct": _record("product", _renamed(factors="_factors"), "_batch")},
+    "_frontend.products": {"LazyProduct": _record("product", _renamed(factors="_factors"), "_batch", _LikeOperator)},
     "_frontend.placeholders": {
         "_shared": lambda position, width, category: _load(
             "placeholder", position=position, width=width, category=category

@@ -3,6 +3,8 @@
 from collections.abc import Sequence as _Sequence
 from typing import Any
 
+from numpy.typing import NDArray as _NDArray
+
 from portalazy._frontend.inputs import variables as _variables
 from portalazy._frontend.inputs.pair_arrays import listed_variable as _listed_variable
 from portalazy._frontend.inputs.pair_arrays import pair_variable as _pair_variable
@@ -29,7 +31,7 @@ __all__ = [
 ]
 
 
-class LazyTensor(_KeopsLazyTensor):
+class LazyTensor(_KeopsLazyTensor[_NDArray[Any]]):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,

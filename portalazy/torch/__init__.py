@@ -3,7 +3,7 @@
 from typing import Any
 
 try:
-    import torch as _torch  # noqa: F401
+    import torch as _torch
 except ModuleNotFoundError as error:
     if error.name == "torch":
         error.add_note("portalazy.torch needs torch, in any build: pip install torch. portalazy.numpy does without.")
@@ -43,7 +43,7 @@ __all__ = [
 
 
 @_with_recorded_methods
-class LazyTensor(_TensorLike, _KeopsLazyTensor):
+class LazyTensor(_TensorLike, _KeopsLazyTensor[_torch.Tensor]):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,

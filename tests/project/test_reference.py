@@ -12,6 +12,7 @@ import portalazy.torch
 from portalazy._cli.main import _COMMANDS
 from portalazy._frontend.inputs.options import Options
 from portalazy._frontend.linalg.lazy_operators import LazyProduct
+from portalazy._frontend.linalg.systems import DEFAULTS
 from portalazy._keops.reduction_names import REDUCTION_NAMES
 from portalazy._keops.vocabulary import OPERATIONS
 
@@ -33,6 +34,10 @@ def calls(text):
 def spelled(name, function):
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    if "options" in signature.parameters:  # `help` lists them one by one, and the page has a table of them.
+        bare = [
+            each for each in bare if each.kind != each.KEYWORD_ONLY or each.name not in (*Options._fields, *DEFAULTS)
+        ]
     return f"{name}{inspect.Signature(bare)}"
 
 
@@ -42,7 +47,7 @@ def public():
         yield from (("__call__", vars(module)[name].__call__) for name in {"Genred", "KernelSolve"} & set(vars(module)))
     for kind in (portalazy.numpy.LazyTensor, LazyProduct):
         yield from ((name, getattr(kind, name)) for name in dir(kind) if not name.startswith("_"))
-    # What torch's class shares with NumPy's takes Tensor's arguments too, behind a signature that says nothing.
+    # What torch's class shares with NumPy's takes Tensor's arguments too, which the page on networks covers.
     own = set(dir(portalazy.torch.LazyTensor)) - set(dir(portalazy.numpy.LazyTensor))
     yield from ((name, getattr(portalazy.torch.LazyTensor, name)) for name in own if not name.startswith("_"))
 

@@ -1,6 +1,14 @@
 """Tells what kind of array the user has passed, without importing torch or SciPy."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+# The type of a library's arrays, and so of the results of its lazy tensors. Code that serves both leaves it out.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Array = typing_extensions.TypeVar("Array", default=Any)
+else:
+    Array = TypeVar("Array")  # It takes a default from Python 3.13 on.
 
 import numpy as np
 

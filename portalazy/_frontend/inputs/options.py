@@ -1,9 +1,9 @@
 """PyKeOps's keyword options for reductions: what each may be, and what it does here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from portalazy._compiler.functions import complex_dispatch
 from portalazy._compiler.ir.dtypes import DType
@@ -44,6 +44,52 @@ class Options(NamedTuple):
     @property
     def sums_in_float64(self) -> bool:
         return self.use_double_acc or self.dtype_acc == "float64"
+
+
+class CommonOptions(TypedDict, total=False):
+    """The keywords of Options that reductions, products and solves all take, for type checkers."""
+
+    ranges: Any
+    out: Any
+    backend: str | None
+    device_id: int | None
+    dtype_acc: str | None
+    use_double_acc: bool | None
+    sum_scheme: str | None
+    enable_chunks: bool | None
+    rec_multVar_highdim: Any
+    use_fast_math: bool | None
+    optional_flags: Any
+
+
+class NamedReductionOptions(CommonOptions, total=False):
+    """The keywords of `reduction`, which has parameters of its own for the rest."""
+
+    group: Any
+
+
+class DeferredOptions(NamedReductionOptions, total=False):
+    """The keywords of a reduction, other than `call`."""
+
+    is_complex: bool | None
+    other: Any
+    opt_arg: int | None
+
+
+class ReductionOptions(DeferredOptions, total=False):
+    """The keywords of a reduction."""
+
+    call: bool
+
+
+class SolveOptions(CommonOptions, total=False):
+    """The keywords of `solve`."""
+
+    alpha: Any
+    eps: float
+    max_iter: int | None
+    x0: Any
+    preconditioner: Literal["auto"] | Callable[[Any], Any] | None
 
 
 def checked(given: Mapping[str, Any], caller: str) -> Options:

@@ -1,24 +1,30 @@
 """Products and sums of lazy matrices, as users hold them. They are applied one matrix at a time."""
 
+# The parts of an operator are Any. Each method says what it gives.
+# mypy: warn-return-any=False
+
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar, NoReturn, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Self, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portalazy._frontend.inputs import collective_checks, formula
-from portalazy._frontend.inputs.array_types import is_sparse
+from portalazy._frontend.inputs.array_types import Array, is_sparse
 from portalazy._frontend.inputs.arrays import through_numpy
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library
+from portalazy._frontend.inputs.options import SolveOptions
 from portalazy._frontend.inputs.pair_arrays import pair_variable
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.operators import Composition, LinearOperator, Sum
+from portalazy._frontend.signatures import listing
 from portalazy._frontend.symbolic import Symbolic
 
 _COLUMNS_AT_ONCE = 64
@@ -56,7 +62,7 @@ class LazyMatrix(Protocol):
 Change = Callable[[Any], Any]  # From a lazy matrix or an operator, another one.
 
 
-class LazyOperator:
+class LazyOperator(Generic[Array]):
     """A matrix (..., M, N) that is made of lazy matrices: a LazyProduct, a LazySum or a LazyBlock.
 
     Its entries may be sums, so it is a linear operator and not a formula: it has no entry-by-entry operations.
@@ -143,19 +149,23 @@ class LazyOperator:
         """The dtype of its entries."""
         return systems.dtype_of_product(self._matrices()[0]._library, self._formulas())
 
-    def t(self) -> LazyOperator:
+    def t(self) -> LazyOperator[Array]:
         """The transpose."""
         return self._transposed()
 
     @property
-    def T(self) -> LazyOperator:
+    def T(self) -> LazyOperator[Array]:
         """`t()`."""
         return self._transposed()
 
-    def conj(self) -> LazyOperator:
+    def conj(self) -> LazyOperator[Array]:
         """The complex conjugate."""
         return self._with_parts(lambda part: part.conj())
 
+    @overload
+    def __matmul__(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def __matmul__(self, v: Array) -> Array: ...
     def __matmul__(self, v: Any) -> Any:
         """(N,) gives (..., M), (..., N, E) gives (..., M, E), and a lazy matrix or an operator gives a product."""
         if isinstance(v, Symbolic | LazyOperator):
@@ -163,6 +173,12 @@ class LazyOperator:
         self._matrices()[0]._length_to_contract(v, "K @ b")
         return self.matvec(v)
 
+    @overload
+    def matvec(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def matvec(self, v: NDArray[Any], *, group: Any = ...) -> NDArray[Any]: ...
+    @overload
+    def matvec(self, v: Array, *, group: Any = ...) -> Array: ...
     def matvec(self, v: Any, *, group: Any = None) -> Any:
         """`K @ v`. With `group`, the points between two factors are sharded too."""
         if group is None and isinstance(v, Symbolic | LazyOperator):
@@ -178,15 +194,22 @@ class LazyOperator:
         # As a column, since a batch of vectors would read as a matrix.
         return self._times(v[:, None], options).squeeze(-1) if v.ndim == 1 else self._times(v, options)
 
-    def __rmatmul__(self, v: Any) -> Any:
+    def __rmatmul__(self, v: Any) -> Array:
         self._matrices()[0]._length_to_contract(v, "a @ K")
         return self.t() @ v if v.ndim == 1 else (self.t() @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
 
+    @overload
+    def rmatvec(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def rmatvec(self, v: NDArray[Any], *, group: Any = ...) -> NDArray[Any]: ...
+    @overload
+    def rmatvec(self, v: Array, *, group: Any = ...) -> Array: ...
     def rmatvec(self, v: Any, *, group: Any = None) -> Any:
         """`K.T.conj() @ v`."""
         return self.t().conj().matvec(v, group=group)
 
-    def solve(self, other: Any, **options: Any) -> Any:
+    @listing(systems.DEFAULTS)
+    def solve(self, other: Any, **options: Unpack[SolveOptions]) -> Array:
         """Like a lazy tensor's `solve`, for an array (N,) or (..., N, E) and an operator such as `K @ K.T`."""
         first = self._matrices()[0]
         first._length_to_contract(other, "solve on an operator")
@@ -197,20 +220,20 @@ class LazyOperator:
             lambda of_matrices: self._linear_operator(iter(of_matrices)),
             other[:, None] if other.ndim == 1 else other,
             other.ndim == 1,
-            options,
+            {**options},
         )
 
-    def __add__(self, other: Any) -> LazyOperator:
+    def __add__(self, other: Any) -> LazyOperator[Array]:
         return LazySum(self, self._term(other))
 
-    def __radd__(self, other: Any) -> LazyOperator:
+    def __radd__(self, other: Any) -> LazyOperator[Array]:
         # Python's `sum` starts from the integer 0.
         return self if type(other) is int and other == 0 else LazySum(self._term(other), self)
 
-    def __sub__(self, other: Any) -> LazyOperator:
+    def __sub__(self, other: Any) -> LazyOperator[Array]:
         return LazySum(self, self._term(other) * -1)
 
-    def __rsub__(self, other: Any) -> LazyOperator:
+    def __rsub__(self, other: Any) -> LazyOperator[Array]:
         return LazySum(self._term(other), self * -1)
 
     def _term(self, other: Any) -> Any:
@@ -218,13 +241,13 @@ class LazyOperator:
             self._refuse()
         return as_part(self._matrices()[0], other)
 
-    def __mul__(self, number: Any) -> LazyOperator:
+    def __mul__(self, number: Any) -> LazyOperator[Array]:
         self._check_scalar(number)
         return self._scaled(lambda part: part * number)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, number: Any) -> LazyOperator:
+    def __truediv__(self, number: Any) -> LazyOperator[Array]:
         self._check_scalar(number)
         return self._scaled(lambda part: part / number)
 
@@ -233,34 +256,36 @@ class LazyOperator:
         if not is_number and getattr(number, "shape", None) not in ((), (1,)):
             self._refuse()
 
-    def __neg__(self) -> LazyOperator:
+    def __neg__(self) -> LazyOperator[Array]:
         return self * -1
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError(_WHAT_IT_DOES)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} has no {name}. {_WHAT_IT_DOES}")
+    if not TYPE_CHECKING:  # A type checker would take these to mean that every name exists, and that it is an array.
 
-    __pow__ = __array__ = _refuse
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"{type(self).__name__} has no {name}. {_WHAT_IT_DOES}")
 
-    def __getitem__(self, key: Any) -> LazyOperator:
+        __pow__ = __array__ = _refuse
+
+    def __getitem__(self, key: Any) -> LazyOperator[Array]:
         """`P[rows, cols]` or `P[..., rows, cols]`, as for a lazy tensor."""
         rows, columns = self._matrices()[0]._rows_and_columns(key, self.shape) or self._refuse()
         return self._submatrix(rows, columns)
 
-    def sum(self, axis: int | None = None, dim: int | None = None, *, group: Any = None) -> Any:
+    def sum(self, axis: int | None = None, dim: int | None = None, *, group: Any = None) -> Array:
         """The sum over j, as (..., M, 1), or over i, as (..., N, 1)."""
         over = whole_number(axis if dim is None else dim, "dim") - len(self._batch)
         if over not in (0, 1):
             raise ValueError(f"sum of shape {self.shape} needs dim={len(self._batch)} or dim={len(self._batch) + 1}.")
         return (self if over else self.t())._row_sums(group)
 
-    def dense(self) -> Any:
+    def dense(self) -> Array:
         """Every value, as an array (..., M, N). The factors of a product are stored a few columns at a time."""
         return self._dense()
 
-    def diagonal(self) -> Any:
+    def diagonal(self) -> Array:
         """The entries with i == j, as (..., min(M, N), 1)."""
         return self._diagonal()
 
@@ -319,7 +344,7 @@ class LazySum(LazyOperator):
         return functools.reduce(operator.add, map(function, self._parts))
 
     def _sizes(self) -> tuple[int, int]:
-        return self._parts[0].shape[-2:]  # type: ignore[no-any-return]
+        return self._parts[0].shape[-2:]
 
     def _transposed(self) -> LazyOperator:
         return self._with_parts(lambda term: term.t())

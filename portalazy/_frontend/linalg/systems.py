@@ -35,7 +35,8 @@ _REAL_ONLY = (
     "A complex system needs a scalar formula K, as in K.solve(b). With var, KernelSolve or is_complex, solve takes "
     "only real ones."
 )
-_OWN_OPTIONS = ("alpha", "eps", "max_iter", "x0", "preconditioner")
+# The options that `solve` has beside those of a reduction.
+DEFAULTS: dict[str, Any] = {"alpha": 1e-10, "eps": 1e-6, "max_iter": None, "x0": None, "preconditioner": "auto"}
 # What other solvers call our options.
 _OTHER_NAMES = {
     other: own
@@ -210,17 +211,17 @@ class _Settings(NamedTuple):
 def _checked_settings(
     library: Library,
     /,
-    alpha: Any = 1e-10,
-    eps: float = 1e-6,
+    alpha: Any = DEFAULTS["alpha"],
+    eps: float = DEFAULTS["eps"],
     max_iter: int | None = None,
     x0: Any = None,
-    preconditioner: Any = "auto",
+    preconditioner: Any = DEFAULTS["preconditioner"],
     **given: Any,
 ) -> _Settings:
     for name in given.keys() - set(Options._fields):
         advice = f"Write {_OTHER_NAMES[name]}=... in its place. " if name in _OTHER_NAMES else ""
         raise TypeError(
-            f"solve has no option {name!r}. {advice}It takes {', '.join(_OWN_OPTIONS)}, and a reduction's options."
+            f"solve has no option {name!r}. {advice}It takes {', '.join(DEFAULTS)}, and a reduction's options."
         )
     options = checked(given, "solve")
     if options.group is not None:

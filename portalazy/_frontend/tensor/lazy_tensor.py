@@ -1,20 +1,33 @@
 """The lazy tensor as a matrix: products, linear systems, submatrices and inspection."""
 
+# The driver returns Any. Each method says what that is.
+# mypy: warn-return-any=False
+
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portalazy._compiler.ir.graph import NODES
 from portalazy._frontend.evaluation import at_pairs, reductions
 from portalazy._frontend.inputs import collective_checks, formula, variables
+from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.arrays import of_array, of_weights, through_numpy
 from portalazy._frontend.inputs.builtin_patterns import Band
-from portalazy._frontend.inputs.options import check_for_vector_axis, checked, write_out
-from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
+from portalazy._frontend.inputs.options import (
+    DeferredOptions,
+    ReductionOptions,
+    SolveOptions,
+    check_for_vector_axis,
+    checked,
+    write_out,
+)
+from portalazy._frontend.inputs.placeholders import Routine, has_placeholders, placeholders_in, routine
 from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.lazy_operators import LazyOperator, LazyProduct
+from portalazy._frontend.signatures import listing, listing_options
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import slicing
 from portalazy._frontend.tensor.description import described
@@ -36,9 +49,20 @@ def _multiply_from_left_later(
     return with_arguments([matrix], arguments)[0].__rmatmul__(v, **options)
 
 
-class GenericLazyTensor(Reducing):
+class GenericLazyTensor(Reducing[Array]):
     """The lazy tensor of either array library. `portalazy.numpy` and `portalazy.torch` each subclass it."""
 
+    @overload
+    def solve(
+        self, other: Any, var: Any = ..., call: Literal[True] = ..., **options: Unpack[SolveOptions]
+    ) -> Array: ...
+    @overload
+    def solve(
+        self, other: Any, var: Any = ..., *, call: Literal[False], **options: Unpack[SolveOptions]
+    ) -> Routine: ...
+    @overload
+    def solve(self, other: Any, var: Any = ..., call: bool = ..., **options: Unpack[SolveOptions]) -> Any: ...
+    @listing(systems.DEFAULTS)
     def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
         """The `a` with `K @ a + alpha * a == other`, for a symmetric or Hermitian K.
 
@@ -70,13 +94,25 @@ class GenericLazyTensor(Reducing):
         """`t()`."""
         return self.t()
 
+    @overload
+    def __add__(self, other: LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def __add__(self, other: Any) -> Self: ...
     def __add__(self, other: Any) -> Any:
         """The entry-by-entry sum. With an operator, such as a product, it is a sum of operators."""
         return other.__radd__(self) if isinstance(other, LazyOperator) else self._combine(_PLUS, self, other)
 
+    @overload
+    def __sub__(self, other: LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def __sub__(self, other: Any) -> Self: ...
     def __sub__(self, other: Any) -> Any:
         return other.__rsub__(self) if isinstance(other, LazyOperator) else self._combine(_MINUS, self, other)
 
+    @overload
+    def __matmul__(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
+    @overload
+    def __matmul__(self, v: Array, **options: Unpack[ReductionOptions]) -> Array: ...
     def __matmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (N,) gives (..., M), and (..., N, E) gives (..., M, E).
 
@@ -128,6 +164,13 @@ class GenericLazyTensor(Reducing):
             return write_out(result, out).reshape(result.shape[:-1])
         return result.squeeze(-1) if out is None else write_out(result.squeeze(-1), out)
 
+    @overload
+    def matvec(self, v: Any, *, call: Literal[False], **options: Unpack[DeferredOptions]) -> Routine: ...
+    @overload
+    def matvec(self, v: NDArray[Any], **options: Unpack[ReductionOptions]) -> NDArray[Any]: ...
+    @overload
+    def matvec(self, v: Array, **options: Unpack[ReductionOptions]) -> Array: ...
+    @listing_options
     def matvec(self, v: Any, **options: Any) -> Any:
         """`K @ v`. With `shape`, `dtype` and `rmatvec`, it makes K a linear operator for SciPy.
 
@@ -138,6 +181,13 @@ class GenericLazyTensor(Reducing):
         with collective_checks.sharing_errors(options):
             return self.__matmul__(v, **options)
 
+    @overload
+    def rmatvec(self, v: Any, *, call: Literal[False], **options: Unpack[DeferredOptions]) -> Routine: ...
+    @overload
+    def rmatvec(self, v: NDArray[Any], **options: Unpack[ReductionOptions]) -> NDArray[Any]: ...
+    @overload
+    def rmatvec(self, v: Array, **options: Unpack[ReductionOptions]) -> Array: ...
+    @listing_options
     def rmatvec(self, v: Any, **options: Any) -> Any:
         """`K.T.conj() @ v`."""
         return self.t().conj().matvec(v, **options)
@@ -150,6 +200,10 @@ class GenericLazyTensor(Reducing):
         weights = self._of(of_weights(self._library, matrix, 2, is_transposed))
         return weights.matvecmult(self) if is_transposed else self.vecmatmult(weights)
 
+    @overload
+    def __rmatmul__(self, v: Array) -> Array: ...
+    @overload
+    def __rmatmul__(self, v: Any, **options: Unpack[ReductionOptions]) -> Any: ...
     def __rmatmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""
         self._length_to_contract(v, "a @ K")
@@ -173,7 +227,7 @@ class GenericLazyTensor(Reducing):
         shape = library.admit(array)[0].shape
         if not shape:
             raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
-        return shape[0 if len(shape) == 1 else -2]  # type: ignore[no-any-return]
+        return shape[0 if len(shape) == 1 else -2]
 
     def __getitem__(self, key: Any) -> Self:
         """`K[rows, cols]` and `K[..., rows, cols]` are submatrices: two slices, or a slice and an array of indices.
@@ -203,7 +257,7 @@ class GenericLazyTensor(Reducing):
             raise IndexError("One of the rows and the columns must be a slice. For both by index: K[rows, :][:, cols].")
         return key[-2], key[-1]
 
-    def diagonal(self) -> Any:
+    def diagonal(self) -> Array:
         """The values with i == j, as (..., min(M, N), D). One that a mask leaves out is 0."""
         rows, columns = self._shape[-3:-1]
         values = self.masked(Band(0, 0))._reduce("sum", self.nbatchdims + (rows <= columns))
@@ -216,7 +270,7 @@ class GenericLazyTensor(Reducing):
         words += ["masked"] * bool(frame.mask)
         return f"LazyTensor({', '.join(words)}, formula={described(self._formula)})"
 
-    def dense(self) -> Any:
+    def dense(self) -> Array:
         """Every value, as an array of shape `self.shape`. This alone takes O(M N) memory."""
         values = at_pairs.dense(self._library, self._formula)
         return values.squeeze(-1) if self.ndim == 1 else values

@@ -1,18 +1,30 @@
 """A lazy tensor's reductions, as its methods."""
 
-from collections.abc import Callable, Sequence
+# The driver returns Any. Each method says what that is.
+# mypy: warn-return-any=False
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, Unpack
 
 from portalazy._compiler.functions import complex_dispatch, composites, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import collective_checks, substitution
+from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.library import library_named
-from portalazy._frontend.inputs.options import check_for_vector_axis, checked, device_for, widened, write_out
+from portalazy._frontend.inputs.options import (
+    ReductionOptions,
+    check_for_vector_axis,
+    checked,
+    device_for,
+    widened,
+    write_out,
+)
 from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
+from portalazy._frontend.signatures import over_any_axis, over_points
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.masking import Masking
 from portalazy._frontend.tensor.vector_axis import VectorAxis
@@ -71,7 +83,7 @@ def _weight_and_count(name: str, weight: Any, count: int | None, given: dict[str
     return weight if other is None else other, whole_number(opt_arg, "opt_arg") if opt_arg else count
 
 
-class Reducing(Masking, VectorAxis):
+class Reducing(Masking, VectorAxis, Generic[Array]):
     """Each reduction takes `dim` or `axis`: with B batch axes, B reduces over i and B + 1 over j.
 
     The shapes below are for a reduction over j; over i, N takes the place of M. Vectors reduce entry by entry.
@@ -123,7 +135,7 @@ class Reducing(Masking, VectorAxis):
         return result if options.out is None else write_out(result, options.out)
 
     def _reduce_any_axis(
-        self, name: str, axis: int | None, options: dict[str, Any], build: Callable[..., Node], *settings: str
+        self, name: str, axis: int | None, options: Mapping[str, Any], build: Callable[..., Node], *settings: str
     ) -> Any:
         """Run the named reduction over i or j. Over the vector axis, return the lazy tensor of `build` in its place."""
         if not self._is_vector_axis(axis):
@@ -133,71 +145,107 @@ class Reducing(Masking, VectorAxis):
                 check_for_vector_axis(options, name)
         return self._map(build, *settings)
 
-    def sum(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def sum(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The sum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         if type(axis) is int and axis == -1 and dim is None and not options:
-            return self._map(vector_ops.reduce)
+            return self._map(vector_ops.reduce)  # type: ignore[return-value]
         return self._reduce_any_axis("sum", chosen_axis(axis, dim, -1), options, vector_ops.reduce)
 
-    def min(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def min(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The minimum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         return self._reduce_any_axis("min", chosen_axis(axis, dim, -1), options, composites.extreme, "minimum")
 
-    def max(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def max(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The maximum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         return self._reduce_any_axis("max", chosen_axis(axis, dim, -1), options, composites.extreme, "maximum")
 
-    def argmin(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def argmin(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The first index of the minimum, as int64 (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         axis = chosen_axis(axis, dim, -1)
         return self._reduce_any_axis("argmin", axis, options, composites.extreme_position, "minimum")
 
-    def argmax(self, axis: int | None = -1, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def argmax(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The first index of the maximum, as int64 (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         axis = chosen_axis(axis, dim, -1)
         return self._reduce_any_axis("argmax", axis, options, composites.extreme_position, "maximum")
 
-    def min_argmin(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def min_argmin(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
         """`min` and `argmin` in one pass, each (..., M, D)."""
         return self._reduce("min_argmin", chosen_axis(axis, dim), **options)
 
-    def max_argmax(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def max_argmax(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
         """`max` and `argmax` in one pass, each (..., M, D)."""
         return self._reduce("max_argmax", chosen_axis(axis, dim), **options)
 
-    def Kmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def Kmin(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """The K smallest values in order, (..., M, K), or (..., M, K, D) for vectors. NaN comes last."""
         return self._reduce("Kmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def argKmin(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """The int64 indices of `Kmin`. Ties go to the lowest."""
         return self._reduce("argKmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def Kmin_argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def Kmin_argKmin(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
         """`Kmin` and `argKmin` in one pass."""
         return self._reduce("Kmin_argKmin", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def Kmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def Kmax(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """The K largest values in order, shaped as for `Kmin`. NaN comes first, as in `torch.topk`."""
         return self._reduce("Kmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def argKmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def argKmax(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """The int64 indices of `Kmax`. Ties go to the lowest."""
         return self._reduce("argKmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def Kmax_argKmax(self, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def Kmax_argKmax(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
         """`Kmax` and `argKmax` in one pass."""
         return self._reduce("Kmax_argKmax", chosen_axis(axis, dim), count=whole_number(K, "K"), **options)
 
-    def mean(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_any_axis
+    def mean(self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The mean of the kept pairs, (..., M, D); 0 if a mask keeps none. Over the vector axis it is lazy."""
         return self._reduce_any_axis("mean", chosen_axis(axis, dim), options, statistics.mean)
 
-    def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Any) -> Any:
+    @over_points
+    def logsumexp(
+        self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """`log(sum(exp(x) * weight))` without overflow, (..., M, D). The weight broadcasts with `x`."""
         return self._reduce("logsumexp", chosen_axis(axis, dim), weight, **options)
 
-    def sumsoftmaxweight(self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+    @over_points
+    def sumsoftmaxweight(
+        self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
         """`sum(softmax(x) * weight)`, as in attention, (..., M, D). The weight broadcasts with `x`."""
         return self._reduce("sumsoftmaxweight", chosen_axis(axis, dim), weight, **options)
 

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from portalazy._frontend.signatures import with_keywords
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.tracing import record_torch_function, recorded, restore
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported
 from portalazy.torch._functions.registry import METHODS
+from portalazy.torch._functions.signatures import ExtremeMethod, LogSumExpMethod, ReductionMethod
 from portalazy.torch._internals.dynamo import CAN_RECORD, never_compiled_alone
 
 _dispatch = untraced(dispatch)
@@ -24,8 +26,11 @@ def _method(name: str, /, *arguments: Any, **options: Any) -> Any:
     return call(f"Tensor.{name}", METHODS[name], arguments, options)
 
 
-def _overloaded(name: str, is_keops_form: Callable[..., bool]) -> Any:
-    """Build a method that PyKeOps and torch both have. It is PyKeOps's if `is_keops_form` accepts the arguments."""
+def _overloaded(name: str, is_keops_form: Callable[..., bool], **keywords: Any) -> Any:
+    """Build a method that PyKeOps and torch both have. It is PyKeOps's if `is_keops_form` accepts the arguments.
+
+    `keywords` are those that only torch's has, with their defaults.
+    """
     keops_method = getattr(GenericLazyTensor, name)
 
     def method(self: GenericLazyTensor, *arguments: Any, **options: Any) -> Any:
@@ -33,7 +38,8 @@ def _overloaded(name: str, is_keops_form: Callable[..., bool]) -> Any:
             return keops_method(self, *arguments, **options)
         return _method(name, self, *arguments, **options)
 
-    method.__name__ = name
+    method.__name__, method.__qualname__ = name, f"TensorLike.{name}"
+    method.__signature__ = with_keywords(keops_method, keywords)  # type: ignore[attr-defined]
     method.__doc__ = f"{keops_method.__doc__}\n\nIt also takes the arguments of `Tensor.{name}`."
     return method
 
@@ -62,7 +68,7 @@ def _has_none_of(*keywords: str) -> Callable[..., bool]:
     return lambda lazy, arguments, options: options.keys().isdisjoint(keywords)
 
 
-class TensorLike(GenericLazyTensor):
+class TensorLike(GenericLazyTensor[torch.Tensor]):
     @classmethod
     @never_compiled_alone
     def __torch_function__(
@@ -89,13 +95,13 @@ class TensorLike(GenericLazyTensor):
         """Where the formula's tensors are."""
         return device_of(self)
 
-    sum = _overloaded("sum", _is_plain_reduction)
-    mean = _overloaded("mean", _is_over_i_or_j)
-    min = _overloaded("min", _is_plain_reduction)
-    max = _overloaded("max", _is_plain_reduction)
-    argmin = _overloaded("argmin", _is_plain_reduction)
-    argmax = _overloaded("argmax", _is_plain_reduction)
-    logsumexp = _overloaded("logsumexp", _is_over_i_or_j)
-    norm = _overloaded("norm", _is_plain_norm)
-    clamp = _overloaded("clamp", _has_none_of("min", "max"))
-    round = _overloaded("round", _has_none_of("decimals"))
+    sum: ReductionMethod = _overloaded("sum", _is_plain_reduction, keepdim=False)
+    mean: ReductionMethod = _overloaded("mean", _is_over_i_or_j, keepdim=False)
+    min: ExtremeMethod = _overloaded("min", _is_plain_reduction, keepdim=False)
+    max: ExtremeMethod = _overloaded("max", _is_plain_reduction, keepdim=False)
+    argmin: ReductionMethod = _overloaded("argmin", _is_plain_reduction, keepdim=False)
+    argmax: ReductionMethod = _overloaded("argmax", _is_plain_reduction, keepdim=False)
+    logsumexp: LogSumExpMethod = _overloaded("logsumexp", _is_over_i_or_j, keepdim=False)  # type: ignore[assignment]
+    norm = _overloaded("norm", _is_plain_norm, p=2, keepdim=False)
+    clamp = _overloaded("clamp", _has_none_of("min", "max"), min=None, max=None)
+    round = _overloaded("round", _has_none_of("decimals"), decimals=0)
