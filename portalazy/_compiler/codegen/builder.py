@@ -98,6 +98,7 @@ class KernelBuilder:
         self.local_arrays: dict[str, LocalArray] = {}
         self.shared_arrays: set[str] = set()  # The memory whose addresses may be the same for every row and column.
         self.functions: set[MathFunction] = set()
+        self.square_types: set[DType] = set()  # Those that need the helper functions of row_squares.py.
         self._memory = Memory(plan)
         self._numbers = itertools.count()
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
-from portalazy._compiler.codegen import retries, soft_dtw
+from portalazy._compiler.codegen import retries, row_squares, soft_dtw
 from portalazy._compiler.codegen.builder import Index, KernelBuilder, LoopIndex, Scope, level_of
 from portalazy._compiler.codegen.column_loop import each_column
 from portalazy._compiler.codegen.gather import Tables
@@ -22,10 +22,11 @@ from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, 
 from portalazy._compiler.codegen.tree.statements import Unroll, assign, formula_value, if_
 from portalazy._compiler.codegen.values import Step, run, varies
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, Node, constant
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node, constant
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.signature import input_name
 
 _VIEWS = ("extract", "expand", "iota")
 _LIBRARY_CALL = re.compile(r"(\w+)_\{T\}")
@@ -184,6 +185,9 @@ class Expressions:
             array = self._code.array("a", node.dtype, node.width, varies(node), local=is_local)
             if node.op == "gather" and self.tables.loads_whole_entries(node):
                 yield self.tables.load_whole_entries(node, array)
+            elif node.op == "input" and self._inputs.loads_in_squares(node):
+                loads = row_squares.load(self._code, node.dtype, input_name(node), node.width, array)
+                self._code.emit(self._code.scopes[ROW], loads)
             elif layer := self._code.plan.layers.get(node):
                 yield compute_layer(self._code, self, layer, array)
             elif node.op == "contract":

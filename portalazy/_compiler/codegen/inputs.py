@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from portalazy._compiler.codegen import row_squares
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.tree.arrays import LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, scaled
@@ -106,6 +107,11 @@ class Inputs:
         if leaf.attr.storage == NUMBER:
             return False
         return self.memory(leaf) == "private" or (leaf.axes == ROW and self.memory(leaf) == "local")
+
+    def loads_in_squares(self, leaf: Node) -> bool:
+        """Whether `row_squares.load` can fill a work-item's copy of the input."""
+        is_plain = leaf.axes == ROW and leaf.attr.storage == leaf.dtype.label and self.memory(leaf) != "constant"
+        return is_plain and row_squares.fits(self._code.plan, leaf.dtype, leaf.width)
 
     def reader(self, leaf: Node) -> Reader:
         """The input's entries, for the current rows or column."""

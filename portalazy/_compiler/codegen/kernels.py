@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from portalazy._compiler import signature
-from portalazy._compiler.codegen import mathlib
+from portalazy._compiler.codegen import mathlib, row_squares
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.fold import FoldKernel
 from portalazy._compiler.codegen.gather import FAILED
@@ -122,6 +122,9 @@ def _definitions(
     totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
     loaders = sorted(inputs.row_loaders)
     yield render("helpers/row_io", lanes=plan.lanes, loaders=loaders, stored_types=stored, totals=totals)
+    for dtype in sorted(fold_kernel.code.square_types):
+        transpose = row_squares.transpose_text(dtype, plan.lanes)
+        yield render("helpers/row_squares", dtype=dtype, lanes=plan.lanes, transpose=transpose)
     if plan.walk == "tree":
         yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
     if tables.needs_shuffles:

@@ -9,6 +9,7 @@ from portalazy._compiler.ir.ops import either, eq, mul, ne, where
 from portalazy._compiler.ir.promotion import common_dtype, promote
 
 _LONGEST_PLAIN_SUM = 512
+_SHORTEST_SUM_BLOCK = 128  # After each block a register tile goes through memory, which shorter ones would not repay.
 NORM = "norm"  # The attribute of a "sqrt" node that is the Euclidean norm of a vector.
 
 
@@ -99,7 +100,7 @@ def reduce(x: Node, combine: str = "add") -> Node:
 
 def sum_block(count: int) -> int:
     """The block length, a power of two, in which a long sum is added up to limit its error. 0 for a short sum."""
-    return 1 << count.bit_length() // 2 if count > _LONGEST_PLAIN_SUM else 0
+    return max(_SHORTEST_SUM_BLOCK, 1 << count.bit_length() // 2) if count > _LONGEST_PLAIN_SUM else 0
 
 
 def position(x: Node, combine: str) -> Node:

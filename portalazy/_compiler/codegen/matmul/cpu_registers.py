@@ -33,6 +33,7 @@ class RegisterTiles(Matmul):
         super().__init__(code, inputs, values)
         self._rules = matmul.cpu_rules(code.plan.unroll_width)
         self._kept: Reader | None = None
+        self._contracted: set[Node] = set()  # The column inputs that a contraction has brought into the cache.
         # A sink's prefetches, which a contraction overlaps with its arithmetic. Each function takes the place of a
         # register tile's first column, the number of its columns, and the step of its sum.
         self.sink_prefetches: list[Callable[[Operand, int, Operand], Code]] = []
@@ -75,6 +76,7 @@ class RegisterTiles(Matmul):
         # Each of the rows' vectors takes a register for every copy, and the sums must leave room for them.
         size = size if len(matmul.row_vectors(term, self._rules)) < 2 else max(1, size * 3 // 4)
         scalars = matmul.column_scalars(term, self._rules)
+        self._contracted.update(matmul.column_inputs(term, self._rules))
         held = (yield self.values.computed_ahead([(scalar, 0) for scalar in scalars])) if scalars else []
         add: Adder = yield self._adder(term, dict(zip(scalars, held, strict=True)))
         kind, zero = code.type(node.dtype, True), code.literal(0, node.dtype, True)
@@ -147,6 +149,7 @@ class RegisterTiles(Matmul):
             self._kept = self._hold(code.kept, DType.BOOL)
         add: Adder = yield self._adder(term, held)
         kind, kept = code.type(term.dtype, True), self._kept and code.mask(self._kept("t"), term.dtype, True)
+        is_cached = self._contracted.issuperset(matmul.column_inputs(term, self._rules))
 
         def entries_at_once(first: Operand, count: int) -> Code:
             entries = {code.fresh("s", True): added(first, offset) for offset in range(count)}
@@ -154,7 +157,9 @@ class RegisterTiles(Matmul):
                 code.unrolled(assign(total, c("{} ? {} : {}", kept, add(total, k), total) if kept else add(total, k)))
                 for total, k in entries.items()
             ]
-            prefetches = self._prefetches(term, tile, added(scaled(first, tile), scaled("t", size)))
+            prefetches = (
+                [] if is_cached else self._prefetches(term, tile, added(scaled(first, tile), scaled("t", size)))
+            )
             # A few entries of each column are a cache line each, and far too many lines to stay in the L1 cache.
             prefetches += self._prefetches(term, f"t + {_COLUMNS_AHEAD}", first)
             return (

@@ -9,7 +9,18 @@ from portalazy._compiler.codegen.compensation import carry
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.writer import Output, Writer
 from portalazy._compiler.codegen.tree.expr import added, c, scaled
-from portalazy._compiler.codegen.tree.statements import Code, Jump, assign, constants, evaluate, for_, if_, variables
+from portalazy._compiler.codegen.tree.statements import (
+    Code,
+    Jump,
+    assign,
+    block,
+    constants,
+    evaluate,
+    for_,
+    if_,
+    loop,
+    variables,
+)
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ROW
 
@@ -33,8 +44,13 @@ class StripSumWriter(Writer):
         )
 
     def opening(self) -> Code:
-        clear = assign(f"{self._running}[k]", f"{self._pending}[k] = 0")
-        return for_("k", f"first_column * {self._width}", f"end_column * {self._width}", clear, type="i64")
+        lanes, end, zero = self._lanes, f"end_column * {self._width}", self._context.literal(0)
+        vectors = [evaluate(c(f"vstore{lanes}({{}}, 0, {sums} + k)", zero)) for sums in (self._running, self._pending)]
+        return block(
+            variables("i64", k=f"first_column * {self._width}"),
+            loop(None, f"k + {lanes} <= {end}", f"k += {lanes}", vectors) if lanes > 1 else None,
+            loop(None, f"k < {end}", "k++", assign(f"{self._running}[k]", f"{self._pending}[k] = 0")),
+        )
 
 
 class ColumnSumWriter(StripSumWriter):

@@ -1,12 +1,12 @@
 """What a monoid's emitter sees of the kernel that it writes into."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from portalazy._compiler.codegen.builder import Index, KernelBuilder
 from portalazy._compiler.codegen.expressions import Expressions
 from portalazy._compiler.codegen.tree.arrays import Array
 from portalazy._compiler.codegen.tree.expr import Callee, Expr, Operand, added, c, joined, scaled
-from portalazy._compiler.codegen.tree.statements import Code, assign, for_
+from portalazy._compiler.codegen.tree.statements import Code, assign, evaluate, for_
 from portalazy._compiler.codegen.values import run
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
@@ -108,6 +108,28 @@ class MergeContext(Context):
     def result(self, name: str, slot: Operand = 0) -> Expr:
         slots = next(field.slots for field in self.fold.results if field.name == name)
         return _entry(f"{name}_result", scaled("row", slots), slot)
+
+    def over_slots(self, count: int, body: Callable[[Operand, bool], Code]) -> Code:
+        """`body(slot, in_vector)` for `count` slots of floats. A CPU takes whole vectors of them as far as it can.
+
+        That needs a fold with one channel, whose slots lie side by side.
+        """
+        code, lanes = self.code, self.code.plan.lanes
+        vectors = count // lanes if lanes > 1 and self.fold.channels == 1 else 0
+        done = vectors * lanes
+        return (
+            code.repeat(vectors, lambda k: body(scaled(k, lanes), True), unroll=False) if vectors else None,
+            code.repeat(count - done, lambda k: body(added(k, done), False), unroll=False) if count > done else None,
+        )
+
+    def loaded(self, entry: Operand, in_vector: bool) -> Operand:
+        """An entry of `part` or `result`, or the vector that starts there."""
+        return c(f"vload{self.code.plan.lanes}(0, &{{}})", entry) if in_vector else entry
+
+    def store(self, entry: Operand, value: Operand, in_vector: bool) -> Code:
+        if in_vector:
+            return evaluate(c(f"vstore{self.code.plan.lanes}({{}}, 0, &{{}})", value, entry))
+        return assign(entry, value)
 
     def over_parts(self, *body: Code) -> Code:
         first, end = ("by_row[own]", "by_row[own + 1]") if self.is_segmented else ("first_part", "end_part")

@@ -189,8 +189,11 @@ class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
             assign(gap, context.if_kept(c("{} - moved", value), absent)),
         )
         # Written so that NaN passes: -inf minus the identity is NaN.
-        passes_shift = context.in_any_row(c("!({} <= {})", gap, context.literal(SLACK)))
-        context.emit(channel, rarely(passes_shift, code.unrolled(block(move) if code.plan.unroll > 1 else move)))
+        passes_shift = c("!({} <= {})", gap, context.literal(SLACK))
+        own_move: Code = block(move) if code.plan.unroll > 1 else move
+        if pending and code.plan.unroll > 1 and code.plan.lanes > 1:  # Wide sums take long to rescale.
+            own_move = if_(context.in_any_lane(context.condition(passes_shift)), move)
+        context.emit(channel, rarely(context.in_any_row(passes_shift), code.unrolled(own_move)))
         term = code.fresh("term", varying=True)
         context.emit(channel, constants(kind, (term, exp(context, gap, self._exp2_of_a_term))))
         return term
@@ -212,11 +215,11 @@ class _ShiftedSumEmitter(MonoidEmitter[ShiftedSum]):
         scale = c("({} == top ? {} : {})", shift, context.literal(1), exp(context, c("{} - top", shift)))
 
         def combined(field: Field) -> Code:
-            def entry(slot: Operand) -> Code:
-                term = c("{} * {}", context.part(field.name, slot), scale)
-                return sum_over_parts(context, context.result(field.name, slot), term)
+            def entry(slot: Operand, in_vector: bool) -> Code:
+                term = c("{} * {}", context.loaded(context.part(field.name, slot), in_vector), scale)
+                return sum_over_parts(context, context.result(field.name, slot), term, in_vector)
 
-            return context.code.repeat(field.slots, entry, unroll=False)
+            return context.over_slots(field.slots, entry)
 
         return (
             variables(context.type, top=context.literal(-math.inf)),
@@ -270,10 +273,12 @@ class SoftmaxAverageEmitter(_ShiftedSumEmitter):
         return values[channel], [_Addend("total", channel), *(_Addend("average", k, weights[k]) for k in entries)]
 
     def finish(self, context: MergeContext) -> Code:
-        def divide(slot: Operand) -> Code:
-            return assign(context.result("average", slot), context.result("total"), "/=")
+        def divide(slot: Operand, in_vector: bool) -> Code:
+            average = context.result("average", slot)
+            quotient = c("{} / {}", context.loaded(average, in_vector), context.result("total"))
+            return context.store(average, quotient, in_vector)
 
-        divisions = context.code.repeat(context.fold.results[0].slots, divide, False)
+        divisions = context.over_slots(context.fold.results[0].slots, divide)
         return if_(c("top != {}", context.literal(-math.inf)), divisions)
 
 

@@ -19,9 +19,10 @@ class SumEmitter(MonoidEmitter[Sum]):
     def identity(self, context: FoldContext) -> Code:
         if not has_signed_zero(context.fold):
             return start_sum(context, "sum", context.fold.channels)
-        # A row whose one pair is masked out keeps the 0.0 that its tile starts from.
-        zeros = {"sum": -0.0, "sum_tile": 0 if context.code.kept else -0.0}
-        return [context.declare(name, context.fold.dtype, context.fold.channels, zero) for name, zero in zeros.items()]
+        # One term needs no compensation, so it goes straight to the total. A row whose pair is masked out keeps 0.0.
+        start = context.declare("sum", context.fold.dtype, context.fold.channels, 0 if context.code.kept else -0.0)
+        context.state["sum_tile"] = context.state["sum"]
+        return start
 
     def lift(self, context: FoldContext) -> None:
         (value,) = context.fold.values
@@ -34,6 +35,8 @@ class SumEmitter(MonoidEmitter[Sum]):
             context.emit(channel, assign(total, context.if_kept(context.plus(before, value, channel), total)))
 
     def close_tile(self, context: FoldContext) -> Code:
+        if has_signed_zero(context.fold):
+            return context.matmul.close_tile(context.state["sum"], None)
         return close_sum(context, "sum")
 
     def combine(self, context: MergeContext) -> Code:
@@ -76,10 +79,10 @@ def close_sum(context: FoldContext, name: str) -> Code:
     return context.matmul.close_tile(in_tile, closing)
 
 
-def sum_over_parts(context: MergeContext, target: Operand, term: Operand) -> Code:
-    compensate = carry(context.code, context.fold.dtype, "running", "pending", varying=False)
+def sum_over_parts(context: MergeContext, target: Operand, term: Operand, in_vector: bool = False) -> Code:
+    compensate = carry(context.code, context.fold.dtype, "running", "pending", in_vector)
     return block(
-        variables(context.type, running=0, pending=0),
+        variables(context.code.type(context.fold.dtype, in_vector), running=0, pending=0),
         context.over_parts(assign("pending", term, "+="), compensate),
-        assign(target, "running"),
+        context.store(target, "running", in_vector),
     )

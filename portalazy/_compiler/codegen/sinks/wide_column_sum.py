@@ -37,7 +37,7 @@ from portalazy._compiler.codegen.values import Step, run
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM, Node
 
-_ROW_TILES_PER_CARRY = 16
+_ROW_TILES_PER_CARRY = 64  # Each adds one term to the pending sums.
 
 
 class WideColumnSumWriter(StripSumWriter):

@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
+from portalazy._compiler.codegen import row_squares
 from portalazy._compiler.codegen.column_blocks import ColumnBlock
 from portalazy._compiler.codegen.sinks.context import FoldContext
 from portalazy._compiler.codegen.sinks.emitter_table import emitter_of
@@ -125,17 +127,19 @@ class FoldWriter(Writer):
     def _store_field(self, field: Field) -> Code:
         code, output, width = self.code, self.output, field.slots * self.output.channels
         store, sum_rows = (Callee(f"{name}_{field.dtype.label}", field.dtype) for name in ("store", "sum_rows"))
+        start = c("{} + part * rows * {} + {}", f"{output.prefix}_{field.name}", width, output.start)
+        count, value = field.slots * self.fold.channels, partial(self.emitter.stored, self.context, field)
 
         def by_row(k: Operand) -> Code:
-            first = c("{} + part * rows * {} + {} + {}", f"{output.prefix}_{field.name}", width, output.start, k)
-            value = self.emitter.stored(self.context, field, k)
-            return code.unrolled(evaluate(store(first, width, "row_@", "rows", value)))
+            return code.unrolled(evaluate(store(c("{} + {}", start, k), width, "row_@", "rows", value(k))))
 
         def over_rows(k: Operand) -> Code:
-            own = joined(" + ", code.copies(sum_rows("row_@", "rows", self.emitter.stored(self.context, field, k))))
+            own = joined(" + ", code.copies(sum_rows("row_@", "rows", value(k))))
             return self._add_across_group(field, output.total(k), own)
 
-        return code.repeat(field.slots * self.fold.channels, by_row if self.fold.keeps == ROW else over_rows)
+        if self.fold.keeps == ROW and row_squares.fits(code.plan, field.dtype, count):
+            return code.unrolled(row_squares.store(code, field.dtype, start, width, count, value))
+        return code.repeat(count, by_row if self.fold.keeps == ROW else over_rows)
 
     def _add_across_group(self, field: Field, target: Operand, own: Operand) -> Code:
         """Add every work-item's `own` to `target`. There are no atomics, so the result is the same on every run."""
