@@ -1,5 +1,6 @@
 """A record for each operation. To add one, add a line here: neighbouring records share a kernel."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -310,6 +311,14 @@ VECTOR = (
         (row(width=2, special=False), column(width=2, special=False)),
         _derivatives,
         _derivatives_by_hand,
+    ),
+    Formula("cross", XY3, lambda x, y: x.cross(y), lambda x, y: torch.linalg.cross(*torch.broadcast_tensors(x, y))),
+    Formula("cumsum", XY3, lambda x, y: (x * y).cumsum(-1)),
+    Formula(
+        "cumprod",
+        (row(width=3, special=False), column(width=3, special=False)),
+        lambda x, y: (x + y).cumprod(-1),
+        lambda x, y: side_by_side(*itertools.accumulate((x + y).split(1, -1), operator.mul)),
     ),
     Formula("min of a vector", XY3, lambda x, y: (x + y).min(-1), lambda x, y: (x + y).min(-1, keepdim=True).values),
     Formula("max of a vector", XY3, lambda x, y: (x + y).max(-1), lambda x, y: (x + y).max(-1, keepdim=True).values),

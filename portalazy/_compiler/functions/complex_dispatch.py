@@ -10,7 +10,15 @@ from functools import partial
 from typing import Any
 
 from portalazy._compiler.autodiff import operators
-from portalazy._compiler.functions import complex_math, composites, elementary, gather, statistics, tensor_products
+from portalazy._compiler.functions import (
+    complex_math,
+    composites,
+    elementary,
+    gather,
+    products,
+    statistics,
+    tensor_products,
+)
 from portalazy._compiler.functions.complex_math import Complex, as_complex, bilinear, linear
 from portalazy._compiler.ir import ops, vector_ops
 from portalazy._compiler.ir.dtypes import DType
@@ -152,9 +160,20 @@ def _norm_of_order(z: Complex, order: float) -> Node:
     return complex_math.norm(z) if order == 2 else statistics.fixed_norm(complex_math.absolute(z), order)
 
 
+def _product(z: Complex) -> Complex:
+    """The product of a complex vector's entries, by multiplying its two halves."""
+    half, is_odd = divmod(z.real.width, 2)
+    if not half:
+        return z
+    section = partial(linear(vector_ops.extract), z)
+    halves = _product(complex_math.mul(section(0, half), section(half, half)))
+    return complex_math.mul(halves, section(2 * half, 1)) if is_odd else halves
+
+
 _LINEAR = (
     *(composites.section, composites.padded, composites.repeated, gather.pick, statistics.mean, vector_ops.reduce),
     *(operators.grad, operators.diff, operators.jacobian, operators.divergence, operators.trace, operators.laplacian),
+    products.cumsum,
 )
 _BILINEAR = (
     composites.matvecmult,
@@ -162,6 +181,7 @@ _BILINEAR = (
     composites.tensorprod,
     tensor_products.tensordot,
     tensor_products.kron,
+    products.cross,
 )
 _FORMS: dict[str | Build, Form] = {
     **{name: getattr(complex_math, name) for name in ("add", "sub", "mul", "div", "neg", "square", "sqrt", "rsqrt")},
@@ -178,6 +198,7 @@ _FORMS: dict[str | Build, Form] = {
     composites.ifelse: partial(complex_math.choose, by=composites.ifelse),
     composites.dot_or_either: complex_math.dot,
     composites.outer_difference: complex_math.partwise(composites.outer_difference),
+    products.product: _product,
     vector_ops.concat: complex_math.concat,
     elementary.sign_or_nan: complex_math.sign,
     elementary.exp2: lambda z: complex_math.exp(complex_math.mul(z, math.log(2))),

@@ -1,11 +1,12 @@
 """A lazy tensor's operations along its vector axis. Their results are lazy too."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from portalazy._compiler.functions import composites, soft_dtw, splines, tensor_products
+from portalazy._compiler.functions import composites, products, soft_dtw, splines, statistics, tensor_products
 from portalazy._compiler.ir import vector_ops
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
@@ -39,6 +40,40 @@ class VectorAxis(Calculus):
     def _require_vector_axis(self, axis: int, name: str) -> None:
         if not self._is_vector_axis(axis):
             raise ValueError(f"{name} works on the vector axis, dim=-1, and not on dim={axis!r} of {self._shape}.")
+
+    def _require_unambiguous_vector_axis(self, axis: Any, name: str) -> None:
+        """As `_require_vector_axis`, for a function of NumPy or torch, in which -1 is j for a scalar formula."""
+        axis = axis[0] if isinstance(axis, tuple | list) and len(axis) == 1 else axis
+        self._require_vector_axis(axis, name)
+        if axis == -1 and self.ndim == 1 and self.nj not in (None, 1):
+            raise ValueError(
+                f"{name} works on the vector axis, and on a scalar formula of shape {self.shape}, -1 could mean j. "
+                f"For its vector axis of length 1, name the axis {self.dim() - 1}."
+            )
+
+    def _norm_of_order(self, order: Any) -> Self:
+        order = 2 if order in (None, "fro") else order
+        if order in (0, 1, 2, math.inf, -math.inf):
+            return self._map(statistics.fixed_norm, order)
+        if isinstance(order, str) or not order > 0:
+            raise ValueError(f"The order of a lazy tensor's norm must be at least 0, or -inf, not {order!r}.")
+        return self._combine(statistics.power_norm, self, float(order))
+
+    def cumsum(self, axis: int | None = -1, dim: int | None = None) -> Self:
+        """The running sums of the vector's entries. `axis`, or `dim`, must be the vector axis."""
+        self._require_unambiguous_vector_axis(axis if dim is None else dim, "cumsum")
+        return self._map(products.cumsum)
+
+    def cumprod(self, axis: int | None = -1, dim: int | None = None) -> Self:
+        """The running products of the vector's entries. `axis`, or `dim`, must be the vector axis."""
+        self._require_unambiguous_vector_axis(axis if dim is None else dim, "cumprod")
+        return self._map(products.cumprod)
+
+    def cross(self, other: Any, dim: int = -1) -> Self:
+        """The cross product of two vectors of length 3. `dim` must be the vector axis."""
+        result = self._combine(products.cross, self, other)
+        result._require_vector_axis(dim, "cross")
+        return result
 
     def norm(self, dim: int = -1) -> Self:
         """The Euclidean norm. `dim` must be the vector axis."""

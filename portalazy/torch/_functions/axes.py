@@ -1,6 +1,5 @@
 """Implements torch's functions that take a `dim`. Along the vector axis they stay lazy; some also reduce i or j."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -124,18 +123,9 @@ def std(
     return combine(statistics.standard_deviation, input, _divisor(input, dim, unbiased, correction))
 
 
-def _vector_norm(input: Lazy, order: Any) -> Lazy:
-    order = 2 if order in (None, "fro") else order
-    if order in (0, 1, 2, math.inf, -math.inf):
-        return input._map(statistics.fixed_norm, order)
-    if isinstance(order, str) or not order > 0:
-        raise ValueError(f"The order of a lazy tensor's norm must be at least 0, or -inf, not {order!r}.")
-    return combine(statistics.power_norm, input, float(order))
-
-
 @implements("norm")
 def norm(input: Lazy, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Lazy:
-    return _vector_norm(along_vector(input, dim, "norm", "K.square().sum(dim).sqrt()"), p)
+    return along_vector(input, dim, "norm", "K.square().sum(dim).sqrt()")._norm_of_order(p)
 
 
 @implements(torch.linalg.norm, torch.linalg.vector_norm)
@@ -145,19 +135,19 @@ def linalg_norm(input: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = Fals
 
 @implements(F.normalize)
 def normalize(input: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Lazy:
-    return input / _vector_norm(along_vector(input, dim, "normalize"), p).clamp(eps)
+    return input / along_vector(input, dim, "normalize")._norm_of_order(p).clamp(eps)
 
 
 @implements(F.pairwise_distance)
 def pairwise_distance(x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Lazy:
-    return _vector_norm(along_vector(combine("sub", x1, x2) + eps, -1, "pairwise_distance"), p)
+    return along_vector(combine("sub", x1, x2) + eps, -1, "pairwise_distance")._norm_of_order(p)
 
 
 @implements(F.cosine_similarity)
 def cosine_similarity(x1: Any, x2: Any, dim: Any = 1, eps: float = 1e-8) -> Lazy:
     x1, x2 = as_lazy(x1, x2), as_lazy(x2, x1)
     along_vector(x1 * x2, dim, "cosine_similarity")
-    return combine(composites.dot, *(x / _vector_norm(x, 2).clamp(eps) for x in (x1.conj(), x2)))
+    return combine(composites.dot, *(x / x._norm_of_order(2).clamp(eps) for x in (x1.conj(), x2)))
 
 
 @implements(torch.linalg.vecdot)
@@ -165,6 +155,15 @@ def vecdot(x: Any, y: Any, *, dim: Any = -1) -> Lazy:
     return along_vector(combine("mul", as_lazy(x, y).conj(), y), dim, "vecdot", "(x * y).sum(dim)")._map(
         vector_ops.reduce
     )
+
+
+@implements("cross", torch.linalg.cross)
+def cross(input: Any, other: Any, dim: int | None = None) -> Lazy:
+    return Lazy.cross(as_lazy(input, other), other, -1 if dim is None else dim)
+
+
+implements("cumsum")(lambda input, dim: Lazy.cumsum(input, dim))
+implements("cumprod")(lambda input, dim: Lazy.cumprod(input, dim))
 
 
 @implements("softmax", F.softmax, torch.special.softmax)
