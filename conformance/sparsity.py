@@ -128,6 +128,27 @@ def _dense_sum_by_entry(k: Tensor) -> Tensor:
 
 SUM_BY_ENTRY = Reduction("sum under blocks for each batch entry", _sum_by_entry, _dense_sum_by_entry)
 
+
+def _packed_sequences(kept: int, reduced: int, batch: tuple[int, ...]) -> tuple[Any, Any]:
+    """Attention's masks at once: documents in each batch entry, a cache of keys, and padding. Also as booleans."""
+    random, offset = _random(kept, reduced, 2), max(0, reduced - kept)
+    rows, columns = (-np.sort(random.integers(0, 3, (*batch, size))) for size in (kept, reduced))
+    is_key = random.random((*batch, 1, reduced)) < 0.8
+    matrix = (rows[..., None] == columns[..., None, :]) & np.tri(kept, reduced, offset, bool) & is_key
+    return masks.segments(rows, columns) & masks.causal(offset) & is_key, matrix
+
+
+def _dense_sum_of_packed(k: Tensor) -> Tensor:
+    matrix = _packed_sequences(k.shape[-3], k.shape[-2], tuple(k.shape[:-3]))[1]
+    return k.where(torch.from_numpy(matrix)[..., None], 0).sum(-2)
+
+
+SUM_OF_PACKED = Reduction(
+    "sum under packed and padded causal sequences",
+    lambda k, dim: _apply(k, dim, _packed_sequences(*_sizes(k, dim), k.batchdims or ())[0]).sum(dim=dim),
+    _dense_sum_of_packed,
+)
+
 _WEIGHTS = Input("parameter", 0.5, 2, width=7, special=False, lazy=False)
 
 

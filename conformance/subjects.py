@@ -160,6 +160,7 @@ SUBJECTS = (
         (sparsity.with_mask(sparsity.radius_and_ranges, reductions.KMIN_ARGKMIN), _DISTANCE),
         (sparsity.SUM_BY_ENTRY, _GAUSSIAN),
         (reductions.SUM, sparsity.STORED),
+        (sparsity.SUM_OF_PACKED, _GAUSSIAN),
     ),
     *_subjects(
         "graphs",

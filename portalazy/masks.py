@@ -16,6 +16,7 @@ from portalazy._frontend.inputs import builtin_patterns as _ready
 from portalazy._frontend.inputs.patterns import Pattern
 from portalazy._frontend.inputs.patterns import Stack as _Stack
 from portalazy._frontend.inputs.patterns import as_pattern as _as_pattern
+from portalazy._frontend.inputs.scalars import whole_number as _whole_number
 
 __all__ = ["Pattern", "band", "blocks", "causal", "radius", "segments", "stack"]
 
@@ -25,9 +26,13 @@ def band(below: int, above: int | None = None) -> Pattern:
     return _ready.Band(below, below if above is None else above)
 
 
-def causal() -> Pattern:
-    """The pairs with `j <= i`, in a matrix of any size."""
-    return _ready.Band(_ready.ANY_DISTANCE, 0)
+def causal(offset: int = 0) -> Pattern:
+    """The pairs with `j <= i + offset`, in a matrix of any size.
+
+    `offset` is the number of keys that come before the first query. When the M queries are the last of N cached keys,
+    it is N - M. For a different one in each batch entry, use `stack`.
+    """
+    return _ready.Band(_ready.ANY_DISTANCE, _whole_number(offset, "offset"))
 
 
 def blocks(row_ranges: _Any, col_ranges: _Any, keep: _Any) -> Pattern:
@@ -42,7 +47,8 @@ def blocks(row_ranges: _Any, col_ranges: _Any, keep: _Any) -> Pattern:
 def segments(batch_i: _Any, batch_j: _Any = None) -> Pattern:
     """The pairs with `batch_i[i] == batch_j[j]`: ragged batches laid end to end, as in PyTorch Geometric.
 
-    They are integers of shapes (M,) and (N,), and `batch_j` is `batch_i` by default. Sorted ones are quickest.
+    The labels are integers of shapes (..., M) and (..., N), and `batch_j` is `batch_i` by default. Their leading axes
+    are batch axes, as for sequences that each pack several documents. It is quickest if equal labels are adjacent.
     """
     return _ready.Segments(batch_i, batch_i if batch_j is None else batch_j)
 
@@ -53,7 +59,7 @@ def radius(x: _Any, y: _Any, r: float) -> Pattern:
 
 
 def stack(patterns: _Iterable[_Any]) -> Pattern:
-    """A pattern for each entry of a new first batch axis. Each may also be a sparse matrix or a tuple of ranges."""
+    """A pattern for each entry of a new first batch axis. Each may be anything that `&` takes."""
     parts = list(patterns)
     if not parts:
         raise ValueError("stack needs at least one pattern.")

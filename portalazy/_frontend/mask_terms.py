@@ -1,38 +1,41 @@
 """Turns anything that users may give as a mask into a Pattern or a Condition, and adds it to a formula's mask."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._frontend.inputs import formula, pair_arrays
-from portalazy._frontend.inputs.array_types import dtype_of, is_sparse, is_tensor
+from portalazy._frontend.inputs.array_types import is_sparse, is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
 from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
-from portalazy._frontend.inputs.patterns import Condition, Pattern, Stack, as_pattern
+from portalazy._frontend.inputs.patterns import (
+    Condition,
+    DensePattern,
+    Pattern,
+    Stack,
+    as_pattern,
+    check_dense_mask,
+    factors_of,
+)
 from portalazy._frontend.symbolic import Symbolic
 
 
 def masked(library: Library, whole: Formula, mask: Any) -> Formula:
     """The formula with one more term in its mask. `mask` is anything that `LazyTensor.masked` takes."""
     if (isinstance(mask, np.ndarray) or is_tensor(mask)) and not is_sparse(mask):
-        shape = tuple(mask.shape)
         if not isinstance(mask, library.array_type):
             raise TypeError(f"A dense mask must be a {library.name} array here, not {type(mask).__name__}.")
-        if len(shape) < 2:
-            raise ValueError(f"A dense mask needs the shape (..., M, N), not {shape}. For columns, use mask[None].")
-        if dtype_of(mask) != "bool":
-            raise TypeError(
-                f"A dense mask must be boolean, not {dtype_of(mask)}: write `mask != 0`. "
-                "For a list of edges, pass a sparse matrix, such as torch.sparse_coo_tensor(edge_index, ...)."
-            )
+        check_dense_mask(mask)
         holds = pair_arrays.pair_variable(library, mask, vector=False)
     elif isinstance(mask, Symbolic):
         if mask._library is not library:
             raise TypeError(MIXED_LIBRARIES)
         holds = mask._formula
     else:
-        return within(library, whole, pattern_of(mask))
+        return _under_pattern(library, whole, pattern_of(mask))
     node = holds.node
     if node.op == "input" and node.attr.is_sparse:
         matrix = holds.values[node.attr.slot]
@@ -44,6 +47,28 @@ def masked(library: Library, whole: Formula, mask: Any) -> Formula:
     else:
         term = Condition(holds._replace(frame=holds.frame._replace(mask=())))
     return _narrowed(whole, holds.frame, term)
+
+
+def _under_pattern(library: Library, whole: Formula, pattern: Pattern) -> Formula:
+    """`within`, except that the array in `pattern & array` becomes a condition if the kernel can read it in place.
+
+    Testing an entry is quicker than searching the intervals of a scattered mask, and needs no work on the host.
+    """
+    factors, memory = factors_of(pattern), whole.frame.memory
+    arrays = [
+        factor
+        for factor in factors
+        if isinstance(factor, DensePattern)
+        and isinstance(factor._keep, library.array_type)
+        and library.admit(factor._keep)[2] is memory
+    ]
+    if not arrays:
+        return within(library, whole, pattern)
+    whole = _narrowed(whole, pattern._frame)
+    for factor in arrays:
+        whole = masked(library, whole, factor._keep)
+    others = [factor for factor in factors if factor not in arrays]
+    return within(library, whole, functools.reduce(operator.and_, others)) if others else whole
 
 
 def within(library: Library, whole: Formula, pattern: Pattern) -> Formula:
@@ -69,8 +94,8 @@ def pattern_of(value: Any) -> Pattern:
     return Stack(list(map(as_pattern, value))) if is_per_entry(value) else as_pattern(value)
 
 
-def _narrowed(whole: Formula, frame: Frame, term: Pattern | Condition) -> Formula:
-    """The formula with `term` added to its mask. `frame` has the term's shape, which must fit the formula's."""
+def _narrowed(whole: Formula, frame: Frame, *terms: Pattern | Condition) -> Formula:
+    """The formula with `terms` added to its mask. `frame` has their shape, which must fit the formula's."""
     own, (batch, rows, columns, memory, mask) = whole.frame, frame
     rows_differ = rows is not None and own.rows is not None and rows != own.rows
     if rows_differ or (columns is not None and own.columns is not None and columns != own.columns):
@@ -78,5 +103,5 @@ def _narrowed(whole: Formula, frame: Frame, term: Pattern | Condition) -> Formul
             f"A mask of shape {(*frame.batch, *frame.sizes)} does not fit a lazy tensor of shape "
             f"{(*own.batch, *own.sizes)}: it needs a row for each i and a column for each j."
         )
-    joint = formula.joined(own, new_tuple(Frame, (batch, rows, columns, memory, (*mask, term))))
+    joint = formula.joined(own, new_tuple(Frame, (batch, rows, columns, memory, (*mask, *terms))))
     return new_tuple(Formula, (whole.handle, whole.values, joint))

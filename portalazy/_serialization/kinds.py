@@ -177,6 +177,12 @@ register("radius", builtin_patterns.Radius, lambda ball: _named("x y radius", (*
 register(
     "ranges", patterns._Ranges, lambda ranges: {"arrays": list(ranges._arrays)}, lambda arrays: patterns._Ranges(arrays)
 )
+register(
+    "dense_mask",
+    patterns.DensePattern,
+    lambda dense: {"keep": dense._keep, "shape": (*dense._frame.batch, *dense._frame.sizes)},
+    patterns.DensePattern,
+)
 register("stack", patterns.Stack, lambda stack: {"parts": list(stack._parts)}, lambda parts: patterns.Stack(parts))
 register("union", patterns._Union, lambda union: {"parts": list(union._parts)}, lambda parts: patterns._Union(*parts))
 register(

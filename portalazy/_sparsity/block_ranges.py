@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portalazy._sparsity.ragged import Integers, changes, check_sizes, distinct, joined, owners_of, spread, starts_of
 from portalazy._sparsity.transposing import Transposable
@@ -200,9 +201,20 @@ def intervals(
 
 
 def by_row(rows: int, columns: int, lows: Integers, highs: Integers) -> BlockRanges:
-    """The pattern with one interval for each row, clipped to the matrix."""
-    numbers = np.arange(rows + 1)
-    return intervals((), rows, columns, numbers, numbers[:-1], lows.clip(0, columns), highs.clip(0, columns))
+    """The pattern with one interval for each row, clipped to the matrix. The ends have the shape (..., rows)."""
+    numbers, ends = np.arange(lows.size + 1), (each.ravel().clip(0, columns) for each in (lows, highs))
+    return intervals(lows.shape[:-1], rows, columns, numbers, numbers[:-1], *ends)
+
+
+def of_booleans(keep: NDArray[np.bool_], rows: int, columns: int) -> BlockRanges:
+    """The pairs at which an array (..., rows or 1, columns or 1) is true. An axis of size 1 is never written out."""
+    batch, (height, width) = keep.shape[:-2], keep.shape[-2:]
+    if not (keep.size and rows and columns):
+        return full(batch, rows, columns)
+    lines = keep.reshape(-1, width)
+    owners, ends = np.nonzero(np.diff(lines, prepend=False, append=False))
+    cuts, ends = np.arange(len(lines) + 1) * (rows // height), ends * (columns // width)
+    return intervals(batch, rows, columns, cuts, owners[::2], ends[::2], ends[1::2])
 
 
 def full(batch: tuple[int, ...], rows: int, columns: int) -> BlockRanges:

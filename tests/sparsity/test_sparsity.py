@@ -398,7 +398,7 @@ def test_bad_ranges_name_their_entry(position, array, message):
         (lambda: Vi(randn(M, 1)), TypeError, "must be a condition"),
         (lambda: Vi(randn(M, 2)) > 0, ValueError, "one value for each pair"),
         (lambda: GOOD[:3], ValueError, "six arrays"),
-        (lambda: masks.causal() & torch.ones(M, N).bool(), TypeError, "a call of its own"),
+        (lambda: masks.causal() & (Vi(torch.ones(M, 1)) > 0), TypeError, "a call of its own"),
         (lambda: masks.band(-1), ValueError, "No pair"),
         (lambda: masks.radius(randn(M, 2), randn(N, 3), 1), ValueError, "radius needs points"),
         (lambda: masks.radius(randn(M, 2), randn(N, 2), math.nan), ValueError, "not negative"),

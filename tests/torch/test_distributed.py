@@ -322,8 +322,12 @@ def test_masks_hold_over_all_ranks(group):
         (D.t().masked(masks.band(1, 7)).t(), (offsets >= -7) & (offsets <= 1)),
         (D.masked(~segments | masks.band(2)), ~same | (offsets.abs() <= 2)),
         (D.masked(radius), near),
+        (D.masked(masks.causal(2) & shard(labels_y, columns, 0)[None].bool()), (offsets <= 2) & labels_y.bool()),
     ]
     with torch.no_grad():
+        both = torch.stack((labels_x, labels_x * 0)), torch.stack((labels_y, labels_y))
+        found = D.masked(masks.segments(*map(shard, both, (rows, columns), (1, 1)))).sum(dim=2, group=group)
+        assert_close(found, shard((dense * (both[0][..., None] == both[1][:, None])[..., None]).sum(2), rows))
         for lazy, kept in cases:
             assert_close(lazy.sum(dim=1, group=group), shard((dense * kept[..., None]).sum(1), rows))
         expected = (dense * near[..., None]).sum(1) / near.sum(1, keepdim=True).clamp(min=1)

@@ -1,5 +1,6 @@
 """The classes behind the functions of `portalazy.masks`, which document them."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +16,7 @@ from portalazy._sparsity import keops_ranges
 from portalazy._sparsity.block_ranges import BlockRanges, by_row
 from portalazy._sparsity.cell_lists import Points
 from portalazy._sparsity.radius import Near
-from portalazy._sparsity.ragged import Integers, check_sizes, distinct
+from portalazy._sparsity.ragged import Integers, changes, check_sizes, distinct
 
 ANY_DISTANCE = 2**40
 
@@ -59,24 +60,42 @@ class Segments(Pattern):
     def __init__(self, batch_i: Any, batch_j: Any) -> None:
         self._arrays = integers(batch_i, "batch_i"), integers(batch_j, "batch_j")
         for array, name in zip(self._arrays, ("batch_i", "batch_j"), strict=True):
-            if array.ndim != 1:
-                raise ValueError(f"{name} needs one label for each point, not the shape {tuple(array.shape)}.")
-        self._frame = Frame((), len(self._arrays[0]), len(self._arrays[1]))
+            if array.ndim == 0:
+                raise ValueError(f"{name} needs one label for each point, in an array of shape (..., points).")
+        rows, columns = (tuple(array.shape) for array in self._arrays)
+        self._frame = joined(Frame(rows[:-1], rows[-1]), Frame(columns[:-1], None, columns[-1]))
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return [array_cache.prepared(self._arrays, Segments, _segments)]
 
 
 def _segments(rows: Integers, columns: Integers) -> Structure:
-    """The structure of the pairs with equal labels: ranges if the labels are sorted, and otherwise a `Near`."""
+    """The structure of the pairs with equal labels: ranges if equal labels are adjacent, and otherwise a `Near`."""
     rows, columns = rows.astype(np.int64), columns.astype(np.int64)
-    if all((labels[1:] >= labels[:-1]).all() for labels in (rows, columns)):
-        return by_row(len(rows), len(columns), np.searchsorted(columns, rows), np.searchsorted(columns, rows, "right"))
+    sizes = rows.shape[-1], columns.shape[-1]
+    if rows.ndim == columns.ndim == 1 and all((labels[1:] >= labels[:-1]).all() for labels in (rows, columns)):
+        return by_row(*sizes, np.searchsorted(columns, rows), np.searchsorted(columns, rows, "right"))
+    names = distinct(rows.ravel(), columns.ravel())
+    rows, columns = np.searchsorted(names, rows), np.searchsorted(names, columns)
+    if ranges := _adjacent_segments(rows, columns, len(names)):
+        return ranges
     # As points on a line, labels are near only their equals.
-    names = distinct(rows, columns)
     dtype = np.float32 if len(names) <= 2**24 else np.float64
-    x, y = (np.searchsorted(names, labels).astype(dtype)[:, None] for labels in (rows, columns))
-    return Near(x, y, 0.5, are_labels=True)
+    return Near(rows.astype(dtype)[..., None], columns.astype(dtype)[..., None], 0.5, are_labels=True)
+
+
+def _adjacent_segments(rows: Integers, columns: Integers, count: int) -> BlockRanges | None:
+    """The pairs with equal labels, which are below `count`. None unless each label forms one run in a batch entry."""
+    batch, sizes = np.broadcast_shapes(rows.shape[:-1], columns.shape[:-1]), (rows.shape[-1], columns.shape[-1])
+    entries = np.arange(math.prod(batch)).reshape(*batch, 1)
+    rows, columns = rows + entries * count, columns + entries * count  # No two batch entries share a label now.
+    for labels in (rows.ravel(), columns.ravel()):
+        if changes(labels).sum() != len(distinct(labels)):
+            return None
+    order = np.argsort(columns, axis=None, kind="stable")
+    first, end = (np.searchsorted(columns.ravel()[order], rows, side) for side in ("left", "right"))
+    lows = np.append(order, 0)[first] - entries * sizes[1]
+    return by_row(*sizes, lows, lows + end - first)
 
 
 class Radius(Pattern):

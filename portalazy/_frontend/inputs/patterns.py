@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from portalazy._frontend.inputs import array_cache
-from portalazy._frontend.inputs.array_types import integers, is_sparse, is_tensor
+from portalazy._frontend.inputs.array_types import dtype_of, integers, is_sparse, is_tensor
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, joined, transposed
 from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._memo import of_both, remembered
 from portalazy._sparsity import keops_ranges, set_operations
-from portalazy._sparsity.block_ranges import BlockRanges
+from portalazy._sparsity.block_ranges import BlockRanges, of_booleans
 from portalazy._sparsity.csr import Edges, edges
 from portalazy._sparsity.radius import Near
 from portalazy._sparsity.ragged import Integers, owners_of
@@ -34,7 +34,8 @@ Structure = BlockRanges | Edges | Near | Shuffled | Combination
 class Pattern(ABC):
     """A set of pairs for `K.masked`, made by the functions of `portalazy.masks` and combined with `&`, `|` and `~`.
 
-    The other operand may also be a sparse matrix or a tuple of ranges.
+    The other operand may also be a sparse matrix, a tuple of ranges, or a boolean array (..., M, N) in which an axis of
+    size 1 broadcasts, such as `is_key[:, None, :]` for padded keys.
     """
 
     _frame: Frame = NO_FRAME  # Its batch shape, and its sizes if it has any of its own.
@@ -210,6 +211,43 @@ class _Ranges(Pattern):
         return [array_cache.prepared(self._arrays, key, lambda *six: keops_ranges.of_six(six, rows, columns))]
 
 
+def check_dense_mask(mask: Any) -> None:
+    if mask.ndim < 2:
+        raise ValueError(
+            f"A dense mask needs the shape (..., M, N), not {tuple(mask.shape)}. For columns, use mask[None]."
+        )
+    if dtype_of(mask) != "bool":
+        raise TypeError(
+            f"A dense mask must be boolean, not {dtype_of(mask)}: write `mask != 0`. "
+            "For a list of edges, pass a sparse matrix, such as torch.sparse_coo_tensor(edge_index, ...)."
+        )
+
+
+class DensePattern(Pattern):
+    """The pairs at which a boolean array (..., M, N) is true. An axis of size 1 broadcasts.
+
+    `_keep` has size 1 along any axis that was expanded, since preparing a pattern copies its array.
+    """
+
+    def __init__(self, keep: Any, shape: Sequence[int]) -> None:
+        strides = keep.stride() if is_tensor(keep) else keep.strides
+        self._keep = keep[tuple([slice(None if stride else 1) for stride in strides])] if 0 in strides else keep
+        *batch, rows, columns = shape
+        self._frame = Frame(tuple(batch), None if rows == 1 else rows, None if columns == 1 else columns)
+
+    def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
+        shape = tuple(self._keep.shape)
+        if len(shape) < 2 or shape[-2] not in (1, rows) or shape[-1] not in (1, columns):
+            raise ValueError(f"A mask now has the shape {shape}, and its formula {rows} rows and {columns} columns.")
+        prepare = functools.partial(of_booleans, rows=rows, columns=columns)
+        return [array_cache.prepared([self._keep], (DensePattern, rows, columns), prepare)]
+
+
+def factors_of(pattern: Pattern) -> list[Pattern]:
+    """The patterns that `&` has joined into this one, or else itself."""
+    return pattern._parts if isinstance(pattern, _Intersection) else [pattern]
+
+
 class SparsePattern(Pattern):
     """The pairs that a sparse matrix of torch or SciPy stores, whatever their values."""
 
@@ -259,15 +297,18 @@ def parse_indices(
 
 
 def as_pattern(data: Any) -> Pattern:
-    """Return a pattern unchanged, and make one of a sparse matrix or a six-tuple of ranges."""
+    """Return a pattern unchanged, and make one of a sparse matrix, a boolean array or a six-tuple of ranges."""
     if isinstance(data, Pattern):
         return data
     if is_sparse(data):
         return SparsePattern(data)
+    if is_tensor(data) or isinstance(data, np.ndarray):
+        check_dense_mask(data)
+        return DensePattern(data, data.shape)
     if not isinstance(data, tuple | list):
         raise TypeError(
-            f"Expected a pattern of portalazy.masks, a sparse matrix or a tuple of ranges, not {type(data).__name__}. "
-            "`masked` also takes a boolean array or a lazy condition, each in a call of its own."
+            "Expected a pattern of portalazy.masks, a boolean array, a sparse matrix or a tuple of ranges, not "
+            f"{type(data).__name__}. `masked` also takes a lazy condition, in a call of its own."
         )
     if len(data) != len(keops_ranges.NAMES):
         raise ValueError(

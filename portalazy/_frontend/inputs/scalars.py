@@ -17,6 +17,8 @@ def plain_number(value: Any) -> float | None:
 
 
 def whole_number(value: Any, name: str) -> int:
+    if type(value) is int:  # Under torch.compile, `operator.index` would compile again for each value.
+        return value
     try:
         return operator.index(value)
     except TypeError:

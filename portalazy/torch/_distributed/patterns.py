@@ -38,7 +38,7 @@ class PatternDescriber:
                 self.uses_indices = True
                 return "band", *pattern._limits[order]
             case Segments():
-                self.arrays += [labels[:, None] for labels in pattern._arrays[order]]
+                self.arrays += [labels[..., None] for labels in pattern._arrays[order]]
                 return "segments", len(self.arrays) - 2
             case Radius():
                 self.arrays += pattern._arrays[order]
@@ -54,7 +54,8 @@ class PatternDescriber:
                 return kind, *(self.spec(part, is_flipped) for part in pattern._parts)
         raise NotImplementedError(
             "With group=, a mask cannot be ranges, blocks, a sparse matrix or a slice of a pattern: those name only "
-            "the pairs of a rank's own rows and columns. Use a lazy condition, or band, causal, segments or radius."
+            "the pairs of a rank's own rows and columns. Use a lazy condition, or band, causal, segments or radius. "
+            "A boolean row or column must be on the formula's device, and joined to the whole pattern by `&`."
         )
 
 
@@ -67,7 +68,7 @@ def pattern_for_block(spec: PatternSpec, arrays: Sequence[Any], offset: int) -> 
     if kind == "band":
         return Band(parts[0] + offset, parts[1] - offset)
     if kind == "segments":
-        return Segments(arrays[parts[0]][:, 0], arrays[parts[0] + 1][:, 0])
+        return Segments(arrays[parts[0]][..., 0], arrays[parts[0] + 1][..., 0])
     if kind == "radius":
         return Radius(arrays[parts[0]], arrays[parts[0] + 1], parts[1])
     made = {part: pattern_for_block(part, arrays, offset) for part in dict.fromkeys(parts)}

@@ -48,10 +48,10 @@ def _methods(name: str, left: Any, right: Any) -> Iterator[tuple[Any, str, Any]]
         yield from ((left, method, right) for method in (f"__{name}__", f"__{plain}__") if hasattr(first, method))
     # A tensor on the left handles a lazy tensor through `__torch_function__`, unless the operator is in place.
     defers = issubclass(first, (int, float, np.ndarray, *_LAZY)) or (
-        issubclass(first, torch.Tensor) and (issubclass(second, LazyOperator) or name != plain)
+        issubclass(first, torch.Tensor) and (issubclass(second, (LazyOperator, Pattern)) or name != plain)
     )
     reflected = f"__{_REFLECTED.get(name, f'r{plain}')}__"
-    if defers and issubclass(second, _LAZY) and hasattr(second, reflected):
+    if defers and issubclass(second, _OURS) and hasattr(second, reflected):
         yield right, reflected, left
 
 
