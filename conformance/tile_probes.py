@@ -3,13 +3,16 @@
 Random samples never hit these, so each probe makes its own.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from portalazy import masks
@@ -131,6 +134,47 @@ def exact_selections(draw: Draw) -> Iterator[Comparison]:
     yield Comparison("dot products", products.argmax(dim=1), products.dense().argmax(1, keepdim=True))
 
 
+def _layers(draw: Draw, *widths: int) -> list[Tensor]:
+    """A matrix and a bias for each layer of a network."""
+    shapes = [shape for inputs, outputs in itertools.pairwise(widths) for shape in ((outputs, inputs), (outputs,))]
+    return [draw(*shape) / shape[-1] ** 0.5 for shape in shapes]
+
+
+def _network(is_lazy: bool, activation: Callable[[Any], Any], x: Tensor, y: Tensor, *layers: Tensor) -> Any:
+    hidden: Any = Vi(x) - Vj(y) if is_lazy else x[:, None] - y
+    for number, (matrix, bias) in enumerate(zip(layers[::2], layers[1::2], strict=True)):
+        hidden = F.linear(activation(hidden) if number else hidden, matrix, bias)
+    return hidden
+
+
+def _summed_network(is_lazy: bool, activation: Callable[[Any], Any], *arrays: Tensor) -> Any:
+    return _network(is_lazy, activation, *arrays).sum(dim=1)
+
+
+def networks(draw: Draw) -> Iterator[Comparison]:
+    """Layers, their transposes and their weights' gradients. No width is a multiple of a fragment's."""
+    arrays = draw(_ROWS, 3), draw(5, 3), *_layers(draw, 3, 37, 21, 2)
+    lazy, dense = (partial(_summed_network, is_lazy, torch.relu) for is_lazy in (True, False))
+    yield from _with_gradients("a sum", lazy, dense, *arrays)
+
+
+def networks_not_finite(draw: Draw) -> Iterator[Comparison]:
+    """An infinity in a layer's input or in its weights stays an infinity, which an activation may make finite again."""
+    x, y, (matrix, bias) = draw(_ROWS, _WIDTH), draw(3, _WIDTH), _layers(draw, _WIDTH, 28)
+    x[3, 1], x[4, 2], x[40, 0] = math.inf, 3.4028e38, math.nan
+    infinite = matrix.index_put((torch.tensor(5), torch.tensor(7)), matrix.new_tensor(-math.inf))
+    for check, weights in (("inputs", matrix), ("weights", infinite)):
+        arrays = x, y, weights, bias
+        got = _network(True, torch.relu, *arrays).tanh().sum(dim=1)
+        yield Comparison(check, got, _network(False, torch.relu, *_wide(*arrays)).tanh().sum(1))
+    arrays = x[[0, 1, 2, 3, 5]], y, matrix.requires_grad_(), bias
+    got, expected = (
+        torch.autograd.grad(_summed_network(is_lazy, torch.relu, *given), given[2], given[0].new_ones(5, 28))[0]
+        for is_lazy, given in ((True, arrays), (False, _wide(*arrays)))
+    )
+    yield Comparison("a weight's gradient", got, expected)
+
+
 @contextmanager
 def _tf32_allowed() -> Iterator[None]:
     before = torch.get_float32_matmul_precision()
@@ -145,16 +189,28 @@ def tf32(draw: Draw) -> Iterator[Comparison]:
     """Checks TF32 products. The setting ends before the gradient is taken, which must still round as the value did."""
     x, y, values = draw(_ROWS, _WIDTH), draw(_COLUMNS, _WIDTH), draw(_COLUMNS, _WIDTH)
     bias = torch.zeros_like(y[:, :1], requires_grad=True)
+    network = x, y[:5], *_layers(draw, _WIDTH, 28)
     with _tf32_allowed():
         got = _attention(x, y, values)
         steep = ((Vi(x) | Vj(y)) * 1e4 + Vj(bias)).logsumexp(dim=1)
         selections = list(exact_selections(draw))
+        layer = _summed_network(True, torch.relu, *network)
     yield Comparison("attention", got, _dense_attention(*_wide(x, y, values)), _TF32_TOLERANCE)
     yield Comparison("a softmax sums to 1", torch.autograd.grad(steep.sum(), bias)[0].sum(), torch.tensor(float(_ROWS)))
+    yield Comparison("a layer", layer, _summed_network(False, torch.relu, *_wide(*network)), _TF32_TOLERANCE)
     yield from selections
 
 
-PROBES = (near_duplicates, same_bits_backwards, not_finite, halves, exact_selections, tf32)
+PROBES = (
+    near_duplicates,
+    same_bits_backwards,
+    not_finite,
+    halves,
+    exact_selections,
+    networks,
+    networks_not_finite,
+    tf32,
+)
 
 
 def check(probe: Callable[[Draw], Iterator[Comparison]], backend: Backend, device: torch.device) -> Outcome:

@@ -3,12 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from portalazy.backends.interface import Backend
 from portalazy.conformance import reductions, sparsity
 from portalazy.conformance.cases import Case
 from portalazy.conformance.operations import column, dot, parameter, row, sqdist
 from portalazy.conformance.records import Formula, Input
 from portalazy.conformance.subjects import Subject
+
+
+def _layer(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (torch.unflatten(matrix, -1, (-1, vector.shape[-1])) * vector[..., None, :]).sum(-1)
+
 
 _VALUES = Input("reduced", width=40, special=False)
 _ATTEND = replace(reductions.SOFTMAX, inputs=(_VALUES,))
@@ -53,6 +61,13 @@ _LEVEL = Formula(
     order=0,
 )
 
+_NETWORK = Formula(
+    "a network with layers of 34 and 17",
+    (row(-1, 1, 3), column(-1, 1, 3), parameter(-1, 1, 34 * 3, special=False), parameter(-0.5, 0.5, 17 * 34)),
+    lambda x, y, first, second: second.matvecmult(first.matvecmult(x - y).tanh()),
+    lambda x, y, first, second: _layer(second, _layer(first, x - y).tanh()),
+)
+
 _SUBJECTS = (
     (_ATTEND, _SCORES, "batched", "j"),
     (_MULTIPLY, _FAR, "unbatched", "j"),
@@ -62,6 +77,11 @@ _SUBJECTS = (
     (reductions.KMIN_ARGKMIN, _EXACT, "unbatched", "j"),
     (sparsity.with_mask(sparsity.ranges, _ATTEND), replace(_SCORES, order=1), "unbatched", "j"),
     (sparsity.with_mask(sparsity.band_or_segments, reductions.SUM), replace(_FAR, order=1), "batched", "i"),
+)
+# Only tensor cores change how a network is computed.
+_NETWORK_SUBJECTS = (
+    (reductions.SUM, _NETWORK, "batched", "j"),
+    (sparsity.with_mask(sparsity.ranges, reductions.LOGSUMEXP), replace(_NETWORK, order=1), "unbatched", "i"),
 )
 
 
@@ -88,7 +108,7 @@ def cases(device: Backend) -> list[Case]:
             "planned",
             2,
         )
-        for reduction, formula, batch, axis in _SUBJECTS
+        for reduction, formula, batch, axis in _SUBJECTS + _NETWORK_SUBJECTS * (device.policy.matmul_mode == "tensor")
     ]
     long = Subject(family(device), "sum of many terms of one size", (_LEVEL,), reductions.SUM, ((2, 20_003),))
     found.append(Case(long, "float32", "unbatched", "j", "planned", 0))

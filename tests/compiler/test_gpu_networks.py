@@ -10,12 +10,12 @@ from hard_conditions import shortest_launches
 
 import portalazy
 from portalazy._compiler.planning.dialect import CUDA
-from portalazy._compiler.planning.target import PlanOverrides
+from portalazy._compiler.planning.target import PlanOverrides, Policy
 from portalazy._runtime.devices.discovery import backend
 from portalazy.backends.cuda import H100
 from portalazy.conformance.checks import error
 from portalazy.torch import LazyTensor, Vi, Vj
-from tools.ports.recording import kernels_of
+from tools.ports.recording import Recorder, kernels_of
 
 
 def weights_for(*widths, dtype=torch.float32):
@@ -105,3 +105,56 @@ def test_staged_factors_leave_local_memory_for_the_weights(width, staged_rows):
     _, kernel = kernels_of(lambda: network(Vi(points) - Vj(points), weights).sum(dim=1).sum().backward(), CUDA, H100)
     assert kernel.plan.outer_tile == staged_rows
     assert {place.memory for leaf, place in kernel.plan.placements.items() if leaf.width > 16} == {"local"}
+
+
+def on_tensor_cores(driver, overrides=None, **limits):
+    driver.uses_nvrtc = False
+    device = backend("cuda:0")
+    return portalazy.use(device.variant(replace(device.limits, **limits), overrides, Policy("tensor")))
+
+
+def products_on_cores(work, mode="tensor", **limits):
+    """For each kernel, the (outputs, inner) of its products on tensor cores."""
+    plans = [kernel.plan for kernel in kernels_of(work, CUDA, replace(H100, **limits), policy=Policy(mode))]
+    return [sorted((node.width, node.attr.inner) for node in getattr(plan, "products", ())) for plan in plans]
+
+
+def test_which_products_of_a_network_take_tensor_cores():
+    points, weights = torch.zeros(600, 3), weights_for(3, 40, 24, 1)
+    lazy, layer, transposed, outer = network(Vi(points) - Vj(points), weights), (24, 40), (40, 24), (24 * 40, 1)
+
+    def train(reduction="sum"):
+        getattr(lazy, reduction)(dim=1).sum().backward()
+
+    assert products_on_cores(train) == [[layer], [layer, transposed, outer]]
+    assert products_on_cores(train, "off") == products_on_cores(train, tensor_cores=False) == [[], []]
+    # Its gradient needs the bits of the forward kernel.
+    assert products_on_cores(lambda: train("logsumexp")) == [[], [transposed, outer]]
+    for decided in (lambda: lazy.argmin(dim=1), lambda: lazy.floor().sum(dim=1), lambda: lazy.masked(lazy > 0).sum(1)):
+        assert not any(products_on_cores(decided))
+    with portalazy.use(Recorder(CUDA, H100, PlanOverrides(matmul_mode="tensor"))):
+        assert "products on tensor cores: 1 of a layer" in str(lazy.explain())
+
+
+@simulated
+def test_tensor_cores_under_a_mask_whole_and_resumed(driver):
+    """Local memory has no room for a copy of the weights, and the second layer has two panels."""
+    with on_tensor_cores(driver, PlanOverrides(tile=4, splits=1, group_size=64), local_bytes=23_000):
+        whole = check_network((3, 20, 36, 1), rows=70, is_masked=True)
+        assert driver.products
+        with shortest_launches():
+            assert all(map(torch.equal, check_network((3, 20, 36, 1), rows=70, is_masked=True), whole))
+
+
+@simulated
+def test_tensor_cores_along_edges_with_half_weights_on_the_right(driver):
+    """The rows of a warp have lists of different lengths. A stored half needs no low part, so there are two passes."""
+    torch.manual_seed(0)
+    x, y, matrix = torch.randn(70, 16), torch.randn(900, 16), torch.randn(16, 32).bfloat16()
+    graph = (torch.rand(70, 900) < torch.rand(70, 1) / 200).float()
+    with on_tensor_cores(driver):
+        lazy = (Vi(x) * Vj(y)).vecmatmult(LazyTensor(matrix.view(-1))).tanh() * LazyTensor(graph.to_sparse())
+        assert lazy.explain().plan.walk == "edges" and "mma_tf32(c, a[0] + 4 * m, b[1])" not in lazy.explain().source
+        found = lazy.sum(dim=1)
+    assert driver.products
+    assert error(found, (((x[:, None] * y).double() @ matrix.double()).tanh() * graph[..., None]).sum(1)) < 1e-5

@@ -17,7 +17,7 @@ _CALLS = (
     *("lookup", "mask", "graph", "solve", "float64", "host_arrays"),
 )
 _REPEATS_CONFORMANCE = "test_register_tiles_and_tensor_cores"
-_TILED_ROWS = ("attention64", "knn128", "infonce_grad", "sinkhorn64", "cosine_grad", "dense64")
+_TILED_ROWS = ("attention64", "knn128", "infonce_grad", "sinkhorn64", "cosine_grad", "dense64", "mlp", "mlp_grad")
 _PLANNED_ROWS = (
     *("gauss", "gauss_grad", "logsumexp", "knn3", "laplace"),
     *("skinny", "lookup", "mlp", "batched_ranges", "graph_mask"),

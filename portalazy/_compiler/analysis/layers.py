@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from portalazy._compiler.ir.graph import PAIR, ROW, Node
+from portalazy._compiler.analysis.bilinear import error_sensitive
+from portalazy._compiler.ir.graph import PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.vector_ops import sum_block
@@ -28,6 +29,44 @@ class Layer(NamedTuple):
     @property
     def value(self) -> Node:
         return self.steps[-1]
+
+
+class LinearMap(NamedTuple):
+    """A product of a pair's `vector` with a `matrix` that all rows share, on whichever side."""
+
+    matrix: Node
+    vector: Node
+    outputs: int
+    is_transposed: bool  # Whether the matrix is stored with a line for each input, and not for each output.
+
+
+def linear_map(node: Node) -> LinearMap | None:
+    if node.op != "contract" or node.axes != PAIR:
+        return None
+    (left, right), shape = node.args, node.attr
+    if shape.columns == 1 and _is_in_memory(left) and right.axes & ROW:
+        return LinearMap(left, right, shape.rows, shape.left_flipped)
+    if shape.rows == 1 and _is_in_memory(right) and left.axes & ROW:
+        return LinearMap(right, left, shape.columns, not shape.right_flipped)
+    return None
+
+
+def needing_plain_bits(program: Program) -> set[Node]:
+    """The nodes that must be rounded as a plain loop rounds them, in every kernel that computes them.
+
+    Those are the ones that a selection, a mask, an index or a comparison depends on, and the argument of a sum of
+    exponentials, which its gradient computes again. An activation's own test for its two sides is no such comparison.
+    """
+    if any(fold.monoid.names_columns for fold in program.folds):
+        return set(program.nodes)
+    recomputed = [node for node in program.nodes if node.op == "rounded"]
+    others = [node for node in program.nodes if not _is_test_of_activation(node)]
+    return error_sensitive((*program.conditions, *recomputed), others)
+
+
+def _is_test_of_activation(node: Node) -> bool:
+    is_against_a_number = any(arg.axes == UNIFORM for arg in node.args)
+    return node.width > 1 and (node.op == "sign" or (node.op in ("lt", "le", "eq") and is_against_a_number))
 
 
 def layers(program: Program, unroll_width: int) -> dict[Node, Layer]:

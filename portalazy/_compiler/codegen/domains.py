@@ -17,6 +17,7 @@ from portalazy._compiler.ir.domains import FULL_RANGE, Walk
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, UNIFORM, Node
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 
 
 class VisitColumns(Protocol):
@@ -101,12 +102,13 @@ class _Edges(DomainWalk):
     _end: Operand = "first_steps[row_tile + 1] - first_steps[row_tile]"  # That of the tile's longest list.
 
     def ensures(self, condition: Node, program: Program, values: Values) -> bool:
-        """A work-item with one row stops at the end of its own list, unless it must stay for its group's barriers.
+        """A work-item with one row stops at the end of its own list, unless others need it to stay.
 
         A compiler then has no branch around each edge, and starts the loads of several edges together.
         """
         is_edge = condition.op == "lt" and condition.args[0].op == "step"
-        if not is_edge or self.plan.lanes * self.plan.unroll > 1 or program.has_totals:
+        works_together = program.has_totals or isinstance(self.plan, TensorLayersPlan)
+        if not is_edge or self.plan.lanes * self.plan.unroll > 1 or works_together:
             return False
         (self._end,) = self.code.copies(run(values.operand(condition.args[1], 0, varying=True)))
         return True

@@ -66,12 +66,17 @@ class TiledPlan(Plan):
     local_words: Mapping[Node, int]  # The last words of such a row that are in local memory, for lack of registers.
     fetched_words: int  # The most values that a work-item fetches ahead of staging them; see matmul/staging.py.
     fetches_during_products: bool  # Whether those can stay in registers while a contraction is computed.
+    has_pinned: bool  # Whether some contraction is pinned, so that no other plan would give its bits.
     tf32: bool
     is_written_out: bool  # Whether loops over registers are unrolled in the text. Intel's compiler ignores a pragma.
 
     @property
     def uses_tensor_cores(self) -> bool:
         return any(self.contractions.values()) or any(each.products for each in self.sums.values())
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(node.args[0].width for node in self.contractions) + sum(term.width for term in self.sums)
 
     @property
     def summary(self) -> str:
@@ -217,6 +222,7 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
         fetched_words=share if fetches else 0,
         fetches_during_products=share * words * staged_terms + TILE <= free,
         is_written_out=limits.registers < _MANY_REGISTERS,
+        has_pinned=bool(pinned),
         tf32=policy.tf32 and not _selects(program),
     )
 

@@ -10,7 +10,7 @@ from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Fold, Program, cost
 from portalazy._compiler.planning import heuristics, loop_fission
-from portalazy._compiler.planning.placement import LONGEST_TILE, Placer
+from portalazy._compiler.planning.placement import LONGEST_TILE, Placement, Placer
 from portalazy._compiler.planning.plan import PANEL, Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
@@ -38,6 +38,13 @@ class CallShape(NamedTuple):
     input_bytes: Mapping[int, int]
 
 
+class SetAside(NamedTuple):
+    """The local memory that the caller has shared out already, with room to stage every row's factors at once."""
+
+    local_bytes: int
+    placements: Mapping[Node, Placement]
+
+
 class _Group(NamedTuple):
     """The fields of a Plan that give a group its shape."""
 
@@ -47,7 +54,9 @@ class _Group(NamedTuple):
     per_block: int
 
 
-def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: CallShape) -> Plan:
+def plan(
+    program: Program, limits: Limits, overrides: PlanOverrides, shape: CallShape, set_aside: SetAside | None = None
+) -> Plan:
     preferred, walk = heuristics.of(limits), shape.walk
     unroll_width = overrides.unroll_width or _UNROLL_WIDTH
     statements = sum(_statements(node, unroll_width, limits.is_gpu) for node in program.nodes)
@@ -65,12 +74,17 @@ def plan(program: Program, limits: Limits, overrides: PlanOverrides, shape: Call
     lanes, unroll, group_size, groups_per_block = _group(program, limits, overrides, shape, unroll)
 
     outer_tile, outer_bytes = _outer_tile(program, limits, group_size) if lanes == 1 < group_size else (0, 0)
+    if set_aside:
+        outer_tile, outer_bytes = group_size * any(map(matmul.is_outer_sum, program.folds)), set_aside.local_bytes
     # A sum over the rows passes through local memory, with a float32 and a float64 for each work-item.
     reserved = outer_bytes + (12 * group_size + 32 if program.has_totals else 0)
     stage = preferred.stages_inputs and is_short if overrides.stage is None else overrides.stage
     rows = lanes * unroll * group_size
     placer = Placer(limits, reserved, rows, stage and groups_per_block == 1, unroll_width, shape.input_bytes)
-    tile, placements = placer.place(program, overrides.tile or _short_tile(program))
+    # Registers already limit these kernels to a few groups on a compute unit.
+    may_take_all = program.has_totals or set_aside is not None
+    given = set_aside.placements if set_aside else {}
+    tile, placements = placer.place(program, overrides.tile or _short_tile(program), given, may_take_all)
 
     # A GPU's tile is short where local memory has no room for more columns.
     has_short_tiles = (

@@ -36,12 +36,14 @@ class Placer:
         self._constant, self._constant_arguments = limits.constant_bytes, limits.constant_arguments
         self._column_bytes = 0
 
-    def place(self, program: Program, given_tile: int | None) -> tuple[int, dict[Node, Placement]]:
-        """Returns the number of columns in a tile, and each input's placement."""
+    def place(
+        self, program: Program, given_tile: int | None, given: Mapping[Node, Placement], may_take_all: bool
+    ) -> tuple[int, dict[Node, Placement]]:
+        """Returns the number of columns in a tile, and each input's placement. Those that are `given` stay."""
         self._shortest_tile = given_tile or _SMALLEST_STAGED_TILE
-        placed = {leaf: self._as_asked(leaf) for leaf in program.inputs if leaf.attr.placement}
+        placed = {leaf: self._as_asked(leaf) for leaf in program.inputs if leaf.attr.placement} | dict(given)
         # Unasked, a kernel takes at most half of it, so that several groups fit on a compute unit.
-        self._local = max(0, self._local - self._limits.local_bytes // 2) if not program.has_totals else self._local
+        self._local = self._local if may_take_all else max(0, self._local - self._limits.local_bytes // 2)
         for leaf in sorted(program.inputs, key=lambda leaf: (leaf.axes != COLUMN, leaf.width)):
             if leaf not in placed:
                 placed[leaf] = self._by_default(leaf)

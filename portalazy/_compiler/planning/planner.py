@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from portalazy._compiler.analysis.node_bounds import NodeBounds
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning import gpu_tiles, heuristics, loops, tree_walk
+from portalazy._compiler.planning import gpu_tiles, heuristics, loops, tensor_layers, tree_walk
 from portalazy._compiler.planning.loops import CallShape
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy, Target
@@ -16,8 +16,13 @@ _LEAST_FITTED_COLUMNS = 2**18  # A smaller call would not repay the compilation 
 
 
 def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> Plan:
-    """A plan with a GPU's tiles for long sums if they are asked for and of use, and otherwise one of plain loops."""
-    tiled = gpu_tiles.plan(program, target, policy, shape)
+    """A plan with a GPU's tiles if they are asked for and of use, and otherwise one of plain loops.
+
+    Local memory has room either for long sums or for a network's products, so it goes to those with more work.
+    """
+    tiled, network = gpu_tiles.plan(program, target, policy, shape), tensor_layers.plan(program, target, policy, shape)
+    if network and not (tiled and (tiled.has_pinned or tiled.multiply_adds >= network.multiply_adds)):
+        return network
     return tiled or loops.plan(program, target.limits, _possible(target), shape)
 
 

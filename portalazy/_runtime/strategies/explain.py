@@ -8,6 +8,7 @@ from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW
 from portalazy._compiler.planning import grids
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.plan import Plan
+from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 from portalazy._compiler.signature import input_name
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
@@ -82,7 +83,7 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
     lines += [
         f"table    a tile of rows first copies its lines of {length} entries" for length in cache_lengths if length
     ]
-    if isinstance(plan, TiledPlan):
+    if isinstance(plan, TiledPlan | TensorLayersPlan):
         lines.append(f"tiles    {plan.summary}")
     for part in parts:
         width = sum(fold.channels for fold in part.program.folds)

@@ -25,6 +25,7 @@ extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_
 #define __syncthreads_or(vote) shim_barrier(__LINE__, vote)
 #define __shfl_xor_sync(lanes, value, distance) \
     ({ static_assert(lanes == 0xffffffff); auto own = value; shim_shuffle(__LINE__, &own, sizeof own, distance); own; })
+#define __syncwarp() (void)__shfl_xor_sync(0xffffffff, 0, 1)  // Between two, each lane runs alone.
 #define __isGlobal(pointer) true
 #define __builtin_assume(test) ((test) ? (void)0 : __builtin_trap())
 #define __builtin_assume_aligned(pointer, bytes) (__builtin_assume((long long)(pointer) % (bytes) == 0), pointer)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from portalazy._compiler.analysis.layers import Layer
+from portalazy._compiler.analysis.layers import Layer, linear_map
 from portalazy._compiler.codegen.builder import KernelBuilder, level_of
+from portalazy._compiler.codegen.matmul import tensor_layers
 from portalazy._compiler.codegen.matmul.microkernel import TiledProduct
 from portalazy._compiler.codegen.tree.arrays import Reader
 from portalazy._compiler.codegen.tree.expr import Operand, added, c, is_variable, scaled
@@ -11,6 +12,7 @@ from portalazy._compiler.codegen.tree.statements import Code, assign, formula_va
 from portalazy._compiler.codegen.values import Step, Values, varies
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
+from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 
 _MOST_TILE_TERMS = 512  # Of a tile of over 8 entries. A GPU's kernel has them written out, and compiles in proportion.
 
@@ -72,6 +74,8 @@ def _added_to_output(code: KernelBuilder, values: Values, layer: Layer, result: 
 
 
 def _product(code: KernelBuilder, values: Values, node: Node, store: _Store) -> Step[None]:
+    if isinstance(code.plan, TensorLayersPlan) and node in code.plan.products and (layer := linear_map(node)):
+        return (yield tensor_layers.multiply(code, values, layer, store))  # type: ignore[no-any-return]
     shape, varying = node.attr, varies(node)
     left, right = (yield values.array(node.args[0], varying)), (yield values.array(node.args[1], varying))
     (row_stride, left_step), (column_stride, right_step) = shape.left_strides, shape.right_strides

@@ -31,7 +31,7 @@ from portalazy._compiler.codegen.tree.statements import (
 from portalazy._compiler.codegen.values import Values, run
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, Node
-from portalazy._compiler.planning.plan import PANEL
+from portalazy._compiler.planning.plan import PANEL, Plan
 
 _ROWS_AT_ONCE = 8  # How far the loop over staged rows is unrolled.
 
@@ -142,7 +142,7 @@ class InOneItem(OuterSum):
         return lambda index: self._or_zero(whole(index))
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """How one factor is cut: into panels, which are staged one at a time, and those into a work-item's blocks."""
 
     width: int
@@ -151,7 +151,7 @@ class _Side(NamedTuple):
     block: int  # The entries in a block.
 
     @classmethod
-    def of(cls, width: int, longest_block: int) -> "_Side":
+    def of(cls, width: int, longest_block: int) -> "Side":
         panels = -(-width // PANEL)
         block = min(width, longest_block if width > 2 * longest_block else 4)
         return cls(width, panels, -(-width // (panels * block)), block)
@@ -164,6 +164,14 @@ class _Side(NamedTuple):
     def pitch(self) -> int:
         """The words from one staged row to the next. An odd number of vectors of four spreads stores over all banks."""
         return (-(-self.panel // 4) | 1) * 4
+
+
+class Layout(NamedTuple):
+    """How the product of two panels is shared among work-items."""
+
+    sides: tuple[Side, Side]
+    blocks: int  # Each work-item takes whole ones.
+    block_size: int  # The sums in a block.
 
 
 class AcrossGroup(OuterSum):
@@ -181,9 +189,8 @@ class AcrossGroup(OuterSum):
     def __init__(self, code: KernelBuilder, values: Values, term: Node) -> None:
         self._factors = term.args if is_outer_product(term) else (term,)
         left_width, right_width = self._factors[0].width, term.width // self._factors[0].width
-        longest = max(4, code.plan.accumulators // term.dtype.size)
-        self._sides = left, right = _Side.of(left_width, 4), _Side.of(right_width, longest)
-        self._blocks, self._block_size = left.blocks * right.blocks, left.block * right.block
+        self._sides, self._blocks, self._block_size = self._layout(code.plan, left_width, right_width, term.dtype)
+        left, right = self._sides
         self._shares = max(1, min(code.plan.group_size // self._blocks, code.plan.outer_tile))
         self._owned = -(-self._blocks // code.plan.group_size)  # A work-item's blocks in each panel.
         length = left.panels * right.panels * self._owned * self._block_size
@@ -194,6 +201,16 @@ class AcrossGroup(OuterSum):
             needed = LocalArray(term.dtype, code.plan.outer_tile * side.pitch)
             code.local_arrays[name] = max(needed, code.local_arrays.get(name, needed))
         code.shared_arrays.update(self._staged)
+
+    @staticmethod
+    def _layout(plan: Plan, left_width: int, right_width: int, dtype: DType) -> Layout:
+        left, right = Side.of(left_width, 4), Side.of(right_width, max(4, plan.accumulators // dtype.size))
+        return Layout((left, right), left.blocks * right.blocks, left.block * right.block)
+
+    def _in_block(self, k: Operand) -> tuple[Operand, Operand]:
+        """The row and the column of sum `k` in its block."""
+        width = self._sides[1].block
+        return c("{} % {} / {}", k, self._block_size, width), c("{} % {}", k, width)
 
     def _corner(self, panel: Operand) -> tuple[Operand, Operand]:
         """The first row and the first column of a panel of the matrix."""
@@ -216,11 +233,12 @@ class AcrossGroup(OuterSum):
 
         def each(k: Operand) -> Code:
             first_row, first_column = self._corner(c("{} / {}", k, size * self._owned))
+            row, column = self._in_block(k)
             return (
                 before(k),
                 self._find_block(c("{} / {} % {}", k, size, self._owned)),
-                constants("int", line=c("{} + p + {} % {} / {}", first_row, k, size, right.block)),
-                constants("int", entry=c("{} + q + {} % {}", first_column, k, right.block)),
+                constants("int", line=c("{} + p + {}", first_row, row)),
+                constants("int", entry=c("{} + q + {}", first_column, column)),
                 if_(
                     f"share == 0 && line < {left.width} && entry < {right.width}",
                     constants("int", channel=f"line * {right.width} + entry"),

@@ -7,11 +7,12 @@ tiles: values that are not finite, and distances that are small beside the point
 
 from typing import NamedTuple
 
-from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct, stored_half
+from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.inputs import Inputs
+from portalazy._compiler.codegen.matmul import mma
 from portalazy._compiler.codegen.matmul.gpu_local import DeferredScale, LocalTiles, PairBuffer, unroll_if
-from portalazy._compiler.codegen.matmul.mma import Encoding, MmaScheme
+from portalazy._compiler.codegen.matmul.mma import LARGEST_PRODUCT, MmaScheme
 from portalazy._compiler.codegen.matmul.staging import Staging, staged, unrolled_loop
 from portalazy._compiler.codegen.tree.arrays import Array, LocalArray, Reader
 from portalazy._compiler.codegen.tree.expr import Operand, added, c, joined
@@ -38,7 +39,7 @@ from portalazy.templates import render
 # A distance has the error of the two squared lengths, so it must be at least this share of their sum.
 _LEAST_SHARE = "0.25f"
 # No sum of products of two such factors overflows.
-_LARGEST_FACTOR, _LARGEST_PRODUCT = "1e15f", "1e30f"
+_LARGEST_FACTOR = "1e15f"
 _LEAST_SCALED = "1e-25f"
 _MOST_CHAINED_STEPS = 4
 
@@ -61,23 +62,8 @@ class TensorTiles(LocalTiles):
     def definitions(self) -> str:
         return render("helpers/tensor_cores")
 
-    def _encoding(self, factor: Node | None) -> Encoding:
-        """How a factor becomes TF32. A `factor` of None stands for a value that the kernel has computed.
-
-        A stored float16 or bfloat16 fits TF32 exactly. Any other value is split in two, or rounded if the user allows
-        it.
-        """
-        return "stored" if factor and stored_half(factor) else "rounded" if self.plan.tf32 else "split"
-
     def _scheme(self, row: Node | None, column: Node | None, is_row_first: bool = True) -> MmaScheme:
-        """Choose the tensor core instructions for a product of these two factors.
-
-        Their order follows the formula and not the axes, so that a transposed kernel gives the same bits.
-        """
-        rows, columns = self._encoding(row), self._encoding(column)
-        rests = [(1, 0)] * (rows == "split") + [(0, 1)] * (columns == "split")
-        passes = (*(rests if is_row_first else reversed(rests)), (0, 0))
-        return MmaScheme("tf32", rows, columns, passes, "rounded" in (rows, columns))
+        return mma.scheme(mma.encoding(row, self.plan.tf32), mma.encoding(column, self.plan.tf32), is_row_first)
 
     def _staging(self, read: Reader, width: int) -> Staging:
         return Staging(self.code, [read], width, min(SPAN, padded(width, 16)), by_entry=False)
@@ -167,12 +153,12 @@ class TensorTiles(LocalTiles):
             return if_(f"ITEM_ID < {TILE}", _add_own_span(next_part, words))
 
         definitions: dict[str, Operand] = {"value": "sums[i]"}
-        is_trusted, term, own_entry = f"fabsf(value) < {_LARGEST_PRODUCT}", None, staged("ITEM_ID", "entry")
+        is_trusted, term, own_entry = f"fabsf(value) < {LARGEST_PRODUCT}", None, staged("ITEM_ID", "entry")
         if form.kind == "distance":
             own = self._row_terms(c("fmaf({0}, {0}, part)", row("k")), words)
             term = column_term(c("fmaf({0}, {0}, part)", own_entry))
             definitions = {"lengths": f"{own} + column_terms[t]", "value": "fmaf(-2.0f, sums[i], lengths)"}
-            is_trusted = f"(value >= {_LEAST_SHARE} * lengths) & (lengths < {_LARGEST_PRODUCT})"
+            is_trusted = f"(value >= {_LEAST_SHARE} * lengths) & (lengths < {LARGEST_PRODUCT})"
         elif form.offset:
             offset = yield self._from_inputs(form.offset)
             if form.offset.axes == ROW:
@@ -185,7 +171,7 @@ class TensorTiles(LocalTiles):
             scales.append((yield self.values.operand(scale, 0, False)))
         if scales:
             # The formula scales each term, and so may stay within the range of float32 where this does not.
-            is_trusted = f"({is_trusted}) & (fabsf(value) > {_LEAST_SCALED}) & (fabsf(result) < {_LARGEST_PRODUCT})"
+            is_trusted = f"({is_trusted}) & (fabsf(value) > {_LEAST_SCALED}) & (fabsf(result) < {LARGEST_PRODUCT})"
         if term:
             self.code.local_arrays["column_terms"] = LocalArray(DType.FLOAT32, TILE)
         return _Epilogue(definitions | {"result": joined(" * ", ("value", *scales))}, is_trusted, term)
