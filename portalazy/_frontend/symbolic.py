@@ -1,8 +1,9 @@
 """The base class of lazy tensors: the formula that one holds, its shape, and how an operation makes the next one."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NoReturn, Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
@@ -33,6 +34,13 @@ class Symbolic:
     _library: ClassVar[Library]
     _formula: Formula
     _is_slice = False  # In torch it would be a view, through which an in-place edit reaches the whole.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Give each method that a factory has made the name that it has in the class, for `help` and for pickle."""
+        super().__init_subclass__(**options)
+        made = {name: each for name, each in vars(cls).items() if isinstance(each, FunctionType)}
+        for name in [name for name, each in made.items() if each.__name__ == "method"]:
+            made[name].__name__, made[name].__qualname__ = name, f"{cls.__name__}.{name}"
 
     def __init__(
         self, x: Any, axis: int | None = None, is_complex: bool = False, *, placement: str | None = None
@@ -167,11 +175,38 @@ class Symbolic:
             "and choose between values with ifelse."
         )
 
-    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError(
-            f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense(). "
-            "To index a NumPy array with it, write portalazy.lookup(array, index)."
-        )
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Self]: ...  # Python makes this of `__getitem__`, as in `x, y, z = Vi(points)`.
+
+    else:  # These only raise, and a type checker would take them to mean that the call works.
+
+        def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+            raise TypeError(
+                f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense(). "
+                "To index a NumPy array with it, write portalazy.lookup(array, index)."
+            )
+
+        def __len__(self) -> NoReturn:
+            """This is also the first thing that `torch.tensor` and `torch.as_tensor` ask for."""
+            raise TypeError(
+                f"A lazy tensor of shape {self.shape} stores no values, and has no len(). For an array of its "
+                "values, call .dense(), and for its sizes, read .shape."
+            )
+
+        def __float__(self) -> NoReturn:
+            raise TypeError(
+                f"A lazy tensor of shape {self.shape} is not a number. Reduce it over i or j, as in K.sum(dim=1). "
+                "For a function of each entry, use a method such as K.exp(), and not the module math."
+            )
+
+        __int__ = __float__
+
+        def __setitem__(self, key: Any, value: Any) -> NoReturn:
+            raise TypeError(
+                "A lazy tensor stores no values to assign to. Write condition.ifelse(value, K) to replace some, or "
+                "K.masked(mask) to leave pairs out."
+            )
 
     def __copy__(self) -> Self:
         return self._with(self._formula)

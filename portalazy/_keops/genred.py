@@ -1,11 +1,12 @@
 """PyKeOps's routines over formula strings, for either array library."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._frontend.evaluation.reductions import REDUCTIONS
 from portalazy._frontend.inputs import collective_checks
+from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.options import checked
 from portalazy._frontend.inputs.placeholders import check_count
@@ -122,7 +123,7 @@ class GenericGenred(_StringRoutine):
         return lazy._reduce(REDUCTION_NAMES[self.reduction_op], axis, weight, self.opt_arg or None, **options)
 
 
-class GenericKernelSolve(_StringRoutine):
+class GenericKernelSolve(_StringRoutine, Generic[Array]):
     def __init__(
         self,
         formula: str,
@@ -158,7 +159,7 @@ class GenericKernelSolve(_StringRoutine):
         max_iter: int | None = None,
         x0: Any = None,
         preconditioner: Any = "auto",
-    ) -> Any:
+    ) -> Array:
         """The arguments are as for `Genred`, with the right-hand side in the place of the unknown."""
         operands = self._operands(args)
 
@@ -171,14 +172,19 @@ class GenericKernelSolve(_StringRoutine):
         options |= {"alpha": alpha, "eps": eps, "max_iter": max_iter, "x0": x0, "preconditioner": preconditioner}
         given, b = args[self.varinvpos], operands[self._unknown]._formula.values[0]
         is_flat = given.ndim < b.ndim and b.shape[-1] == 1
-        return systems.solve_formula(self._kind._library, product, b, (COLUMN, ROW)[self.axis], is_flat, options)
+        kept = (COLUMN, ROW)[self.axis]
+        solution: Array = systems.solve_formula(self._kind._library, product, b, kept, is_flat, options)
+        return solution
 
 
-def shorthand(genred: type[GenericGenred], reduction_op: str) -> Callable[..., Any]:
+_Genred = TypeVar("_Genred", bound=GenericGenred)
+
+
+def shorthand(genred: type[_Genred], reduction_op: str) -> Callable[..., _Genred]:
     """Make `generic_sum`, or its counterpart for another reduction."""
     name, library = f"generic_{reduction_op.lower()}", genred._kind._library.name
 
-    def generic(formula: str, output: str, *aliases: str, **kwargs: Any) -> GenericGenred:
+    def generic(formula: str, output: str, *aliases: str, **kwargs: Any) -> _Genred:
         result = alias(output, 0).variable
         if result.category == 2:
             raise ValueError(f"The output is Vi(dim), for a reduction over j, or Vj(dim), and not {output!r}.")

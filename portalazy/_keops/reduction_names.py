@@ -1,9 +1,13 @@
 """PyKeOps's other names for the reductions: those that `Genred` takes, and the `*_reduction` methods."""
 
-from collections.abc import Callable
-from typing import Any
+# The driver returns Any. Each method says what that is.
+# mypy: warn-return-any=False
+
+from typing import Any, Unpack
 
 from portalazy._frontend.inputs.array_types import Array
+from portalazy._frontend.inputs.options import NamedReductionOptions, ReductionOptions
+from portalazy._frontend.signatures import listing_options, over_points
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy._frontend.tensor.reducing import chosen_axis
 
@@ -31,33 +35,94 @@ REDUCTION_NAMES = {
 }
 
 
-def _alias(name: str) -> Callable[..., Any]:
-    def method(self: GenericLazyTensor, *arguments: Any, **options: Any) -> Any:
-        return getattr(self, name)(*arguments, **options)
-
-    method.__doc__ = f"`{name}`."
-    return method
-
-
-def _over_points(name: str) -> Callable[..., Any]:
-    def method(self: GenericLazyTensor, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
-        return self._reduce(name, chosen_axis(axis, dim), **options)
-
-    method.__doc__ = f"`{name}`, over i or j alone."
-    return method
-
-
 class KeopsLazyTensor(GenericLazyTensor[Array]):
     """The core's lazy tensor with these methods added. Both libraries' lazy tensors inherit from it."""
 
-    sum_reduction = _over_points("sum")
-    min_reduction, argmin_reduction = _over_points("min"), _over_points("argmin")
-    max_reduction, argmax_reduction = _over_points("max"), _over_points("argmax")
-    min_argmin_reduction, max_argmax_reduction = _alias("min_argmin"), _alias("max_argmax")
-    Kmin_reduction, argKmin_reduction = _alias("Kmin"), _alias("argKmin")
-    Kmin_argKmin_reduction = _alias("Kmin_argKmin")
-    logsumexp_reduction, sumsoftmaxweight_reduction = _alias("logsumexp"), _alias("sumsoftmaxweight")
+    @over_points
+    def sum_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`sum`, over i or j alone."""
+        return self._reduce("sum", chosen_axis(axis, dim), **options)
 
+    @over_points
+    def min_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`min`, over i or j alone."""
+        return self._reduce("min", chosen_axis(axis, dim), **options)
+
+    @over_points
+    def argmin_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`argmin`, over i or j alone."""
+        return self._reduce("argmin", chosen_axis(axis, dim), **options)
+
+    @over_points
+    def max_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`max`, over i or j alone."""
+        return self._reduce("max", chosen_axis(axis, dim), **options)
+
+    @over_points
+    def argmax_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`argmax`, over i or j alone."""
+        return self._reduce("argmax", chosen_axis(axis, dim), **options)
+
+    @over_points
+    def min_argmin_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
+        """`min_argmin`."""
+        return self.min_argmin(axis, dim, **options)
+
+    @over_points
+    def max_argmax_reduction(
+        self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
+        """`max_argmax`."""
+        return self.max_argmax(axis, dim, **options)
+
+    @over_points
+    def Kmin_reduction(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`Kmin`."""
+        return self.Kmin(K, axis, dim, **options)
+
+    @over_points
+    def argKmin_reduction(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`argKmin`."""
+        return self.argKmin(K, axis, dim, **options)
+
+    @over_points
+    def Kmin_argKmin_reduction(
+        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> tuple[Array, Array]:
+        """`Kmin_argKmin`."""
+        return self.Kmin_argKmin(K, axis, dim, **options)
+
+    @over_points
+    def logsumexp_reduction(
+        self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`logsumexp`."""
+        return self.logsumexp(axis, dim, weight, **options)
+
+    @over_points
+    def sumsoftmaxweight_reduction(
+        self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]
+    ) -> Array:
+        """`sumsoftmaxweight`."""
+        return self.sumsoftmaxweight(weight, axis, dim, **options)
+
+    @listing_options
     def reduction(
         self,
         reduction_op: str,
@@ -67,10 +132,10 @@ class KeopsLazyTensor(GenericLazyTensor[Array]):
         dim: int | None = None,
         call: bool = True,
         is_complex: bool | None = None,
-        **options: Any,
+        **options: Unpack[NamedReductionOptions],
     ) -> Any:
         """A reduction by its name in `Genred`, such as "Sum" or "ArgKMin". `other` is its weight, `opt_arg` its K."""
         if reduction_op not in REDUCTION_NAMES:
             raise ValueError(f"Unknown reduction {reduction_op!r}. The reductions are: {', '.join(REDUCTION_NAMES)}.")
-        options |= {"opt_arg": opt_arg, "call": call, "is_complex": is_complex}
-        return self._reduce(REDUCTION_NAMES[reduction_op], chosen_axis(axis, dim), other, **options)
+        given: dict[str, Any] = {**options, "opt_arg": opt_arg, "call": call, "is_complex": is_complex}
+        return self._reduce(REDUCTION_NAMES[reduction_op], chosen_axis(axis, dim), other, **given)

@@ -1,6 +1,8 @@
 """Lazy tensors over torch tensors, differentiable to any order."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any
+from typing import overload as _overload
 
 try:
     import torch as _torch
@@ -23,6 +25,7 @@ from portalazy.torch._compile.tracing import recorded as _recorded
 from portalazy.torch._compile.tracing import with_recorded_methods as _with_recorded_methods
 from portalazy.torch._functions.dispatch import refuse as _refuse
 from portalazy.torch._functions.protocol import TensorLike as _TensorLike
+from portalazy.torch._functions.tensor_methods import TensorMethods as _TensorMethods
 from portalazy.torch._library import TorchLibrary as _Library
 
 __all__ = [
@@ -43,7 +46,7 @@ __all__ = [
 
 
 @_with_recorded_methods
-class LazyTensor(_TensorLike, _KeopsLazyTensor[_torch.Tensor]):
+class LazyTensor(_TensorLike, _TensorMethods, _KeopsLazyTensor[_torch.Tensor]):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,
@@ -65,6 +68,11 @@ class LazyTensor(_TensorLike, _KeopsLazyTensor[_torch.Tensor]):
 _LazyOperator.__torch_function__ = staticmethod(_refuse)  # type: ignore[attr-defined]
 
 
+# The reduction of a placeholder gives a routine, and no array. Any lets a type checker accept that.
+@_overload
+def Vi(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Vi(x_or_ind: int, dim: int) -> Any: ...
 @_recorded
 def Vi(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """Rows: an array (..., M, D) as the variable x_i. `Vi(k, D)` is a placeholder for argument k of a later call.
@@ -78,6 +86,10 @@ def Vi(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -
     )
 
 
+@_overload
+def Vj(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Vj(x_or_ind: int, dim: int) -> Any: ...
 @_recorded
 def Vj(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """Columns: an array (..., N, D) as the variable y_j. `Vj(k, D)` is a placeholder.
@@ -107,6 +119,10 @@ def Vij(values: Any, *, vector: bool = False, indices: Any = None, shape: Any = 
     return LazyTensor._of(_pair_variable(LazyTensor._library, values, vector))
 
 
+@_overload
+def Pm(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Pm(x_or_ind: int, dim: int) -> Any: ...
 @_recorded
 def Pm(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """A parameter, the same for every pair: a number, a list, or an array (D,) or (..., 1, D).
@@ -136,6 +152,10 @@ class ComplexLazyTensor(_ComplexGenericLazyTensor):
 
     _kind = LazyTensor
 
+    if _TYPE_CHECKING:
+
+        def __new__(cls, x: Any, axis: int | None = None) -> LazyTensor: ...  # type: ignore[misc, empty-body]
+
 
 class Genred(_genred.GenericGenred):
     """A reduction of a formula string, to be called with one array for each alias.
@@ -150,11 +170,12 @@ class Genred(_genred.GenericGenred):
     """
 
     _kind = LazyTensor
-    __init__ = _untraced(_genred.GenericGenred.__init__)
-    __call__ = _recorded(_genred.GenericGenred.__call__)
+    if not _TYPE_CHECKING:  # The inherited methods have the types, which mypy would lose here.
+        __init__ = _untraced(_genred.GenericGenred.__init__)
+        __call__ = _recorded(_genred.GenericGenred.__call__)
 
 
-class KernelSolve(_genred.GenericKernelSolve):
+class KernelSolve(_genred.GenericKernelSolve[_torch.Tensor]):
     """`LazyTensor.solve` for a formula string that is linear in the variable `varinvalias`.
 
     >>> import torch
@@ -164,8 +185,9 @@ class KernelSolve(_genred.GenericKernelSolve):
     """
 
     _kind = LazyTensor
-    __init__ = _untraced(_genred.GenericKernelSolve.__init__)
-    __call__ = _recorded(_genred.GenericKernelSolve.__call__)
+    if not _TYPE_CHECKING:
+        __init__ = _untraced(_genred.GenericKernelSolve.__init__)
+        __call__ = _recorded(_genred.GenericKernelSolve.__call__)
 
 
 @_untraced

@@ -25,6 +25,7 @@ from portalazy.conformance.samples import draw
 from portalazy.conformance.subjects import SUBJECTS, Subject
 from portalazy.conformance.trials import Trial
 from portalazy.torch import LazyTensor
+from portalazy.torch._functions.tensor_methods import TensorMethods
 
 RECORDS = {formula.name: formula for formula in OPERATIONS}
 
@@ -247,6 +248,8 @@ NOT_OPERATIONS |= {
     "Kmax",
     "argKmax",
 }  # The kernels of sum and Kmax_argKmax; see frontend/test_matrix.py.
+NOT_OPERATIONS |= {"__len__", "__float__", "__int__", "__setitem__", "__getattr__"}  # They raise.
+NOT_OPERATIONS |= set(vars(TensorMethods))  # Spellings of torch; see torch/test_torch_functions.py.
 NOT_OPERATIONS |= {"solve"}  # A loop of products.
 
 

@@ -15,6 +15,7 @@ from portalazy._frontend.linalg.lazy_operators import LazyProduct
 from portalazy._frontend.linalg.systems import DEFAULTS
 from portalazy._keops.reduction_names import REDUCTION_NAMES
 from portalazy._keops.vocabulary import OPERATIONS
+from portalazy.torch._functions.registry import METHODS
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 STRINGS = PAGE.partition("### Operations in strings")[2].partition("\n## ")[0]
@@ -47,8 +48,8 @@ def public():
         yield from (("__call__", vars(module)[name].__call__) for name in {"Genred", "KernelSolve"} & set(vars(module)))
     for kind in (portalazy.numpy.LazyTensor, LazyProduct):
         yield from ((name, getattr(kind, name)) for name in dir(kind) if not name.startswith("_"))
-    # What torch's class shares with NumPy's takes Tensor's arguments too, which the page on networks covers.
-    own = set(dir(portalazy.torch.LazyTensor)) - set(dir(portalazy.numpy.LazyTensor))
+    # The page on networks covers Tensor's methods, and the arguments that Tensor adds to PyKeOps's.
+    own = set(dir(portalazy.torch.LazyTensor)) - set(dir(portalazy.numpy.LazyTensor)) - set(METHODS)
     yield from ((name, getattr(portalazy.torch.LazyTensor, name)) for name in own if not name.startswith("_"))
 
 

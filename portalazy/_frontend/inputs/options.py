@@ -1,5 +1,6 @@
 """PyKeOps's keyword options for reductions: what each may be, and what it does here."""
 
+import difflib
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -96,7 +97,9 @@ def checked(given: Mapping[str, Any], caller: str) -> Options:
     """Validate the keyword options that the function named `caller` was given. None stands for an option's default."""
     for name, value in given.items():
         if name not in Options._fields:
-            raise TypeError(f"{caller} has no option {name!r}. The options are: {', '.join(Options._fields)}.")
+            raise TypeError(
+                f"{caller} has no option {name!r}. {_advice_on(name)}The options are: {', '.join(Options._fields)}."
+            )
         if name in _CHOICES and value is not None and value not in _CHOICES[name]:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, not {value!r}.")
     options = Options(**{name: value for name, value in given.items() if value is not None})
@@ -104,6 +107,19 @@ def checked(given: Mapping[str, Any], caller: str) -> Options:
     if options.use_double_acc and options.dtype_acc not in ("auto", "float64"):
         raise ValueError(f"use_double_acc=True means dtype_acc='float64', and not {options.dtype_acc!r}: give one.")
     return options
+
+
+def _advice_on(unknown: str) -> str:
+    """A sentence on what to write in place of an option that does not exist, or nothing."""
+    if unknown == "dtype":
+        return "To add up in float64, pass dtype_acc='float64'. For another type of result, convert the arrays. "
+    if unknown in ("keepdim", "keepdims"):
+        return "To use a result in a formula, wrap it in Vi or Vj. "
+    if unknown in ("where", "mask"):
+        return "To leave pairs out, reduce K.masked(mask). "
+    return "".join(
+        f"Did you mean {name}? " for name in difflib.get_close_matches(unknown, ("dim", "axis", *Options._fields), 1)
+    )
 
 
 def check_for_vector_axis(given: Mapping[str, Any], caller: str) -> None:

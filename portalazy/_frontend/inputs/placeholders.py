@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -182,11 +182,13 @@ class Routine:
         run = partial(self.run.func, opened if isinstance(first, list) else opened[0], *others)
         return Routine(self.library, run, count + len(held), self.options)(*arguments[:count], *given, **options)
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError(self._error_message())
+    if not TYPE_CHECKING:  # These only raise, and a type checker would take them to mean that the call works.
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{name}: {self._error_message()}")
+        def __iter__(self) -> NoReturn:
+            raise TypeError(self._error_message())
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"{name}: {self._error_message()}")
 
     @staticmethod
     def _error_message() -> str:

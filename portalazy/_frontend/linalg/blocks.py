@@ -22,7 +22,7 @@ from portalazy._frontend.linalg.operators import Block, LinearOperator, concaten
 from portalazy._frontend.symbolic import Symbolic
 
 
-def block(rows: Sequence[Sequence[Any]]) -> Any:
+def block(rows: Sequence[Sequence[Any]]) -> LazyOperator[Any]:
     """An operator made of blocks, given as a list of rows. It has all that a product of lazy matrices has.
 
     A block is a scalar lazy matrix, an operator, an array (..., M, N), a sparse matrix, or None for zeros. One at least
@@ -41,7 +41,8 @@ def block(rows: Sequence[Sequence[Any]]) -> Any:
         raise TypeError(
             "block needs a lazy matrix or an operator among its blocks. To make an array one, write Vij(A)."
         )
-    return matrices_of(lazies[0])[0]._library.operate(_block, lazies[0], rows)
+    made: LazyBlock = matrices_of(lazies[0])[0]._library.operate(_block, lazies[0], rows)
+    return made
 
 
 def _block(lazy: Any, rows: Sequence[Sequence[Any]]) -> LazyBlock:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Se
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._frontend.advice import advice_for_operator
 from portalazy._frontend.inputs import collective_checks, formula
 from portalazy._frontend.inputs.array_types import Array, is_sparse
 from portalazy._frontend.inputs.arrays import through_numpy
@@ -265,9 +266,13 @@ class LazyOperator(Generic[Array]):
     if not TYPE_CHECKING:  # A type checker would take these to mean that every name exists, and that it is an array.
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(f"{type(self).__name__} has no {name}. {_WHAT_IT_DOES}")
+            advice = None if name.startswith("_") else advice_for_operator(self._matrices()[0]._library.name, name)
+            raise AttributeError(f"{type(self).__name__} has no {name}. {f'{advice}.' if advice else _WHAT_IT_DOES}")
 
-        __pow__ = __array__ = _refuse
+        __pow__ = __array__ = __len__ = _refuse  # `torch.as_tensor` asks for the length.
+
+        def __bool__(self) -> bool:
+            return True
 
     def __getitem__(self, key: Any) -> LazyOperator[Array]:
         """`P[rows, cols]` or `P[..., rows, cols]`, as for a lazy tensor."""

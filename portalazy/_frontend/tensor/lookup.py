@@ -2,7 +2,7 @@
 
 import math
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -18,7 +18,13 @@ from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.symbolic import Symbolic
 
+_Lazy = TypeVar("_Lazy", bound=Symbolic)
 
+
+@overload
+def lookup(table: Any, index: _Lazy, /, *indices: Any, batch_dims: int = 0) -> _Lazy: ...
+@overload
+def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any: ...
 def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
     """`table[indices]`, lazily, for a NumPy array or a torch tensor. At least one index is a lazy tensor.
 

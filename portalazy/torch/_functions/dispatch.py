@@ -6,51 +6,21 @@ from typing import Any, NoReturn
 
 from torch.overrides import resolve_name
 
+from portalazy._frontend.advice import advice_for, advice_for_operator
 from portalazy.torch._functions.registry import HANDLERS, Handler, overwrite
 
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 # torch's Python wrappers pass these on even when the user has not given them.
 _UNSET = ("out", "dtype")
 
-_ALTERNATIVES = {
-    name: advice
-    for names, advice in {
-        "view reshape flatten unflatten expand expand_as repeat": "Keep matrices flat on the one vector axis",
-        "transpose permute swapaxes": "To exchange i and j, use K.t()",
-        "einsum mm bmm mv addmm tensordot": "Use F.linear, `@`, matvecmult or vecmatmult",
-        "dot inner vdot": "For the dot product of vectors, write x | y",
-        "outer kron": "Use x.tensorprod(y)",
-        "cdist": "Write (x_i - y_j).norm(dim=-1)",
-        "topk sort argsort kthvalue": "For the extremes over i or j, use K.Kmin, K.Kmax or their arg forms",
-        "gather take index_select": "Index a tensor with lazy indices, as in A[I_i, J_j]",
-        "one_hot": "Use labels.one_hot(D)",
-        "erfc": "Write 1 - x.erf(), which loses its relative accuracy for large x",
-        "group_norm instance_norm": "Use nn.LayerNorm, on each part of h.chunk(groups, -1) if need be",
-        "conv1d conv2d conv3d": "For a kernel of size 1, use nn.Linear",
-        "scaled_dot_product_attention": "Write (q_i | k_j).sumsoftmaxweight(v_j, dim=1)",
-        "solve solve_ex inv inverse lstsq cholesky_solve": "Write K.solve(b, alpha=...) for (K + alpha I)^-1 b",
-        "logdet slogdet det": "Write portalazy.torch.as_linear_operator(K).add_jitter(alpha).logdet()",
-        "eigh eigvalsh eig eigvals svd svdvals": (
-            'For the largest eigenvalues, write portalazy.torch.as_linear_operator(K).diagonalization("lanczos"), or '
-            "pass K to scipy.sparse.linalg.eigsh"
-        ),
-        "cholesky cholesky_ex": (
-            "To solve, write K.solve(b). For a root, or to sample, use portalazy.torch.as_linear_operator(K) and its "
-            "root_decomposition() or zero_mean_mvn_samples(n)"
-        ),
-        "__setitem__ copy_": "To store the values, assign K.dense()",
-    }.items()
-    for name in names.split()
-}
-
 
 def unsupported(name: str) -> str:
     """Return the error message for a function that has no handler, with advice on what to write in its place."""
-    advice = _ALTERNATIVES.get(name.rpartition(".")[2], "Spell it with the functions in docs/networks.md")
-    return (
-        f"{name} is not supported on a lazy tensor. {advice}. "
-        "Any function can be applied to the tensors before they are made lazy, or to a reduction's result."
+    advice = advice_for("torch", name) or (
+        "Spell it with the functions in docs/networks.md. Any function can be applied to the tensors before they are "
+        "made lazy, to a reduction's result, or to K.dense()"
     )
+    return f"{name} is not supported on a lazy tensor. {advice}."
 
 
 def refuse(function: Any, *call: Any, **options: Any) -> NoReturn:
@@ -59,7 +29,7 @@ def refuse(function: Any, *call: Any, **options: Any) -> NoReturn:
     For an operator such as `tensor @ product`, torch takes the TypeError as the cue to try the reflected method.
     """
     name = _name_of(function)
-    advice = _ALTERNATIVES.get(name.rpartition(".")[2], "Use its own methods and operators, or call .dense()")
+    advice = advice_for_operator("torch", name) or "Use its own methods and operators, or call .dense()"
     raise TypeError(f"{name} is not supported on an operator that is made of lazy matrices. {advice}.")
 
 
