@@ -34,7 +34,7 @@ def _heading(*titles: str) -> str:
 def _checked(row: Row, name: str, contender: Contender, expected: Sequence[Tensor]) -> tuple[float, float]:
     """The time of one call, and its error. A wrong result ends the run."""
     time, results = timed(contender)
-    error = max(errors_of(results, sample(row.points), expected))
+    error = max(errors_of(row.by_point(results), sample(row.points), expected))
     if error > (TOLERANCE if name.startswith("portalazy") else PEER_TOLERANCE):
         raise RuntimeError(f"{name} is off by {error:.1e} on {row.summary}, at {row.points:,} points.")
     return time, error

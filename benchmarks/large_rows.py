@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ from torch import Tensor
 
 import portalazy
 from portalazy._runtime.sorting import order_cache
+from portalazy.backends.cpu.threads import allowed_cores
 from portalazy.torch import Vi, Vj
 
 NEIGHBOURS = 10
 _DENSITY, _CUTOFF = 0.8, 2.5
+_DEGREE = 30
 
 
 class Row(NamedTuple):
@@ -24,6 +27,7 @@ class Row(NamedTuple):
     compute: Callable[[slice], Sequence[Tensor]]  # Our results for these rows, against all the columns.
     peers: dict[str, Contender]
     reference: Callable[[], Sequence[Tensor]]  # In float64, for the rows `sample(points)`.
+    by_point: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list  # Gives results the form of that. It is not timed.
 
     def ours(self) -> Sequence[Tensor]:
         return afresh(partial(self.compute, slice(None)))
@@ -248,7 +252,66 @@ def lennard_jones(points: int = 100_000, device: str = "cpu", by_autograd: bool 
     return Row(summary, points, compute, peers, reference)
 
 
+def _half_list(x: Tensor, radius: float) -> list[Tensor]:
+    from scipy.spatial import cKDTree
+
+    tree = cKDTree(x.numpy(), balanced_tree=False, compact_nodes=False)
+    return [torch.from_numpy(tree.query_pairs(radius, output_type="ndarray"))]
+
+
+def _half_list_on_all_cores(x: Tensor, radius: float) -> list[Tensor]:
+    """`query_pairs` takes one core, so each core gets a slab of the sorted cloud, and the border of the next slab."""
+    from scipy.spatial import cKDTree
+
+    (points, order), cores = (each.numpy() for each in _by_cell(x)), allowed_cores()
+    cuts = np.linspace(0, len(x), cores + 1).astype(int)
+
+    def slab(first: int, end: int) -> list[Any]:
+        own, names = cKDTree(points[first:end], balanced_tree=False, compact_nodes=False), order[first:end]
+        border = end + np.flatnonzero(points[end:, 0] < own.maxes[0] + radius)
+        across = own.sparse_distance_matrix(cKDTree(points[border]), radius, output_type="ndarray")
+        inside = names.take(own.query_pairs(radius, output_type="ndarray"))
+        return [inside, np.stack((names[across["i"]], order[border[across["j"]]]), 1)]
+
+    with ThreadPoolExecutor(cores) as pool:
+        return [torch.from_numpy(part) for parts in pool.map(slab, cuts[:-1], cuts[1:]) for part in parts]
+
+
+def _neighbour_sums(pairs: Tensor, points: int) -> list[Tensor]:
+    """For each point, the number of its neighbours and the sum of their indices."""
+    i, j = pairs.T
+    return [i.bincount(minlength=points), i.new_zeros(points).index_add_(0, i, j)]
+
+
+def radius_graph(points: int = 1_000_000, device: str = "cpu") -> Row:
+    """We list each pair both ways, in order. The peers do less: they list it once, in any order, in several arrays."""
+    x, _ = clouds(points, device, torch.rand)
+    radius = (_DEGREE / points * 3 / (4 * math.pi)) ** (1 / 3)
+
+    def by_point(lists: Sequence[Tensor]) -> list[Tensor]:
+        pairs = torch.cat(list(lists))
+        if not (pairs[:, 0] == pairs[:, 1]).any():  # It is a peer's.
+            pairs = torch.cat((pairs, pairs.flip(1), torch.arange(points)[:, None].expand(-1, 2)))
+        return _neighbour_sums(pairs, points)
+
+    def of_one_row(squares: Tensor) -> list[Tensor]:
+        neighbours = (squares < radius**2).nonzero()
+        return [neighbours.new_tensor(len(neighbours)), neighbours.sum()]
+
+    return Row(
+        f"`(D < r²).nonzero()` in the unit cube, with {_DEGREE} neighbours",
+        points,
+        lambda rows: [(Vi(x[rows]).sqdist(Vj(x)) < radius**2).nonzero()],
+        {
+            "cKDTree.query_pairs": partial(_half_list, x, radius),
+            "cKDTree.query_pairs, a sorted slab for each core": partial(_half_list_on_all_cores, x, radius),
+        },
+        partial(_by_row, of_one_row, x, x),
+        by_point,
+    )
+
+
 ROWS: dict[str, Callable[..., Row]] = {
-    **{row.__name__: row for row in (knn_large, chamfer, kde, softmin, lennard_jones)},
+    **{row.__name__: row for row in (knn_large, chamfer, kde, softmin, radius_graph, lennard_jones)},
     "lennard_jones_autograd": partial(lennard_jones, by_autograd=True),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 from portalazy.conformance.records import Input, Reduction
 
 
-def _by_rows(formula: Any, dim: int) -> Any:
+def by_rows(formula: Any, dim: int) -> Any:
     """The formula, transposed if `dim` is its i axis. It is for `@` and `dense`, which take no `dim`."""
     return formula if dim == formula.dim() - 2 else formula.t()
 
@@ -60,13 +60,13 @@ def _method(
 
 
 SUM = _method("sum", lambda k: k.sum(-2))
-DENSE = Reduction("dense", lambda k, dim: _by_rows(k, dim).dense(), lambda k: k.squeeze(-1))
+DENSE = Reduction("dense", lambda k, dim: by_rows(k, dim).dense(), lambda k: k.squeeze(-1))
 
 _SIGNAL = (Input("reduced", -1, 2, width=2, special=False, lazy=False),)
-MATMUL = Reduction("K @ b", lambda k, dim, b: _by_rows(k, dim) @ b, lambda k, b: (k * b).sum(-2), _SIGNAL)
+MATMUL = Reduction("K @ b", lambda k, dim, b: by_rows(k, dim) @ b, lambda k, b: (k * b).sum(-2), _SIGNAL)
 RMATMUL = Reduction(
     "a @ K",
-    lambda k, dim, a: a.swapaxes(-1, -2) @ _by_rows(k, dim).T,
+    lambda k, dim, a: a.swapaxes(-1, -2) @ by_rows(k, dim).T,
     lambda k, a: (k * a).sum(-2).swapaxes(-1, -2),
     _SIGNAL,
 )

@@ -11,7 +11,7 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy.backends.interface import Backend
-from portalazy.conformance import reductions
+from portalazy.conformance import pair_lists, reductions
 from portalazy.conformance.operations import column, parameter, row, sqdist
 from portalazy.conformance.records import Formula, Input
 
@@ -79,6 +79,7 @@ PAIRINGS = (
     (reductions.SOFTMAX, _BANDWIDTHS),
     (reductions.SUM, Formula("a periodic cut-off", _POINTS, _cut_off, _dense_cut_off)),
     (reductions.SUM, _COMPACT),
+    (pair_lists.NONZERO, _DISTANCES),
 )
 
 Walk = tuple[Call, Sequence[Any], Prepared]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from portalazy.conformance import memory, reductions, skipping, sparsity
+from portalazy.conformance import memory, pair_lists, reductions, skipping, sparsity
 from portalazy.conformance.networks import NETWORKS
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
@@ -169,6 +169,12 @@ SUBJECTS = (
         # torch does not differentiate twice through the making of a sparse tensor.
         (sparsity.SPARSE_PRODUCT, replace(_FIVE_DIMENSIONS, order=1, torch_only=True)),
         (sparsity.OFF_THE_EDGES, replace(_GAUSSIAN, order=1, torch_only=True)),
+    ),
+    *_subjects(
+        "pair lists",
+        (pair_lists.AT_PAIRS, _VECTOR),
+        (pair_lists.NONZERO, _DISTANCE),
+        (pair_lists.sparse_under(sparsity.graph), replace(_DISTANCE, order=1, torch_only=True)),
     ),
     Subject("placement", memory.LONG_PARAMETERS.name, (memory.LONG_PARAMETERS,), reductions.SUM, ((5, 7),)),
     *_subjects(skipping.FAMILY, *skipping.PAIRINGS),

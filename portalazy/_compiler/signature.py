@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.dtypes import STORAGE, DType
 from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.ir.monoids import PairList
 from portalazy._compiler.ir.program import Fold
 from portalazy._compiler.planning.plan import Plan
 
@@ -26,6 +27,7 @@ Role = Literal[
     "result",  # What a merge or `clear` writes. Key: its position.
     "scatter_sum",  # The table that a scatter adds to. Key: the scatter's position.
     "scatter_carry",  # The rounding errors of that table, if groups share its entries. Key: the same.
+    "pair_list",  # Key: a position in a `Window` of _runtime/launch/pair_lists.py, or 4 for the buffer of columns.
     "reports",  # Where bad indices are reported. Key: 0.
     "visits",  # Where a walk of a tree stores how many columns each work-item computed. Key: 0.
     "cache_length",  # The entries of a table cache, or 0 to do without it. Key: the cache's position.
@@ -132,6 +134,11 @@ def of_fold(
         parameters.append(_shared("scatter_sum", number, f"table{number}_sum", dtype.c_name()))
         if has_carry:
             parameters.append(_shared("scatter_carry", number, f"table{number}_carry", dtype.c_name()))
+    if any(isinstance(fold.monoid, PairList) for fold in outputs):
+        parameters.append(_source("pair_list", 0, "list_starts", DType.INT64))
+        parameters.append(_source("pair_list", 1, "list_lengths", DType.INT32))
+        parameters += [_integer("pair_list", 2, "first_place"), _integer("pair_list", 3, "room")]
+        parameters.append(_target("pair_list", 4, "listed", DType.INT32))
     if has_reports:
         parameters.append(_shared("reports", 0, "reports", "i64"))
     if plan.walk == "tree":

@@ -1,7 +1,7 @@
 """The source of the kernels that sort points into a k-d tree, copy arrays into that order, and make the tree's boxes.
 
-They hold no formula, so each is a template in `templates/sorting/`. `_runtime/sorting/` launches them. A parameter's
-key is its name: integers have the role "size", and buffers the role "array".
+One more sorts listed pairs. They hold no formula, so each is a template in `templates/sorting/`. `_runtime/sorting/`
+launches them. A parameter's key is its name: integers have the role "size", and buffers the role "array".
 """
 
 from collections.abc import Callable, Mapping
@@ -185,6 +185,14 @@ def for_boxes(dialect: Dialect, limits: Limits, storage: str) -> Kernels:
     sizes = {"group_size": writer.group_size, "run_length": 1 if limits.is_gpu else BOX_RUN}
     text = render("sorting/boxes", headers=headers, bits=bits, magnitude=magnitude, infinity=infinity, **sizes)
     return writer.finish([text])
+
+
+def for_pair_order(dialect: Dialect, limits: Limits) -> Kernels:
+    """`order_pairs`, which is for the `cpu` device alone."""
+    writer, lanes = _Writer(dialect, limits), min(16, max(4, limits.simd_bytes // 4))
+    buffers = {"starts": "const i64", "bounds": "const i64", "listed": "const int", "indices": "i64"}
+    header = writer.header("order_pairs", "lists points chunk digits pairs row_axis", **buffers)
+    return writer.finish([render("sorting/pair_order", header=header, lanes=lanes)], lanes)
 
 
 def _batch_sizes(rank: int) -> str:

@@ -12,7 +12,9 @@ from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
+from portalazy.numpy._functions import apply_function as _apply_function
 from portalazy.numpy._library import NumpyLibrary as _Library
+from portalazy.numpy._pair_lists import PairLists as _PairLists
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 
 __all__ = [
@@ -31,7 +33,7 @@ __all__ = [
 ]
 
 
-class LazyTensor(_KeopsLazyTensor[_NDArray[Any]]):
+class LazyTensor(_PairLists, _KeopsLazyTensor[_NDArray[Any]]):
     """A symbolic array of shape (..., M, N, D). Only a reduction computes anything.
 
     `x` has the shape (..., M, 1, D) for rows, (..., 1, N, D) for columns, and (D,) or (..., 1, 1, D) for a parameter,
@@ -47,6 +49,7 @@ class LazyTensor(_KeopsLazyTensor[_NDArray[Any]]):
 
     _library = _Library()
     __array_ufunc__ = _apply_ufunc
+    __array_function__ = _apply_function
 
 
 def Vi(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:

@@ -1,12 +1,14 @@
 """NumPy's functions other than ufuncs, such as `np.where`, on lazy tensors. A handler has its function's parameters."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from portalazy._compiler.functions import composites, elementary
+from portalazy._frontend.tensor import pair_lists
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
@@ -50,10 +52,25 @@ def as_lazy(operand: Any, *others: Any) -> Lazy:
 @implements(np.where)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
-        return condition.nonzero()
+        return nonzero(condition)
     if x is None or y is None:
         raise ValueError("np.where takes both x and y, or neither.")
     return as_lazy(condition, x, y)._map(elementary.truth).ifelse(x, y)
+
+
+@implements(np.nonzero)
+def nonzero(a: Lazy) -> tuple[Any, ...]:
+    return tuple(pair_lists.nonzero(a))
+
+
+@implements(np.argwhere)
+def argwhere(a: Lazy) -> Any:
+    return pair_lists.nonzero(a).T
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Lazy) -> Any:
+    return sum(index * math.prod(a.shape[axis:]) for axis, index in enumerate(pair_lists.nonzero(a), 1))
 
 
 @implements(np.clip)

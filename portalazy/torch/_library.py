@@ -158,6 +158,7 @@ class TorchLibrary(Library):
     summed_by_edge = staticmethod(_sparse.by_edge)
     solve = staticmethod(solution)
     outside_transforms = staticmethod(outside_transforms)
+    as_constants = staticmethod(_internals.as_constants)
     examples_of = staticmethod(_internals.examples_of)
     unless_transformed = staticmethod(unless_transformed)
     anchored = staticmethod(_rebinding.anchored)

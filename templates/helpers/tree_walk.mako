@@ -1,14 +1,4 @@
 ## The helpers of codegen/tree_walk.py.
-/* The position of the lowest bit that is set. */
-INLINE int lowest_bit(int bits)
-{
-% if dialect.has_math_builtins:
-    return (${dialect.float_as_int}((float)(bits & -bits)) >> 23) - 127;
-% else:
-    return __builtin_ctz(bits);
-% endif
-}
-
 INLINE int sum_lanes(int${lanes if lanes > 1 else ""} x)
 {
 % if lanes > 1 and not dialect.has_math_builtins:

@@ -90,7 +90,7 @@ def test_the_vector_axis_keeps_its_spellings():
     ("key", "message"),
     [
         ((..., 3, ALL), "k : k \\+ 1"),
-        ((..., [0], [1]), "must be a slice"),
+        ((..., [0], ...), "must be a slice"),
         ((..., [5], ALL), "Index 5 is out of range for 5 rows"),
         ((..., ALL, [-7]), "Index -7 is out of range for 6 columns"),
         ((..., torch.tensor([0.0]), ALL), "vector of integers"),

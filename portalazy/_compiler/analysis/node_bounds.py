@@ -88,7 +88,7 @@ def box_slots(original: Program, first_slot: int) -> range:
 
 def column_numbers(original: Program, first_slot: int) -> dict[int, Node]:
     """The inputs that give the selections their column numbers, each by the slot of its boxes."""
-    selections = [fold for fold in original.folds if fold.monoid.names_columns]
+    selections = [fold for fold in original.folds if isinstance(fold.monoid, TopK)]
     if any(fold.counts_columns or fold.values[1].op != "input" for fold in selections):
         raise ValueError("A selection that walks a tree needs its column numbers as an input.")
     return dict(enumerate(dict.fromkeys(fold.values[1] for fold in selections), box_slots(original, first_slot).stop))

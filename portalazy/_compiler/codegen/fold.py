@@ -17,6 +17,7 @@ from portalazy._compiler.codegen.resumable import ResumableNest
 from portalazy._compiler.codegen.sinks import weight_gradient
 from portalazy._compiler.codegen.sinks.column_sum import ColumnSumWriter
 from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.pair_list import PairListWriter
 from portalazy._compiler.codegen.sinks.pair_store import PairStoreWriter
 from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
 from portalazy._compiler.codegen.sinks.wide_column_sum import WideColumnSumWriter
@@ -133,6 +134,8 @@ class FoldKernel:
         return writers
 
     def _writer(self, context: FoldContext, output: Output) -> Writer:
+        if self._program.lists_pairs:
+            return PairListWriter(context, output, self.expressions)
         if context.fold.keeps == PAIR:
             return PairStoreWriter(context, output)
         if context.fold.keeps != COLUMN:

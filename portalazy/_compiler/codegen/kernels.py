@@ -37,7 +37,7 @@ class Lowered:
 
     source: Source
     signatures: Mapping[str, Signature]  # By the kernel's name.
-    output_groups: tuple[tuple[OutputGroup, str], ...]  # Each with the name of its merge.
+    output_groups: tuple[tuple[OutputGroup, str], ...]  # Each with the name of its merge. A list of pairs has none.
     exclusive: tuple[bool, ...]  # For each scatter, whether no two work-items add to one entry.
     checks: tuple[DType, ...]  # The type of each index that is checked.
     table_caches: tuple[TableCache, ...]
@@ -73,7 +73,7 @@ def lower(
     # Neighbouring work-items of a GPU take neighbouring entries; a CPU's takes a run of them.
     run_length = 1 if is_gpu else 256
     merges: dict[object, str] = {}
-    for fold in program.folds:
+    for fold in () if program.lists_pairs else program.folds:
         if _merge_kind(fold, code) not in merges:
             name = merges[_merge_kind(fold, code)] = f"merge{len(merges)}"
             kernels.append(_merge_kernel(name, fold, code, run_length, dialect))
@@ -93,7 +93,7 @@ def lower(
     return Lowered(
         Source("\n\n".join(filter(None, (section.strip() for section in sections))) + "\n", entries, is_erratic),
         {kernel.entry.name: kernel.signature for kernel in kernels},
-        tuple((group, merges[_merge_kind(group.fold, code)]) for group in fold_kernel.output_groups),
+        tuple((group, merges.get(_merge_kind(group.fold, code), "")) for group in fold_kernel.output_groups),
         fold_kernel.exclusive,
         tuple(tables.checks),
         tuple(tables.caches),
@@ -125,6 +125,8 @@ def _definitions(
     for dtype in sorted(fold_kernel.code.square_types):
         transpose = row_squares.transpose_text(dtype, plan.lanes)
         yield render("helpers/row_squares", dtype=dtype, lanes=plan.lanes, transpose=transpose)
+    if plan.walk == "tree" or program.lists_pairs:
+        yield render("helpers/lowest_bit", dialect=dialect)
     if plan.walk == "tree":
         yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
     if tables.needs_shuffles:

@@ -198,6 +198,24 @@ class TopK(Monoid):
         return Field("best", values[0].dtype, self.count, False), Field("column", DType.INT64, self.count, False)
 
 
+@dataclass(frozen=True)
+class PairList(Monoid):
+    """The columns of all pairs that each row keeps. Its value is the constant 1, and it is its Program's only sink.
+
+    After the results for each row comes one flat array of int32 columns. A row has `count` of those, from `start` on,
+    in any order. No kernel merges its states: see _runtime/launch/pair_lists.py.
+    """
+
+    cost = 3
+    names_columns = True
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        return (Field("count", DType.INT32, differentiable=False),)
+
+    def results(self, values: Values) -> tuple[Field, ...]:
+        return Field("count", DType.INT64, differentiable=False), Field("start", DType.INT64, differentiable=False)
+
+
 def largest_float(dtype: DType) -> float:
     return float(np.finfo(dtype.label).max)
 

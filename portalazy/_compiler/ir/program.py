@@ -9,7 +9,7 @@ from functools import cached_property
 from portalazy._compiler.ir import graph, half_types, size_limits
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, PAIR, ROW, UNIFORM, Node
-from portalazy._compiler.ir.monoids import Field, Monoid
+from portalazy._compiler.ir.monoids import Field, Monoid, PairList
 from portalazy._compiler.ir.op_table import op_of
 
 
@@ -142,7 +142,13 @@ class Program:
     @cached_property
     def results(self) -> list[Field]:
         tables = [Field("table", scatter.table.dtype) for scatter in self.scatters]
-        return [field for fold in self.folds for field in fold.results] + tables
+        listed = [Field("listed", DType.INT32, differentiable=False)] * self.lists_pairs
+        return [field for fold in self.folds for field in fold.results] + tables + listed
+
+    @cached_property
+    def lists_pairs(self) -> bool:
+        """Whether its sink is a `PairList`, so that the length of its last result depends on the data."""
+        return any(isinstance(fold.monoid, PairList) for fold in self.folds)
 
     @cached_property
     def tables(self) -> set[Node]:

@@ -32,7 +32,7 @@ def with_fused_entries(original: Program, batched: tuple[int, ...], slot: int, c
 @cache
 def entries_to_fuse(original: Program, batched: tuple[int, ...], slot: int) -> int:
     """How many batch entries are worth computing in one traversal; 1 if they share too little work."""
-    if original.scatters or any(fold.keeps != ROW for fold in original.folds):
+    if original.scatters or original.lists_pairs or any(fold.keeps != ROW for fold in original.folds):
         return 1
     if any(leaf.attr.slot in batched for leaf in graph.inputs(original.conditions)):
         return 1

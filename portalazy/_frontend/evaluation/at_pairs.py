@@ -38,25 +38,31 @@ def dense(library: Library, formula: Formula) -> Any:
     """
     if is_complex(formula.node):
         return complex_arrays.from_planar(library, dense(library, complex_arrays.planar(formula)))
-    (formula,) = reading.current([formula])
-    node, frame = formula.node, formula.frame
-    rows, columns = frame.sizes
-    dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
-    operands, conditions, *_ = mask_planning.plan_mask(library, [formula], frame, None)
-    layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
-    value, *holding = nodes_of(layouts)
-    whole = program(Fold(Sum(), (apply("exact", promote(value, dtype)),)), conditions=tuple(holding))
-    call = Call(whole, frame.batch, rows, columns, frame.memory or library.default_memory(), explicit.selected())
+    call, values = as_sum(library, formula)
+    half_type, rows, columns = call.program.half_type, call.rows, call.columns
     call, values = hoisted.compute_differentiably(library, call, values)
     built, leaves = _per_pair_program(call.program, UNIFORM, False)
     laid_out = _slot_values(
         leaves, values, lambda array, axes: array[..., None, :] if axes == ROW else array[..., None, :, :]
     )
-    by_row = call._replace(program=built, batch=(*frame.batch, rows), rows=columns, columns=1)
+    by_row = call._replace(program=built, batch=(*call.batch, rows), rows=columns, columns=1)
     result = library.fold(by_row, laid_out)[0]
-    if whole.half_type:
-        return library.converted(result, whole.half_type)
-    return result > 0 if node.dtype == DType.BOOL else result
+    if half_type:
+        return library.converted(result, half_type)
+    return result > 0 if formula.node.dtype == DType.BOOL else result
+
+
+def as_sum(library: Library, formula: Formula) -> tuple[Call, tuple[Any, ...]]:
+    """A Call that sums a real formula's exact values, with all of its mask as conditions, and the call's values."""
+    (formula,) = reading.current([formula])
+    node, frame = formula.node, formula.frame
+    dtype = common_dtype([node], library.default_float() if node.dtype.is_float else DType.INT64)
+    operands, conditions, *_ = mask_planning.plan_mask(library, [formula], frame, None)
+    layouts, values = mask_planning.share_planned_slots([*operands, *conditions])
+    value, *holding = nodes_of(layouts)
+    whole = program(Fold(Sum(), (apply("exact", promote(value, dtype)),)), conditions=tuple(holding))
+    memory = frame.memory or library.default_memory()
+    return Call(whole, frame.batch, *frame.sizes, memory, explicit.selected()), values
 
 
 def at_winners(library: Library, call: Call, values: Sequence[Any], best: Any, columns: Any) -> Any:

@@ -27,6 +27,7 @@ from portalazy._runtime.call import Call
 
 Evaluate = Callable[[Call, Sequence[Any]], Sequence[Any]]
 Values = tuple[Any, ...]
+CountReads = Callable[[Library, Call, Sequence[Any], bool], Any]  # See `_count_reads`.
 
 
 def compute_parts(call: Call, values: Values, evaluate: Evaluate) -> tuple[Call, Values]:
@@ -43,19 +44,20 @@ def compute_by_cost(library: Library, call: Call, values: Values, evaluate: Eval
 
 
 def compute_differentiably(
-    library: Library, call: Call, values: Values, is_tracked: bool | None = None
+    library: Library, call: Call, values: Values, is_tracked: bool | None = None, count_reads: CountReads | None = None
 ) -> tuple[Call, Values]:
     """Like `compute_parts` and `compute_by_cost`, but the parts' gradients leave out points that no kept pair reads.
 
     A selection skips the second step: its gradient must meet only the winners, since 0 times another column's NaN is
-    NaN. `is_tracked`, if given, says whether to plan for a gradient, in place of asking each array.
+    NaN. `is_tracked`, if given, says whether to plan for a gradient, in place of asking each array. `count_reads`, if
+    given, takes the place of `_count_reads`, for a caller that will compute only some of the call's pairs.
     """
     layers = hoist(call.program, len(values), call.is_masked)
     if layers.program is not call.program:
-        call, values = _computed_where_read(library, layers, call, values)
+        call, values = _computed_where_read(library, layers, call, values, count_reads or _count_reads)
     may_gain = point_work(call.program) and not isinstance(call.program.folds[0].monoid, TopK)
     if may_gain and (found := worth_hoisting(library, call, values, is_tracked)):
-        return _without_unread(call, *_computed_where_read(library, found, call, values))
+        return _without_unread(call, *_computed_where_read(library, found, call, values, count_reads or _count_reads))
     return call, values
 
 
@@ -65,7 +67,9 @@ def _computed(found: Hoisted, call: Call, values: Values, evaluate: Evaluate) ->
     return call._replace(program=found.program), values
 
 
-def _computed_where_read(library: Library, found: Hoisted, call: Call, values: Values) -> tuple[Call, Values]:
+def _computed_where_read(
+    library: Library, found: Hoisted, call: Call, values: Values, count_reads: CountReads
+) -> tuple[Call, Values]:
     """Like `_computed`, but a part that needs a gradient is masked to the points that some kept pair reads."""
     remaining, sections, parts = found
     known = [*values, *_sliced(sections, values)]
@@ -87,7 +91,7 @@ def _computed_where_read(library: Library, found: Hoisted, call: Call, values: V
     for part, slots, counter in counted:
         (at_points, inputs), is_column = _at_points(call, part, known), part.axes == COLUMN
         if (counter, is_column) not in counts:
-            counts[counter, is_column] = _count_reads(library, call._replace(program=counter), known, is_column)
+            counts[counter, is_column] = count_reads(library, call._replace(program=counter), known, is_column)
         is_read = counts[counter, is_column].sum_to_size(*at_points.batch, at_points.rows, 1) > 0
         where_read = at_points._replace(program=_where_read(part.program, len(inputs)))
         for slot, masked in zip(slots, library.fold(where_read, (*inputs, is_read)), strict=True):

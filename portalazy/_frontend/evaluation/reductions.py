@@ -272,7 +272,12 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
     """What `explain` returns for a reduction. It launches only to reorder points, or to try skipping pairs."""
     if is_complex(operands[0].node) or is_complex(operands[-1].node):
         operands = complex_arrays.real_operands(name, operands)
-    call, values, transposed = request(library, name, operands, axis, count)
+    requested = request(library, name, operands, axis, count)
+    return explanation_of(library, requested, f"{name} over {'i' if requested.transposed else 'j'}")
+
+
+def explanation_of(library: Library, requested: Request, title: str) -> Explanation:
+    call, values, transposed = requested
     in_blocks = call._replace(domain=call.domain.pattern) if isinstance(call.domain, Shuffled) else call
     with library.examples_of(values) as examples:
         parts, needs_values = [], may_skip_pairs(in_blocks, examples)
@@ -288,4 +293,4 @@ def explanation(library: Library, name: str, operands: Sequence[Formula], axis: 
     call, values = hoisted.compute_parts(call, values, results_of)
     call, values = hoisted.compute_by_cost(library, call, values, results_of)
     with library.examples_of(values) as examples:
-        return explain(call, examples, f"{name} over {'i' if transposed else 'j'}", transposed, parts)
+        return explain(call, examples, title, transposed, parts)

@@ -157,6 +157,10 @@ class Library(ABC):
         """A context for making arrays that outlive the call. It leaves torch.func, and gives `arrays` unwrapped."""
         return nullcontext(arrays)
 
+    def as_constants(self, values: Sequence[Any], caller: str) -> AbstractContextManager[Sequence[Any]]:
+        """A context for work whose size depends on the values. It gives them without derivatives, and refuses vmap."""
+        return nullcontext(values)
+
     def examples_of(self, values: Sequence[Any]) -> AbstractContextManager[Sequence[Any]]:
         """A context for `explain`, which gives values that a kernel can read. Under vmap, each is a first entry."""
         return nullcontext(values)

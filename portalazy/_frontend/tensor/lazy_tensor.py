@@ -29,7 +29,7 @@ from portalazy._frontend.linalg import systems
 from portalazy._frontend.linalg.lazy_operators import LazyOperator, LazyProduct
 from portalazy._frontend.signatures import listing, listing_options
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._frontend.tensor import slicing
+from portalazy._frontend.tensor import pair_lists, slicing
 from portalazy._frontend.tensor.description import described
 from portalazy._frontend.tensor.elementwise import builder
 from portalazy._frontend.tensor.reducing import Reducing, with_arguments
@@ -229,11 +229,20 @@ class GenericLazyTensor(Reducing[Array]):
             raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
         return shape[0 if len(shape) == 1 else -2]
 
-    def __getitem__(self, key: Any) -> Self:
+    @overload  # type: ignore[override]
+    def __getitem__(self, key: pair_lists.PairedKey[Array]) -> Array: ...
+    @overload
+    def __getitem__(self, key: Any) -> Self: ...
+    def __getitem__(self, key: Any) -> Any:
         """`K[rows, cols]` and `K[..., rows, cols]` are submatrices: two slices, or a slice and an array of indices.
+
+        With no slice, the indices are paired, and the result is the array `K.dense()[rows, cols]`, which is
+        differentiable. There the batch axes may have indices too, as in `K[entries, rows, cols]`.
 
         `K[k]`, `K[a:b]`, `K[..., k]` and `K[:, :, k]` all index the vector axis, and there `k` may be lazy.
         """
+        if type(key) is tuple and (paired := pair_lists.paired_keys(key, self.nbatchdims)):
+            return pair_lists.at_pairs(self, paired)
         keys = self._rows_and_columns(key, self._shape[:-1])
         if keys is None:
             return super().__getitem__(key)

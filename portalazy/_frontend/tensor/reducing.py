@@ -10,7 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar, Unpack
 from portalazy._compiler.functions import complex_dispatch, composites, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
-from portalazy._frontend.evaluation import reductions
+from portalazy._frontend.evaluation import pair_lists, reductions
 from portalazy._frontend.inputs import collective_checks, substitution
 from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.library import library_named
@@ -264,8 +264,11 @@ class Reducing(Masking, VectorAxis, Generic[Array]):
         """How the named reduction would run, by default over j, and whether it would skip pairs.
 
         The reduction does not run. But a call that is large enough to skip pairs may sort its points and compile its
-        kernel, to count what some of its rows compute. Any other compiles and launches nothing.
+        kernel, to count what some of its rows compute. Any other compiles and launches nothing. "nonzero" and
+        "to_sparse" count as reductions here.
         """
+        if reduction in ("nonzero", "to_sparse"):
+            return pair_lists.explanation(self._library, self._formula, reduction)
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
         axis = chosen_axis(axis, dim)
         if axis is None:

@@ -132,7 +132,9 @@ def _buffers(
         return [field.buffer((*batch, length), group.channels) for field in fields]
 
     state = shapes(fold.state, stored)
-    if parts == 1 and fold.results == fold.state and (by_row is None or domain.keeps_rows):
+    if call.program.lists_pairs or (
+        parts == 1 and fold.results == fold.state and (by_row is None or domain.keeps_rows)
+    ):
         return state, None
     items = math.prod(batch) * points * group.channels
 

@@ -40,6 +40,15 @@ def check_container(call: Call, prepared: Prepared, compiled: Executable, launch
         raise MemoryError(f"This container may use {readable(most)}.")
 
 
+def host_can_hold(size: int) -> bool:
+    """False if the system or the container would surely refuse this many bytes."""
+    try:
+        np.empty(size, np.uint8)  # This touches no page.
+    except (MemoryError, ValueError):
+        return False
+    return size <= (_container_bytes(_ROOT) or size)
+
+
 @cache
 def _container_bytes(root: Path) -> int | None:
     """The container's limit, or None. All of the machine's swap is added, so that no call is refused that might fit."""

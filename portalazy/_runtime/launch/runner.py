@@ -18,7 +18,7 @@ from portalazy._compiler.pipeline import Specialisation
 from portalazy._compiler.signature import Role, Values
 from portalazy._compiler.transforms.scaling import Scaled
 from portalazy._runtime.call import Call
-from portalazy._runtime.launch import index_errors, out_of_memory, time_slicing
+from portalazy._runtime.launch import index_errors, out_of_memory, pair_lists, time_slicing
 from portalazy._runtime.launch.kernel_cache import Executable, executable
 from portalazy._runtime.launch.launch_plan import LaunchPlan, Merge, launch_plan_for
 from portalazy._runtime.launch.specialise import Prepared
@@ -94,6 +94,8 @@ def _traverse(call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any
         call.memory.keep(ready.kept)
         arrays[compiled.generated.segments_slot] = launch_plan.domain.segments
     try:
+        if call.program.lists_pairs:
+            return pair_lists.count_then_fill(functools.partial(_launch, ready, call, values, prepared), call, backend)
         return _launch(ready, call, values, prepared)
     except MemoryError as error:
         raise MemoryError(f"{out_of_memory.report(call, prepared, compiled, launch_plan)} {error}".strip()) from None
@@ -124,8 +126,10 @@ def _make_ready(call: Call, values: Sequence[Any], prepared: Prepared) -> _Ready
     return ready
 
 
-def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared) -> list[Any]:
-    """Allocate the buffers, launch `fold` and the merges, and fetch the results."""
+def _launch(
+    ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared, window: pair_lists.Window | None = None
+) -> list[Any]:
+    """Allocate the buffers, launch `fold` and the merges, and fetch the results. A `window` is for listing pairs."""
     backend, _, compiled, launch_plan, _, tables, slots, numbers, order, arrange, has_extras, stores_pairs = ready
     with call.memory.queue(backend) as queue:
         if stores_pairs:  # Those are reshaped into a view anyway. Any other NumPy result must own its memory.
@@ -144,6 +148,9 @@ def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared
         arguments, extras = launch_plan.arguments, {}
         if has_extras:
             extras = _extras(queue, ready, call, prepared.arrays)
+            if window:
+                listed = queue.allocate((window.room,), "int32")
+                extras["pair_list"] = *queue.read_all(window[:2]), *window[2:], listed
             arguments = compiled.generated.lowered.signatures["fold"].bind(extras, arguments)
         if launch_plan.may_be_long:
             out_of_memory.check_container(call, prepared, compiled, launch_plan)
@@ -165,6 +172,8 @@ def _launch(ready: _Ready, call: Call, values: Sequence[Any], prepared: Prepared
         fetched = []
         for buffer in chain(*results, extras.get("scatter_sum", ())):
             fetched.append(queue.fetch(buffer))
+        if window:
+            fetched.append(queue.fetch(listed))
         if call.tree and call.tree.counts_visits:
             fetched.append(queue.fetch(extras["visits"][0])[..., : call.rows])
         if len(results) == len(call.program.folds):

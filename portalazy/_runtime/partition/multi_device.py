@@ -21,8 +21,9 @@ from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.specialise import Prepared, ready_for_cutting
 from portalazy._runtime.partition import out_of_core
 from portalazy._runtime.partition.chunks import Chunk, Chunker
-from portalazy._runtime.partition.combine import ChunkResults, Combiner
+from portalazy._runtime.partition.combine import ChunkResults
 from portalazy._runtime.partition.load_balance import Speeds
+from portalazy._runtime.partition.pair_lists import combiner_for
 from portalazy._runtime.partition.region import Partition, Region
 from portalazy._runtime.partition.strategy import Description, Launched, Redirect, RunPart, Strategy
 from portalazy._sparsity.subblocks import pairs_before
@@ -61,7 +62,8 @@ class Shared(NamedTuple):
             shares = speeds.shares()
 
         regions = {number: each for number, each in enumerate(shared.divided(shares)) if each.ranges[shared.axis]}
-        combiner = Combiner(chunker, Partition(chunker.whole, shared.axis, tuple(map(Partition, regions.values()))))
+        partition = Partition(chunker.whole, shared.axis, tuple(map(Partition, regions.values())))
+        combiner = combiner_for(chunker, partition)
         used: list[Any] = list(devices.members)  # A chunk may end up on a variant of its device, or on cpu.
 
         def run_chunk(number: int) -> ChunkResults:

@@ -15,8 +15,9 @@ from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.specialise import Prepared, ready_for_cutting
 from portalazy._runtime.partition import memory_fit
 from portalazy._runtime.partition.chunks import Chunker
-from portalazy._runtime.partition.combine import ChunkResults, Combiner
+from portalazy._runtime.partition.combine import ChunkResults
 from portalazy._runtime.partition.memory_fit import Fit, Room
+from portalazy._runtime.partition.pair_lists import combiner_for
 from portalazy._runtime.partition.region import Region
 from portalazy._runtime.partition.strategy import Description, Launched, Redirect, RunPart, Strategy
 from portalazy.backends import device_copies
@@ -155,7 +156,7 @@ def _largest_chunk(fit: Fit) -> Room:
 
 
 def _in_chunks(fit: Fit, backend: Backend, run_part: RunPart) -> list[Any]:
-    combiner = Combiner(*fit)
+    combiner = combiner_for(*fit)
 
     def run_chunk(region: Region) -> ChunkResults:
         call, values, table_parts = combiner.chunk(region)

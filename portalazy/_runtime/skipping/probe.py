@@ -68,7 +68,7 @@ class Walk(NamedTuple):
 @cache
 def _is_truncated(whole: Program) -> bool:
     """Whether it is a sum within a radius. Its user has chosen that, so few of the terms inside are negligible."""
-    return any(map(bounds.is_cut_off, whole.conditions)) and not any(fold.monoid.names_columns for fold in whole.folds)
+    return any(map(bounds.is_cut_off, whole.conditions)) and not screen.selects(whole)
 
 
 def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float) -> Walk | Refusal:
@@ -115,7 +115,7 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
     if call.is_sparse and not has_gaps:
         return walk
     # Where the domain has gaps, only a selection's own tree can tell how far it searches, and may be built in vain.
-    is_unsure = has_gaps and any(fold.monoid.names_columns for fold in own.folds)
+    is_unsure = has_gaps and screen.selects(own)
     if estimate.screening + is_unsure * estimate.building / 2 > _MOST_SCREENING * estimate.plain:
         return Refusal(TOO_SMALL)
     if call.memory.is_capturing():

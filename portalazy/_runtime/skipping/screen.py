@@ -12,7 +12,7 @@ import numpy as np
 from portalazy._compiler.analysis import skipping
 from portalazy._compiler.analysis.bounds import bounded_values
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.monoids import LogSumExp
+from portalazy._compiler.ir.monoids import LogSumExp, TopK
 from portalazy._compiler.ir.program import Fold, Program, Sink
 from portalazy._compiler.ir.vector_ops import concat
 from portalazy._runtime.call import Call
@@ -28,11 +28,11 @@ _CENTRES, _FEWEST_OTHERS, _MOST_OTHERS = 8, 64, 8192
 
 def has_tests(program: Program) -> bool:
     """False for a selection in few dimensions, of which a sample's values would say nothing."""
-    return not _selects(program) or _may_be_crowded(program)
+    return not selects(program) or _may_be_crowded(program)
 
 
-def _selects(program: Program) -> bool:
-    return any(fold.monoid.names_columns for fold in program.folds)
+def selects(program: Program) -> bool:
+    return any(isinstance(fold.monoid, TopK) for fold in program.folds)
 
 
 def _may_be_crowded(program: Program) -> bool:
@@ -47,7 +47,7 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_com
     to matter if the terms may not be computed, or have a part with no bound.
     """
     program = call.program
-    if _selects(program):
+    if selects(program):
         return 0  # Few of a selection's pairs ever matter.
     sample = Sample(call, values, spread(call.rows, _ROWS, 1), spread(call.columns, _COLUMNS, 2))
     with np.errstate(all="ignore"):

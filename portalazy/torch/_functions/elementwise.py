@@ -179,6 +179,10 @@ def lerp(input: Any, end: Any, weight: Any) -> Lazy:
 
 
 @implements(torch.where)
+def _where_or_nonzero(condition: Any, input: Any = None, other: Any = None) -> Any:
+    return condition.nonzero(as_tuple=True) if input is None and other is None else where(condition, input, other)
+
+
 def where(condition: Any, input: Any, other: Any) -> Lazy:
     return combine("where", condition, input, other)
 

@@ -13,6 +13,7 @@ from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._compile.tracing import record_torch_function, recorded, restore
 from portalazy.torch._functions.conversions import device_of
 from portalazy.torch._functions.dispatch import call, dispatch, unsupported
+from portalazy.torch._functions.pair_lists import PairLists
 from portalazy.torch._functions.registry import METHODS
 from portalazy.torch._functions.signatures import ExtremeMethod, LogSumExpMethod, ReductionMethod
 from portalazy.torch._internals.dynamo import CAN_RECORD, never_compiled_alone
@@ -68,7 +69,7 @@ def _has_none_of(*keywords: str) -> Callable[..., bool]:
     return lambda lazy, arguments, options: options.keys().isdisjoint(keywords)
 
 
-class TensorLike(GenericLazyTensor[torch.Tensor]):
+class TensorLike(PairLists, GenericLazyTensor[torch.Tensor]):
     @classmethod
     @never_compiled_alone
     def __torch_function__(

@@ -91,6 +91,26 @@ def examples_of(values: Sequence[Any]) -> Iterator[list[Any]]:
         yield list(map(_first_entry, values))
 
 
+@contextmanager
+def as_constants(values: Sequence[Any], caller: str) -> Iterator[list[Any]]:
+    """Leave torch.func and autograd, and give the values as plain tensors. `caller` names the work in errors."""
+    if is_jit_tracing():
+        raise NotImplementedError(f"torch.jit.trace would take the result of {caller} for a constant.")
+
+    def constant(value: Any) -> Any:
+        while isinstance(value, Tensor) and is_wrapped(value):
+            if _is_batched(value):
+                raise ValueError(
+                    f"vmap cannot map {caller}, since each entry's result has another size. Give the arrays a batch "
+                    "axis instead."
+                )
+            value = _unwrap_once(value)
+        return value.detach() if isinstance(value, Tensor) else value
+
+    with outside_transforms(()):
+        yield list(map(constant, values))
+
+
 def _first_entry(value: Any) -> Any:
     if not (isinstance(value, Tensor) and is_wrapped(value)):
         return value
