@@ -127,6 +127,8 @@ def _definitions(
         yield render("helpers/row_squares", dtype=dtype, lanes=plan.lanes, transpose=transpose)
     if plan.walk == "tree" or program.lists_pairs:
         yield render("helpers/lowest_bit", dialect=dialect)
+    if program.lists_pairs and not dialect.has_math_builtins:
+        yield render("helpers/pair_list")
     if plan.walk == "tree":
         yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
     if tables.needs_shuffles:

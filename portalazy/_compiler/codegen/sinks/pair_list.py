@@ -13,6 +13,7 @@ from portalazy._compiler.codegen.sinks.writer import Output, Writer
 from portalazy._compiler.codegen.tree.expr import Callee, Operand, c
 from portalazy._compiler.codegen.tree.statements import (
     Code,
+    IfDefined,
     Unroll,
     assign,
     constants,
@@ -52,7 +53,7 @@ class PairListWriter(Writer):
         self._words = words = -(-code.plan.tile // 32)
         self._hits = hits = code.array("hits", DType.INT32, words, True)
         self._earlier = code.array("earlier", DType.INT32, 1, True)(0)
-        self._columns = code.array("columns", DType.INT32, code.plan.tile, self._column_varies)
+        self._columns = code.array("columns", DType.INT32, 32 * words, self._column_varies)
         clear = code.repeat(words, lambda word: assign(hits(word), code.literal(0, DType.INT32, True)))
         code.before_columns.append(code.unrolled(clear, assign(self._earlier, count)))
         bit = c("{} & {}", kept, code.splat("(int)(1u << (t & 31))", DType.INT32))
@@ -67,7 +68,7 @@ class PairListWriter(Writer):
         kind, lowest_bit = code.type(DType.INT32, True), Callee("lowest_bit", DType.INT32)
         t = c("32 * word + {}", lowest_bit("bits"))
         write = _write(self._columns.lane(t, "l") if self._column_varies else self._columns(t))
-        each_bit = loop(variables("uint", bits="hit[word].lane[l]"), "bits", "bits &= bits - 1, place++", write)
+        each_bit = loop(None, "bits", "bits &= bits - 1, place++", write)
         # The lanes that have something to write are collected without a branch.
         collect = assign("waiting[waiters]", "l"), assign("waiters", "(gained.lane[l] != 0) & (row_@ + l < rows)", "+=")
         return if_(
@@ -86,9 +87,17 @@ class PairListWriter(Writer):
                 "waiters",
                 constants("int", l="waiting[waiter]"),
                 _find_list("row_@ + l", "before.lane[l]"),
-                for_("word", 0, self._words, each_bit),
+                for_("word", 0, self._words, variables("uint", bits="hit[word].lane[l]"), self._at_once(), each_bit),
             ),
         )
+
+    def _at_once(self) -> Code:
+        """Write all of a word's `bits` with no loop, where they fit and the processor has instructions for that."""
+        if self._column_varies or not self._columns.is_private:
+            return None
+        write = evaluate(c("write_chosen(listed + place, &{}, bits)", self._columns("32 * word")))
+        fits = if_("place >= 0 && place + chosen <= limit", write, assign("place", "chosen", "+="), assign("bits", 0))
+        return IfDefined((constants("int", chosen="__builtin_popcount(bits)"), fits), "COMPRESSES_COLUMNS")
 
     def store(self) -> Code:
         counts, store = f"{self._prefix}_count + part * rows", Callee("store_int32", DType.INT32)
