@@ -17,8 +17,12 @@ from portalazy._frontend.inputs.patterns import Pattern
 from portalazy._frontend.inputs.patterns import Stack as _Stack
 from portalazy._frontend.inputs.patterns import as_pattern as _as_pattern
 from portalazy._frontend.inputs.scalars import whole_number as _whole_number
+from portalazy._frontend.tensor import picture as _picture
 
 __all__ = ["Pattern", "band", "blocks", "causal", "radius", "segments", "stack"]
+
+# Drawing a pattern takes a kernel, and the module of patterns lies below those that run one.
+Pattern._repr_html_ = _picture.of_pattern  # type: ignore[attr-defined]
 
 
 def band(below: int, above: int | None = None) -> Pattern:

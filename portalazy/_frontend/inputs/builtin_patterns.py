@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from portalazy._frontend.inputs import array_cache
-from portalazy._frontend.inputs.array_types import as_array, dtype_of, integers
+from portalazy._frontend.inputs.array_types import as_array, dtype_of, integers, is_tensor
 from portalazy._frontend.inputs.formula import Frame, joined
-from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.patterns import Pattern, Structure, array_text, end_of
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._sparsity import keops_ranges
 from portalazy._sparsity.block_ranges import BlockRanges, by_row
@@ -30,6 +30,16 @@ class Band(Pattern):
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return [_band(rows, columns, *self._limits)]
+
+    def __repr__(self) -> str:
+        below, above = self._limits
+        if below == ANY_DISTANCE:
+            return f"causal({above or ''})"
+        return f"band({below})" if below == above else f"band({below}, {above})"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        size = max([16, *(4 * abs(limit) for limit in self._limits if abs(limit) < ANY_DISTANCE)])
+        return size, size
 
 
 @lru_cache(maxsize=8)
@@ -55,6 +65,12 @@ class Blocks(Pattern):
         key = (Blocks, rows, columns)
         return [array_cache.prepared(self._arrays, key, partial(keops_ranges.of_blocks, rows=rows, columns=columns))]
 
+    def __repr__(self) -> str:
+        return f"blocks({', '.join(map(array_text, self._arrays))})"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return end_of(self._arrays[0]), end_of(self._arrays[1])
+
 
 class Segments(Pattern):
     def __init__(self, batch_i: Any, batch_j: Any) -> None:
@@ -67,6 +83,10 @@ class Segments(Pattern):
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return [array_cache.prepared(self._arrays, Segments, _segments)]
+
+    def __repr__(self) -> str:
+        rows, columns = self._arrays
+        return f"segments({array_text(rows)}{'' if columns is rows else f', {array_text(columns)}'})"
 
 
 def _segments(rows: Integers, columns: Integers) -> Structure:
@@ -124,6 +144,10 @@ class Radius(Pattern):
         return [
             array_cache.prepared(self._arrays, (Radius, radius), lambda x, y: Near(*_as_floats(x, y), radius=radius))
         ]
+
+    def __repr__(self) -> str:
+        r = array_text(self._radius) if is_tensor(self._radius) else self._radius
+        return f"radius({', '.join(map(array_text, self._arrays))}, {r})"
 
 
 def _as_floats(x: Points, y: Points) -> tuple[Points, Points]:

@@ -30,6 +30,8 @@ from portalazy._sparsity.submatrices import Shuffled
 # A set of pairs in a matrix of a known size, prepared for kernels.
 Structure = BlockRanges | Edges | Near | Shuffled | Combination
 
+_MOST_PRINTED = 4  # Parts of one stack, union or intersection.
+
 
 class Pattern(ABC):
     """A set of pairs for `K.masked`, made by the functions of `portalazy.masks` and combined with `&`, `|` and `~`.
@@ -83,6 +85,34 @@ class Pattern(ABC):
     def __repr__(self) -> str:
         batch, rows, columns = self._frame[:3]
         return f"Pattern(shape=({', '.join(map(str, (*batch, rows or 'M', columns or 'N')))}))"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        """The rows and columns that a picture needs, along an axis that has no size of its own."""
+        return 16, 16
+
+
+def array_text(array: Any) -> str:
+    """An array as a pattern's `repr` shows it. It reads no values, which may be many or on a GPU."""
+    return f"<{dtype_of(array)} {tuple(array.shape)}>"
+
+
+def operand_text(pattern: Pattern) -> str:
+    """A pattern's `repr`, in brackets if it needs them beside an operator."""
+    return f"({pattern!r})" if isinstance(pattern, _Compound) else repr(pattern)
+
+
+def _first_few(parts: Sequence[Pattern], text: Callable[[Pattern], str]) -> list[str]:
+    return [*map(text, parts[:_MOST_PRINTED]), *[f"<{len(parts) - _MOST_PRINTED} more>"] * (len(parts) > _MOST_PRINTED)]
+
+
+def _largest_drawn(parts: Sequence[Pattern]) -> tuple[int, int]:
+    rows, columns = zip(*(part._drawn_sizes() for part in dict.fromkeys(parts)), strict=True)
+    return max(rows), max(columns)
+
+
+def end_of(ranges: Any) -> int:
+    """The number of points that an array of [start, end) ranges reaches."""
+    return int(ranges.max()) if len(ranges) else 0
 
 
 class Condition:
@@ -143,6 +173,12 @@ class _Transposed(Pattern):
     def _transposed(self) -> Pattern:
         return self._original
 
+    def __repr__(self) -> str:
+        return f"transposed({self._original!r})"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return self._original._drawn_sizes()[::-1]
+
 
 class _Complement(Pattern):
     def __init__(self, original: Pattern) -> None:
@@ -150,6 +186,12 @@ class _Complement(Pattern):
 
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return set_operations.operands_of("and", set_operations.complement(self._original._operand(rows, columns)))
+
+    def __repr__(self) -> str:
+        return f"~{operand_text(self._original)}"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return self._original._drawn_sizes()
 
 
 class _Compound(Pattern):
@@ -160,10 +202,16 @@ class _Compound(Pattern):
         ]
         self._frame = functools.reduce(joined, (part._frame for part in parts))
 
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return _largest_drawn(self._parts)
+
 
 class _Intersection(_Compound):
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         return [structure for part in self._parts for structure in part._structures(rows, columns)]
+
+    def __repr__(self) -> str:
+        return " & ".join(_first_few(self._parts, operand_text))
 
 
 class _Union(_Compound):
@@ -173,6 +221,9 @@ class _Union(_Compound):
         return set_operations.operands_of(
             "and", set_operations.combined("or", _merged(parts, set_operations.compact_union))
         )
+
+    def __repr__(self) -> str:
+        return " | ".join(_first_few(self._parts, operand_text))
 
 
 class Stack(Pattern):
@@ -194,6 +245,12 @@ class Stack(Pattern):
             known = last[0] = key, set_operations.stack(parts)
         return set_operations.operands_of("and", known[1])
 
+    def __repr__(self) -> str:
+        return f"stack([{', '.join(_first_few(self._parts, repr))}])"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return _largest_drawn(self._parts)
+
 
 def _identity(whole: Operand) -> Any:
     """A key that is equal for combinations of the same structures, and keeps none of them alive."""
@@ -209,6 +266,12 @@ class _Ranges(Pattern):
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
         key = (_Ranges, rows, columns)
         return [array_cache.prepared(self._arrays, key, lambda *six: keops_ranges.of_six(six, rows, columns))]
+
+    def __repr__(self) -> str:
+        return f"<ranges of {len(self._arrays[0])} x {len(self._arrays[3])} clusters>"
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return end_of(self._arrays[0]), end_of(self._arrays[3])
 
 
 def check_dense_mask(mask: Any) -> None:
@@ -241,6 +304,9 @@ class DensePattern(Pattern):
             raise ValueError(f"A mask now has the shape {shape}, and its formula {rows} rows and {columns} columns.")
         prepare = functools.partial(of_booleans, rows=rows, columns=columns)
         return [array_cache.prepared([self._keep], (DensePattern, rows, columns), prepare)]
+
+    def __repr__(self) -> str:
+        return array_text(self._keep)
 
 
 def factors_of(pattern: Pattern) -> list[Pattern]:
@@ -278,6 +344,9 @@ class SparsePattern(Pattern):
         if tuple(matrix.shape[:2]) != sizes:
             raise ValueError(f"The sparse matrix was resized from {sizes} to {tuple(matrix.shape)}.")
         return matrix, *array_cache.prepared(arrays, (layout, *sizes), functools.partial(parse_indices, layout, *sizes))
+
+    def __repr__(self) -> str:
+        return f"<sparse {self._frame.sizes}>"
 
 
 def parse_indices(

@@ -10,6 +10,7 @@ from portalazy._frontend.inputs.array_types import is_sparse
 from portalazy._frontend.inputs.clusters import swap_axes
 from portalazy._frontend.inputs.patterns import Pattern, Structure
 from portalazy._frontend.symbolic import Symbolic
+from portalazy._frontend.tensor import picture
 from portalazy._sparsity import keops_ranges
 
 
@@ -29,6 +30,12 @@ class _Assigned(Pattern):
         shown = list(map(swap_axes, self.shown)) if mask_terms.is_per_entry(self.shown) else swap_axes(self.shown)
         return _Assigned(transposed, shown)
 
+    def __repr__(self) -> str:
+        return repr(self.pattern)
+
+    def _drawn_sizes(self) -> tuple[int, int]:
+        return self.pattern._drawn_sizes()
+
 
 class Masking(Symbolic):
     def masked(self, mask: Any) -> Self:
@@ -38,6 +45,10 @@ class Masking(Symbolic):
         array or a lazy condition. It stays through later operations, and masks that meet intersect.
         """
         return self._with(mask_terms.masked(self._library, self._formula, mask))
+
+    def _repr_html_(self) -> str | None:
+        """A small picture, which notebooks show."""
+        return picture.of_matrix(self._library, self._formula, repr(self))
 
     @property
     def ranges(self) -> Any:

@@ -17,7 +17,7 @@ from portalazy._frontend.inputs.array_types import dtype_of, is_tensor
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._frontend.inputs.pair_arrays import PairArray
-from portalazy._frontend.inputs.patterns import Condition, Pattern, Structure
+from portalazy._frontend.inputs.patterns import Condition, Pattern, Structure, operand_text
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
 from portalazy._memo import of_both
 from portalazy._runtime.call import Memory
@@ -51,6 +51,14 @@ class Chosen(NamedTuple):
     @property
     def is_all(self) -> bool:
         return isinstance(self.key, slice) and self.length == self.size
+
+    @property
+    def text(self) -> str:
+        """The key, as a `repr` shows it."""
+        if not isinstance(self.key, slice):
+            return f"<{self.length} indices>"
+        start, stop, step = self.key.indices(self.size)
+        return ":" if self.is_all else f"{start}:{stop}" + f":{step}" * (step > 1)
 
     def of(self, value: Any, axis: int, library: Library, memory: Memory) -> Any:
         """These points of a slot's value."""
@@ -192,6 +200,9 @@ class _Subpattern(Pattern):
 
     def _transposed(self) -> Pattern:
         return _Subpattern(self.whole._transposed(), self.columns, self.rows)
+
+    def __repr__(self) -> str:
+        return f"{operand_text(self.whole)}[{self.rows.text}, {self.columns.text}]"
 
 
 def _part_of(structure: Structure, part: _Subpattern) -> tuple[Any, Integers | None]:
