@@ -30,6 +30,7 @@ Role = Literal[
     "pair_list",  # Key: a position in a `Window` of _runtime/launch/pair_lists.py, or 4 for the buffer of columns.
     "reports",  # Where bad indices are reported. Key: 0.
     "visits",  # Where a walk of a tree stores how many columns each work-item computed. Key: 0.
+    "strictness",  # 1 over the share of a row's absolute terms that a walk may drop; infinity by default. Key: 0.
     "cache_length",  # The entries of a table cache, or 0 to do without it. Key: the cache's position.
     "workspace",  # Key: 0 for the buffer, 1 for each group's bytes of it.
     "resumption",  # Key: 0 and 1 for the first position and the end, 2 for the buffer of saved state.
@@ -143,6 +144,7 @@ def of_fold(
         parameters.append(_shared("reports", 0, "reports", "i64"))
     if plan.walk == "tree":
         parameters.append(_target("visits", 0, "visits", DType.INT32))
+        parameters.append(Parameter("strictness", 0, "strictness", "const float", "f"))
     parameters += [_integer("cache_length", number, name) for number, name in enumerate(cache_lengths)]
     if has_workspace:
         parameters += [_shared("workspace", 0, "workspace", "uchar"), _integer("workspace", 1, "workspace_bytes")]

@@ -1,6 +1,7 @@
 """A Call is one run of a Program, as the front end hands it to the runtime."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -86,6 +87,14 @@ class Tree(NamedTuple):
     counts_visits: bool = False  # If so, the call has one more result, whose mean is what `visits` estimates.
 
 
+@dataclass(unsafe_hash=True)
+class Allowance:
+    """What a walk of a tree may drop for a tolerance. strategies/loosening.py gives one to a call and all its parts."""
+
+    share: float  # Of the sum of the absolute values of a row's terms.
+    was_used: bool = field(default=False, compare=False)  # Set by a part that walks a tree. If none does, all is exact.
+
+
 class Call(NamedTuple):
     """A Program with its sizes and settings. The values of its slots are passed beside it."""
 
@@ -106,6 +115,7 @@ class Call(NamedTuple):
     # A promise that the conditions keep few of the domain's pairs, so that a tree pays and needs no probe.
     is_sparse: bool = False
     tree: Tree | None = None  # Only a call without a domain has one, and only on the way to its one traversal.
+    allowance: Allowance | None = None  # If None, a walk drops no more than rounding would lose.
 
     @property
     def is_masked(self) -> bool:

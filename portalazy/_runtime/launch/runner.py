@@ -199,6 +199,7 @@ def _extras(queue: Queue, ready: _Ready, call: Call, arrays: dict[int, Any]) -> 
     if call.tree:
         items = -(-call.rows // plan.rows_per_group) * plan.group_size
         given["visits"] = [queue.allocate((*call.batch, items), "int32")]
+        given["strictness"] = [1 / call.allowance.share if call.allowance else math.inf]
     if workspace:
         given["workspace"] = queue.scratch(workspace[0]), workspace[1]
     return given

@@ -19,6 +19,8 @@ from portalazy._runtime.skipping import screen
 from portalazy._runtime.skipping.trees import sorted_by
 
 LEAST_WORK = 2e8  # In operations. The quickest sort and walk take longer than a core does over fewer.
+# The exact rows that a tolerance needs take about a millisecond at the least, which would show in a shorter call.
+LEAST_LOOSENED_WORK, LEAST_LOOSENED_SECONDS = 2e9, 0.03
 
 # Seconds on one core with 64-byte vectors: for an operation of `Program.pair_cost`, for one word of a point's record at
 # one level of the sort, and for copying a byte into another order. A GPU's are round guesses for the whole device.

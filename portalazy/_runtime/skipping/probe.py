@@ -71,10 +71,11 @@ def _is_truncated(whole: Program) -> bool:
     return any(map(bounds.is_cut_off, whole.conditions)) and not screen.selects(whole)
 
 
-def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float) -> Walk | Refusal:
+def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: float, may_probe: bool) -> Walk | Refusal:
     """Decide whether a call with no sums for each column walks a tree, in place of `plain_work` operations.
 
-    `prepared` is that of the whole call, of which this may be one traversal.
+    `prepared` is that of the whole call, of which this may be one traversal. Without `may_probe`, the last question is
+    left open, and so is that of room: the call may yet be cut into chunks.
     """
     backend, conditions = prepared.backend, len(call.program.conditions)
     summary = domains.summary_of(call.domain) if isinstance(call.domain, BlockRanges) else None
@@ -109,7 +110,9 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
         return Refusal(TOO_SMALL)
     if estimate.copied_bytes > _MOST_COPIES * prepared.copied + _FREE_BYTES:
         return Refusal("each batch entry would need its own sorted copy of a large array that they share")
-    if not estimate.fits:
+    if not may_probe and estimate.plain < costs.LEAST_LOOSENED_SECONDS:
+        return Refusal(TOO_SMALL)
+    if may_probe and not estimate.fits:
         return Refusal(f"{backend.name} has no room for a tree")
     has_gaps = summary is not None and summary.fill < _LEAST_FILL
     if call.is_sparse and not has_gaps:
@@ -122,7 +125,9 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
         return Refusal("a probe would wait for the GPU, which a CUDA graph forbids")
     if is_on_device and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
         return Refusal("the call is too short to wait for a probe")
-    return _in_a_block(walk, estimate, summary, conditions) if summary else _measured(walk, call, estimate)
+    if summary:
+        return _in_a_block(walk, estimate, summary, conditions, may_probe)
+    return _measured(walk, call, estimate, may_probe)
 
 
 def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: bool) -> costs.Costs:
@@ -131,7 +136,9 @@ def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: boo
     return estimate._replace(most_share=min(most_share, most_of_the_domain * summary.share * summary.fill), leeway=0)
 
 
-def _in_a_block(walk: Walk, estimate: costs.Costs, summary: domains.Summary, conditions: int) -> Walk | Refusal:
+def _in_a_block(
+    walk: Walk, estimate: costs.Costs, summary: domains.Summary, conditions: int, may_probe: bool
+) -> Walk | Refusal:
     """Decide for a call that had a domain, by one of its diagonal blocks. A sample of all points would miss those.
 
     The Program's last `conditions` are the call's own. The first look asks those alone: the domain's cannot be a gain.
@@ -145,14 +152,14 @@ def _in_a_block(walk: Walk, estimate: costs.Costs, summary: domains.Summary, con
     )
     own = block.program.conditions[len(block.program.conditions) - conditions :]
     screened = block._replace(program=program(*block.program.sinks, conditions=own))
-    found = _measured(walk._replace(call=block, values=values), screened, estimate)
+    found = _measured(walk._replace(call=block, values=values), screened, estimate, may_probe)
     if isinstance(found, Refusal):
         return found
     is_whole = (block.rows, block.columns) == (whole.rows, whole.columns)
     return walk._replace(share=(found.share or 0) * summary.share, built=found.built if is_whole else None)
 
 
-def _measured(walk: Walk, call: Call, estimate: costs.Costs) -> Walk | Refusal:
+def _measured(walk: Walk, call: Call, estimate: costs.Costs, may_probe: bool) -> Walk | Refusal:
     """Decide by the inputs' values. `call` is the one to take a first look at."""
     values, leaf, analysis = walk.values, walk.leaf, skipping.analyse(call.program)
     may_compute_terms = estimate.sampling_terms <= _MOST_SCREENING * estimate.plain
@@ -166,6 +173,8 @@ def _measured(walk: Walk, call: Call, estimate: costs.Costs) -> Walk | Refusal:
     # This test can be wrong about a narrow kernel, so a long call leaves it to the probe.
     if estimate.plain < _LONG_SECONDS and 2 * screen.share_in_reach(call, values, leaf) > estimate.most_share:
         return Refusal(f"the points fill too many dimensions for a tree of {call.columns:,} to tell them apart")
+    if not may_probe:
+        return walk
     walk = _probed(walk, estimate, needed)
     if walk.share is None or walk.share > estimate.most_share + (estimate.leeway if walk.built else 0):
         loose = f"; there is no bound for {' or '.join(analysis.unbounded)}" if analysis.unbounded else ""

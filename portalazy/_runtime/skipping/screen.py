@@ -11,7 +11,7 @@ import numpy as np
 
 from portalazy._compiler.analysis import skipping
 from portalazy._compiler.analysis.bounds import bounded_values
-from portalazy._compiler.ir.dtypes import DType
+from portalazy._compiler.codegen.sinks.skip_tests import ALLOWED_ERROR
 from portalazy._compiler.ir.monoids import LogSumExp, TopK
 from portalazy._compiler.ir.program import Fold, Program, Sink
 from portalazy._compiler.ir.vector_ops import concat
@@ -20,8 +20,9 @@ from portalazy._runtime.skipping.sampled_values import Sample, Values
 from portalazy._runtime.skipping.samples import spread
 
 _ROWS, _COLUMNS = 12, 64
-# A term this far below its row's mean might be dropped. It is generous, so that the estimate errs towards the probe.
-_NEGLIGIBLE = {DType.FLOAT32: 2.0**-19, DType.FLOAT64: 2.0**-47}
+# A term might be dropped if it is under this many times its even share of the row's budget. That is generous, so that
+# the estimate errs towards the probe.
+_GENEROSITY = 8
 _MOST_SURE_DIMENSIONS = 4  # With no more, a tree always tells a point's neighbours from the rest.
 _CENTRES, _FEWEST_OTHERS, _MOST_OTHERS = 8, 64, 8192
 
@@ -61,9 +62,10 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_com
         for sink in program.sinks:
             if (found := _term_sizes(sink, sample, kept)) is None:
                 return share if skipping.analyse(program).unbounded else 0
+            budget = max(ALLOWED_ERROR.get(sink.values[-1].dtype, 0), call.allowance.share if call.allowance else 0)
             for sizes in found:
                 sizes = np.where(kept, sizes, 0) if conditions else sizes
-                least = _NEGLIGIBLE.get(sink.values[-1].dtype, 0) / sizes.shape[2] * sizes.sum(2, keepdims=True)
+                least = min(_GENEROSITY * budget, 0.5) / sizes.shape[2] * sizes.sum(2, keepdims=True)
                 matters = matters | (sizes > least).any(0)  # No term changes a sum that is NaN.
         return np.count_nonzero(matters) / matters.size
 

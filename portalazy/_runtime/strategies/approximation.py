@@ -6,8 +6,9 @@ from typing import Any
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy._runtime.partition.strategy import Strategy
+from portalazy._runtime.strategies import loosening
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Strategy | None:
     """The strategy that spends the tolerance, if there is one."""
-    return None
+    return loosening.choose(call, values, prepared)

@@ -27,6 +27,8 @@ class Skipping(NamedTuple):
         results: dict[int, Any] = {}
         while self.walks:  # Each tree is freed before the next walk.
             walk, positions = self.walks.pop(0)
+            if walk.call.allowance:
+                walk.call.allowance.was_used = True
             results.update(zip(positions, walk.sorted_call().results(), strict=True))
         return [results[position] for position in range(len(results))], self.prepared.backend
 
@@ -62,10 +64,11 @@ class EveryPair(NamedTuple):
         return Description(LABEL, f"none, since {self.reason}", self.call, self.values)
 
 
-def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | EveryPair:
+def choose(call: Call, values: Sequence[Any], prepared: Prepared, may_probe: bool = True) -> Skipping | EveryPair:
     """Decide whether a call without edge lists walks trees or computes every pair.
 
-    Sums for each row and sums for each column take a walk each, and both must be worth it.
+    Sums for each row and sums for each column take a walk each, and both must be worth it. Without
+    `may_probe` this launches nothing, and a `Skipping` only says that a tree might pay.
     """
     if reason := _forbidden(call, prepared):
         return EveryPair(call, values, prepared, reason)
@@ -82,7 +85,7 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Skipping | 
         rows, columns = (call.columns, call.rows) if is_transposed else (call.rows, call.columns)
         domain = call.domain.transposed if call.domain and is_transposed else call.domain
         part = named._replace(program=program, rows=rows, columns=columns, domain=domain)
-        decision = probe.decide(part, given, prepared, work_per_cost * program.pair_cost)
+        decision = probe.decide(part, given, prepared, work_per_cost * program.pair_cost, may_probe)
         if isinstance(decision, Refusal):
             return EveryPair(call, values, prepared, decision.reason)
         walks.append((decision, positions))

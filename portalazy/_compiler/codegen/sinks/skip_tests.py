@@ -5,7 +5,8 @@ A selection can if no value under the node can win or tie.
 A sum can if the terms are negligible. Each row has one budget for all that it drops, which is `ALLOWED_ERROR` times the
 sum of the absolute values of its terms. That sum is not known until the end, but the absolute values of the leaves'
 sums add up to a lower bound on it, here called its *size*. A sum only says what share of the budget the node would
-cost. The walk decides whether the row can afford that.
+cost. The walk decides whether the row can afford that. Under a tolerance, the kernel's argument `strictness` takes the
+place of `1 / ALLOWED_ERROR`, so that a new tolerance compiles nothing.
 """
 
 import math
@@ -175,7 +176,9 @@ class _Sum(SkipTest):
 
     def _close(self, node: NodeContext) -> None:
         dtype = self.fold.dtype
-        share = c("({} * {})", self._ratio, self.context.literal(1 / ALLOWED_ERROR[dtype]))
+        default = self.code.literal(1 / ALLOWED_ERROR[dtype], DType.FLOAT32)
+        inverse = c("({0})(strictness < {1} ? strictness : {1})", dtype.c_name(), default)
+        share = c("({} * {})", self._ratio, self.code.splat(inverse, dtype))
         own = self.code.fresh("cost", True)
         node.emit(
             0,
