@@ -77,7 +77,7 @@ def test_a_large_call_takes_one_pass_for_its_wide_gradients(formula, spy):
 def test_wide_sums_at_the_edges_of_tiles(choices, dtype):
     """The largest size has enough tiles of rows for the pending sums to be carried."""
     with portalazy.use(backend("cpu").variant(overrides=PlanOverrides(shortcuts=True, **choices))):
-        for rows, columns in ((1, 2), (5, 9), (139, 23)):
+        for rows, columns in ((1, 2), (5, 9), (531, 23)):
             check(gaussian, rows, columns, 19, dtype)
 
 

@@ -243,7 +243,7 @@ class Expressions:
         if node.op == "cast":
             return self._code.convert(operands[0], node.args[0].dtype, node.dtype, varies(node))
         value = self.apply(node.op, node.args[-1].dtype, varies(node), *operands)
-        if node in self.retried and (unguarded := ELEMENTWISE_OPS[node.op].unguarded_code):
+        if node in self.retried and (unguarded := retries.fast_code(node, self._code.plan)):
             return c("is_guarded ? {} : ({})", value, self._filled(unguarded, node.dtype, True, operands))
         return value
 

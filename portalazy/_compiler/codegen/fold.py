@@ -1,6 +1,6 @@
 """Builds the `fold` kernel: asks each sink for its code, nests the loops around that, and runs the passes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from portalazy._compiler import signature
 from portalazy._compiler.analysis.column_sums import wide_column_sums
@@ -24,7 +24,7 @@ from portalazy._compiler.codegen.sinks.wide_column_sum import WideColumnSumWrite
 from portalazy._compiler.codegen.sinks.writer import Output, Writer, output_groups
 from portalazy._compiler.codegen.tree.arrays import LocalArray
 from portalazy._compiler.codegen.tree.printer import printed, printed_function
-from portalazy._compiler.codegen.tree.statements import arrays_in, flatten
+from portalazy._compiler.codegen.tree.statements import Code, arrays_in, flatten
 from portalazy._compiler.codegen.tree_walk import TreeWalk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM
 from portalazy._compiler.ir.program import Program
@@ -99,8 +99,13 @@ class FoldKernel:
         closings = [code.unrolled(writer.close_tile()) for writer in writers]
         watching = self._domain.watch(contexts)
         save = retry = None
+        around_loops: Callable[[Code], Code] = flatten
         if self.expressions.retried:
-            save, retry = retries.around_the_loop(code, [context.state["sum_tile"] for context in contexts])
+            sums = [context.state["sum_tile"] for context in contexts]
+            if code.plan.lanes > 1:
+                around_loops = retries.either_way(code, program.folds, sums)
+            else:
+                save, retry = retries.around_the_loop(code, sums)
         stores = tuple(flatten(writer.store()) for writer in writers)
 
         if code.plan.group_size > 1:
@@ -116,6 +121,7 @@ class FoldKernel:
             column_blocks=column_blocks,
             per_column=tuple(code.scopes[COLUMN].statements),
             special_cases=tuple(code.special_cases.values()),
+            around_loops=around_loops,
             after_columns=flatten(code.after_columns, retry, watching, closings),
             before_stores=flatten(code.before_stores),
             stores=stores,

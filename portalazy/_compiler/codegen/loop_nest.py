@@ -3,6 +3,7 @@
 Rows past the end repeat the last row and are never stored, so that every work-item reaches every barrier.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from portalazy._compiler.codegen import column_loop
@@ -42,6 +43,7 @@ class Sections:
     column_blocks: Body  # For the whole blocks of the tile, if the Plan has a `column_block`.
     per_column: Body
     special_cases: tuple[SpecialCase, ...]  # A tile for which all of these hold takes a copy of those two loops.
+    around_loops: Callable[[Code], Code]  # Wraps all from `before_columns` to here; see retries.py.
     after_columns: Body
     before_stores: Body
     stores: tuple[Body, ...]  # For each sink.
@@ -85,8 +87,7 @@ class LoopNest:
         body = (
             constants("int", tile_length=length),
             each_tile,
-            sections.before_columns,
-            self._column_loops(),
+            sections.around_loops((sections.before_columns, self._column_loops())),
             sections.after_columns,
             _REPORT_PROGRESS,
         )

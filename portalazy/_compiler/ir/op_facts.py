@@ -81,6 +81,7 @@ class Op:
     _: KW_ONLY
     integer_code: str | None = None  # For integer operands, if `code` does not serve.
     unguarded_code: str | None = None  # Faster C, which gives infinity for a subnormal operand: see codegen/retries.py.
+    bare_code: str | None = None  # The same for a CPU. It gives NaN for an operand that is zero or infinite.
     node_cost: Callable[[Node], int] | None = None  # In place of `cost`, where that does not follow from the width.
     traits: Trait = Trait.NONE
     zero: Zero = Zero.UNKNOWN

@@ -21,6 +21,7 @@ class Heuristics(NamedTuple):
     unrolls_columns: bool
     fissions_loops: bool  # A GPU needs no fission, since it hides latency with other warps.
     caches_tables: bool
+    takes_newton_steps: bool  # Whether roots and reciprocals are AVX-512's estimates, refined.
     # The size of a launch, for each compute unit.
     groups_per_unit: int  # Enough that the last groups to finish leave little of the device idle.
     workspaces_per_unit: int
@@ -46,6 +47,7 @@ def _cpu(limits: Limits) -> Heuristics:
         unrolls_columns=False,
         fissions_loops=True,
         caches_tables=limits.float64,  # A cache of a gradient holds its sums in float64.
+        takes_newton_steps=has_32_registers and not limits.free_additions,  # Zen has those, and a quick divider.
         groups_per_unit=8,
         workspaces_per_unit=4,
     )
@@ -66,6 +68,7 @@ def _gpu(limits: Limits) -> Heuristics:
         unrolls_columns=True,
         fissions_loops=False,
         caches_tables=False,
+        takes_newton_steps=False,
         groups_per_unit=16,
         workspaces_per_unit=16,
     )

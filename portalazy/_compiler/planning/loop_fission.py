@@ -14,6 +14,7 @@ from portalazy._compiler.ir.program import Program, cost
 _STRUCTURAL = frozenset({"input", "constant", "extract", "expand", "concat", "cast", "reduce"})
 _LEAST_COST = 5
 _MOST_VALUES = 2  # A tile of each takes a quarter or more of the L1 cache.
+_MOST_BYTES = 32 * 1024  # For a tile of all of them.
 
 
 def early_values(program: Program, unroll_width: int) -> tuple[Node, ...]:
@@ -44,3 +45,10 @@ def early_values(program: Program, unroll_width: int) -> tuple[Node, ...]:
     # If those are too many, leave out any that a single instruction can compute again from the others.
     fewer = [node for node in held if cost(node) > 1 or any(arg.axes == PAIR and arg not in held for arg in node.args)]
     return next((tuple(each) for each in (held, fewer) if sum(node.width for node in each) <= _MOST_VALUES), ())
+
+
+def fitted_tile(values: tuple[Node, ...], rows: int, tile: int) -> int:
+    """The tile of columns, halved until these values of `rows` rows stay in the L1 cache."""
+    while tile > 1 and tile * rows * sum(node.width * node.dtype.size for node in values) > _MOST_BYTES:
+        tile //= 2
+    return tile

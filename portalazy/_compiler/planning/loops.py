@@ -7,6 +7,7 @@ from portalazy._compiler.analysis import column_sums, matmul
 from portalazy._compiler.analysis.layers import layers
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Fold, Program, cost
 from portalazy._compiler.planning import heuristics, loop_fission
@@ -15,6 +16,7 @@ from portalazy._compiler.planning.plan import PANEL, Plan
 from portalazy._compiler.planning.target import Limits, PlanOverrides
 
 _UNROLL_WIDTH = 16
+_SHORT_UNROLL = 4  # The vectors of rows in a CPU's work-item, for a short formula.
 # The registers that a GPU's kernel needs beside its arrays, for addresses, counters and loads in flight. A network's
 # gradient needs far more. These numbers keep the benchmarks out of scratch memory on every compiler of tools/ports.
 _SCALAR_REGISTERS = 56
@@ -26,6 +28,7 @@ _MOST_ALLOCATED_NODES = 400  # A longer formula does not repay the time that reg
 _MOST_SHORT_NODES = 500
 _LOCAL_BYTES_FOR_COLUMNS = 6 * 1024  # Staged factors leave this much for a tile of columns, and for sums over rows.
 _BLOCK_REGISTERS = 48  # For the values of a block of columns.
+_MOST_CACHED_ENTRIES = 512  # Of a row. With more, the arrays of four vectors of rows crowd a CPU's second cache.
 _SHARED_PRIVATE_BYTES = 2048  # On a CPU, all the work-items of a group have their private arrays on one stack.
 
 
@@ -71,6 +74,9 @@ def plan(
         unroll = 3
     else:
         unroll = _unroll(program, limits, unroll_width, statements)
+        is_plain = walk == "dense" and not (limits.is_gpu or _has_long_products(program, unroll_width))
+        if shape.height and is_plain and unroll == _SHORT_UNROLL:
+            unroll = _fitted_unroll(program, limits, shape.height)
     lanes, unroll, group_size, groups_per_block = _group(program, limits, overrides, shape, unroll)
 
     outer_tile, outer_bytes = _outer_tile(program, limits, group_size) if lanes == 1 < group_size else (0, 0)
@@ -87,9 +93,9 @@ def plan(
     tile, placements = placer.place(program, overrides.tile or _short_tile(program), given, may_take_all)
 
     # A GPU's tile is short where local memory has no room for more columns.
-    has_short_tiles = (
-        limits.is_gpu and walk == "dense" and tile < LONGEST_TILE and not (overrides.tile or register_tile)
-    )
+    has_short_tiles = limits.is_gpu and tile < LONGEST_TILE and not register_tile
+    # A CPU's long vectors lie beyond its first cache, where compensating them takes as long as several columns do.
+    plain_columns = LONGEST_TILE if has_short_tiles else 0 if limits.is_gpu else 2 * LONGEST_TILE
 
     is_straight_line = not program.scatters and all(node.width <= unroll_width for node in program.nodes)
     may_unroll_columns = preferred.unrolls_columns and is_straight_line and statements <= 200
@@ -103,6 +109,11 @@ def plan(
     # A condition may spare a column all of its work, which a loop ahead of the test would have done already.
     may_fission = preferred.fissions_loops and is_straight_line and lanes > 1 and statements <= 300
     fissions = may_fission and not (register_tile or program.conditions or walk == "edges")
+    fissioned = loop_fission.early_values(program, unroll_width) if fissions else ()
+    tile = overrides.tile or loop_fission.fitted_tile(fissioned, lanes * unroll, tile)
+    # A guard is one instruction, which shows only in a short formula. Under a pattern, zeros may be in every tile.
+    is_short_and_dense = is_straight_line and statements <= 100 and walk == "dense" and not program.has_totals
+    retries_in_vectors = preferred.takes_newton_steps and is_short_and_dense and group_size == 1
 
     private_bytes = preferred.private_bytes if group_size == 1 else _SHARED_PRIVATE_BYTES
     allocates = lanes == 1 and overrides.private_bytes is None and len(program.nodes) <= _MOST_ALLOCATED_NODES
@@ -113,18 +124,18 @@ def plan(
         group_size=group_size,
         groups_per_block=groups_per_block,
         tile=tile,
-        tiles_per_carry=LONGEST_TILE // tile if has_short_tiles else 1,
+        tiles_per_carry=max(1, plain_columns // tile) if walk == "dense" and not overrides.tile else 1,
         unroll_width=unroll_width,
         private_bytes=private_bytes if overrides.private_bytes is None else overrides.private_bytes,
         registers=_array_registers(program, limits) if allocates else 0,
         column_unroll=1 if column_block else column_unroll,
         column_block=column_block,
         unrolls_copies=column_unroll > 1 and limits.registers > Limits.registers,
-        may_retry=may_unroll_columns and lanes == 1 and not register_tile,
+        may_retry=(may_unroll_columns if lanes == 1 else retries_in_vectors) and not register_tile,
         loop_unroll=preferred.loop_unroll if is_short else 1,
         accumulators=preferred.accumulators,
         register_tile=register_tile,
-        fissioned=loop_fission.early_values(program, unroll_width) if fissions else (),
+        fissioned=fissioned,
         layers=layers(program, unroll_width) if limits.is_gpu and lanes == 1 else {},
         outer_tile=outer_tile,
         staged_sums=_staged_sums(program, unroll_width) if outer_tile else (),
@@ -165,8 +176,21 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in folds for field in fold.state]
     if limits.is_gpu:
         return 4 if sum(widths) <= 12 else 2 if sum(widths) <= 32 else 1
+    if sum(widths) > _MOST_CACHED_ENTRIES:
+        return 2
     live = sum(width for width in widths if width <= unroll_width)
-    return 4 if live <= 10 and statements <= 300 else 2
+    return _SHORT_UNROLL if live <= 10 and statements <= 300 else 2
+
+
+def _fitted_unroll(program: Program, limits: Limits, rows: int) -> int:
+    """For a short formula on a CPU with this many rows: the `unroll` that leaves the fewest vectors of them empty."""
+    vectors = -(-rows * (8 if program.uses_float64 else 4) // max(8, limits.simd_bytes))
+    inputs = sum(leaf.width for leaf in program.inputs if leaf.axes == ROW)
+    is_sum = all(isinstance(fold.monoid, Sum) and fold.keeps == ROW for fold in program.folds)
+    is_light = inputs + sum(fold.channels for fold in program.folds) <= 4 and is_sum
+    most = 7 if is_light and limits.simd_bytes >= 64 else _SHORT_UNROLL
+    # Going through the columns once more costs about a third of a vector's work.
+    return min(range(1, most + 1), key=lambda unroll: -(-vectors // unroll) * (3 * unroll + 1))
 
 
 def _unroll_for_network(program: Program, limits: Limits, unroll_width: int) -> int:

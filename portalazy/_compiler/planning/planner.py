@@ -34,8 +34,12 @@ def dense_height(limits: Limits, batch: int, rows: int, columns: int) -> int:
     """The most rows that a group should take in a call over all pairs, or 0 for any number."""
     if batch * columns < _LEAST_FITTED_COLUMNS:
         return 0
-    if rows > _FEW_ROWS:
-        return cheapest_height(limits, lambda height: -(-rows // height)) if limits.is_gpu else 0
+    if rows > _FEW_ROWS and limits.is_gpu:
+        return cheapest_height(limits, lambda height: -(-rows // height))
+    if rows > _FEW_ROWS:  # All the rows, if the usual tiles would leave an eighth of their vectors empty.
+        preferred = heuristics.of(limits)
+        needed, padded = (rows + -rows % size for size in (preferred.lockstep_rows, preferred.tallest_tile))
+        return needed if 8 * needed <= 7 * padded else 0
     return _LEAST_HEIGHT if rows <= _LEAST_HEIGHT else max(_LEAST_HEIGHT, heuristics.of(limits).lockstep_rows)
 
 
