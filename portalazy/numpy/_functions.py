@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from portalazy._compiler.functions import composites, elementary
+from portalazy._frontend.advice import advice_for
 from portalazy._frontend.tensor import pair_lists
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 
@@ -29,6 +30,8 @@ def apply_function(self: Lazy, function: Any, types: Any, args: Sequence[Any], k
     """NumPy's protocol. A function with no handler runs NumPy's own code, in which `np.sum` calls the method `sum`."""
     handler = _HANDLERS.get(function)
     if handler is None:
+        if advice := advice_for("numpy", function.__name__):
+            raise TypeError(f"{function.__module__}.{function.__name__} is not supported on a lazy tensor. {advice}.")
         return function.__wrapped__(*args, **kwargs) if hasattr(function, "__wrapped__") else NotImplemented
     options = {name: value for name, value in kwargs.items() if not (value is None and name in ("out", "dtype"))}
     signature = inspect.signature(handler)

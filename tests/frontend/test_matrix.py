@@ -156,8 +156,10 @@ def test_Kmax_puts_nan_first_and_ties_in_order():
 def test_repr_shows_a_short_formula():
     lazy = (-Vi(torch.ones(5, 3)).sqdist(Vj(torch.ones(6, 3))) / 2).exp()
     assert repr(lazy.masked(masks.causal())) == (
-        "LazyTensor(shape=(5, 6), dtype=float32, masked, formula=exp(-sum(square(x0_i - y1_j)) / 2))"
+        "LazyTensor(shape=(5, 6), dtype=float32, mask=causal(), formula=exp(-sum(square(x0_i - y1_j)) / 2))"
     )
+    part = lazy.masked(masks.band(1) | masks.band(-3, 4))[1:4, :][:, [0, 2]].masked(Vi(torch.ones(3, 1)) > 0)
+    assert "mask=(band(1) | band(-3, 4))[<3 indices>, <2 indices>] & (0 < x1_i), " in repr(part)
     for _ in range(2000):
         lazy = lazy * lazy + 1
     assert len(repr(lazy)) < 300

@@ -32,6 +32,7 @@ from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import pair_lists, slicing
 from portalazy._frontend.tensor.description import described
 from portalazy._frontend.tensor.elementwise import builder
+from portalazy._frontend.tensor.masking import mask_text
 from portalazy._frontend.tensor.reducing import Reducing, with_arguments
 from portalazy._runtime.devices.location import HOST
 
@@ -229,7 +230,7 @@ class GenericLazyTensor(Reducing[Array]):
             raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
         return shape[0 if len(shape) == 1 else -2]
 
-    @overload  # type: ignore[override]
+    @overload
     def __getitem__(self, key: pair_lists.PairedKey[Array]) -> Array: ...
     @overload
     def __getitem__(self, key: Any) -> Self: ...
@@ -276,7 +277,7 @@ class GenericLazyTensor(Reducing[Array]):
         frame = self._formula.frame
         words = [f"shape={self.shape}", f"dtype={self.dtype}"]
         words += [f"device={frame.memory}"] * (frame.memory is not None and frame.memory.location != HOST)
-        words += ["masked"] * bool(frame.mask)
+        words += [f"mask={mask_text(frame.mask)}"] if frame.mask else []
         return f"LazyTensor({', '.join(words)}, formula={described(self._formula)})"
 
     def dense(self) -> Array:

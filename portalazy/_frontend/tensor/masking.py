@@ -8,9 +8,10 @@ from typing import Any, Self
 from portalazy._frontend import mask_terms
 from portalazy._frontend.inputs.array_types import is_sparse
 from portalazy._frontend.inputs.clusters import swap_axes
-from portalazy._frontend.inputs.patterns import Pattern, Structure
+from portalazy._frontend.inputs.patterns import Condition, Pattern, Structure, operand_text
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import picture
+from portalazy._frontend.tensor.description import described
 from portalazy._sparsity import keops_ranges
 
 
@@ -35,6 +36,14 @@ class _Assigned(Pattern):
 
     def _drawn_sizes(self) -> tuple[int, int]:
         return self.pattern._drawn_sizes()
+
+
+def mask_text(terms: Sequence[Pattern | Condition]) -> str:
+    """The terms of a mask, joined by `&`. A condition numbers its arrays by itself, apart from the formula."""
+    if len(terms) == 1 and isinstance(terms[0], Pattern):
+        return repr(terms[0])
+    texts = [operand_text(term) if isinstance(term, Pattern) else f"({described(term.holds)})" for term in terms[:4]]
+    return " & ".join(texts + ["..."] * (len(terms) > len(texts)))
 
 
 class Masking(Symbolic):

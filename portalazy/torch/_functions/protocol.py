@@ -1,12 +1,12 @@
 """Lets a lazy tensor stand in for a Tensor, as inside an `nn.Module`, through `__torch_function__` and methods."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from portalazy._frontend.advice import advice_for
 from portalazy._frontend.signatures import with_keywords
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy.torch._compile.boundary import untraced
@@ -79,17 +79,18 @@ class TensorLike(PairLists, GenericLazyTensor[torch.Tensor]):
             return record_torch_function(function, tuple(args), dict(kwargs or {}))
         return _dispatch(function, args, kwargs or {})
 
-    @never_compiled_alone
-    def __getattr__(self, name: str) -> Any:
-        """Offer each supported method of Tensor, and rebuild the formula of a lazy tensor that left a graph."""
-        if name == "_formula" and "_record" in self.__dict__:
-            restore(self)
-            return self._formula
-        if name in METHODS:
-            return partial(_method, name, self)
-        if not name.startswith("_") and hasattr(torch.Tensor, name):
-            raise AttributeError(unsupported(f"Tensor.{name}"))
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+    if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.
+
+        @never_compiled_alone
+        def __getattr__(self, name: str) -> Any:
+            """Rebuild the formula of a lazy tensor that left a graph, or say what to write for a missing name."""
+            if name == "_formula" and "_record" in self.__dict__:
+                restore(self)
+                return self._formula
+            if not name.startswith("_") and hasattr(torch.Tensor, name):
+                raise AttributeError(unsupported(f"Tensor.{name}"))
+            message, advice = f"{type(self).__name__!r} object has no attribute {name!r}", advice_for("torch", name)
+            raise AttributeError(f"{message}. {advice}." if advice else message, name=name, obj=self)
 
     @property
     def device(self) -> torch.device:
@@ -103,6 +104,24 @@ class TensorLike(PairLists, GenericLazyTensor[torch.Tensor]):
     argmin: ReductionMethod = _overloaded("argmin", _is_plain_reduction, keepdim=False)
     argmax: ReductionMethod = _overloaded("argmax", _is_plain_reduction, keepdim=False)
     logsumexp: LogSumExpMethod = _overloaded("logsumexp", _is_over_i_or_j, keepdim=False)  # type: ignore[assignment]
-    norm = _overloaded("norm", _is_plain_norm, p=2, keepdim=False)
-    clamp = _overloaded("clamp", _has_none_of("min", "max"), min=None, max=None)
-    round = _overloaded("round", _has_none_of("decimals"), decimals=0)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def norm(self, dim: int = -1) -> Self: ...
+        @overload
+        def norm(self, p: float | str | None = 2, dim: int | Sequence[int] = ..., keepdim: bool = False) -> Self: ...
+        def norm(self, *arguments: Any, **options: Any) -> Self: ...
+
+        @overload
+        def clamp(self, other1: Any = None, other2: Any = None) -> Self: ...
+        @overload
+        def clamp(self, min: Any = None, max: Any = None) -> Self: ...
+        def clamp(self, *arguments: Any, **options: Any) -> Self: ...
+
+        def round(self, other: int = 0, *, decimals: int = 0) -> Self: ...
+
+    else:
+        norm = _overloaded("norm", _is_plain_norm, p=2, keepdim=False)
+        clamp = _overloaded("clamp", _has_none_of("min", "max"), min=None, max=None)
+        round = _overloaded("round", _has_none_of("decimals"), decimals=0)
