@@ -3,7 +3,7 @@
 import argparse
 import multiprocessing
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ _PICTURED = 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000
 _MOST_QUADRATIC_SECONDS = 1.0  # The picture gives no larger size to a method over all pairs that has taken this long.
 
 
-def _heading(*titles: str) -> str:
+def heading(*titles: str) -> str:
     return f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}"
 
 
@@ -50,7 +50,7 @@ def _race(row: Row, contenders: dict[str, Contender]) -> tuple[dict[str, float],
 
 def _rows(options: argparse.Namespace) -> Iterator[str]:
     titles = "Row", "Work", "Points", "portalazy, s", "Every pair, s", "Gain", "Best peer, s", "Peer / ours", "Error"
-    yield _heading(*titles)
+    yield heading(*titles)
     notes = []
     for name in options.rows:
         row = ROWS[name](options.points) if options.points else ROWS[name]()
@@ -83,7 +83,7 @@ def _grow(name: str, sizes: Sequence[int]) -> list[tuple[float, float]]:
 
 def _growth(options: argparse.Namespace) -> Iterator[str]:
     sizes = [points * (options.points or _GROWTH[-1]) // _GROWTH[-1] for points in _GROWTH]
-    yield _heading("Row", "Points", "Seconds", "Over the size before", "Peak MB", "Bytes a point")
+    yield heading("Row", "Points", "Seconds", "Over the size before", "Peak MB", "Bytes a point")
     for name in ("knn_large", "kde"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
             found, before = worker.submit(_grow, name, sizes).result(), None
@@ -106,7 +106,7 @@ def _reduced(call: Callable[[], Any]) -> list[Tensor]:
 
 
 def _decision(options: argparse.Namespace) -> Iterator[str]:
-    yield _heading("Work", "Points", "Default, ms", "`tolerance(0)`, ms", "Added", "What `explain` says of skipping")
+    yield heading("Work", "Points", "Default, ms", "`tolerance(0)`, ms", "Added", "What `explain` says of skipping")
     for title, make, points, width in (
         ("a Gaussian with s = 1", _wide, 3000, 3),
         ("the same", _wide, 10_000, 3),
@@ -133,7 +133,7 @@ def _sizes(options: argparse.Namespace) -> Iterator[str]:
     ours, every_pair, tree, keops = labels = "portalazy", "portalazy, every pair", "k-d tree (pykdtree)", "PyKeOps"
     times: dict[str, dict[int, float]] = {label: {} for label in labels}
     _by_keops(*clouds(64, "cpu"))
-    yield _heading("Points", *(f"{label}, s" for label in labels))
+    yield heading("Points", *(f"{label}, s" for label in labels))
     for points in (size for size in _PICTURED if size <= (options.points or size)):
         row = knn_large(points)
         quadratic = {every_pair: partial(on, "cpu", row.ours), keops: partial(_by_keops, *clouds(points, "cpu"))}
@@ -152,19 +152,23 @@ def _sizes(options: argparse.Namespace) -> Iterator[str]:
 _TABLES = {"growth": _growth, "rows": _rows, "decision": _decision, "sizes": _sizes}
 
 
+def print_tables(tables: Mapping[str, Callable[..., Iterator[str]]], options: argparse.Namespace) -> None:
+    """Run the tables that the options name on `cpu`, and print each line as it comes."""
+    portalazy.use("cpu")
+    print(f"{processor()}, {allowed_cores()} cores.")
+    for name in (name for name in tables if name in options.tables):
+        print(f"\n{name}:\n")
+        for line in tables[name](options):
+            print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(_TABLES), default=list(_TABLES))
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="for the table `rows`")
     parser.add_argument("--points", type=int, help="for a short run: the size of each row, and the largest of the rest")
     parser.add_argument("--picture", default="large.png", help="the file in which to draw the table `sizes`")
-    options = parser.parse_args()
-    portalazy.use("cpu")
-    print(f"{processor()}, {allowed_cores()} cores.")
-    for name in (name for name in _TABLES if name in options.tables):
-        print(f"\n{name}:\n")
-        for line in _TABLES[name](options):
-            print(line, flush=True)
+    print_tables(_TABLES, parser.parse_args())
 
 
 if __name__ == "__main__":
