@@ -56,6 +56,21 @@ def softshrink(x: Tensor) -> Tensor:
     return torch.where(x.abs() <= 0.5, 0, x - x.sign() / 2)
 
 
+def _bessel_series(x: Tensor, sign: int, has_logarithm: bool = False) -> Tensor:
+    """J0 or I0 for the sign -1 or 1, and with the logarithm pi Y0 / 2 or -K0. Most of torch's have no derivatives."""
+    term, total, harmonic = torch.ones_like(x), torch.zeros_like(x), 0.0
+    z, logarithm = sign * x * x / 4, (x / 2).log() + np.euler_gamma
+    for k in range(1, 17):
+        total = total + (term * (logarithm - harmonic) if has_logarithm else term)
+        term, harmonic = term * z / k**2, harmonic + 1 / k
+    return total
+
+
+def _bessel(name: str, dense: Callable[[Tensor], Tensor]) -> Formula:
+    inputs = row(0.25, 1.5, special=False), column(0.25, 1.5, special=False)
+    return record(name, inputs, lambda x, y: getattr(torch.special, name)(x + y), lambda x, y: dense(x + y))
+
+
 _FINITE = row(-1, 1, 3, special=False), column(-1, 1, 3, special=False)
 
 # The records under each name share one kernel.
@@ -75,6 +90,18 @@ NETWORKS = {
         function("softshrink", F.softshrink, softshrink),
         function("log2", lambda x: x.log2(), low=2, high=16),
         function("NumPy's cosh", np.cosh, torch.cosh),
+    ),
+    # The derivatives of the Bessel functions of order 0 are those of the higher orders.
+    "special functions": (
+        function("ndtr", torch.special.ndtr, lambda x: torch.erfc(-x / 2**0.5) / 2, -2, 2),
+        function("log_ndtr", torch.special.log_ndtr, low=-2, high=2),
+        function("erfcx", torch.special.erfcx, low=-2, high=1),
+        _bessel("i0", partial(_bessel_series, sign=1)),
+        _bessel("bessel_j0", partial(_bessel_series, sign=-1)),
+        _bessel("bessel_y0", lambda x: _bessel_series(x, -1, True) * 2 / np.pi),
+        _bessel("modified_bessel_k0", lambda x: -_bessel_series(x, 1, True)),
+        function("huber_loss", lambda x: F.huber_loss(x, x * 0.5, reduction="none")),
+        function("NumPy's where", lambda x: np.where(x > 1, x * x, x), lambda x: torch.where(x > 1, x * x, x)),
     ),
     "layers": (
         record("linear", _FINITE, _perceptron),

@@ -58,6 +58,22 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(smooth, (y * x.log()).exp(), x.detach() ** y.detach())
 
 
+def _lgamma(x: Tensor) -> Tensor:
+    """The same function, with its second derivative taken further out, where torch's series is accurate."""
+    is_regular = (x > 0) & x.isfinite()
+    regular = torch.where(is_regular, x, 1)
+    shifted = (regular + 40).lgamma() - math.prod(regular + k for k in range(40)).log()  # type: ignore[attr-defined]
+    return torch.where(is_regular, shifted, x.detach().lgamma())
+
+
+def _digamma(x: Tensor) -> Tensor:
+    """The same function, with its derivatives taken far out, where torch's series is accurate."""
+    is_regular = (x > 0) & x.isfinite()
+    regular = torch.where(is_regular, x, 1)
+    shifted = (regular + 100).digamma() - sum(1 / (regular + k) for k in range(100))
+    return torch.where(is_regular, shifted, x.detach().digamma())
+
+
 def clamp(x: Tensor, low: Tensor | float = -math.inf, high: Tensor | float = math.inf) -> Tensor:
     """On a bound, the whole gradient goes to `x`. torch's own choice there depends on its release."""
     lower, upper = (torch.as_tensor(bound, dtype=x.dtype) for bound in (low, high))
@@ -180,6 +196,12 @@ TRANSCENDENTAL = (
     unary("tanh", low=-2, high=2),
     unary("erf", low=-2, high=2),
     unary("sigmoid"),
+)
+
+SPECIAL = (
+    unary("erfc", low=-2, high=2),
+    unary("lgamma", dense=_lgamma, low=0.25, high=12),
+    unary("digamma", dense=_digamma, low=0.25, high=12),
 )
 
 PIECEWISE = (
@@ -363,6 +385,29 @@ INTEGERS = tuple(
     )
 )
 
+BYTES = row(0, 255, 2, "uint8"), column(0, 255, 2, "uint8")
+WORDS = row(-(2**62), 2**62, dtype="int64"), column(-(2**31), 2**31 - 1, dtype="int32")
+
+
+def _ones(x: Tensor) -> Tensor:
+    return (x.abs()[..., None] >> torch.arange(63) & 1).sum(-1)
+
+
+BITS = tuple(
+    Formula(name, inputs, lazy, dense, dtype="int64")
+    for name, inputs, lazy, dense in (
+        ("bit by bit", WORDS, lambda a, b: ((a & b) | (5 ^ ~a)) >> 30 ^ (9 | (12 & b)), None),
+        ("bytes wrap", BYTES, lambda a, b: (~a << 3).bitwise_or(b), lambda a, b: (~a << 3) & 255 | b),
+        (
+            "shifts by any count",
+            (SMALL[0], column(-2, 70, dtype="int64")),
+            lambda a, n: ((a << n) >> n ^ (1 << n) >> 40) + (-99999 >> n),
+            None,
+        ),
+        ("bitwise_count", WORDS, lambda a, b: (a ^ b).bitwise_count(), lambda a, b: _ones(a ^ b)),
+    )
+)
+
 MIXED = (
     Formula("real * integer", (row(), column(-9, 9, dtype="int64")), lambda x, n: x * n),
     Formula("real * bool", (row(dtype="bool"), column()), lambda keep, y: keep * y.square()),
@@ -397,4 +442,4 @@ MIXED = (
     ),
 )
 
-OPERATIONS = ARITHMETIC + TRANSCENDENTAL + PIECEWISE + VECTOR + CONDITIONS + INTEGERS + MIXED
+OPERATIONS = ARITHMETIC + TRANSCENDENTAL + SPECIAL + PIECEWISE + VECTOR + CONDITIONS + INTEGERS + BITS + MIXED

@@ -1,11 +1,14 @@
-"""Fits the polynomials of the kernels' math library, and rewrites templates/math/constants.mako.
+"""Fits the polynomials of the kernels' math library, and rewrites the files of constants in templates/math/.
 
-Run it as `python tools/fit_polynomials.py`. It needs mpmath, and prints each fit's error before rounding.
+Run it as `python tools/fit_polynomials.py`, or name one file: `constants` or `special_constants`. It needs mpmath, and
+prints each fit's error before rounding.
 """
 
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -61,6 +64,103 @@ FITS = (
 )
 
 
+def relative(
+    name: str, meaning: str, target: Callable[[Real], Real], low: float, high: float, terms: tuple[int, int]
+) -> Fit:
+    """A fit with the least relative error, over one range for both types."""
+    known = cache(target)
+    return Fit(name, meaning, known, lambda x: 1 / known(x), low, (high, high), terms)
+
+
+def absolute(
+    name: str, meaning: str, target: Callable[[Real], Real], low: float, high: float, terms: tuple[int, int]
+) -> Fit:
+    """A fit with the least absolute error, for a target that is added to larger terms or has a zero."""
+    return Fit(name, meaning, cache(target), lambda x: 1, low, (high, high), terms)
+
+
+def of_root(function: Callable[[Real], Real]) -> Callable[[Real], Real]:
+    """A function of r, as one of x = r^2."""
+    return lambda x: function(mp.sqrt(x))
+
+
+def erfcx_slope(x: Real) -> Real:
+    r = 3 * (1 + x) / (1 - x)
+    return (mp.exp(-r * r) / mp.erfc(r) - 1) / r
+
+
+def stirling_rest(x: Real) -> Real:
+    r = 1 / mp.sqrt(x)
+    return r * (mp.loggamma(r) - (r - 0.5) * mp.log(r) + r - mp.log(2 * mp.pi) / 2)
+
+
+def digamma_rest(x: Real) -> Real:
+    r = 1 / mp.sqrt(x)
+    return r * r * (mp.log(r) - 1 / (2 * r) - mp.digamma(r))
+
+
+@cache
+def digamma_root() -> Real:
+    return mp.findroot(mp.digamma, 1.46)
+
+
+def far_i(order: int, x: Real) -> Real:
+    r = 16 / (x + 1)
+    return mp.sqrt(r) * mp.exp(-r) * mp.besseli(order, r)
+
+
+def far_k(order: int, x: Real) -> Real:
+    r = (2 / (x + 1)) ** 2
+    return mp.sqrt(r) * mp.exp(r) * mp.besselk(order, r)
+
+
+@cache
+def far_hankel(order: int, x: Real) -> Real:
+    """sqrt(r) (J + i Y) / exp(i r), which does not oscillate."""
+    r = 4 / (x + 1)
+    return mp.sqrt(r) * mp.hankel1(order, r) * mp.expj(-r)
+
+
+def bessel_fits(n: int) -> list[Fit]:
+    """The regular parts near 0, and the slowly varying factors far from it, of the Bessel functions of order 0 or 1."""
+    i, j, k, y = (partial(function, n) for function in (mp.besseli, mp.besselj, mp.besselk, mp.bessely))
+    near_i = of_root(lambda r: (i(r) / r**n - 0.5**n) / r**2)
+    near_j = of_root(lambda r: (j(r) / r**n - 0.5**n) / r**2)
+    near_k = of_root(lambda r: (k(r) + (-1) ** n * mp.log(r) * i(r) - n / r) / r**n)
+    near_y = of_root(lambda r: (y(r) - 2 / mp.pi * (mp.log(r) * j(r) - n / r)) / r**n)
+    pole, over_r, first, at = " - 1/r" * n, " / r" * n, ("1", "1/2")[n], " at x = r^2"
+    hankel = f"part of sqrt(r) (J{n}(r) + i Y{n}(r)) / e^(i r) at x = 4/r - 1"
+    return [
+        relative(f"near_i{n}", f"(I{n}(r){over_r} - {first}) / r^2{at}", near_i, 0, 64, (9, 15)),
+        relative(f"near_j{n}", f"(J{n}(r){over_r} - {first}) / r^2{at}", near_j, 0, 4, (5, 9)),
+        absolute(f"near_k{n}", f"(K{n}(r) {'+-'[n]} log(r) I{n}(r){pole}){over_r}{at}", near_k, 0, 1, (5, 8)),
+        absolute(f"near_y{n}", f"(Y{n}(r) - 2/pi (log(r) J{n}(r){pole})){over_r}{at}", near_y, 0, 4, (6, 10)),
+        relative(f"far_i{n}", f"sqrt(r) I{n}(r) / e^r at x = 16/r - 1", partial(far_i, n), -1, 1, (6, 23)),
+        relative(f"far_k{n}", f"sqrt(r) K{n}(r) e^r at x = 2/sqrt(r) - 1", partial(far_k, n), -1, 1, (10, 26)),
+        absolute(f"real_h{n}", f"The real {hankel}", lambda x: far_hankel(n, x).real, -1, 1, (9, 27)),
+        absolute(f"imag_h{n}", f"The imaginary {hankel}", lambda x: far_hankel(n, x).imag, -1, 1, (9, 27)),
+    ]
+
+
+SPECIAL_FITS = (
+    relative("erfcx", "(1 / erfcx(r) - 1) / r at x = (r - 3) / (r + 3)", erfcx_slope, -1, 1, (12, 27)),
+    relative("lgamma", "lgamma(2 + x) / x", lambda x: mp.loggamma(2 + x) / x, -0.5, 0.5, (9, 18)),
+    absolute("stirling", "r times the error of Stirling's formula, at x = 1 / r^2", stirling_rest, 0, 1 / 64, (2, 5)),
+    relative(
+        "digamma",
+        "digamma(r) / (r - its root) at x = r - 3/2",
+        lambda x: mp.digamma(x + 1.5) / (x + 1.5 - digamma_root()),
+        -0.5,
+        0.5,
+        (11, 22),
+    ),
+    absolute("far_digamma", "r^2 (log(r) - 1 / (2 r) - digamma(r)) at x = 1 / r^2", digamma_rest, 0, 1 / 64, (2, 6)),
+    *bessel_fits(0),
+    *bessel_fits(1),
+)
+FILES = {"constants": FITS, "special_constants": SPECIAL_FITS}
+
+
 def minimax(fit: Fit, high: float, terms: int) -> tuple[list[Real], Real]:
     """Remez's exchange on a Chebyshev grid. Returns the coefficients, highest power first, and the largest error."""
     grid = [fit.low + (high - fit.low) * mp.sinpi((n + 0.5) / mp.mpf(2 * GRID_POINTS)) ** 2 for n in range(GRID_POINTS)]
@@ -103,8 +203,9 @@ def series(fit: Fit) -> str:
 def main() -> None:
     mp.mp.dps = 60
     header = "## Written by tools/fit_polynomials.py. Coefficients for float32, then float64, highest power first.\n"
-    text = "\n".join([header, *map(series, FITS)])
-    (Path(__file__).parents[1] / "templates" / "math/constants.mako").write_text(text)
+    for name in sys.argv[1:] or FILES:
+        text = "\n".join([header, *map(series, FILES[name])])
+        (Path(__file__).parents[1] / "templates" / "math" / f"{name}.mako").write_text(text)
 
 
 if __name__ == "__main__":

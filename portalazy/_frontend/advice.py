@@ -50,7 +50,6 @@ _FOR_TORCH = {
     "cpu cuda": "It is where its tensors are, so move those. " + _DENSE,
     "requires_grad requires_grad_ grad_fn is_leaf": "Gradients flow from a reduction to the tensors in the formula",
     "gather take index_select": "Index a tensor with lazy indices, as in A[I_i, J_j]",
-    "erfc": "Write 1 - x.erf(), which loses its relative accuracy for large x",
     "one_hot": "Use labels.one_hot(D)",
     "group_norm instance_norm": "Use nn.LayerNorm, on each part of h.chunk(groups, -1) if need be",
     "conv1d conv2d conv3d": "For a kernel of size 1, use nn.Linear",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from portalazy._compiler.functions import complex_dispatch, composites, elementary
+from portalazy._compiler.functions import activations, bitwise, complex_dispatch, elementary, special
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.tensor.elementwise import builder
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
@@ -27,9 +27,6 @@ _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     "less_equal": "le",
     "equal": "eq",
     "not_equal": "ne",
-    "bitwise_and": "and",
-    "invert": "not",
-    "bitwise_or": composites.dot_or_either,  # NumPy cannot tell this function from `array | lazy`.
     "greater": elementary.greater,
     "greater_equal": elementary.greater_equal,
     "logical_not": elementary.logical_not,
@@ -65,12 +62,24 @@ _OPERATIONS: dict[str, str | Callable[..., Node]] = {
     "rad2deg": elementary.degrees,
     "degrees": elementary.degrees,
     # SciPy's are ufuncs too.
-    "erf": "erf",
+    **{name: name for name in ("erf", "erfc", "erfcx", "ndtr", "log_ndtr")},
+    **{name: f"bessel_{name}" for name in ("i0", "i1", "i0e", "i1e", "j0", "j1", "y0", "y1", "k0", "k1", "k0e", "k1e")},
+    "gammaln": "lgamma",
+    "psi": "digamma",
+    "log_expit": activations.log_sigmoid,
+    "xlog1py": special.xlog1py,
+    "entr": special.entr,
     "expit": "sigmoid",
     "logit": elementary.logit,
     "xlogy": elementary.xlogy,
 }
-_OTHERS = ("matmul", "power", "positive")
+_BITWISE: dict[str, Callable[..., Node]] = {
+    **{name: getattr(bitwise, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_count")},
+    "invert": bitwise.bitwise_not,
+    "left_shift": bitwise.shift_left,
+    "right_shift": bitwise.shift_right,
+}
+_OTHERS = ("matmul", "power", "positive", *_BITWISE)
 
 
 def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -86,6 +95,10 @@ def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **option
     if name in ("power", "positive"):
         base = self._of(self._operand(first))
         return base.power(*others) if others else base
+    if name == "bitwise_or" and not isinstance(first, Lazy):
+        return self._bar(first, True)  # NumPy cannot tell this function from `array | lazy`.
+    if name in _BITWISE:
+        return self._bitwise(_BITWISE[name], *inputs)
     if name in ("remainder", "fmod", "floor_divide"):
         return self._divide(_OPERATIONS[name], *inputs)
     return self._combine(builder(_OPERATIONS[name]), *inputs)

@@ -19,6 +19,7 @@ from portalazy._frontend.linalg.lazy_operators import LazyOperator as _LazyOpera
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
+from portalazy.numpy._functions import apply_function as _apply_function
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 from portalazy.torch._compile.boundary import untraced as _untraced
 from portalazy.torch._compile.tracing import recorded as _recorded
@@ -63,6 +64,7 @@ class LazyTensor(_TensorLike, _TensorMethods, _KeopsLazyTensor[_torch.Tensor]):
     _library = _Library()
 
     __array_ufunc__ = _apply_ufunc
+    __array_function__ = _apply_function
 
 
 _LazyOperator.__torch_function__ = staticmethod(_refuse)  # type: ignore[attr-defined]

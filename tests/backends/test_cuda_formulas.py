@@ -24,6 +24,7 @@ from portalazy.conformance.cases import Case
 from portalazy.conformance.checks import check
 from portalazy.conformance.subjects import SUBJECTS
 from portalazy.torch import LazyTensor, Vi, Vj, _memory
+from tools.special_accuracy import largest_errors
 
 CPU = torch.device("cpu")
 
@@ -251,3 +252,14 @@ def test_a_stream_capture_records_whole_calls(driver):
     with driver.capture(0x7000), pytest.raises(DriverError), gpu.queue() as queue:
         queue.scratch(8)
     assert "a stream capture allows" in driver.violations.pop()
+
+
+@simulated
+def test_special_functions_and_population_counts(driver):
+    bits = np.random.default_rng(0).random((9, 64)) < 0.5
+    codes = np.packbits(bits, axis=1).view("uint64")
+    with portalazy.use(backend("cuda:0").variant(overrides=PlanOverrides(unroll=1))):
+        errors = largest_errors("float32", 48)
+        totals = (portalazy.numpy.Vi(codes) ^ portalazy.numpy.Vj(codes)).bitwise_count().sum(dim=1)
+    assert not {name: error for name, error in errors.items() if not error <= 8}
+    np.testing.assert_array_equal(totals[:, 0], (bits[:, None] != bits).sum((1, 2)))

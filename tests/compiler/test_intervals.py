@@ -25,7 +25,7 @@ from portalazy._runtime.devices.discovery import backend
 WITHOUT_RULE = {
     "leaves": "input constant iota step listed term sum",
     "gone before bounds are taken": "complex check",
-    "unbounded": "recurrence",
+    "unbounded": "zeta bessel_iv bitor bitxor shift_left shift_right popcount recurrence",
     "made by `simplify`, after bounds are taken": """
         fma exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive div_estimate reciprocal_estimate
         reciprocal_flushed sqrt_estimate sqrt_flushed rsqrt_estimate rsqrt_flushed log_estimate log_of_rounded
@@ -33,12 +33,15 @@ WITHOUT_RULE = {
     """,
 }
 BINARY = ["add", "sub", "mul", "div", "minimum", "maximum", "remainder", "fmod", "hypot", "pow", "atan2"]
+WITH_ORDER = ["bessel_jv", "bessel_ive"]
+SPECIAL = ["erfc", "erfcx", "ndtr", "log_ndtr", "log_ndtr_slope", "lgamma", "digamma"]
+SPECIAL += [name for name, op in OPS.items() if name.startswith("bessel") and op.interval and name not in WITH_ORDER]
 COMPARISONS = ["lt", "le", "eq", "ne"]
 UNARY = [
     name
     for name, op in OPS.items()
     if op.interval and op.kind in (Kind.NUMERIC, Kind.REAL)
-    if name not in (*BINARY, "clamp", "halve", "bitand", "unless_vanishing")
+    if name not in (*BINARY, *SPECIAL, *WITH_ORDER, "clamp", "halve", "bitand", "unless_vanishing")
 ]
 CHEAP_UNARY = ["neg", "square", "abs", "relu", "sign", "floor", "rint", "sqrt", "rsqrt", "reciprocal_or_zero", "exp"]
 
@@ -95,6 +98,13 @@ def every_float_operation(storage):
         *(square(each) for each in periodic_differences(d, p, p)),
         *structural(storage),
     ]
+
+
+def every_special_function(storage):
+    a, _, b, *_ = leaves_of(storage)
+    d = sub(a, b)
+    operands = d, apply("abs", d)
+    return [*(apply(name, x) for name in SPECIAL for x in operands), *(apply(name, 2, d) for name in WITH_ORDER)]
 
 
 def every_integer_operation(storage):
@@ -175,14 +185,23 @@ def test_every_operation_has_a_rule_or_is_listed_without():
 
 def test_every_rule_is_checked_here():
     """But for those that read tables, which tests/sparsity/test_masks_on_trees.py has."""
-    formulas = [*every_float_operation("float32"), *every_integer_operation("int64")]
+    formulas = [
+        *every_float_operation("float32"),
+        *every_special_function("float32"),
+        *every_integer_operation("int64"),
+    ]
     checked = {node.op for node in graph.walk(formulas) if node.axes == PAIR}
     assert checked | {"gather", "rank"} == {name for name, op in OPS.items() if op.interval}
 
 
 @pytest.mark.parametrize(
     ("storage", "formulas"),
-    [("float32", every_float_operation), ("int64", every_integer_operation), ("float64", some_random_formulas)],
+    [
+        ("float32", every_float_operation),
+        ("float32", every_special_function),
+        ("int64", every_integer_operation),
+        ("float64", some_random_formulas),
+    ],
 )
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 2**32))

@@ -63,7 +63,7 @@ MISTAKES = [
     (lambda: X.weightedsqnorm(Y[:2]), ValueError, "1, 3 or 9"),
     (lambda: LazyTensor.cat((X, Y), 0), ValueError, "vector axis"),
     (lambda: D & D, TypeError, "condition"),
-    (lambda: ~I, TypeError, "condition"),
+    (lambda: ~D, TypeError, "condition"),
     (lambda: I % 0, ZeroDivisionError, "zero"),
     (lambda: 0 < D < 1, TypeError, "truth value"),
     (lambda: np.asarray(D), TypeError, "dense"),

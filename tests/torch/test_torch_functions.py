@@ -360,7 +360,6 @@ W = torch.ones(4, 4)
         (lambda: torch.cumsum(H, 1), ValueError, "vector axis"),
         (lambda: K.cumsum(-1), ValueError, "could mean j"),
         (lambda: torch.linalg.cross(H, H), ValueError, "length 3, not 4"),
-        (lambda: torch.erfc(H), TypeError, r"erfc.*1 - x.erf\(\)"),
         (lambda: H.view(-1), AttributeError, "Tensor.view.*flat"),
         (lambda: H.no_such_thing, AttributeError, "no attribute 'no_such_thing'"),
         (lambda: torch.exp(H, out=W), TypeError, "torch.exp.*'out'"),

@@ -32,6 +32,7 @@ _WIDEST_SLICED_FEATURE = 16
 _MOST_COST_BESIDE_CUT_OFF, _MOST_COST_BESIDE_CONDITIONS = 400, 4000
 _FADING = frozenset(
     {"exp", "scaled_exp", "expm1", "pow", "sigmoid", "tanh", "erf", "relu", "minimum", "maximum", "clamp", "lt", "le"}
+    | {"erfc", "ndtr", "log_ndtr", "bessel_k0", "bessel_k1"}
 )
 
 

@@ -18,6 +18,8 @@ from portalazy._compiler.ir.ops import SCALE
 from portalazy._compiler.planning.dialect import Dialect
 from portalazy.templates import render
 
+_BESSEL = "i0 i1 iv i0e i1e ive j0 j1 jv y0 y1 k0 k1 k0e k1e"
+_BESSEL_SERIES = "near_i near_j near_k near_y far_i far_k real_h imag_h"
 _CONTENTS = {
     "math/basic": "any fma fabs copysign clamp floor rint sqrt rsqrt upper_bits",
     "math/relu": "relu",
@@ -30,7 +32,17 @@ _CONTENTS = {
     "math/constants": "exp2_series expm1_series log_series log1p_series sin_series cos_series "
     "asin_series atan_series erf_series erfc_series",
 }
-_TEMPLATE_OF = {name: template for template, names in _CONTENTS.items() for name in names.split()}
+# GPUs compute these with our own code too: their languages lack most of them, or set no bound on their errors.
+_EVERYWHERE = {
+    "math/error_function": "erfc erfcx ndtr log_ndtr inverse_erfcx gaussian precise_exp exp_of_parts",
+    "math/gamma": "lgamma digamma zeta positive_zeta whole_power",
+    "math/bessel": " ".join(f"bessel_{name}" for name in _BESSEL.split()),
+    "math/special_constants": "erfcx_series lgamma_series stirling_series digamma_series far_digamma_series "
+    + " ".join(f"{name}{order}_series" for name in _BESSEL_SERIES.split() for order in (0, 1)),
+    "math/bits": "popcount",
+}
+_TEMPLATE_OF = {name: template for template, names in (_CONTENTS | _EVERYWHERE).items() for name in names.split()}
+_OPERAND_TYPES = {"any": DType.BOOL, "popcount": DType.INT64}  # All others take floats.
 _GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math/estimates"].split()}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
@@ -74,12 +86,14 @@ def _definition(
 ) -> tuple[str, tuple[MathFunction, ...]]:
     """One function's text, and the functions that it calls."""
     name, dtype, lanes = function
-    if name not in _TEMPLATE_OF or (dtype is not DType.BOOL if name == "any" else not dtype.is_float):
+    if name not in _TEMPLATE_OF or not (dtype is _OPERAND_TYPES[name] if name in _OPERAND_TYPES else dtype.is_float):
         raise ValueError(f"The math library has no {name} for {dtype.label}")
     spelling = _Spelling(dtype, lanes)
     names = spelling.names() | {"dialect": dialect, "software": software}
     names |= {"inline": "INLINE", "static": "static"} if may_inline else {"inline": "NOINLINE", "static": "NOINLINE"}
-    if software or name in ("any", "relu"):
+    if not software:
+        names["static"] = names["inline"]  # CUDA would take a plain static function for the host's.
+    if software or name in ("any", "relu") or _TEMPLATE_OF[name] in _EVERYWHERE:
         text = render(_TEMPLATE_OF[name], name, **names)
     elif name in _GPU_ESTIMATES:
         text = render("math/gpu_estimates", name, **names)

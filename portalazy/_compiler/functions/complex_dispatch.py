@@ -196,7 +196,6 @@ _FORMS: dict[str | Build, Form] = {
     "ne": complex_math.not_equal,
     "where": complex_math.choose,
     composites.ifelse: partial(complex_math.choose, by=composites.ifelse),
-    composites.dot_or_either: complex_math.dot,
     composites.outer_difference: complex_math.partwise(composites.outer_difference),
     products.product: _product,
     vector_ops.concat: complex_math.concat,

@@ -124,11 +124,6 @@ def dot(a: Node, b: Node) -> Node:
     return reduce(mul(a, b))
 
 
-def dot_or_either(a: Node, b: Node) -> Node:
-    """The operator `|`: logical or for two scalar conditions, and else the dot product."""
-    return either(a, b) if a.dtype == b.dtype == DType.BOOL and a.width == b.width == 1 else dot(a, b)
-
-
 def sqnorm(x: Node) -> Node:
     return reduce(square(x))
 

@@ -490,6 +490,64 @@ def wave(crest: float) -> Rule:
     return rule
 
 
+# Special functions.
+
+
+def decreasing(start: float = -math.inf, *, is_finite: bool = False) -> Rule:
+    """The rule for a function that is not negative, decreases from `start` on, and is NaN below."""
+
+    def rule(y: Node, x: Interval) -> Interval:
+        high, low = _at_ends(y, x)
+        unknown = any_of(x.unknown, _outside(x, start, math.inf))
+        return _widened(Interval(low, high, unknown, 1, is_finite), _FUNCTION_ULPS)
+
+    return rule
+
+
+def even(rule: Rule) -> Rule:
+    """The rule for an even function, from its rule for operands that are not negative."""
+    return lambda y, x: rule(y, absolute(y, x))
+
+
+def nan_at_infinity(rule: Rule) -> Rule:
+    """The rule, for a function that is NaN where its last operand is infinite."""
+
+    def with_nan(y: Node, *operands: Interval) -> Interval:
+        bounds = rule(y, *operands)
+        return replace(bounds, unknown=any_of(bounds.unknown, operands[-1].may_be_infinite))
+
+    return with_nan
+
+
+def within_one(y: Node, *operands: Interval) -> Interval:
+    """The rule for a function that never exceeds 1 in size. It lets another factor's decay show."""
+    bounds = Interval(constant(-1, y.dtype), constant(1, y.dtype), _unknown(*operands), is_finite=True)
+    return _widened(bounds, _FUNCTION_ULPS)
+
+
+def log_ndtr(y: Node, x: Interval) -> Interval:
+    return _widened(Interval(*_at_ends(y, x), x.unknown, -1), _FUNCTION_ULPS)
+
+
+def lgamma(y: Node, x: Interval) -> Interval:
+    """For positive operands it falls to -0.1215 between 1 and 2, and then rises."""
+    first, last = _at_ends(y, x)
+    low = select(all_of(less(x.low, 2), negation(less(x.high, 1))), constant(-0.1215, y.dtype), smaller(first, last))
+    unknown = any_of(x.unknown, _outside(x, 0, math.inf))
+    return _widened(Interval(low, larger(first, last), unknown), _FUNCTION_ULPS)
+
+
+def digamma(y: Node, x: Interval) -> Interval:
+    """It rises for positive operands. At 0 the sign of its infinity depends on that of the zero."""
+    return _widened(Interval(*_at_ends(y, x), any_of(x.unknown, any_entry(at_most(x.low, 0)))), _FUNCTION_ULPS)
+
+
+def bessel_y(y: Node, x: Interval) -> Interval:
+    """Y0 and Y1 rise from minus infinity at 0, and then oscillate between -0.35 and 0.53."""
+    unknown = any_of(x.unknown, _outside(x, 0, math.inf), x.may_be_infinite)
+    return _widened(Interval(smaller(_applied(y, x.low), -0.35), constant(0.53, y.dtype), unknown), _FUNCTION_ULPS)
+
+
 # Conditions.
 
 

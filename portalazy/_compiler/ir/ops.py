@@ -6,11 +6,14 @@ derivative, `g` is the result's adjoint and `y` is the result.
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from portalazy._compiler.ir import interval_rules as rules
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node, make
+from portalazy._compiler.ir.interval import Interval
 from portalazy._compiler.ir.op_facts import (
     Care,
     Kind,
@@ -133,6 +136,41 @@ def _to_bfloat16(x: Node) -> Node:
     return apply("exact", where(eq(size, math.inf), x, finite))
 
 
+def _bell(x: Node, rate: float, height: float) -> Node:
+    return mul(exp(mul(square(x), -rate)), height)
+
+
+def _bessel_slope(family: str, order: int, y: Node, x: Node) -> Node:
+    """The slope of `y`, a Bessel function of the first kind. `family` is a name with a gap for the order, as "i{}e".
+
+    It is a mean of the neighbouring orders. The usual quotient by x would have no derivatives at 0.
+    """
+
+    def of_order(n: int) -> Node:
+        return apply(f"bessel_{family.format(n)}", x) if n < 2 else apply(f"bessel_{family.format('v')}", n, x)
+
+    above = neg(of_order(order + 1)) if family == "j{}" else of_order(order + 1)
+    slope = mul(add(of_order(order - 1), above), 0.5) if order else above
+    return sub(slope, mul(apply("sign", x), y)) if family == "i{}e" else slope
+
+
+def _first_kind(family: str, order: int | None, **facts: Any) -> Op:
+    """The row of a Bessel function of the first kind. With no `order`, a constant one above 1 is an operand."""
+
+    def derivative(g: Node, y: Node, *operands: Node) -> tuple[Node | None, ...]:
+        slope = _bessel_slope(family, int(float(operands[0].attr)) if order is None else order, y, operands[-1])
+        return *[None] * (order is None), mul(g, slope)
+
+    call = f"{family.format('v')}_{{T}}({{0}}, {{1}})" if order is None else f"{family.format(order)}_{{T}}({{0}})"
+    return Op(Kind.REAL, f"bessel_{call}", derivative, 200 if order is None else 80, **facts)
+
+
+def _second_kind(name: str, slope: Callable[[Node, Node], Node], interval: Callable[..., Interval]) -> Op:
+    """The row of a Bessel function that is singular at 0. `slope` takes its value and its operand."""
+    code, care = f"bessel_{name}_{{T}}({{0}})", (Care.RELATIVE,)
+    return Op(Kind.REAL, code, lambda g, y, x: (mul(g, slope(y, x)),), 100, care, interval=interval)
+
+
 SCALE = 2.0**56  # `scaled_exp(x)` is `SCALE * exp(x)`.
 
 # Short names, for the table.
@@ -218,6 +256,39 @@ ELEMENTWISE_OPS: dict[str, Op] = {
                   traits=NEEDS_RANGE, interval=rules.sigmoid),
     "erf": Op(REAL, "erf_{T}({0})", lambda g, y, x: (mul(mul(g, exp(neg(square(x)))), 2 / math.sqrt(math.pi)),), 30,
               zero=FIRST, traits=POLYNOMIAL, interval=rules.increasing()),
+    "erfc": Op(REAL, "erfc_{T}({0})", lambda g, y, x: (mul(g, _bell(x, 1, -2 / math.sqrt(math.pi))),), 60,
+               traits=POLYNOMIAL, interval=rules.decreasing(is_finite=True)),
+    "erfcx": Op(REAL, "erfcx_{T}({0})", lambda g, y, x: (mul(g, sub(mul(mul(x, y), 2), 2 / math.sqrt(math.pi))),), 45,
+                traits=POLYNOMIAL, interval=rules.decreasing()),
+    "ndtr": Op(REAL, "ndtr_{T}({0})", lambda g, y, x: (mul(g, _bell(x, 0.5, 1 / math.sqrt(math.tau))),), 60,
+               traits=POLYNOMIAL, interval=rules.sigmoid),
+    "log_ndtr": Op(REAL, "log_ndtr_{T}({0})", lambda g, y, x: (mul(g, apply("log_ndtr_slope", x)),), 100,
+                   traits=POLYNOMIAL, interval=rules.log_ndtr),
+    # The normal density over its integral. It has a rule of its own, since erfcx overflows where the slope vanishes.
+    "log_ndtr_slope": Op(REAL, lambda x: div(math.sqrt(2 / math.pi), apply("erfcx", mul(x, -math.sqrt(0.5)))),
+                         lambda g, y, x: (neg(mul(g, mul(y, add(x, y)))),), 60, interval=rules.decreasing()),
+    "lgamma": Op(REAL, "lgamma_{T}({0})", lambda g, y, x: (mul(g, apply("digamma", x)),), 70, _JUMP,
+                 interval=rules.lgamma),
+    "digamma": Op(REAL, "digamma_{T}({0})", lambda g, y, x: (mul(g, apply("zeta", 2, x)),), 80, _JUMP,
+                  interval=rules.digamma),
+    # Hurwitz's zeta function, of a constant whole order above 1 and of x.
+    "zeta": Op(REAL, "zeta_{T}({0}, {1})",
+               lambda g, y, s, x: (None, mul(mul(g, -float(s.attr)), apply("zeta", float(s.attr) + 1, x))), 100, _JUMP),
+    "bessel_i0": _first_kind("i{}", 0, interval=rules.nan_at_infinity(rules.even(rules.increasing()))),
+    "bessel_i1": _first_kind("i{}", 1, zero=FIRST, interval=rules.nan_at_infinity(rules.increasing())),
+    "bessel_iv": _first_kind("i{}", None),
+    "bessel_i0e": _first_kind("i{}e", 0, interval=rules.even(rules.decreasing(is_finite=True))),
+    "bessel_i1e": _first_kind("i{}e", 1, zero=FIRST, interval=rules.within_one),
+    "bessel_ive": _first_kind("i{}e", None, interval=rules.within_one),
+    "bessel_j0": _first_kind("j{}", 0, traits=ERRATIC, interval=rules.nan_at_infinity(rules.within_one)),
+    "bessel_j1": _first_kind("j{}", 1, traits=ERRATIC, zero=FIRST, interval=rules.nan_at_infinity(rules.within_one)),
+    "bessel_jv": _first_kind("j{}", None, traits=ERRATIC, interval=rules.nan_at_infinity(rules.within_one)),
+    "bessel_y0": _second_kind("y0", lambda y, x: neg(apply("bessel_y1", x)), rules.bessel_y),
+    "bessel_y1": _second_kind("y1", lambda y, x: sub(apply("bessel_y0", x), div(y, x)), rules.bessel_y),
+    "bessel_k0": _second_kind("k0", lambda y, x: neg(apply("bessel_k1", x)), rules.decreasing(0)),
+    "bessel_k1": _second_kind("k1", lambda y, x: neg(add(apply("bessel_k0", x), div(y, x))), rules.decreasing(0)),
+    "bessel_k0e": _second_kind("k0e", lambda y, x: sub(y, apply("bessel_k1e", x)), rules.decreasing(0)),
+    "bessel_k1e": _second_kind("k1e", lambda y, x: sub(sub(y, apply("bessel_k0e", x)), div(y, x)), rules.decreasing(0)),
     "lt": Op(COMPARISON, "{0} < {1}", care=_JUMP, nonzero_by_sign=operator.lt, interval=rules.ordered),
     "le": Op(COMPARISON, "{0} <= {1}", care=_JUMP, nonzero_by_sign=operator.le, interval=rules.ordered),
     "eq": Op(COMPARISON, "{0} == {1}", care=_JUMP, nonzero_by_sign=operator.eq, interval=rules.eq),
@@ -242,6 +313,12 @@ ELEMENTWISE_OPS: dict[str, Op] = {
     "to_float16": Op(REAL, _to_float16, lambda g, y, x: (g,), 12, interval=rules.monotone),
     "to_bfloat16": Op(REAL, _to_bfloat16, lambda g, y, x: (g,), 22, interval=rules.monotone),
     "bitand": Op(NUMERIC, "{0} & {1}", interval=rules.bitand),
+    "bitor": Op(NUMERIC, "{0} | {1}", zero=ALL),
+    "bitxor": Op(NUMERIC, "{0} ^ {1}", zero=ALL),
+    # The count must be from 0 to 63. A right shift repeats the sign bit.
+    "shift_left": Op(NUMERIC, "{0} << {1}", zero=FIRST),
+    "shift_right": Op(NUMERIC, "{0} >> {1}", zero=FIRST),
+    "popcount": Op(NUMERIC, "popcount_{T}({0})", cost=2, zero=FIRST),
     "halve": Op(NUMERIC, "{0} >> 1", interval=rules.monotone),
     "gate": Op(CHOICE, "{1}", lambda g, y, c, x: (None, where(c, g, 0)), 0,
                interval=rules.unchanged),  # x, with no gradient unless c holds.

@@ -1,5 +1,6 @@
 """Writes a formula as a short expression, for `repr` and for error messages."""
 
+from portalazy._compiler.functions.bitwise import unchecked
 from portalazy._compiler.functions.divisions import is_checked_divisor
 from portalazy._compiler.ir.graph import NUMBER, Node
 from portalazy._frontend.inputs.formula import Formula
@@ -16,6 +17,11 @@ _SIGNS = {
     "ne": "!=",
     "and": "&",
     "or": "|",
+    "bitand": "&",
+    "bitor": "|",
+    "bitxor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
 }
 _SILENT = ("cast", "expand", "exact", "rounded")
 _NAMES = ("p{}", "x{}_i", "y{}_j", "w{}_ij")
@@ -52,7 +58,7 @@ def _text(formula: Formula, node: Node, depth: int, is_operand: bool) -> str:
         return f"{float(node.attr):g}"
     if not depth:
         return "..."
-    if node.op in (*_SILENT, "check") or is_checked_divisor(node):
+    if node.op in (*_SILENT, "check") or is_checked_divisor(node) or unchecked(node) is not node:
         return _text(formula, _shown(node)[0], depth - 1, is_operand)
     is_operator = node.op in (*_SIGNS, "neg", "extract")
     parts = [_text(formula, arg, depth - 1, is_operator) for arg in _shown(node)]

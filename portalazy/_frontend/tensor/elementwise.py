@@ -9,6 +9,7 @@ from portalazy._compiler.ir import ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.inputs.scalars import plain_number, whole_number
 from portalazy._frontend.symbolic import Symbolic
+from portalazy._frontend.tensor.bits import Bitwise
 from portalazy._runtime.call import Number
 
 _Lazy = TypeVar("_Lazy", bound=Symbolic)
@@ -52,7 +53,7 @@ def binary(operation: str | _Build, description: str = "", reflected: bool = Fal
     return method
 
 
-class Elementwise(Symbolic):
+class Elementwise(Bitwise):
     __add__, __radd__ = binary("add"), binary("add", reflected=True)
     __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
     __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
@@ -63,8 +64,6 @@ class Elementwise(Symbolic):
     __eq__ = binary("eq")  # type: ignore[assignment]
     __ne__ = binary("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__
-    __and__, __rand__ = binary("and"), binary("and", reflected=True)
-    __invert__ = unary("not", "The opposite of a condition.")
     __neg__ = unary("neg", "`-x`.")
 
     __abs__ = abs = unary("abs", "`|x|`.")
@@ -90,6 +89,9 @@ class Elementwise(Symbolic):
     tanh = unary("tanh", "The hyperbolic tangent.")
     sigmoid = unary("sigmoid", "`1 / (1 + exp(-x))`.")
     erf = unary("erf", "The error function.")
+    erfc = unary("erfc", "`1 - erf(x)`, accurate for large `x`.")
+    lgamma = unary("lgamma", "The logarithm of the absolute value of the gamma function.")
+    digamma = unary("digamma", "The derivative of `lgamma`.")
     atan2 = binary("atan2", "The angle of the point `(other, self)`.")
     minimum = binary("minimum", "The smaller of two values, or NaN if either is.")
     maximum = binary("maximum", "The larger of two values, or NaN if either is.")

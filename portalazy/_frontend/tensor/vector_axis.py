@@ -20,8 +20,6 @@ def _whole_numbers(values: Any, name: str) -> tuple[int, ...]:
 
 
 class VectorAxis(Calculus):
-    __or__ = binary(composites.dot_or_either, "The dot product; between two scalar conditions, OR.")
-    __ror__ = binary(composites.dot_or_either, reflected=True)
     sqnorm2 = unary(composites.sqnorm, "The squared Euclidean norm.")
     norm2 = unary(composites.norm, "The Euclidean norm. Its derivative at 0 is 0.")
     normalize = unary(composites.normalize, "`x / |x|`, and 0 for the zero vector.")

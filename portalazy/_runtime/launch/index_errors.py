@@ -1,9 +1,10 @@
-"""Turns a kernel's reports of bad indices and of integer divisors of 0 into exceptions."""
+"""Turns a kernel's reports of bad indices, integer divisors of 0 and large uint64 values into exceptions."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from portalazy._compiler.codegen.gather import FAILED
+from portalazy._compiler.functions.bitwise import LARGE_UINT64
 from portalazy._compiler.functions.divisions import DIVISOR
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._runtime.call import Memory
@@ -15,7 +16,9 @@ def check(memory: Memory, reports: Any, dtypes: Sequence[DType]) -> None:
     Nothing may wait while a CUDA graph is captured, so then the device itself checks each replay.
     """
     if memory.is_capturing():
-        message = "portalazy: an index into a table is out of range, or not whole, or an integer is divided by 0."
+        message = (
+            "portalazy: an index is out of range or not whole, an integer is divided by 0, or a uint64 is too large."
+        )
         memory.require(reports[:, 0] != FAILED, message)
         return
     for report, dtype in zip(memory.inspect(reports), dtypes, strict=True):
@@ -27,6 +30,11 @@ def _error(index: Any, size: int) -> Exception:
     if size == DIVISOR:
         return ZeroDivisionError(
             "Integer division or modulo by zero. Leave those pairs out with .masked(divisor != 0), or divide floats."
+        )
+    if size == LARGE_UINT64:
+        return ValueError(
+            "Integers are computed in int64, and a bitwise operation on uint64 gave a value of 2**63 or more. "
+            "Only another bitwise operation can take it: count its bits, mask it with & or shift it with >>."
         )
     if -size <= index < size and not float(index).is_integer():
         return IndexError(

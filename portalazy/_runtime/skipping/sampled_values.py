@@ -25,6 +25,10 @@ def _same(x: Values) -> Values:
     return x
 
 
+def _erfc(x: Values) -> Values:
+    return np.vectorize(math.erfc, [x.dtype])(x)  # type: ignore[no-any-return]
+
+
 _IN_NUMPY = "add square abs sign minimum maximum floor rint remainder sqrt hypot exp expm1 log log1p sin cos tanh where"
 _ELEMENTWISE: dict[str, Callable[..., Values]] = {
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
@@ -38,6 +42,9 @@ _ELEMENTWISE: dict[str, Callable[..., Values]] = {
     "rsqrt": lambda x: np.where(x == 0, 0, 1 / np.sqrt(x)),
     "reciprocal_or_zero": lambda x: np.where(x == 0, 0, 1 / x),
     "erf": lambda x: np.tanh(1.2 * x),
+    "erfc": _erfc,
+    "ndtr": lambda x: _erfc(x * -math.sqrt(0.5)) / 2,
+    **dict.fromkeys(("bessel_k0", "bessel_k1"), lambda x: np.exp(-x) / np.sqrt(x)),
     "gate": lambda condition, x: x,
 }
 

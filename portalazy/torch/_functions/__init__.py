@@ -1,5 +1,5 @@
 """Implements torch's functions on lazy tensors. Importing a module of handlers registers them."""
 
-from portalazy.torch._functions import axes, complexes, conversions, elementwise, layers
+from portalazy.torch._functions import axes, bits, complexes, conversions, elementwise, layers, losses, special
 
-__all__ = ["axes", "complexes", "conversions", "elementwise", "layers"]
+__all__ = ["axes", "bits", "complexes", "conversions", "elementwise", "layers", "losses", "special"]

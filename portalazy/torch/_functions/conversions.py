@@ -1,14 +1,16 @@
 """Implements `to`, `clone`, `detach`, `size` and the dtype conversions of Tensor on lazy tensors."""
 
+import math
 from typing import Any
 
 import torch
 
-from portalazy._compiler.functions import complex_dispatch, elementary
+from portalazy._compiler.functions import bitwise, complex_dispatch, elementary
 from portalazy._compiler.ir.dtypes import HALVES, DType
 from portalazy._frontend.inputs.pair_arrays import PairArray
 from portalazy._frontend.inputs.reading import Deferred
 from portalazy._frontend.inputs.sparse_matrix import SparseMatrix
+from portalazy._frontend.tensor.bits import uint64_slots
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch import _rebinding
 from portalazy.torch._functions.registry import METHODS, implements
@@ -42,6 +44,8 @@ def _converted(input: Lazy, dtype: torch.dtype | str) -> Lazy:
         if name in HALVES
         else input._map(elementary.converted, _DTYPES[name])
     )
+    if _DTYPES[name] == DType.INT64:
+        result = result._map(bitwise.as_int64, uint64_slots(result._formula))
     # Like torch, return the input itself if nothing changes, so that a later in-place edit shows under both names.
     return input if result._formula.handle == input._formula.handle else result
 
@@ -92,6 +96,8 @@ def size(input: Lazy, dim: int | None = None) -> Any:
 
 METHODS.update(
     size=size,
+    numel=lambda input: math.prod(input._shape),
+    ndimension=lambda input: input.dim(),
     clone=clone,
     detach=detach,
     contiguous=lambda input: input,

@@ -1,12 +1,15 @@
 """Implements torch's elementwise functions on lazy tensors."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 
 from portalazy._compiler.functions import composites, elementary
 from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.ops import common_width
+from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.scalars import plain_number
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch._functions.registry import HANDLERS, METHODS, as_lazy, combine, first_lazy, implements
@@ -23,7 +26,6 @@ _UNARY: dict[str, _Operation] = {
     "asin arcsin": "asin",
     "acos arccos": "acos",
     "atan arctan": "atan",
-    "bitwise_not": "not",
     "sinc": composites.sinc,
     "tan": elementary.tan,
     "sinh": elementary.sinh,
@@ -57,9 +59,6 @@ _BINARY: dict[str, _Operation] = {
     "ne not_equal": "ne",
     "gt greater": elementary.greater,
     "ge greater_equal": elementary.greater_equal,
-    "bitwise_and __and__": "and",
-    "bitwise_or": "or",
-    "__or__": composites.dot_or_either,
     "logical_and": elementary.logical_and,
     "logical_or": elementary.logical_or,
     "logical_xor": elementary.logical_xor,
@@ -199,6 +198,16 @@ def nan_to_num(input: Lazy, nan: float | None = 0.0, posinf: float | None = None
     limits = torch.finfo(getattr(torch, input.dtype))
     highest, lowest = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     return combine(elementary.nan_to_num, input, nan or 0.0, highest, lowest)
+
+
+@implements(torch.broadcast_tensors)
+def broadcast_tensors(*tensors: Any) -> tuple[Lazy, ...]:
+    """Each result has the common shape and all the masks, and still reads only its own arrays."""
+    lazies = [as_lazy(tensor, *tensors) for tensor in tensors]
+    frame = reduce(formula.joined, (lazy._formula.frame for lazy in lazies))
+    width = common_width(*(lazy._formula.node for lazy in lazies))
+    widened = (lazy if lazy.ndim == width else lazy.sumT(width) for lazy in lazies)
+    return tuple(lazy._with(lazy._formula._replace(frame=frame)) for lazy in widened)
 
 
 @implements(torch.full_like)

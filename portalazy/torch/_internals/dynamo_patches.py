@@ -24,7 +24,8 @@ from portalazy.torch._internals.dynamo import constant_folded, current_tracer
 _LAZY = Symbolic, LazyOperator
 _OURS = *_LAZY, Pattern
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", *_BITWISE)
 _OPERATORS = {
     getattr(operator, f"__{name}__"): name
     for name in (*_REFLECTED, *_ARITHMETIC, *(f"i{each}" for each in _ARITHMETIC))

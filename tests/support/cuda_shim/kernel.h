@@ -29,6 +29,7 @@ extern __attribute__((visibility("hidden"))) char __start_shim_shared[], __stop_
 #define __isGlobal(pointer) true
 #define __builtin_assume(test) ((test) ? (void)0 : __builtin_trap())
 #define __builtin_assume_aligned(pointer, bytes) (__builtin_assume((long long)(pointer) % (bytes) == 0), pointer)
+#define __popcll __builtin_popcountll
 #define atomicCAS __sync_val_compare_and_swap
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __float_as_int(x) __builtin_bit_cast(int, (float)(x))

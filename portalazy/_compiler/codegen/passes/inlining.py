@@ -7,6 +7,9 @@ _MOST_INLINED_CALLS = 160
 _LONG_FUNCTIONS = frozenset(
     {"sin", "cos", "asin", "acos", "atan", "atan2", "expm1", "tanh", "erf", "fmod", "pow"}
     | {"log", "log1p", "log_estimate", "log_of_rounded", "log_flushed"}
+    | {"erfc", "erfcx", "ndtr", "log_ndtr", "lgamma", "digamma", "zeta"}
+    | {f"bessel_{name}" for name in ("i0", "i1", "iv", "i0e", "i1e", "ive", "j0", "j1", "jv", "y0", "y1")}
+    | {f"bessel_{name}" for name in ("k0", "k1", "k0e", "k1e")}
 )
 
 
