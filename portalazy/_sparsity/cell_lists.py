@@ -1,6 +1,7 @@
 """Lists the pairs of points that may be near each other, by the cells of a grid that is as fine as the radius.
 
-No reduction under a radius needs this: its kernel walks a tree. It serves where the pairs must be written out.
+No kernel needs this, not even that of `nonzero`: those walk a tree. It turns a radius into intervals, with no device
+and in bounded memory, for the patterns that are made from it.
 """
 
 import itertools

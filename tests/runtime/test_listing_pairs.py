@@ -97,8 +97,9 @@ def test_lists_of_every_length_are_sorted(columns):
         lambda: SmallDevice(largest=2000),
         lambda: SmallDevice(largest=20_000),  # The inputs fit, and the lists do not.
         lambda: DeviceSet((SmallDevice("a"), SmallDevice("b")), shares=(1, 2), axis=-1),
+        lambda: DeviceSet((SmallDevice("a"), SmallDevice("b")), shares=(1, 2), axis=-2),
     ],
-    ids=["chunks", "windows", "shared columns"],
+    ids=["chunks", "windows", "shared columns", "shared rows"],
 )
 def test_small_and_several_devices(make_device):
     lazy, dense = near(limit=400, batch=(2,))
@@ -159,6 +160,10 @@ def test_tensors_on_cuda(driver):
                 found = lazy.nonzero()
             assert torch.equal(found, expected)
         assert lazy[tuple(found.T)].all()
-        with cuda.graph(), pytest.raises(RuntimeError, match="CUDA graph forbids"):
-            lazy.nonzero()
+        with cuda.graph() as replay:
+            captured = lazy[tuple(found.T)]
+            with pytest.raises(RuntimeError, match="CUDA graph forbids"):
+                lazy.nonzero()
+        replay()
+        assert captured.all()
     assert "cuMemcpyDtoH" not in driver.calls
