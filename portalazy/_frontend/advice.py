@@ -7,7 +7,7 @@ _FOR_BOTH = {
     # Values.
     "numpy tolist to_dense todense toarray to_numpy to_tensor evaluate eval compute materialize data values": _DENSE,
     "item backward": _TOTAL,
-    "numel nelement size nbytes": "It stores no values. Its shape is K.shape",
+    "nelement size nbytes": "It stores no values. Its shape is K.shape",
     "allclose isclose equal array_equal": "Reduce the difference, as in (K - L).abs().max(dim=1)",
     "__setitem__ copy_ copyto": "To store the values, assign K.dense()",
     # Some of the pairs.
@@ -15,7 +15,7 @@ _FOR_BOTH = {
     "triu": "Write K.masked(~portalazy.masks.causal(-1)), or ~causal(k - 1) to keep the pairs with j >= i + k",
     "fill_diagonal setdiag": "To leave out the pairs with i == j, write K.masked(~portalazy.masks.band(0))",
     "masked_select": "To leave pairs out of a reduction, write K.masked(condition)",
-    "diag": "Write K.diagonal()",
+    "diag diagonal": "Write K.diagonal()",
     "trace": "Write K.diagonal().sum()",
     "flip fliplr flipud roll narrow": "Choose rows and columns by index, as in K[rows, :][:, cols]",
     "to_sparse_csr to_sparse_coo to_sparse_csc tocsr tocoo tocsc": "Write K.to_sparse(), and convert that",

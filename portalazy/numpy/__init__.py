@@ -1,7 +1,8 @@
 """Lazy tensors over NumPy arrays. This never imports torch."""
 
 from collections.abc import Sequence as _Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from typing import overload as _overload
 
 from numpy.typing import NDArray as _NDArray
 
@@ -14,6 +15,7 @@ from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _Comple
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
 from portalazy.numpy._functions import apply_function as _apply_function
 from portalazy.numpy._library import NumpyLibrary as _Library
+from portalazy.numpy._missing import no_attribute as _no_attribute
 from portalazy.numpy._pair_lists import PairLists as _PairLists
 from portalazy.numpy._ufuncs import apply_ufunc as _apply_ufunc
 
@@ -50,8 +52,15 @@ class LazyTensor(_PairLists, _KeopsLazyTensor[_NDArray[Any]]):
     _library = _Library()
     __array_ufunc__ = _apply_ufunc
     __array_function__ = _apply_function
+    if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.
+        __getattr__ = _no_attribute
 
 
+# The reduction of a placeholder gives a routine, and no array. Any lets a type checker accept that.
+@_overload
+def Vi(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Vi(x_or_ind: int, dim: int) -> Any: ...
 def Vi(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """Rows: an array (..., M, D) as the variable x_i. `Vi(k, D)` is a placeholder for argument k of a later call.
 
@@ -64,6 +73,10 @@ def Vi(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -
     )
 
 
+@_overload
+def Vj(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Vj(x_or_ind: int, dim: int) -> Any: ...
 def Vj(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """Columns: an array (..., N, D) as the variable y_j. `Vj(k, D)` is a placeholder.
 
@@ -91,6 +104,10 @@ def Vij(values: Any, *, vector: bool = False, indices: Any = None, shape: Any = 
     return LazyTensor._of(_pair_variable(LazyTensor._library, values, vector))
 
 
+@_overload
+def Pm(x_or_ind: Any, dim: None = None, *, placement: str | None = None) -> LazyTensor: ...
+@_overload
+def Pm(x_or_ind: int, dim: int) -> Any: ...
 def Pm(x_or_ind: Any, dim: int | None = None, *, placement: str | None = None) -> LazyTensor:
     """A parameter, the same for every pair: a number, a list, or an array (D,) or (..., 1, D).
 
@@ -118,6 +135,10 @@ class ComplexLazyTensor(_ComplexGenericLazyTensor):
 
     _kind = LazyTensor
 
+    if TYPE_CHECKING:
+
+        def __new__(cls, x: Any, axis: int | None = None) -> LazyTensor: ...  # type: ignore[misc]
+
 
 class Genred(_genred.GenericGenred):
     """A reduction of a formula string, to be called with one array for each alias.
@@ -134,7 +155,7 @@ class Genred(_genred.GenericGenred):
     _kind = LazyTensor
 
 
-class KernelSolve(_genred.GenericKernelSolve):
+class KernelSolve(_genred.GenericKernelSolve[_NDArray[Any]]):
     """`LazyTensor.solve` for a formula string that is linear in the variable `varinvalias`.
 
     >>> import numpy as np

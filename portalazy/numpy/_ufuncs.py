@@ -104,13 +104,18 @@ def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **option
     return self._combine(builder(_OPERATIONS[name]), *inputs)
 
 
+def is_supported(name: str) -> bool:
+    """Whether the ufunc of this name, of NumPy or SciPy, takes a lazy tensor."""
+    return name in _OPERATIONS or name in _OTHERS
+
+
 def _check_call(name: str, method: str, options: dict[str, Any]) -> None:
     if method != "__call__":
         raise TypeError(
             f"The ufunc method {name}.{method} is not supported on a lazy tensor. "
             "Use its own reductions, such as K.sum(axis=1) and K.max(axis=1)."
         )
-    if name not in _OPERATIONS and name not in _OTHERS:
+    if not is_supported(name):
         raise TypeError(
             f"The ufunc {name} is not supported on a lazy tensor. Apply it to the arrays before they are made lazy, "
             f"or to a reduction's result, or spell it with: {', '.join(sorted([*_OPERATIONS, *_OTHERS]))}."

@@ -1,7 +1,6 @@
 """Lazy tensors over torch tensors, differentiable to any order."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from typing import overload as _overload
 
 try:
@@ -154,9 +153,9 @@ class ComplexLazyTensor(_ComplexGenericLazyTensor):
 
     _kind = LazyTensor
 
-    if _TYPE_CHECKING:
+    if TYPE_CHECKING:
 
-        def __new__(cls, x: Any, axis: int | None = None) -> LazyTensor: ...  # type: ignore[misc, empty-body]
+        def __new__(cls, x: Any, axis: int | None = None) -> LazyTensor: ...  # type: ignore[misc]
 
 
 class Genred(_genred.GenericGenred):
@@ -172,7 +171,7 @@ class Genred(_genred.GenericGenred):
     """
 
     _kind = LazyTensor
-    if not _TYPE_CHECKING:  # The inherited methods have the types, which mypy would lose here.
+    if not TYPE_CHECKING:  # The inherited methods have the types, which mypy would lose here.
         __init__ = _untraced(_genred.GenericGenred.__init__)
         __call__ = _recorded(_genred.GenericGenred.__call__)
 
@@ -187,7 +186,7 @@ class KernelSolve(_genred.GenericKernelSolve[_torch.Tensor]):
     """
 
     _kind = LazyTensor
-    if not _TYPE_CHECKING:
+    if not TYPE_CHECKING:
         __init__ = _untraced(_genred.GenericKernelSolve.__init__)
         __call__ = _recorded(_genred.GenericKernelSolve.__call__)
 

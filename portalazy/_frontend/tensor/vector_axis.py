@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import lookup
 from portalazy._frontend.tensor.derivatives import Calculus
 from portalazy._frontend.tensor.elementwise import binary, configured, unary
+
+_Lazy = TypeVar("_Lazy", bound=Symbolic)
 
 
 def _whole_numbers(values: Any, name: str) -> tuple[int, ...]:
@@ -168,6 +170,12 @@ class VectorAxis(Calculus):
             return self.extract(entries.start, len(entries))
         return self._combine(vector_ops.concat, *(self.elem(entry) for entry in entries))._as_slice()
 
+    @overload
+    @staticmethod
+    def concatenate(tuple_of_lt: Sequence[_Lazy], axis: int = -1) -> _Lazy: ...
+    @overload
+    @staticmethod
+    def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any: ...
     @staticmethod
     def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any:
         """The vectors, end to end. `axis` must be the vector axis."""
@@ -178,6 +186,12 @@ class VectorAxis(Calculus):
         joined._require_vector_axis(axis, "concatenate")
         return joined
 
+    @overload
+    @staticmethod
+    def cat(tuple_of_lt: Sequence[_Lazy], dim: int = -1) -> _Lazy: ...
+    @overload
+    @staticmethod
+    def cat(tuple_of_lt: Sequence[Any], dim: int = -1) -> Any: ...
     @staticmethod
     def cat(tuple_of_lt: Sequence[Any], dim: int = -1) -> Any:
         """`concatenate`, as torch spells it."""
