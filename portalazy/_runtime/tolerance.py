@@ -12,11 +12,12 @@ _ALLOWED = "None, 0, or a number between 0 and 1"
 
 
 def tolerance(value: float | None) -> Choice:
-    """Say which pairs a reduction may leave out.
+    """Say how accurate a reduction must be.
 
     With `None`, the default, a large call skips pairs where that is proven to change nothing beyond rounding. With `0`,
-    it computes every pair that its masks keep. A number between 0 and 1 also permits sums with that relative error; no
-    call makes use of that yet, so it acts as `None` does.
+    it computes every pair that its masks keep. A number between 0 and 1 lets a sum have that relative error,
+    `norm(out - exact) / norm(exact)`. Smooth kernels in up to three dimensions then take linear time. Selections such
+    as `argKmin` stay exact.
 
     A plain call holds for the whole process. A `with` block holds for its own thread, and undoes at its end any choice
     made inside it. Either overrides PORTALAZY_TOLERANCE. A gradient uses the setting of its forward call.

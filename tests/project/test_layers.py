@@ -17,7 +17,8 @@ LAYERS = """
     _compiler.ir _compiler.analysis _compiler.autodiff _compiler.functions _compiler.transforms _compiler.planning
     _compiler.signature _compiler.codegen _compiler
     backends _sparsity
-    _runtime.devices _runtime _runtime.launch _runtime.skipping _runtime.partition _runtime.strategies
+    _runtime.devices _runtime _runtime.launch _runtime.skipping _runtime.far_field _runtime.partition
+    _runtime.strategies
     _frontend.inputs _frontend _frontend.evaluation _frontend.linalg _frontend.tensor
     masks _keops _serialization numpy torch conformance _cli __main__
 """.split()  # noqa: SIM905 - each line is one part of the library

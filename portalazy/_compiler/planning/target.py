@@ -86,7 +86,8 @@ class PlanOverrides:
     shortcuts: bool | None = None  # Whether to take those of `_runtime/strategies/shortcuts.py`, at any size.
     private_bytes: int | None = None
     tree: bool | None = None  # Whether to walk a tree of the columns, at any size, wherever the formula has bounds.
-    leaf: int | None = None  # The columns in a leaf of that tree: a power of two.
+    leaf: int | None = None  # The points in a leaf of that tree, or of a far field's: a power of two.
+    far_field: bool | None = None  # Whether a sum under a tolerance takes a far field, at any size, wherever it can.
 
 
 class Target(NamedTuple):

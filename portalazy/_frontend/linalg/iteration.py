@@ -55,10 +55,12 @@ def solve(
     preconditioning: Preconditioning | None = None,
     precise_times: Matvec | None = None,
     passes_nan: bool = False,
+    product_error: float = 0,
 ) -> Any:
     """The `a` with `times(a) == b`, for a symmetric or Hermitian matrix. The steps begin at `start`, or at 0.
 
     `precise_times` is the same product with smaller rounding errors. It is called once at most.
+    `product_error` is the relative error that a product may have beyond rounding. So much may be left of the residual.
 
     A system that is not solved raises a RuntimeError. With `max_iter` it warns, and gives a partial result. One that
     is not finite counts as not solved, unless `passes_nan` is set: it then gives NaN, as a gradient must.
@@ -66,7 +68,7 @@ def solve(
     if 0 in b.shape:
         return space.xp.zeros_like(b)
     with np.errstate(all="ignore"), Progress("", 1, title="solve") as progress, progress.part(0):
-        state = _Iteration(space, times, b, eps, max_iter, preconditioning, precise_times, passes_nan)
+        state = _Iteration(space, times, b, eps, max_iter, preconditioning, precise_times, passes_nan, product_error)
         state.run(start, progress)
         return state.outcome()
 
@@ -87,6 +89,7 @@ class _Iteration:
         preconditioning: Preconditioning | None,
         precise_times: Matvec | None,
         passes_nan: bool,
+        product_error: float,
     ) -> None:
         self._space, self._eps, self._max_iter = space, eps, max_iter
         self._preconditioning, self._passes_nan = preconditioning, passes_nan
@@ -103,7 +106,9 @@ class _Iteration:
         absolute_goal = xp.maximum((eps / self._scale) ** 2, size * precision**2)
         self._goal = self._target = xp.minimum(absolute_goal, self._relative_goal)
         # What rounding may leave of the true residual, once the method has met its goal.
-        self._tolerance = xp.maximum(_SLACK**2 * self._relative_goal, size * precision ** (2 / 3))
+        self._tolerance = xp.maximum(
+            _SLACK**2 * self._relative_goal, size * max(precision ** (2 / 3), product_error**2)
+        )
         # The steps of a stall grow as the root of the condition number, and no solvable one exceeds 1 / precision.
         unknowns = math.prod(b.shape[axis] for axis in space.axes)
         self._patience = max(_LEAST_PATIENCE, min(_PATIENCE_PER_UNKNOWN * unknowns, precision**-0.5))

@@ -1,5 +1,6 @@
 """The settings of one call of `solve`, which its derivatives share, and the user's own preconditioner."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from portalazy._frontend.linalg.krylov import Space
 from portalazy._frontend.linalg.operators import LinearOperator, Matvec, Shifted
 from portalazy._frontend.linalg.preconditioning import Automatic, Made
 from portalazy._runtime.devices.device_set import DeviceSet
+from portalazy._runtime.far_field import reuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class Solver:
     start: Any = None
     is_derivative: bool = False
     made: Made = field(default_factory=Made)
+    far_fields: dict[Hashable, Any] = field(default_factory=dict)
 
     def __call__(self, operator: LinearOperator, b: Any) -> Any:
         assert isinstance(operator, Shifted)
@@ -35,10 +38,10 @@ class Solver:
         space = Space(xp, (-2, -1) if operator.couples_columns else (-2,))
         if self.start is not None and not xp.isfinite(self.start).all():
             raise ValueError("x0 must be finite, but it holds NaN or infinity.")
-        chosen = self.preconditioner
+        chosen, is_approximate = self.preconditioner, bool(self.execution.tolerance)
         return iteration.solve(
             space,
-            operator.bind(),
+            self._sharing_far_fields(operator) if is_approximate else operator.bind(),
             b,
             self.eps,
             self.max_iter,
@@ -46,7 +49,19 @@ class Solver:
             preconditioning=Automatic(self.made, self.execution, operator, b) if isinstance(chosen, str) else chosen,
             precise_times=partial(self._precise_times, operator) if self._can_widen(b) else None,
             passes_nan=self.is_derivative,
+            product_error=self.execution.tolerance or 0,
         )
+
+    def _sharing_far_fields(self, operator: Shifted) -> Matvec:
+        """The operator's product, for which each formula's far field is built once."""
+        times, xp = operator.bind(), self.execution.library.xp
+
+        def shared(vector: Any) -> Any:
+            added = xp.abs(operator.alpha * vector)
+            with reuse.sharing(reuse.Reuse(self.far_fields, (added * added).mean().item() ** 0.5)):
+                return times(vector)
+
+        return shared
 
     def _can_widen(self, b: Any) -> bool:
         """Whether the solve is in single precision, on a device that has double precision."""
@@ -59,7 +74,7 @@ class Solver:
         return self.execution.library.converted(operator.rebuilt(in_float64).times(vector), dtype_of(vector))
 
     def for_derivative(self) -> "Solver":
-        """The solver for another right-hand side of the same matrix. It shares the preconditioner."""
+        """The solver for another right-hand side of the same matrix. It shares the preconditioner and far fields."""
         return replace(self, start=None, is_derivative=True)
 
     def for_another_matrix(self) -> "Solver":

@@ -133,7 +133,7 @@ def _settings(call: Call, arrays: dict[int, Any], sizes: tuple[float, int, bool]
         is_shared = isinstance(call.device, DeviceSet)
         if policy.matmul_mode == "tensor" or is_shared:
             policy = policy_for(call.device or backend, call.memory)
-        if (may_skip or is_shared) and (asked := tolerance.current()) is not None:
+        if (may_skip or is_shared or backend.overrides.far_field) and (asked := tolerance.current()) is not None:
             policy = policy._replace(tolerance=asked)
     return backend, policy, may_skip, shares_entries and call.memory.needs_fixed_order(backend)
 

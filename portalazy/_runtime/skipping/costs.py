@@ -63,12 +63,17 @@ class Costs(NamedTuple):
     leeway: float = 0  # What `most_share` grows by once the tree is built: only the walk itself must then pay.
 
 
+def seconds_per_operation(program: Program, limits: Limits) -> float:
+    """For one operation of the Program's `pair_cost`, on the whole device."""
+    seconds = _GPU[0] if limits.is_gpu else _CPU[0] / limits.compute_units * 64 / max(4, limits.simd_bytes)
+    return seconds * (1 + program.uses_float64)
+
+
 @lru_cache(256)
 def of(program: Program, sizes: Sizes, limits: Limits, leaf: int) -> Costs:
     entries, is_gpu = math.prod(sizes.batch), limits.is_gpu
-    operation, word, byte = _GPU if is_gpu else _CPU
-    cores = 1 if is_gpu else limits.compute_units
-    operation *= (1 + program.uses_float64) / cores * (1 if is_gpu else 64 / max(4, limits.simd_bytes))
+    _, word, byte = _GPU if is_gpu else _CPU
+    operation, cores = seconds_per_operation(program, limits), 1 if is_gpu else limits.compute_units
     batches = dict(zip(program.array_slots, sizes.batches, strict=False))
 
     def entries_of(*nodes: Node) -> int:

@@ -45,9 +45,8 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     backend, work = prepared.backend, prepared.work
     strategy: Strategy | None
     # The error is that of the whole result. Parts that each met the tolerance could cancel, and miss it together.
-    may_approximate = prepared.policy.tolerance and top <= APPROXIMATION
-    if may_approximate and (strategy := approximation.choose(call, values, prepared)):
-        return strategy, APPROXIMATION
+    if prepared.policy.tolerance and top <= APPROXIMATION:
+        return approximation.choose(call, values, prepared), APPROXIMATION
     if top <= DEVICES and isinstance(call.device, DeviceSet):
         return multi_device.choose(call, values, prepared, call.device), DEVICES
     may_not_fit = top <= CHUNKS and prepared.copied + work >= backend.limits.surely_fitting

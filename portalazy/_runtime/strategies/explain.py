@@ -10,13 +10,14 @@ from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 from portalazy._compiler.signature import input_name
+from portalazy._runtime import tolerance
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch import domain_tables
 from portalazy._runtime.launch.kernel_cache import generate
 from portalazy._runtime.launch.launch_plan import table_cache_lengths
 from portalazy._runtime.launch.specialise import prepare
 from portalazy._runtime.partition.multi_device import Shared
-from portalazy._runtime.strategies import dispatch, reordering, skipping
+from portalazy._runtime.strategies import dispatch, far_field, reordering, skipping
 from portalazy._sparsity.submatrices import Shuffled
 
 
@@ -48,6 +49,8 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         strategies.append("copies   of the rows and the columns, in the order in which the pattern has blocks")
     prepared, top, device = prepare(call, values), dispatch.APPROXIMATION, None
     call = call._replace(policy=prepared.policy)
+    if tolerance.current() and not prepared.policy.tolerance:  # A small call does not look it up.
+        strategies.append(f"{far_field.LABEL} none, since {far_field.TOO_SMALL}")
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision
         label, text, call, values = strategy.describe()

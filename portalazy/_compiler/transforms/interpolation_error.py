@@ -1,0 +1,195 @@
+"""Programs that estimate what a block of pairs loses if its kernels are interpolated, or left out.
+
+A row of these Programs is a block: a box of rows and a box of columns. Two things are known about it.
+
+- *Probes* evaluate the kernels on lines through the boxes. A divided difference along a line is the height of the
+  interpolation's error there. One set of lines goes through the boxes' nearest points, where most kernels are roughest.
+- Interval arithmetic bounds the kernels on the whole block. It shows what the probes could miss: a pole, a NaN, a jump
+  or a narrow peak.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from portalazy._compiler.analysis.bounds import Intervals, is_true
+from portalazy._compiler.analysis.ranges import Ranges
+from portalazy._compiler.ir import graph, interval
+from portalazy._compiler.ir.domains import unchecked_gather
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._compiler.ir.interval import any_entry, any_of
+from portalazy._compiler.ir.monoids import Sum
+from portalazy._compiler.ir.op_facts import Kind
+from portalazy._compiler.ir.op_table import op_of
+from portalazy._compiler.ir.ops import add, apply, div, eq, le, lt, mul, ne, square, sub, where
+from portalazy._compiler.ir.program import Fold, Program, program
+from portalazy._compiler.ir.promotion import cast
+from portalazy._compiler.ir.vector_ops import MatmulShape, concat, contract, expand, extract, reduce
+from portalazy._compiler.transforms.interpolation import Floats, Orders, barycentric_weights, knots
+from portalazy._compiler.transforms.separation import Separated
+from portalazy._compiler.transforms.weight_polynomials import vector_of
+
+# For each probe: how far it lies from the nearest points towards its targets, its targets in the box of rows and in
+# that of columns, and the share of the block's pairs that it stands for. No target is a centre, where an error of odd
+# order would vanish by symmetry.
+_PROBES = (
+    (0.0, (0.0, 0.0, 0.0), (0.0, 0.0, 0.0), 0.001),
+    (0.5, (0.31, -0.23, 0.17), (-0.19, 0.29, -0.37), 0.1),
+    (1.0, (-0.41, 0.37, -0.13), (0.43, -0.11, 0.33), 0.9),
+)
+# Above this order the errors count for more. Three probes see little of its large boxes, and accuracy is cheap.
+_HIGH_ORDER = 6
+_COMMON_POINT = 0.382  # Where the boxes overlap, the nearest points are this far along the overlap.
+_MOST_PEAK = 64  # If a bound is this many times the probes' mean, they may have missed a peak.
+_UNSEEN_SHARE = 0.1  # The root mean square of such a peak or of a jump over the block, as a share of its bound.
+_STEPS = frozenset({"floor", "rint", "sign"})
+
+
+@cache
+def probe_lines(row_orders: Orders, column_orders: Orders) -> Floats:
+    """The columns of `probes`: one for each knot of each line."""
+    orders, found = (*row_orders, *column_orders), []
+    lines = np.eye(len(orders) * len(_PROBES)).reshape(len(orders), len(_PROBES), -1)
+    for axis, order in enumerate(orders):
+        for line, (pull, row_target, column_target, share) in zip(lines[axis], _PROBES, strict=True):
+            targets = *row_target[: len(row_orders)], *column_target[: len(column_orders)]
+            # A polynomial that vanishes at the knots has a root mean square of 2 ** (1/2 - order).
+            scale = (order > 1) * share**0.5 * 2 ** (0.5 - order) * max(1, order / _HIGH_ORDER) ** 2
+            for knot, weight in zip(knots(order), barycentric_weights(order), strict=True):
+                found.append([pull, knot, *targets, *np.eye(len(orders))[axis], *(scale * weight * line)])
+    return np.array(found)
+
+
+def _boxes(separated: Separated) -> tuple[Node, Node, Node, Node]:
+    """The numbers of a block's two boxes, and the centres and the half-sides of both, with the rows' first."""
+    numbers, centres, halves = [], [], []
+    for slot, points in enumerate((separated.x, separated.y), separated.first):
+        numbers.append(graph.array_input(slot, "int32", 1, ROW))
+        table = graph.table_input(slot + 2, points.dtype.label, 2 * points.width)
+        box = unchecked_gather(table, numbers[-1], table.width)
+        centres.append(extract(box, 0, points.width))
+        halves.append(extract(box, points.width, points.width))
+    return numbers[0], numbers[1], concat(*centres), concat(*halves)
+
+
+def _overlap(separated: Separated, low: Node, high: Node) -> tuple[Node, Node]:
+    """The ends of the two boxes' overlap, on the axes that both have. They are reversed where there is a gap."""
+    rows, shared = separated.x.width, min(separated.x.width, separated.y.width)
+    start = apply("maximum", extract(low, 0, shared), extract(low, rows, shared))
+    return start, apply("minimum", extract(high, 0, shared), extract(high, rows, shared))
+
+
+@cache
+def probes(separated: Separated) -> Program:
+    """The Program that gives each line's error for each kernel, and then the sum of each kernel's magnitudes.
+
+    Its inputs are the numbers of each block's two boxes, the two tables of boxes, and `probe_lines`.
+    """
+    x, y, kernels = separated.x, separated.y, separated.kernels
+    (_, _, centre, half), axes = _boxes(separated), x.width + y.width
+    count = axes * len(_PROBES)
+    line = graph.array_input(separated.first + 4, x.dtype.label, 2 + 2 * axes + count, COLUMN)
+    pull, knot, target = extract(line, 0, 1), extract(line, 1, 1), extract(line, 2, axes)
+    along, weight = extract(line, 2 + axes, axes), extract(line, 2 + 2 * axes, count)
+
+    low, high = sub(centre, half), add(centre, half)
+    start, end = _overlap(separated, low, high)
+    common = add(start, mul(sub(end, start), _COMMON_POINT))
+    sides = ((0, x.width), (x.width, y.width))
+    wanted = concat(
+        *(
+            concat(common, extract(centre, at + common.width, width - common.width)) if width > common.width else common
+            for at, width in sides
+        )
+    )
+    nearest = apply("minimum", apply("maximum", wanted, low), high)
+    middle = add(nearest, mul(pull, sub(add(centre, mul(target, half)), nearest)))
+    on_line = where(ne(along, 0), add(centre, mul(half, knot)), middle)
+
+    def at(points: Node) -> Node:
+        return graph.substitute([kernels], {x: extract(points, *sides[0]), y: extract(points, *sides[1])})[0]
+
+    gap = cast(div(reduce(mul(along, sub(middle, on_line))), reduce(mul(along, half))), kernels.dtype)
+    slope = mul(sub(at(on_line), at(middle)), apply("reciprocal_or_zero", gap))
+    errors = contract(slope, cast(weight, kernels.dtype), MatmulShape(kernels.width, 1, count))
+    return program(Fold(Sum(), (errors,)), Fold(Sum(), (apply("abs", at(on_line)),)))
+
+
+@cache
+def block_errors(separated: Separated) -> Program:
+    """The Program that gives four squared errors for each block, in units of the call's budget.
+
+    They come from interpolating at its rows, from interpolating at its columns, from what the probes may have missed,
+    and from leaving the block out. The last two are infinite or NaN if the kernels may be.
+
+    Its first four inputs are those of `probes`. Then come the two results of that, the inverse of the number of its
+    columns, and a table for each side, with the size of each box's weights in each of `separated.terms`.
+    """
+    x, y, kernels, first, dtype = separated.x, separated.y, separated.kernels, separated.first, separated.dtype
+    row_box, column_box, centre, half = _boxes(separated)
+    count, groups = (x.width + y.width) * len(_PROBES), len(separated.terms)
+    lines = graph.array_input(first + 4, dtype.label, kernels.width * count, ROW)
+    total = graph.array_input(first + 5, dtype.label, kernels.width, ROW)
+    mean = mul(total, graph.number_input(first + 6, dtype))
+    row_size, column_size = (
+        unchecked_gather(graph.table_input(slot, dtype.label, groups), box, groups)
+        for slot, box in enumerate((row_box, column_box), first + 7)
+    )
+    sizes = mul(row_size, column_size)
+
+    def weighed(heights: list[Node]) -> Node:
+        """The squared error of the block, if each kernel is off by the root of the sum of squares of its `heights`."""
+        parts = (mul(heights[terms.kernel], extract(sizes, k, 1)) for k, terms in enumerate(separated.terms))
+        return reduce(square(concat(*parts)))
+
+    def of_vector(heights: Node) -> Node:
+        chosen = vector_of((expand(heights, kernels.width), terms.kernel) for terms in separated.terms)
+        return reduce(square(mul(chosen, sizes)))
+
+    by_rows = x.width * len(_PROBES)
+    at_rows, at_columns = (
+        weighed([extract(lines, kernel * count + start, width) for kernel in range(kernels.width)])
+        for start, width in ((0, by_rows), (by_rows, count - by_rows))
+    )
+    low, high = sub(centre, half), add(centre, half)
+    if (bounds := _bounds(separated, low, high)) is None:
+        # Without bounds, only the distance between the boxes keeps a pole at equal points out of a block.
+        touch = eq(reduce(apply("not", le(*_overlap(separated, low, high)))), 0)
+        unseen, left_out = where(touch, np.inf, mul(at_rows, 0)), add(mul(at_rows, 0), np.inf)
+    else:
+        magnitude, spread, unknown, may_jump = bounds
+        bound = of_vector(mul(magnitude, _UNSEEN_SHARE))
+        unseen = where(may_jump, of_vector(mul(spread, _UNSEEN_SHARE)), 0)
+        unseen = where(le(bound, of_vector(mul(mean, _MOST_PEAK * _UNSEEN_SHARE))), unseen, bound)
+        likely = add(mul(mean, 2), mul(magnitude, _UNSEEN_SHARE))
+        left_out = of_vector(where(lt(likely, magnitude), likely, magnitude))
+        unseen, left_out = (where(unknown, np.inf, each) for each in (unseen, left_out))
+    return program(Fold(Sum(), (concat(at_rows, at_columns, unseen, left_out),)))
+
+
+def _bounds(separated: Separated, low: Node, high: Node) -> tuple[Node, Node, Node, Node] | None:
+    """Over a block: each kernel's greatest magnitude and its range, and whether any may be NaN, and may jump.
+
+    None if an operation has no bounds.
+    """
+    x, y = separated.x, separated.y
+    boxed = graph.moved_input(x, separated.first, COLUMN)  # `Intervals` takes a row's values for exact.
+    (kernels,) = graph.substitute([separated.kernels], {x: boxed})
+    boxes = [concat(extract(low, *part), extract(high, *part)) for part in ((0, x.width), (x.width, y.width))]
+    intervals = Intervals((boxed, y), boxes, Ranges({}))
+    found = intervals.of(kernels)
+    if is_true(found.unknown):
+        return None
+    steps = []
+    for node in graph.walk([kernels], lambda node: bool(node.axes)):
+        if node.op in _STEPS or op_of(node).kind is Kind.COMPARISON or (node.op == "cast" and not node.dtype.is_float):
+            steps.append(intervals.of(node))
+        elif node.op == "remainder":
+            steps.append(intervals.of(apply("floor", div(*node.args))))
+    may_jump = any_of(*(any_entry(ne(step.low, step.high)) for step in steps))
+    unknown = any_of(found.unknown, found.may_be_infinite)
+    magnitude, spread, unknown, may_jump = (
+        node if node.op == "constant" else interval.operation("exact", node)
+        for node in (found.magnitude, interval.minus(found.high, found.low), unknown, may_jump)
+    )
+    return magnitude, spread, unknown, may_jump
