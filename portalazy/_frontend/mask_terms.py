@@ -4,11 +4,9 @@ import functools
 import operator
 from typing import Any
 
-import numpy as np
-
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._frontend.inputs import formula, pair_arrays
-from portalazy._frontend.inputs.array_types import is_sparse, is_tensor
+from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.formula import Formula, Frame, new_tuple
 from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
 from portalazy._frontend.inputs.patterns import (
@@ -19,21 +17,20 @@ from portalazy._frontend.inputs.patterns import (
     as_pattern,
     check_dense_mask,
     factors_of,
+    is_dense_mask,
 )
 from portalazy._frontend.symbolic import Symbolic
 
 
 def masked(library: Library, whole: Formula, mask: Any) -> Formula:
     """The formula with one more term in its mask. `mask` is anything that `LazyTensor.masked` takes."""
-    if (isinstance(mask, np.ndarray) or is_tensor(mask)) and not is_sparse(mask):
-        if not isinstance(mask, library.array_type):
-            raise TypeError(f"A dense mask must be a {library.name} array here, not {type(mask).__name__}.")
-        check_dense_mask(mask)
-        holds = pair_arrays.pair_variable(library, mask, vector=False)
-    elif isinstance(mask, Symbolic):
+    if isinstance(mask, Symbolic):
         if mask._library is not library:
             raise TypeError(MIXED_LIBRARIES)
         holds = mask._formula
+    elif not isinstance(mask, Pattern) and is_dense_mask(mask):
+        check_dense_mask(accepted(library, mask, "A dense mask must be a {} array here"))
+        holds = pair_arrays.pair_variable(library, mask, vector=False)
     else:
         return _under_pattern(library, whole, pattern_of(mask))
     node = holds.node

@@ -5,18 +5,22 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
+import numpy as np
+
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._frontend.inputs import arrays, formula, placeholders, reading, variables
+from portalazy._frontend.inputs.array_types import is_sparse
+from portalazy._frontend.inputs.foreign import is_array_like
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import MIXED_LIBRARIES, Library
 
 _new = object.__new__
 
 
-def _is_matrix(library: Library, x: Any) -> bool:
-    is_array = isinstance(x, library.array_type)
-    return is_array and x.ndim == 2 and x.shape[0] > 1
+def _is_matrix(x: Any) -> bool:
+    shape: tuple[int, ...] = np.shape(x) if is_array_like(x) and not is_sparse(x) else ()
+    return len(shape) == 2 and shape[0] > 1
 
 
 def sources_of(operand: Any, built: Formula) -> Sequence[Any]:
@@ -30,6 +34,8 @@ class Symbolic:
     # For `callfun`: a list of the operands' own `_sources`, in PyKeOps's order, or a tuple of values in no known order.
     # As a slot, it stays out of pickles and of torch.compile's records.
     __slots__ = ("__dict__", "__weakref__", "_sources")
+
+    __pandas_priority__ = 5000  # Above a DataFrame's, so that `series * K` comes here.
 
     _library: ClassVar[Library]
     _formula: Formula
@@ -54,8 +60,8 @@ class Symbolic:
             self._formula = self._operand(x)
         elif type(x) is tuple and axis is None and placeholders.Placeholder.fits(x):
             self._formula = placeholders.placeholder(*x)
-        elif axis == 2 and placement is None and _is_matrix(self._library, x):
-            self._formula = arrays.of_weights(self._library, x, 1)  # One parameter for each batch entry.
+        elif axis == 2 and placement is None and _is_matrix(x):  # One parameter for each batch entry.
+            self._formula = arrays.of_weights(self._library, x, 1)
         else:
             self._formula = variables.variable(self._library, x, axis, placement)
         if is_complex and not self.is_complex:
@@ -184,7 +190,8 @@ class Symbolic:
         def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
             raise TypeError(
                 f"A lazy tensor of shape {self.shape} stores no values. Reduce it, or call .dense(). "
-                "To index a NumPy array with it, write portalazy.lookup(array, index)."
+                "To index a NumPy array with it, write portalazy.lookup(array, index). "
+                "For a DataFrame or a Series on the left of @, write x.to_numpy() @ K."
             )
 
         def __len__(self) -> NoReturn:

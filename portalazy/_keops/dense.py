@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.foreign import to_numpy
+
 # Each is a function of the array module and of t = |x - y|^2 / s^2.
 _PROFILES: dict[str, Callable[[Any, Any], Any]] = {
     "gaussian": lambda xp, t: xp.exp(-t),
@@ -12,8 +15,14 @@ _PROFILES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def as_dense(array: Any) -> Any:
+    """A tensor as it is, and anything else as NumPy's array."""
+    return array if is_tensor(array) else to_numpy(array, "Expected an array")
+
+
 def squared_distances(x: Any, y: Any) -> Any:
     """From (M, D) and (N, D), the (M, N) squared distances. They come from differences, so none is negative."""
+    x, y = as_dense(x), as_dense(y)
     return sum((x[:, k, None] - y[None, :, k]) ** 2 for k in range(x.shape[1]))
 
 

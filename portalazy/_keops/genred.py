@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
+
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._frontend.evaluation.reductions import REDUCTIONS
 from portalazy._frontend.inputs import collective_checks
@@ -171,7 +173,7 @@ class GenericKernelSolve(_StringRoutine, Generic[Array]):
         options = {**self._options, "backend": backend, "device_id": device_id, "ranges": ranges}
         options |= {"alpha": alpha, "eps": eps, "max_iter": max_iter, "x0": x0, "preconditioner": preconditioner}
         given, b = args[self.varinvpos], operands[self._unknown]._formula.values[0]
-        is_flat = given.ndim < b.ndim and b.shape[-1] == 1
+        is_flat = np.ndim(given) < b.ndim and b.shape[-1] == 1
         kept = (COLUMN, ROW)[self.axis]
         solution: Array = systems.solve_formula(self._kind._library, product, b, kept, is_flat, options)
         return solution

@@ -22,6 +22,7 @@ _Array = NDArray[Any]
 
 class _NumpyClusters(Clusters):
     xp = np
+    name = "numpy"
     array_type = np.ndarray
 
     def kind(self, array: _Array) -> str:
@@ -65,7 +66,7 @@ def sort_clusters(x: Any, lab: _Array) -> tuple[Any, _Array]:
     [[1.0, 1.5, 3.0], [0, 0, 1]]
     """
     points, labels = _CLUSTERS.sort(x, lab)
-    return points, labels.reshape(lab.shape)
+    return points, labels.reshape(np.shape(lab))
 
 
 def cluster_ranges(lab: _Array, Nlab: _Array | None = None) -> _Array:

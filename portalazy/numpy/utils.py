@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from portalazy._keops import helpers
-from portalazy._keops.dense import chosen, kernel_matrix, squared_distances
+from portalazy._keops.dense import as_dense, chosen, kernel_matrix, squared_distances
 
 __all__ = [
     "WarmUpGpu",
@@ -44,7 +44,7 @@ _ON_SPHERE: _Functions = {
 
 def differences(x: Any, y: Any) -> Any:
     """`x_i - y_j`, as (D, M, N)."""
-    return np.moveaxis(x[:, None] - y, -1, 0)
+    return np.moveaxis(as_dense(x)[:, None] - as_dense(y), -1, 0)
 
 
 def np_kernel(x: Any, y: Any, s: Any, kernel: str) -> Any:
@@ -64,17 +64,17 @@ def grad_np_kernel(x: Any, y: Any, s: Any, kernel: str) -> Any:
 
 def np_kernel_sphere(nalpha: Any, nbeta: Any, s: Any, kernel: str) -> Any:
     """The (M, N) "linear", "binet", "gaussian_oriented" or "gaussian_unoriented" kernel between unit vectors."""
-    return chosen(_ON_SPHERE, kernel)(nalpha @ nbeta.T, s)
+    return chosen(_ON_SPHERE, kernel)(as_dense(nalpha) @ as_dense(nbeta).T, s)
 
 
 def chain_rules(q: Any, ax: Any, by: Any, Aa: Any, p: Any) -> Any:
     """The float32 (M, D) gradient for `ax` of `(q * (K @ p)).sum()`, where `Aa` is K's `grad_np_kernel`."""
-    return (2 * differences(ax, by) * Aa * (q @ p.T)).sum(-1).T.astype(np.float32)
+    return (2 * differences(ax, by) * as_dense(Aa) * (as_dense(q) @ as_dense(p).T)).sum(-1).T.astype(np.float32)
 
 
 def log_sum_exp(mat: Any, axis: int = 0) -> Any:
     """`log(exp(mat).sum(axis))` without overflow."""
-    return np.logaddexp.reduce(mat, axis)
+    return np.logaddexp.reduce(as_dense(mat), axis)
 
 
 def WarmUpGpu() -> None:

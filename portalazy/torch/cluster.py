@@ -21,6 +21,7 @@ __all__ = [
 
 class _TorchClusters(Clusters):
     xp = torch
+    name = "torch"
     array_type = Tensor
 
     def kind(self, array: Tensor) -> str:

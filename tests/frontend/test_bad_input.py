@@ -25,7 +25,7 @@ MISTAKES = [
     (lambda: Pm([[1.0]]), TypeError, "flat lists"),
     (lambda: Pm([]), TypeError, "flat lists"),
     (lambda: Vi(x.to("meta")), ValueError, "meta"),
-    (lambda: X + "1", TypeError, "builtins.str"),
+    (lambda: X + "1", TypeError, "numbers, not '1'"),
     (lambda: X + Vi(y), ValueError, r"4 rows \(i\) with 5"),
     (lambda: Y + Vj(x), ValueError, r"5 columns \(j\) with 4"),
     (lambda: X + Vi(x[:1]), ValueError, r"4 rows \(i\) with 1"),

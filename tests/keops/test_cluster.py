@@ -106,7 +106,7 @@ def test_bad_input_is_named(library):
         ("each of the 2 axes", cluster.grid_cluster, x, [1.0, 1.0, 1.0]),
         ("NaN or infinity", cluster.grid_cluster, x + np.inf, 1.0),
         ("too small", cluster.grid_cluster, x, 1e-320),
-        ("array, not list", cluster.grid_cluster, x.tolist(), 1.0),
+        ("array, not str", cluster.grid_cluster, "x", 1.0),
         ("holds -1", cluster.cluster_ranges, -labels),
         ("must hold integers", cluster.cluster_ranges, x[0]),
         ("whole numbers", cluster.cluster_ranges, labels, x[1] / 2),

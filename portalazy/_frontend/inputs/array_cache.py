@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.foreign import Foreign
 from portalazy._frontend.inputs.library import library_named, library_of
 from portalazy.backends.digests import digest
 
@@ -49,7 +50,7 @@ def copy_on_host(tensor: Any) -> NDArray[Any]:
 def _owner(array: Any) -> Any:
     """The object that owns the array's memory. A cache entry lives as long as that does."""
     if not isinstance(array, np.ndarray):
-        return array.untyped_storage()
+        return array if type(array) is Foreign else array.untyped_storage()
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
@@ -57,6 +58,8 @@ def _view_key(array: Any) -> Hashable:
     """A key that is equal for two views of the same elements."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.shape, array.strides, array.dtype
+    if type(array) is Foreign:
+        return id(array), array.shape, array.dtype
     return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
 
 
@@ -134,6 +137,8 @@ def _prepared(arrays: Sequence[Any], settings: Hashable, prepare: Callable[..., 
         weakref.finalize(owner, _ENTRIES.pop, id(owner), None).atexit = False
     views = list(map(_view_key, arrays))
     key, distinct = (settings, *views), dict(zip(views, arrays, strict=True))
+    if Foreign in map(type, arrays):
+        distinct = {view: each.read() if type(each) is Foreign else each for view, each in distinct.items()}
     entry = entries.pop(key, None)  # It goes back in last, so that the oldest is the one that was used least recently.
     if entry is None or (_is_comparing.get() and not all(map(_is_same, distinct.values(), entry.copies))):
         _refuse_capture(arrays)

@@ -12,6 +12,8 @@ else:
 
 import numpy as np
 
+from portalazy._frontend.inputs import foreign
+
 
 def is_tensor(array: Any) -> bool:
     """Whether this is a torch tensor. It looks for a method that only those have, so that torch is not imported."""
@@ -31,13 +33,13 @@ def dtype_of(array: Any) -> str:
 
 
 def as_array(data: Any, name: str) -> Any:
-    """Return a dense array of either library unchanged, and turn nested lists into one of NumPy's."""
+    """A pattern's array. One of either library stays, lists become NumPy's, and any other becomes a `Foreign`."""
     if isinstance(data, np.ndarray) or (is_tensor(data) and not is_sparse(data)):
         return data
-    if not isinstance(data, list | tuple):
+    if is_sparse(data) or not foreign.is_array_like(data):
         raise TypeError(f"{name} must be a dense array or a list, not {type(data).__name__}.")
-    array = np.array(data)
-    return array if array.size else array.astype(np.int64)
+    array = foreign.to_numpy(data, f"{name} must be a dense array or a list")
+    return foreign.kept(data, array) if array.size else array.astype(np.int64)
 
 
 def integers(data: Any, name: str) -> Any:

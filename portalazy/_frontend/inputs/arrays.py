@@ -74,6 +74,11 @@ def of_array(library: Library, data: Any, axis: int | None = None, placement: st
 
 def of_weights(library: Library, data: Any, axes: int, is_transposed: bool = False) -> Formula:
     """A parameter whose vector is the last `axes` axes of an array, flattened. The others are batch axes."""
+    if not isinstance(data, library.array_type):
+        requirement = "Weights must be a {} array"
+        return reading.following(
+            library, data, requirement, lambda array: of_weights(library, array, axes, is_transposed)
+        )
     array, storage, memory = library.admit(data)
     if storage in complex_arrays.STORAGE:
         return complex_arrays.of_array(library, array, lambda part: of_weights(library, part, axes, is_transposed))
@@ -112,7 +117,10 @@ def _layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, .
     """The axis that an array varies over (ROW, COLUMN or UNIFORM), its batch shape, and its number of points."""
     if len(shape) < 2:
         if axis in (0, 1):
-            raise ValueError(f"Rows and columns need the shape (points, D), not {shape}: write x[:, None].")
+            raise ValueError(
+                f"Rows and columns need the shape (points, D), not {shape}: write x[:, None], or for a Series "
+                "x.to_frame()."
+            )
         return UNIFORM, (), 1
     if axis is not None:
         if axis == 2 and shape[-2] != 1:

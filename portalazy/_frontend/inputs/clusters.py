@@ -4,6 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
+from portalazy._frontend.inputs.foreign import accepted
+
 # Beyond this many cells from the origin, float32 would put the borders of a cell visibly out of place.
 _MOST_FLOAT32_CELLS = 2**16
 _MOST_CODES = 2**62
@@ -13,6 +15,7 @@ class Clusters(ABC):
     """The algorithms behind `portalazy.numpy.cluster` and `portalazy.torch.cluster`, which document them."""
 
     xp: Any  # The library's module, for the functions that both spell alike.
+    name: str
     array_type: type
 
     @abstractmethod
@@ -35,7 +38,7 @@ class Clusters(ABC):
 
     def grid_labels(self, x: Any, size: Any, from_lowest_point: bool) -> Any:
         """The rank of each point's cell among the occupied ones, in lexicographic order."""
-        self._check_points(x)
+        x = self._points(x)
         sides = self.converted(size, self.widest_float(x), x).reshape(-1)
         if len(sides) not in (1, x.shape[1]) or not (sides > 0).all():
             raise ValueError(f"size must be a positive number, or one for each of the {x.shape[1]} axes, not {size}.")
@@ -89,14 +92,14 @@ class Clusters(ABC):
 
     def sort(self, x: Any, lab: Any) -> tuple[Any, Any]:
         labels = self._vector(lab, "lab")
-        arrays = x if isinstance(x, tuple | list) else [x]
+        are_several = isinstance(x, tuple | list) and all(getattr(each, "shape", ()) != () for each in x)
+        arrays = [self._array(array, "x") for array in (x if are_several else [x])]
         for array in arrays:
-            self._check_array(array, "x")
             if array.shape[:1] != labels.shape:
                 raise ValueError(f"{len(labels)} labels cannot sort an array of shape {tuple(array.shape)} by rows.")
         order = self.stable_order(labels)
         results = [array[order] for array in arrays]
-        return (tuple(results) if isinstance(x, tuple) else results if arrays is x else results[0]), labels[order]
+        return (results[0] if not are_several else tuple(results) if isinstance(x, tuple) else results), labels[order]
 
     def sizes(self, lab: Any) -> Any:
         return self.xp.bincount(self._labels(lab))
@@ -114,7 +117,7 @@ class Clusters(ABC):
 
     def centroids(self, x: Any, lab: Any, sizes: Any, weights: Any, masses: Any) -> tuple[Any, Any]:
         """The centroids, and the total weight of each cluster in the widest float."""
-        self._check_points(x)
+        x = self._points(x)
         labels, wide = self._labels(lab), self.widest_float(x)
         if len(labels) != len(x):
             raise ValueError(f"lab needs one label for each of the {len(x)} points, not {len(labels)}.")
@@ -134,14 +137,13 @@ class Clusters(ABC):
         return (self.converted(means, x.dtype, x) if self.kind(x) == "f" else means), masses
 
     def from_matrix(self, ranges_i: Any, ranges_j: Any, keep: Any) -> tuple[Any, ...]:
+        ranges_i, ranges_j, keep = map(self._array, (ranges_i, ranges_j, keep), ("ranges_i", "ranges_j", "keep"))
         for name, ranges in (("ranges_i", ranges_i), ("ranges_j", ranges_j)):
-            self._check_array(ranges, name)
             if ranges.ndim != 2 or ranges.shape[1] != 2 or self.kind(ranges) not in "iu":
                 raise ValueError(
                     f"{name} must be integers of shape (clusters, 2), as cluster_ranges gives, "
                     f"not {ranges.dtype} of shape {tuple(ranges.shape)}."
                 )
-        self._check_array(keep, "keep")
         if tuple(keep.shape) != (len(ranges_i), len(ranges_j)):
             raise ValueError(
                 f"keep needs the shape {len(ranges_i), len(ranges_j)}, a row for each of ranges_i and a column for "
@@ -157,20 +159,20 @@ class Clusters(ABC):
         rows, columns = self.xp.where(keep)
         return own, self.xp.bincount(rows, minlength=len(own)).cumsum(0), others[columns]
 
-    def _check_array(self, array: Any, name: str) -> None:
-        if not isinstance(array, self.array_type):
-            raise TypeError(f"{name} must be a {self.xp.__name__} array, not {type(array).__name__}.")
+    def _array(self, array: Any, name: str) -> Any:
+        return accepted(self, array, f"{name} must be a {{}} array")
 
-    def _check_points(self, x: Any) -> None:
-        self._check_array(x, "x")
+    def _points(self, x: Any) -> Any:
+        x = self._array(x, "x")
         if x.ndim != 2 or self.kind(x) == "c":
             raise ValueError(
                 f"x must be real points of shape (M, D), not {x.dtype} of shape {tuple(x.shape)}. "
                 "Write x[:, None] for points on a line, and take the entries of a batch one at a time."
             )
+        return x
 
     def _vector(self, array: Any, name: str, length: int | None = None) -> Any:
-        self._check_array(array, name)
+        array = self._array(array, name)
         if tuple(array.shape[1:]) not in ((), (1,)) or array.ndim == 0 or length not in (None, len(array)):
             expected = "one axis" if length is None else f"the shape ({length},)"
             raise ValueError(f"{name} needs {expected}, not the shape {tuple(array.shape)}.")

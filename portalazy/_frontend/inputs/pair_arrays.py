@@ -3,7 +3,7 @@
 from typing import Any
 
 from portalazy._compiler.ir import graph
-from portalazy._frontend.inputs import complex_arrays
+from portalazy._frontend.inputs import complex_arrays, foreign, reading
 from portalazy._frontend.inputs.array_types import integers, is_sparse
 from portalazy._frontend.inputs.arrays import admitted, check_storage, of_array
 from portalazy._frontend.inputs.formula import Formula, Frame
@@ -27,7 +27,8 @@ def pair_variable(library: Library, data: Any, vector: bool) -> Formula:
     if is_sparse(data):
         return _of_sparse(library, SparseMatrix(data))
     if not isinstance(data, library.array_type):
-        raise TypeError(f"Vij takes a {library.name} array or a sparse matrix, not {type(data).__name__}.")
+        requirement = "Vij takes a sparse matrix or a {} array"
+        return reading.following(library, data, requirement, lambda array: pair_variable(library, array, vector))
     if library.admit(data)[1] in complex_arrays.STORAGE:
         return complex_arrays.of_array(library, data, lambda part: pair_variable(library, part, vector))
     array, storage, memory = admitted(library, data)
@@ -46,9 +47,9 @@ def listed_variable(library: Library, values: Any, indices: Any, shape: Any, vec
     """The formula of `Vij(values, indices=indices, shape=shape)`."""
     if indices is None or shape is None:
         raise TypeError("Vij takes indices and shape together: Vij(values, indices=edge_index, shape=(M, N)).")
-    if not isinstance(values, library.array_type):
-        raise TypeError(f"The values of Vij must be a {library.name} array, not {type(values).__name__}.")
+    given, values = values, foreign.accepted(library, values, "The values of Vij must be a {} array")
     array, storage, memory = admitted(library, values)
+    array = array if given is values else foreign.kept(given, array)
     indices, sizes = integers(indices, "indices"), [whole_number(size, "Each size in shape") for size in shape]
     if len(sizes) != 2 or min(sizes) < 0:
         raise ValueError(f"shape must be (M, N), not {shape}.")

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from portalazy._frontend.inputs import array_cache
-from portalazy._frontend.inputs.array_types import dtype_of, integers, is_sparse, is_tensor
+from portalazy._frontend.inputs.array_types import as_array, dtype_of, integers, is_sparse, is_tensor
+from portalazy._frontend.inputs.foreign import is_array_like
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, joined, transposed
 from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._memo import of_both, remembered
@@ -42,6 +43,7 @@ class Pattern(ABC):
 
     _frame: Frame = NO_FRAME  # Its batch shape, and its sizes if it has any of its own.
     __array_ufunc__ = None
+    __pandas_priority__ = 5000  # Above a DataFrame's, so that `frame & pattern` comes here.
 
     @abstractmethod
     def _structures(self, rows: int, columns: int) -> Sequence[Structure]:
@@ -274,6 +276,17 @@ class _Ranges(Pattern):
         return end_of(self._arrays[0]), end_of(self._arrays[3])
 
 
+def is_dense_mask(data: Any) -> bool:
+    """Whether this is a dense array of any library, or nested lists of booleans. Other lists are ranges."""
+    if is_tensor(data):
+        return not is_sparse(data)
+    if not isinstance(data, list | tuple):
+        return is_array_like(data)
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, bool | np.bool_)
+
+
 def check_dense_mask(mask: Any) -> None:
     if mask.ndim < 2:
         raise ValueError(
@@ -371,9 +384,9 @@ def as_pattern(data: Any) -> Pattern:
         return data
     if is_sparse(data):
         return SparsePattern(data)
-    if is_tensor(data) or isinstance(data, np.ndarray):
-        check_dense_mask(data)
-        return DensePattern(data, data.shape)
+    if is_dense_mask(data):
+        check_dense_mask(keep := as_array(data, "A dense mask"))
+        return DensePattern(keep, keep.shape)
     if not isinstance(data, tuple | list):
         raise TypeError(
             "Expected a pattern of portalazy.masks, a boolean array, a sparse matrix or a tuple of ranges, not "

@@ -11,6 +11,7 @@ from portalazy._compiler.functions import complex_dispatch
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._frontend.inputs import callfun, collective_checks, reading
+from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, Frame, apply
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition, conditions_of
@@ -161,8 +162,8 @@ class Routine:
             others[0] = others[0]._of(placeholder(count, right.node.width, AXES.index(right.node.axes)))
             count += 1
         check_count(arguments, count + len(self.variables))
-        if not all(isinstance(argument, self.library.array_type) for argument in arguments):
-            raise TypeError(f"callfun takes {self.library.name} arrays alone, also in the places of floats.")
+        requirement = "callfun takes {} arrays alone, also in the places of floats"
+        arguments = tuple(accepted(self.library, argument, requirement) for argument in arguments)
         if len(self.variables) > len(held):
             *given, others[0] = arguments[count:]
         else:

@@ -6,15 +6,17 @@ Most slots hold a view, which shows each edit by itself. This file is for the ot
 - A view of a tensor has an `_anchor`, which notices when `tensor.data = other` leaves the view on the old memory.
 - A NumPy array of the other byte order is converted for each reduction.
 - An array of uint64 is checked by each reduction, which reads it as int64.
+- A `Foreign` array, such as a DataFrame, is converted for each reduction.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.foreign import Foreign, accepted, kept
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._frontend.inputs.patterns import Condition
@@ -42,6 +44,38 @@ def viewed(library: Library, value: Any, function: Callable[..., Any], *argument
     if type(value) is Deferred:
         return deferred(value, function, *arguments)
     return library.anchored(function(value, *arguments), value)
+
+
+def following(library: Library, data: Any, requirement: str, build: Callable[[Any], Formula]) -> Formula:
+    """`build(array)`, for anything that the library accepts as an array. For `requirement`, see `foreign.accepted`.
+
+    The slots that view a foreign array are deferred: each reduction converts it, and builds their values again.
+    """
+    array = accepted(library, data, requirement)
+    built, source = build(array), kept(data, array)
+    if source is array:
+        return built
+
+    def followed(slot: int, value: Any) -> Any:
+        inner = _array_in(value)
+        viewed = inner.source if type(inner) is Deferred else inner
+        if type(viewed) is not np.ndarray or not np.may_share_memory(viewed, array):
+            return value
+        again = deferred(source, _built_again, build, built.handle, slot)
+        return again if inner is value else value.with_array(again)
+
+    return built._replace(values=tuple(starmap(followed, enumerate(built.values))))
+
+
+def _array_in(value: Any) -> Any:
+    return value.array if hasattr(type(value), "with_array") else value
+
+
+def _built_again(array: Any, build: Callable[[Any], Formula], handle: int, slot: int) -> Any:
+    built = build(array)
+    if built.handle != handle:  # A table's axes are read in the order of their strides, for example.
+        raise ValueError("An array has changed its order in memory since this formula was built. Build it again.")
+    return current_value(_array_in(built.values[slot]))
 
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
@@ -122,6 +156,8 @@ class _Reader:
             return _of_numpy(value)
         if is_tensor(value):
             return _of_torch(value)
+        if type(value) is Foreign:
+            return value.read()
         if hasattr(value, "with_array"):  # Pair values, dense or sparse.
             array = self.value(value.array)
             return value if array is value.array else value.with_array(array)

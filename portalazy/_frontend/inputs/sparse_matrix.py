@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from portalazy._frontend.inputs import array_cache
 from portalazy._frontend.inputs.array_types import is_tensor
 from portalazy._frontend.inputs.formula import Frame
@@ -79,7 +81,7 @@ class SparseEntries(SparseMatrix):
             raise ValueError(
                 f"There are now {self._entry_indices.shape[1]} indices for {len(self._entry_values)} values."
             )
-        values = (
-            self._entry_values if self.is_tensor else current_value(self._entry_values)
-        )  # A tensor has been read as `array`.
+        values = self._entry_values  # A tensor has been read already, as `array`.
+        if not self.is_tensor:
+            values = current_value(np.asarray(values))
         return structure, self._as_table(library_of(values).summed_by_edge(values, structure, entry_edges, memory))

@@ -10,6 +10,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ARRAY_RANK, NODES, NUMBER, Node
 from portalazy._compiler.ir.promotion import cast
 from portalazy._frontend.inputs import variables
+from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.formula import Formula, Frame, share_slots
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition, conditions_of
@@ -38,9 +39,7 @@ def lay_out_arguments(library: Library, wanted: Sequence[Placeholder], arguments
 
 def _as_reals(library: Library, variable: Placeholder, array: Any) -> Any:
     """View a complex argument as (real, imaginary) pairs of reals, which is how PyKeOps reads its memory."""
-    is_array = isinstance(array, library.array_type)
-    if not is_array:
-        raise TypeError(f"Argument {variable.position} must be a {library.name} array, not {type(array).__name__}.")
+    array = accepted(library, array, f"Argument {variable.position} must be a {{}} array")
     if not library.admit(array)[1].startswith("complex"):
         return array
     if variable.width % 2:

@@ -1,16 +1,22 @@
 """Turns what users pass into a formula: an array, a sparse matrix, a number or a list."""
 
+import reprlib
 from typing import Any
+
+import numpy as np
 
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.planning.placement import MEMORIES
-from portalazy._frontend.inputs import complex_arrays
+from portalazy._frontend.inputs import complex_arrays, reading
 from portalazy._frontend.inputs.array_types import is_sparse
 from portalazy._frontend.inputs.arrays import of_array
+from portalazy._frontend.inputs.foreign import is_array_like
 from portalazy._frontend.inputs.formula import STAND_INS, Formula, apply, of_number
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.pair_arrays import pair_variable
 from portalazy._frontend.inputs.scalars import plain_number
+
+_OPERANDS = "portalazy.{0} takes {0} arrays, numbers and flat lists of numbers"
 
 
 def variable(library: Library, data: Any, axis: int | None = None, placement: str | None = None) -> Formula:
@@ -22,6 +28,8 @@ def variable(library: Library, data: Any, axis: int | None = None, placement: st
     is_array = isinstance(data, library.array_type)
     if is_array and (axis is not None or (data.ndim < 4 and not is_sparse(data))):  # The usual cases come first.
         return of_array(library, data, axis, placement)
+    if not is_array and _is_other_array(data):
+        return reading.following(library, data, _OPERANDS, lambda array: variable(library, array, axis, placement))
     if _has_pairs(data, axis):
         if axis is not None or placement is not None:
             raise TypeError("A value for each pair, sparse or dense, takes no axis or placement: write Vij(A).")
@@ -38,17 +46,22 @@ def variable(library: Library, data: Any, axis: int | None = None, placement: st
             )
         if complex_arrays.has_complex_number(data):
             return complex_arrays.of_numbers(data, lambda part: variable(library, part, axis, placement))
-        raise TypeError(
-            f"portalazy.{library.name} takes {library.name} arrays, numbers and flat lists of numbers, "
-            f"not {type(data).__module__}.{type(data).__name__}. One formula cannot mix NumPy and torch: "
-            "convert with torch.from_numpy(array) or tensor.numpy()."
-        )
+        raise TypeError(f"{_OPERANDS.format(library.name)}, not {reprlib.repr(data)}.")
     if placement is not None:
         raise ValueError("Numbers and lists are passed by value. To choose a placement, pass an array.")
     if axis in (0, 1):
         raise ValueError("Numbers and lists are parameters. For rows or columns, pass an array of shape (points, D).")
     parts = [of_number(number) for number in numbers if number is not None]
     return parts[0] if len(parts) == 1 else apply(vector_ops.concat, parts)
+
+
+def _is_other_array(data: Any) -> bool:
+    """Whether data that is not the library's array is some other kind of one. Numbers and flat lists are not."""
+    if type(data) in (int, bool, float) or isinstance(data, np.generic):
+        return False
+    if isinstance(data, list | tuple):
+        return any(isinstance(item, list | tuple) or _is_other_array(item) for item in data)
+    return is_array_like(data) and not is_sparse(data)
 
 
 def _has_pairs(data: Any, axis: int | None) -> bool:

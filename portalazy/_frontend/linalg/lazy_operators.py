@@ -12,12 +12,13 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Self, Unpack, overload
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from portalazy._frontend.advice import advice_for_operator
 from portalazy._frontend.inputs import collective_checks, formula
 from portalazy._frontend.inputs.array_types import Array, is_sparse
 from portalazy._frontend.inputs.arrays import through_numpy
+from portalazy._frontend.inputs.foreign import accepted, is_array_like
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.options import SolveOptions
@@ -45,6 +46,7 @@ class LazyMatrix(Protocol):
     @classmethod
     def _of(cls, built: Formula) -> Self: ...
     def _operand(self, other: Any) -> Formula: ...
+    def _array_beside(self, array: Any, spelling: str) -> Any: ...
     def _length_to_contract(self, array: Any, spelling: str) -> int: ...
     def _rows_and_columns(self, key: Any, shape: tuple[int, ...]) -> tuple[Any, Any] | None: ...
     @property
@@ -70,6 +72,7 @@ class LazyOperator(Generic[Array]):
     """
 
     __array_ufunc__ = None
+    __pandas_priority__ = Symbolic.__pandas_priority__
 
     # These two are all its state, which torch.compile relies on.
     _parts: Sequence[Any]  # Lazy matrices and operators.
@@ -167,12 +170,13 @@ class LazyOperator(Generic[Array]):
     def __matmul__(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
     @overload
     def __matmul__(self, v: Array) -> Array: ...
+    @overload
+    def __matmul__(self: LazyOperator[NDArray[Any]], v: ArrayLike) -> NDArray[Any]: ...
     def __matmul__(self, v: Any) -> Any:
         """(N,) gives (..., M), (..., N, E) gives (..., M, E), and a lazy matrix or an operator gives a product."""
         if isinstance(v, Symbolic | LazyOperator):
             return LazyProduct(self, v)
-        self._matrices()[0]._length_to_contract(v, "K @ b")
-        return self.matvec(v)
+        return self.matvec(self._matrices()[0]._array_beside(v, "K @ b"))
 
     @overload
     def matvec(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
@@ -180,6 +184,8 @@ class LazyOperator(Generic[Array]):
     def matvec(self, v: NDArray[Any], *, group: Any = ...) -> NDArray[Any]: ...
     @overload
     def matvec(self, v: Array, *, group: Any = ...) -> Array: ...
+    @overload
+    def matvec(self: LazyOperator[NDArray[Any]], v: ArrayLike, *, group: Any = ...) -> NDArray[Any]: ...
     def matvec(self, v: Any, *, group: Any = None) -> Any:
         """`K @ v`. With `group`, the points between two factors are sharded too."""
         if group is None and isinstance(v, Symbolic | LazyOperator):
@@ -188,6 +194,7 @@ class LazyOperator(Generic[Array]):
         if isinstance(v, np.ndarray) and last._library.array_type is not np.ndarray:
             return through_numpy(last._library, last._formula.frame, functools.partial(self.matvec, **options), v)
         with collective_checks.sharing_errors(options):
+            v = last._array_beside(v, "K @ b")
             if last._length_to_contract(v, "K @ b") != self.shape[-1]:
                 raise ValueError(
                     f"K @ b needs {self.shape[-1]} rows in b for K of shape {self.shape}, not {tuple(v.shape)}."
@@ -196,7 +203,9 @@ class LazyOperator(Generic[Array]):
         return self._times(v[:, None], options).squeeze(-1) if v.ndim == 1 else self._times(v, options)
 
     def __rmatmul__(self, v: Any) -> Array:
-        self._matrices()[0]._length_to_contract(v, "a @ K")
+        first = self._matrices()[0]
+        v = first._array_beside(v, "a @ K")
+        first._length_to_contract(v, "a @ K")
         return self.t() @ v if v.ndim == 1 else (self.t() @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
 
     @overload
@@ -205,6 +214,8 @@ class LazyOperator(Generic[Array]):
     def rmatvec(self, v: NDArray[Any], *, group: Any = ...) -> NDArray[Any]: ...
     @overload
     def rmatvec(self, v: Array, *, group: Any = ...) -> Array: ...
+    @overload
+    def rmatvec(self: LazyOperator[NDArray[Any]], v: ArrayLike, *, group: Any = ...) -> NDArray[Any]: ...
     def rmatvec(self, v: Any, *, group: Any = None) -> Any:
         """`K.T.conj() @ v`."""
         return self.t().conj().matvec(v, group=group)
@@ -213,6 +224,7 @@ class LazyOperator(Generic[Array]):
     def solve(self, other: Any, **options: Unpack[SolveOptions]) -> Array:
         """Like a lazy tensor's `solve`, for an array (N,) or (..., N, E) and an operator such as `K @ K.T`."""
         first = self._matrices()[0]
+        other = first._array_beside(other, "solve on an operator")
         first._length_to_contract(other, "solve on an operator")
         return systems.solve_operator(
             first._library,
@@ -238,7 +250,8 @@ class LazyOperator(Generic[Array]):
         return LazySum(self._term(other), self * -1)
 
     def _term(self, other: Any) -> Any:
-        if not isinstance(other, Symbolic | LazyOperator) and getattr(other, "ndim", 0) < 2:
+        is_array = is_sparse(other) or is_array_like(other)
+        if not isinstance(other, Symbolic | LazyOperator) and not (is_array and getattr(other, "ndim", 2) >= 2):
             self._refuse()
         return as_part(self._matrices()[0], other)
 
@@ -311,10 +324,9 @@ def as_part(model: LazyMatrix, matrix: Any) -> Any:
     """A lazy matrix or an operator as it is, and an array or a sparse matrix as a lazy matrix like `model`."""
     if isinstance(matrix, Symbolic | LazyOperator):
         return matrix
-    library, is_array = model._library, isinstance(matrix, model._library.array_type)
-    if not is_sparse(matrix) and not (is_array and matrix.ndim >= 2):
-        found = f"the shape {tuple(matrix.shape)}" if is_array else type(matrix).__name__
-        raise TypeError(f"Expected a lazy matrix, an operator or a {library.name} array (..., M, N), not {found}.")
+    library, requirement = model._library, "Expected a lazy matrix, an operator or a {} array (..., M, N)"
+    if not is_sparse(matrix) and (array := accepted(library, matrix, requirement)).ndim < 2:
+        raise TypeError(f"{requirement.format(library.name)}, not the shape {tuple(array.shape)}.")
     return model._of(pair_variable(library, matrix, vector=False))
 
 

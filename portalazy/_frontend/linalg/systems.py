@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir.graph import COLUMN, ROW
 from portalazy._frontend import mask_terms
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import complex_arrays, reading, substitution
 from portalazy._frontend.inputs.arrays import dtype_of_formula
+from portalazy._frontend.inputs.foreign import accepted, is_array_like
 from portalazy._frontend.inputs.formula import NO_FRAME, STAND_INS, Formula, Frame, apply, joined, transposed
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.options import Options, checked, device_for, write_out
@@ -53,11 +52,14 @@ _OTHER_NAMES = {
 
 def solve(matrix: Symbolic, other: Any, var: Any, call: bool, options: dict[str, Any]) -> Any:
     """`LazyTensor.solve`. It returns the solution, or a Routine if placeholders remain or `call` is False."""
-    is_flat = getattr(other, "ndim", None) == 1 and not isinstance(other, Symbolic)
     if isinstance(other, Symbolic):
-        right = matrix._of(matrix._operand(other))
+        right, is_flat = matrix._of(matrix._operand(other)), False
     else:
-        right = matrix._of(variable(matrix._library, other[:, None] if is_flat else other, 0))
+        library, requirement = matrix._library, "The right-hand side must be a lazy tensor or a {} array"
+        is_flat = accepted(library, other, requirement).ndim == 1
+        right = matrix._of(
+            reading.following(library, other, requirement, lambda b: variable(library, b[:, None] if is_flat else b, 0))
+        )
     if (matrix.is_complex or right.is_complex) and (var is not None or matrix.ndim > 1):
         raise TypeError(_REAL_ONLY)
     if right._formula.node.axes not in (ROW, COLUMN):
@@ -232,14 +234,13 @@ def _checked_settings(
         raise TypeError(_REAL_ONLY)
     if not eps >= 0 or (max_iter is not None and whole_number(max_iter, "max_iter") < 0):
         raise ValueError(f"eps and max_iter cannot be negative, but they are {eps} and {max_iter}.")
+    if isinstance(alpha, Symbolic) or (is_array_like(alpha) and getattr(alpha, "ndim", 1) > 0):
+        alpha = accepted(library, alpha, "alpha must be a number or a {} array")
     if isinstance(alpha, complex) or "complex" in str(getattr(alpha, "dtype", "")):
         raise TypeError("alpha must be real: with a complex one, the system would not be Hermitian.")
     if not isinstance(alpha, library.array_type) and type(alpha) not in STAND_INS:
-        if isinstance(alpha, Symbolic) or np.ndim(alpha):
-            raise TypeError(f"alpha must be a number or a {library.name} array, not a {type(alpha).__name__}.")
         alpha = float(alpha)
-    if x0 is not None and not isinstance(x0, library.array_type):
-        raise TypeError(f"x0 must be a {library.name} array, not a {type(x0).__name__}.")
+    x0 = None if x0 is None else accepted(library, x0, "x0 must be a {} array")
     is_auto = isinstance(preconditioner, str) and preconditioner == "auto"
     if not (
         is_auto or preconditioner is None or (callable(preconditioner) and not isinstance(preconditioner, Symbolic))

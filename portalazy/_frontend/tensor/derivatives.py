@@ -10,6 +10,7 @@ from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import UNIFORM, Node
 from portalazy._frontend.inputs import reading
 from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.foreign import Foreign
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.pair_arrays import PairArray
@@ -155,12 +156,14 @@ def _view_key(library: Library, value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, SparseMatrix):
         return value.identity
     source, steps = _source_and_steps(value)
+    choices = [[each.tolist() if hasattr(each, "tolist") else each for each in arguments] for _, arguments in steps]
+    if type(source) is Foreign:
+        return id(source.data), choices[1:]  # The first step makes the variable of the converted array.
     if not isinstance(source, library.array_type):
         return None
     array: Any = reading.current_value(source) if is_tensor(source) else source
     strides = library.admit(array)[2].strides(array)
     used = [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
-    choices = [[each.tolist() if hasattr(each, "tolist") else each for each in arguments] for _, arguments in steps]
     return library.address(array), used, tuple(array.shape), array.dtype, choices
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from portalazy._compiler.ir.graph import NODES
 from portalazy._frontend.evaluation import at_pairs, reductions
@@ -16,6 +16,7 @@ from portalazy._frontend.inputs import collective_checks, formula, variables
 from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.arrays import of_array, of_weights, through_numpy
 from portalazy._frontend.inputs.builtin_patterns import Band
+from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.options import (
     DeferredOptions,
     ReductionOptions,
@@ -114,15 +115,21 @@ class GenericLazyTensor(Reducing[Array]):
     def __matmul__(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
     @overload
     def __matmul__(self, v: Array, **options: Unpack[ReductionOptions]) -> Array: ...
+    @overload
+    def __matmul__(
+        self: "GenericLazyTensor[NDArray[Any]]", v: ArrayLike, **options: Unpack[ReductionOptions]
+    ) -> NDArray[Any]: ...
     def __matmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (N,) gives (..., M), and (..., N, E) gives (..., M, E).
 
         For a vector formula, the lazy product of its vector with a matrix (..., D, E) or a vector (D,).
         With a lazy matrix, a lazy product that is applied one factor at a time.
         """
-        own, library = self._formula, self._library
-        if type(v) is not library.array_type and isinstance(v, GenericLazyTensor | LazyOperator) and not options:
-            return LazyProduct(self, v)
+        own, library, given = self._formula, self._library, v
+        if type(v) is not library.array_type:
+            if isinstance(v, GenericLazyTensor | LazyOperator) and not options:
+                return LazyProduct(self, v)
+            v = self._array_beside(v, "K @ b")
         length = self._length_to_contract(v, "K @ b")
         if NODES[own.handle].width > 1:
             if length != self.ndim:
@@ -131,10 +138,10 @@ class GenericLazyTensor(Reducing[Array]):
                 )
             if options:
                 check_for_vector_axis(options, "h @ W")
-            return self.vecmatmult(v) if v.ndim == 1 else self._times_matrix(v)
+            return self.vecmatmult(given) if v.ndim == 1 else self._times_matrix(given)
         if has_placeholders(own) or (options and not options.get("call", True)):
             checked(options, "K @ b")
-            later = partial(_multiply_later, self._with(self._formula), v)
+            later = partial(_multiply_later, self._with(self._formula), given)
             return routine(self._library, later, placeholders_in(self._formula), {"backend": self.backend, **options})
         if length != own.frame.columns and length != own.frame.sizes[1]:
             raise ValueError(
@@ -207,6 +214,7 @@ class GenericLazyTensor(Reducing[Array]):
     def __rmatmul__(self, v: Any, **options: Unpack[ReductionOptions]) -> Any: ...
     def __rmatmul__(self, v: Any, **options: Any) -> Any:
         """For a scalar formula, the matrix product: (M,) gives (..., N), and (..., E, M) gives (..., E, N)."""
+        v = self._array_beside(v, "a @ K")
         self._length_to_contract(v, "a @ K")
         if self.ndim == 1 and (waiting := placeholders_in(self._formula)):
             return routine(self._library, partial(_multiply_from_left_later, self._with(self._formula), v), waiting, {})
@@ -217,15 +225,13 @@ class GenericLazyTensor(Reducing[Array]):
         result = result if v.ndim == 1 else result.swapaxes(-1, -2)
         return result if out is None else write_out(result, out)
 
-    def _length_to_contract(self, array: Any, spelling: str) -> int:
-        """Check the array of a matrix product, and return its number of rows.
+    def _array_beside(self, array: Any, spelling: str) -> Any:
+        """The other operand of a matrix product, as this library's array. `spelling` names the product in errors."""
+        return accepted(self._library, array, f"{spelling} needs a {{}} array beside K")
 
-        `spelling` names the product in errors.
-        """
-        library = self._library
-        if not isinstance(array, library.array_type) or isinstance(array, Symbolic):
-            raise TypeError(f"{spelling} needs a {library.name} array beside K, not {type(array).__name__}.")
-        shape = library.admit(array)[0].shape
+    def _length_to_contract(self, array: Any, spelling: str) -> int:
+        """Check the array that `_array_beside` gave, and return its number of rows."""
+        shape = self._library.admit(array)[0].shape
         if not shape:
             raise ValueError(f"{spelling} needs an array with at least one axis. To scale K, write K * number.")
         return shape[0 if len(shape) == 1 else -2]

@@ -47,7 +47,11 @@ def lookup(table: Any, *indices: Any, batch_dims: int = 0) -> Any:
 def looked_up(lazy: Symbolic, table: Any, indices: tuple[Any, ...], batch_dims: int, wraps: bool = True) -> Any:
     """`lookup`, with a result of the class of `lazy`. Unless `wraps` is set, a negative lazy index is out of range."""
     if not isinstance(table, lazy._library.array_type):
-        raise TypeError(f"These indices need a {lazy._library.name} array as the table, not {type(table).__name__}.")
+
+        def build(array: Any) -> Formula:
+            return looked_up(lazy, array, indices, batch_dims, wraps)._formula  # type: ignore[no-any-return]
+
+        return lazy._of(reading.following(lazy._library, table, "These indices need a {} array as the table", build))
     if lazy._library.admit(table)[1] in complex_arrays.STORAGE:
         part = partial(looked_up, lazy, indices=indices, batch_dims=batch_dims, wraps=wraps)
         return lazy._of(complex_arrays.of_array(lazy._library, table, lambda each: part(each)._formula))
@@ -92,9 +96,14 @@ def index_vector(vector: Symbolic, index: Symbolic) -> Formula:
     # As a table, its length is no part of the kernel; but memory other than global has to be sized for it.
     if node.attr.placement in (None, "global"):
         whole = source.values[node.attr.slot]
-        entries = vector._library.shared_view(whole, vector._library.anchored(whole.swapaxes(-1, -2), whole))
+        entries = reading.viewed(vector._library, whole, _as_column)
+        entries = entries if type(entries) is reading.Deferred else vector._library.shared_view(whole, entries)
         source = Formula(graph.table_input(0, node.attr.storage, 1).handle, (entries,), source.frame)
     return _gathered(source, [operand], (node.width,), 1)
+
+
+def _as_column(parameter: Any) -> Any:
+    return parameter.swapaxes(-1, -2)
 
 
 def _gathered(

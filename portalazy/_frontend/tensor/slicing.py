@@ -14,6 +14,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
 from portalazy._frontend.inputs import array_cache, reading
 from portalazy._frontend.inputs.array_types import dtype_of, is_tensor
+from portalazy._frontend.inputs.foreign import is_array_like, to_numpy
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library, library_of
 from portalazy._frontend.inputs.pair_arrays import PairArray
@@ -92,7 +93,7 @@ def chosen(key: Any, size: int, name: str) -> Chosen:
     if isinstance(key, slice):
         points = range(size)[key]
         return Chosen(size, slice(*key.indices(size)) if points.step > 0 else np.array(points, np.int64))
-    if not isinstance(key, list | np.ndarray | range) and not is_tensor(key):
+    if not is_array_like(key) or isinstance(key, tuple | np.generic):
         raise IndexError(
             f"The {name} of a lazy tensor are chosen by a slice or an array of indices, not by {type(key).__name__}. "
             "For a single one, write k : k + 1."
@@ -104,7 +105,7 @@ def chosen(key: Any, size: int, name: str) -> Chosen:
 
 
 def _from_host(key: Any, size: int, name: str) -> Chosen:
-    numbers = array_cache.copy_on_host(key) if is_tensor(key) else np.array(key)
+    numbers = array_cache.copy_on_host(key) if is_tensor(key) else to_numpy(key, "Indices must be an array")
     if numbers.dtype == bool and numbers.shape == (size,):
         return Chosen(size, np.flatnonzero(numbers))
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
