@@ -9,7 +9,7 @@ from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor import pair_lists
 
 if TYPE_CHECKING:
-    from scipy.sparse import coo_array, csr_array
+    from scipy.sparse import coo_array, csr_array  # type: ignore[import-untyped, unused-ignore]
 
 
 class PairLists(Symbolic):

@@ -132,7 +132,8 @@ def _listed(library: Library, call: Call, values: Sequence[Any], value_bytes: in
             return _row_major_on_device(library.xp, call, counts, starts, listed)
         if not host_can_hold(bytes_for(len(listed), len(call.batch)) + len(listed) * value_bytes):
             raise _too_large(call, len(listed), value_bytes)
-        return memory.adopt(row_major(*map(memory.inspect, (counts, starts, listed)), call.columns))
+        counts, starts, listed = map(memory.inspect, (counts, starts, listed))
+        return memory.adopt(row_major(counts, starts, listed, call.columns))
 
 
 def _row_major_on_device(xp: Any, call: Call, counts: Any, starts: Any, listed: Any) -> Any:
