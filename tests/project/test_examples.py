@@ -217,6 +217,22 @@ def test_the_forces_on_atoms_skip_pairs_and_match_a_list_of_neighbours():
     assert error(forces, -atoms.grad) <= 1e-5
 
 
+def test_a_galaxy_keeps_its_energy(printed_numbers):
+    first, last, force_error = printed_numbers("galaxy.py", "--stars", "1500", "--steps", "30")
+    assert last == pytest.approx(first, rel=2e-3)
+    assert force_error <= 1e-2
+
+
+def test_the_pull_of_stars_meets_its_tolerance():
+    script = example("galaxy.py")
+    with portalazy.tolerance(1e-2):
+        x, _ = script.disc(3000)
+        pull = script.pull_of_stars(x, x)
+    offsets = x.double() - x[::20, None]
+    expected = (offsets / (offsets.square().sum(-1, keepdim=True) + script.SOFTENING**2) ** 1.5).mean(1)
+    assert error(pull[::20], expected) <= 1e-2
+
+
 def test_the_registration_finds_the_motion(printed_numbers):
     first, last, degrees, shift = printed_numbers("registration.py", "--points", "3000")
     assert last < first / 5
