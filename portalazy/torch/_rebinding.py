@@ -76,6 +76,8 @@ def check_in_place(views: Sequence[Tensor]) -> None:
 def _taken_again(view: Tensor, owner: _Owner) -> Tensor:
     """Return the entries that `view` had in the owner's old memory, from its new memory."""
     tensor, address, shape, strides = owner
+    if (tensor.dtype, view.dtype) == (torch.uint64, torch.int64):  # An operand of a bitwise operation.
+        tensor = tensor.view(torch.int64)
     dtype = tensor.dtype if view.is_complex() else tensor.dtype.to_real()
     was_expanded = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     is_comparable = (tensor.shape, dtype, tensor.device) == (shape, view.dtype, view.device)

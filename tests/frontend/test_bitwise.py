@@ -79,6 +79,25 @@ def test_hamming_neighbours(device):
         assert_hamming_neighbours(portalazy.torch, torch.from_numpy)
 
 
+def test_narrow_codes_are_counted_by_words():
+    lazy, dense = [], []
+    for dtype, width in [("uint8", 3), ("uint8", 139), ("uint16", 9), ("uint32", 4), ("int8", 8)]:
+        x, y = (np.random.default_rng(seed).integers(0, 2**32, (5, width)).astype(dtype) for seed in (0, 1))
+        for results, a, b, count in ((lazy, Vi(x), Vj(y), LazyTensor.bitwise_count), (dense, x[:, None], y, ones)):
+            results += [count(codes).sum(-1) for codes in (a ^ b, ~(a & b) | (b << 1), (a ^ b) >> 1 ^ a)]
+    np.testing.assert_array_equal(LazyTensor.cat(lazy).sum(dim=1), np.stack(dense, -1).sum(1))
+    bytes_ = np.zeros((5, 8), "uint8")
+    sources = [(Vi(x) ^ Vj(x)).bitwise_count().sum(-1).explain().source for x in (bytes_, bytes_.view("uint64"))]
+    assert sources[0].count("popcount") == sources[1].count("popcount")
+
+
+def test_a_uint64_tensor_follows_its_new_data():
+    codes = torch.zeros(2, 1, dtype=torch.uint64)
+    counts = portalazy.torch.Vi(codes).bitwise_count()
+    codes.data = torch.tensor([[-1], [5]]).view(torch.uint64)
+    assert counts.sum(dim=1).tolist() == [[64], [2]]
+
+
 def test_torchs_spellings_and_types():
     x, y, t = (torch.tensor(values, dtype=torch.uint8) for values in ([[[200]], [[3]]], [[[77], [255]]], [6]))
 

@@ -84,6 +84,9 @@ def test_the_operations_that_stored_formulas_name_still_exist():
         add sub mul div neg square abs sign relu minimum maximum clamp floor rint remainder fmod sqrt rsqrt hypot pow
         exp expm1 log log1p sin cos asin acos atan atan2 tanh sigmoid erf lt le eq ne and or not where exact rounded
         frozen reciprocal_or_zero to_float16 to_bfloat16 bitand halve gate fma
+        erfc erfcx ndtr log_ndtr log_ndtr_slope lgamma digamma zeta bitor bitxor shift_left shift_right popcount
+        bessel_i0 bessel_i1 bessel_iv bessel_i0e bessel_i1e bessel_ive bessel_j0 bessel_j1 bessel_jv bessel_y0 bessel_y1
+        bessel_k0 bessel_k1 bessel_k0e bessel_k1e
     """
     assert set(stored.split()) <= ELEMENTWISE_OPS.keys()
 

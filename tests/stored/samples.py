@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 import torch
 from torch import nn
 
@@ -114,6 +115,14 @@ def operator_samples():
     }
 
 
+def function_samples():
+    """Operations that came with format 4."""
+    x_i, y_j, codes = on_numpy.Vi(X), on_numpy.Vj(Y), np.array([[1], [2**63 + 6], [2**64 - 1], [77]], "uint64")
+    special = (x_i + y_j).erfc() + (x_i + y_j).digamma().cumsum() + scipy.special.j1(x_i * y_j)
+    a_i, b_j = on_numpy.Vi(codes), on_numpy.Vj(codes.astype("uint8"))
+    return {"special functions": special.grad(x_i, y_j), "bits": (a_i ^ ~b_j << 3).bitwise_count() + (a_i >> 60)}
+
+
 def pykeops_samples():
     portalazy.install_as_pykeops()
     from pykeops.numpy import Genred, LazyTensor
@@ -184,6 +193,7 @@ if __name__ == "__main__":
     version, folder = int(sys.argv[1]), Path(__file__).parent
     # Protocols 0 and 1 rebuild objects in another way than the later ones, and `torch.save` uses 2.
     samples = numpy_samples() | pykeops_samples() | (operator_samples() if version >= 3 else {})
+    samples |= function_samples() if version >= 4 else {}
     stream = pickle.dumps(with_results(samples, on_numpy), 1 if version == 1 else 4)
     (folder / f"numpy_{version}.pickle").write_bytes(stream)
     torch.save(with_results(torch_samples(), on_torch), folder / f"torch_{version}.pt")

@@ -16,6 +16,7 @@ from portalazy._compiler.ir.op_facts import Care, Trait
 from portalazy._compiler.ir.op_table import has_trait, op_of
 from portalazy._compiler.ir.ops import apply, div, lt, mul, neg, where
 from portalazy._compiler.ir.program import Program
+from portalazy._compiler.transforms import bit_packing
 from portalazy._compiler.transforms.estimates import estimated, without_guards
 
 _ROOM_FOR_FACTORS = 34  # A binary exponent that covers one moderate Python number and a few constants.
@@ -26,6 +27,7 @@ _Rewritten = dict[Node, tuple[Care, Node]]  # For each node, the care that it wa
 
 def simplified(original: Program, ranges: Ranges) -> Program:
     """The Program in operations that have C, with every rewrite applied that `ranges` shows to be safe."""
+    original = bit_packing.packed(original)
     spelled = _spelled_out(original.roots)
     settled: _Rewritten = {}
     for written in original.nodes:
