@@ -79,7 +79,7 @@ _BITWISE: dict[str, Callable[..., Node]] = {
     "left_shift": bitwise.shift_left,
     "right_shift": bitwise.shift_right,
 }
-_OTHERS = ("matmul", "power", "positive", *_BITWISE)
+SUPPORTED = {*_OPERATIONS, *_BITWISE, "matmul", "power", "positive"}
 
 
 def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -104,21 +104,16 @@ def apply_ufunc(self: Lazy, ufunc: np.ufunc, method: str, *inputs: Any, **option
     return self._combine(builder(_OPERATIONS[name]), *inputs)
 
 
-def is_supported(name: str) -> bool:
-    """Whether the ufunc of this name, of NumPy or SciPy, takes a lazy tensor."""
-    return name in _OPERATIONS or name in _OTHERS
-
-
 def _check_call(name: str, method: str, options: dict[str, Any]) -> None:
     if method != "__call__":
         raise TypeError(
             f"The ufunc method {name}.{method} is not supported on a lazy tensor. "
             "Use its own reductions, such as K.sum(axis=1) and K.max(axis=1)."
         )
-    if not is_supported(name):
+    if name not in SUPPORTED:
         raise TypeError(
             f"The ufunc {name} is not supported on a lazy tensor. Apply it to the arrays before they are made lazy, "
-            f"or to a reduction's result, or spell it with: {', '.join(sorted([*_OPERATIONS, *_OTHERS]))}."
+            f"or to a reduction's result, or spell it with: {', '.join(sorted(SUPPORTED))}."
         )
     if options:
         raise TypeError(

@@ -93,6 +93,7 @@ def test_type_checkers_know_every_method_of_tensor_and_its_parameters():
         ("K[0, 1] = 0", TypeError, "ifelse"),
         ("np.linalg.solve(L, X)", TypeError, "K.solve(b"),
         ("np.linalg.eigh(L)", TypeError, "eigsh"),
+        ("K[K > 0]", TypeError, "K.masked(condition)"),
         ("np.dot(L, X)", TypeError, "K @ b"),
         ("L.cosh()", AttributeError, "function np.cosh"),
         ("L.transpose()", AttributeError, "K.t()"),

@@ -145,7 +145,10 @@ def _index(lazy: Symbolic, index: Any, size: int) -> Formula:
     operand = lazy._operand(index)
     dtype = operand.node.dtype
     if dtype == DType.BOOL:
-        raise TypeError("A condition is not an index. To use it as 0 or 1, write `condition * 1`.")
+        raise TypeError(
+            "A condition is not an index. To use it as 0 or 1, write `condition * 1`. For the pairs where it holds, "
+            "write K.masked(condition), and for their values, K.masked(condition).to_sparse()."
+        )
     name = half_type([operand.node]) or dtype.label
     if dtype.is_float and size > 2 ** SIGNIFICANT_BITS[name]:
         raise ValueError(
