@@ -98,7 +98,8 @@ class KernelBuilder:
         self.local_arrays: dict[str, LocalArray] = {}
         self.shared_arrays: set[str] = set()  # The memory whose addresses may be the same for every row and column.
         self.functions: set[MathFunction] = set()
-        self.square_types: set[DType] = set()  # Those that need the helper functions of row_squares.py.
+        self.needs_shuffles = False  # Whether the statements use the macros of helpers/shuffles.mako.
+        self.square_transposes: dict[DType, str] = {}  # For the helper functions of row_squares.py, by their type.
         self._memory = Memory(plan)
         self._numbers = itertools.count()
 

@@ -48,7 +48,7 @@ class Tables:
         self._row_starts: dict[tuple[Node, Node | None], str] = {}  # By table and offset.
         self.caches: list[TableCache] = []
         self.checks: list[DType] = []  # The type of each index that is checked.
-        self.needs_search = self.needs_shuffles = False
+        self.needs_search = False
         self.reporters: set[tuple[DType, int]] = set()  # The type and lanes of each `report` function.
 
     def has_room_for_a_cache(self) -> bool:
@@ -99,18 +99,19 @@ class Tables:
         return _is_float_table(node) and is_wide and bool(where.by_row) and not where.line
 
     def load_whole_entries(self, node: Node, array: Reader) -> Step[None]:
-        code, table, self.needs_shuffles = self._code, input_name(node.args[0]), True
+        code, table = self._code, input_name(node.args[0])
         shared = yield self._values.operand(address(node).shared, 0, False)
         entries = [added(table, offset, shared) for offset in (yield self._lane_offsets(node))]
-        scope, lanes, kind = code.scopes[level_of(node.axes)], code.plan.lanes, code.type(node.dtype, True)
+        scope, lanes = code.scopes[level_of(node.axes)], code.plan.lanes
 
         def four(start: Operand) -> Code:
             addresses, targets = [added(entry, start) for entry in entries], [array(added(start, k)) for k in range(4)]
-            return code.unrolled(shuffles.load_fours(kind, addresses, targets))
+            return code.unrolled(shuffles.load_fours(code, node.dtype, addresses, targets))
 
         def square(start: Operand) -> Code:
             sources = [c(f"vload{lanes}(0, {{}})", added(entry, start)) for entry in entries]
-            return code.unrolled(shuffles.transpose(kind, sources, [array(added(start, k)) for k in range(lanes)]))
+            targets = [array(added(start, k)) for k in range(lanes)]
+            return code.unrolled(shuffles.transpose(code, node.dtype, sources, targets))
 
         # Given the shuffles of a row's entry in full, clang moves them into the column loop.
         is_unrolled = node.width <= code.plan.unroll_width and node.axes == PAIR
@@ -228,7 +229,7 @@ class Tables:
         # These are more lines side by side than a processor follows by itself.
         ahead = 2 * _CACHE_LINE // node.dtype.size
         prefetches = [prefetch(c("&{}", table(added(offset, first, "c", ahead)))) for offset in by_row]
-        body = code.unrolled(prefetches, shuffles.transpose(code.type(node.dtype, True), sources, targets))
+        body = code.unrolled(prefetches, shuffles.transpose(code, node.dtype, sources, targets))
         return loop(None, c("{} == 1 && c + {} <= {}", step, lanes, cache.length), f"c += {lanes}", body)
 
     def _by_lane(self, node: Node, table: Reader, by_row: list[Operand], shared: Operand) -> Operand:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from portalazy._compiler import signature
-from portalazy._compiler.codegen import mathlib, row_squares
+from portalazy._compiler.codegen import mathlib
 from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.fold import FoldKernel
 from portalazy._compiler.codegen.gather import FAILED
@@ -122,8 +122,9 @@ def _definitions(
     totals = sorted({fold.dtype for fold in program.folds if fold.keeps == UNIFORM})
     loaders = sorted(inputs.row_loaders)
     yield render("helpers/row_io", lanes=plan.lanes, loaders=loaders, stored_types=stored, totals=totals)
-    for dtype in sorted(fold_kernel.code.square_types):
-        transpose = row_squares.transpose_text(dtype, plan.lanes)
+    if fold_kernel.code.needs_shuffles:
+        yield render("helpers/shuffles", lanes=plan.lanes)
+    for dtype, transpose in sorted(fold_kernel.code.square_transposes.items()):
         yield render("helpers/row_squares", dtype=dtype, lanes=plan.lanes, transpose=transpose)
     if plan.walk == "tree" or program.lists_pairs:
         yield render("helpers/lowest_bit", dialect=dialect)
@@ -131,8 +132,6 @@ def _definitions(
         yield render("helpers/pair_list")
     if plan.walk == "tree":
         yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
-    if tables.needs_shuffles:
-        yield render("helpers/shuffles", lanes=plan.lanes)
     if tables.needs_search:
         yield render("helpers/binary_search", lanes=plan.lanes)
     yield render("helpers/index_errors", reporters=sorted(tables.reporters), failed=FAILED)

@@ -43,12 +43,6 @@ def store(code: KernelBuilder, dtype: DType, start: Operand, stride: int, width:
     return _in_squares(code, dtype, width, body)
 
 
-def transpose_text(dtype: DType, lanes: int) -> str:
-    """C that transposes the array `square` in place."""
-    vectors = [f"square[{lane}]" for lane in range(lanes)]
-    return printed(flatten(shuffles.transpose(dtype.c_name(lanes), vectors, vectors)), 1)
-
-
 def _each_entry(code: KernelBuilder, statement: Code) -> Code:
     return for_("entry", 0, code.plan.lanes, statement, unroll=code.plan.lanes)
 
@@ -56,7 +50,8 @@ def _each_entry(code: KernelBuilder, statement: Code) -> Code:
 def _in_squares(code: KernelBuilder, dtype: DType, width: int, body: Callable[[Operand], Code]) -> Code:
     """`body` for the first entry of each square. If the last square would be short, it overlaps the one before."""
     lanes, k = code.plan.lanes, code.counter()
-    code.square_types.add(dtype)
+    vectors = [f"square[{lane}]" for lane in range(lanes)]
+    code.square_transposes[dtype] = printed(flatten(shuffles.transpose(code, dtype, vectors, vectors)), 1)
     first = constants("int", first=c("{0} < {1} ? {0} : {1}", k, width - lanes))
     square = variables(code.type(dtype, True), (f"square[{lanes}]", None))
     return for_(k, 0, width, first, square, body("first"), step=lanes, unroll=1)

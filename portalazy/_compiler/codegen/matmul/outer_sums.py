@@ -102,7 +102,7 @@ class InOneItem(OuterSum):
             if self._transposed.width % lanes:
                 entries = [c("({0} < {1} ? {0} : {1})", entry, last) for entry in entries]
             targets = [transposed(c("(@ * {} + {}) * {} + {}", lanes, lane, blocks, block)) for lane in range(lanes)]
-            return code.unrolled(shuffles.transpose(transposed.type, list(map(source, entries)), targets))
+            return code.unrolled(shuffles.transpose(code, transposed.dtype, list(map(source, entries)), targets))
 
         code.emit(scope, code.repeat(blocks, transpose, False))
         product = TiledProduct(

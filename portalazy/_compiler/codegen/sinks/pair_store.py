@@ -69,12 +69,13 @@ class PairStoreWriter(Writer):
     def _in_squares(self) -> Code:
         """Store the tile's values as far as they fill whole vectors, if all of the lanes have a row."""
         lanes, kind = self._code.plan.lanes, self._context.type
+        sources = [self._values(added("k", lane)) for lane in range(lanes)]
         targets = [f"by_row{lane}" for lane in range(lanes)]
         return loop(
             None,
             f"height == {lanes} && k + {lanes} <= length",
             f"k += {lanes}",
             variables(kind, *((target, None) for target in targets)),
-            shuffles.transpose(kind, [self._values(added("k", lane)) for lane in range(lanes)], targets),
+            shuffles.transpose(self._code, self._context.fold.dtype, sources, targets),
             [evaluate(c(f"vstore{lanes}({{}}, 0, line + {{}} * stride + k)", row, n)) for n, row in enumerate(targets)],
         )

@@ -174,7 +174,7 @@ class WideColumnSumWriter(StripSumWriter):
             targets = [by_row(added(scaled(number, rows), f"@ * {lanes}", lane)) for lane in range(lanes)]
             return block(
                 constants("int", start=c("{0} < {1} ? {0} : {1}", start, last)),
-                shuffles.transpose(code.type(node.dtype, True), sources, targets),
+                shuffles.transpose(code, node.dtype, sources, targets),
             )
 
         code.emit(code.scopes[ROW], code.repeat(self._vectors, transpose, unroll=False))
