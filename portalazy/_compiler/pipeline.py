@@ -19,11 +19,11 @@ from portalazy._compiler.codegen.fold import DOMAIN
 from portalazy._compiler.codegen.kernels import Lowered, lower
 from portalazy._compiler.ir.domains import Walk, free_slot
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning import planner
+from portalazy._compiler.planning import heuristics, planner
 from portalazy._compiler.planning.loops import CallShape
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import PlanOverrides, Policy, Target
-from portalazy._compiler.transforms import argument_packing, scaling, simplify
+from portalazy._compiler.transforms import argument_packing, estimate_folding, scaling, simplify
 from portalazy._compiler.transforms.argument_packing import Packs
 from portalazy._compiler.transforms.edge_lists import along_edges
 
@@ -66,6 +66,8 @@ def generate(
     if known.fixed_order:
         target = target._replace(overrides=replace(target.overrides, group_size=1))
     flushes = target.dialect.can_flush_subnormals and underflow.may_flush(simple, _ranges(program, known))
+    if heuristics.of(target.limits).takes_newton_steps and not known.tree:
+        simple = estimate_folding.folded(simple, _ranges(program, known))
     box_slots = node_bounds.box_slots(program, known.tree.first_slot) if known.tree else ()
     own_axes = dict(zip((*program.array_slots, *box_slots, DOMAIN), known.batch_axes, strict=True))
     bounds = None

@@ -8,48 +8,65 @@
 #if defined(__AVX512DQ__) && defined(__AVX512VL__)${"" if on_zen else " && !defined(__znver4__) && !defined(__znver5__)"}
 </%def>
 
-## y estimates 1 / sqrt(x), and e = 1 - x y^2 is twice its relative error. One step is left to the caller.
+## y estimates 1 / sqrt(x), and `root` estimates sqrt(x). One step is left to the caller.
 <%def name="inverse_root()">\
-    ${avx512.registers("t", "y", "result")}
+    ${avx512.registers("t", "y")}
     t.all = x;
     ${avx512.apply("y", "rsqrt14", "t")}
 % if wide:
     y.all = ${lib.fma}(0.5f * y.all, ${lib.fma}(-(x * y.all), y.all, 1), y.all);
 % endif
-    const ${T} root = x * y.all, e = ${lib.fma}(-root, y.all, 1);
+    const ${T} root = x * y.all;
 </%def>
 
-<%def name="sqrt_estimate()">
-${inline} ${T} sqrt_estimate_${T}(${T} x)
+## A `_bare` root gives NaN at 0 and at infinity. This one is the same, with `special` there: "same" or "zero".
+<%def name="guarded_root(name, bare, special, on_zen=False)">
+${inline} ${T} ${name}_${T}(${T} x)
 {
-${if_estimates()}\
-${inverse_root()}\
-    result.all = ${lib.fma}(0.5f * root, e, root);
-    ${avx512.replace_special("result", "t", zero="same", infinity="same")}
+${if_estimates(on_zen)}\
+    ${avx512.registers("t", "result")}
+    t.all = x;
+    result.all = ${lib[bare]}(x);
+    ${avx512.replace_special("result", "t", zero=special, infinity=special)}
     return result.all;
 #else
-    return ${lib.sqrt}(x);
+    return ${lib[bare]}(x);
 #endif
 }
 </%def>
 
-<%def name="rsqrt_estimate()">
-/* 0 at 0, like the operation. */
-${inline} ${T} rsqrt_estimate_${T}(${T} x)
+<%def name="sqrt_estimate()">${guarded_root("sqrt_estimate", "sqrt_bare", "same")}</%def>
+<%def name="twice_sqrt()">${guarded_root("twice_sqrt", "twice_sqrt_bare", "same")}</%def>
+<%def name="rsqrt_estimate()">${guarded_root("rsqrt_estimate", "rsqrt_bare", "zero", on_zen=True)}</%def>
+<%def name="twice_rsqrt()">${guarded_root("twice_rsqrt", "twice_rsqrt_bare", "zero", on_zen=True)}</%def>
+
+## A root without its guard. `estimate` is the value that the step refines. Twice the root takes one product less.
+<%def name="bare_root(name, estimate, otherwise, is_twice=False, on_zen=False)">
+${inline} ${T} ${name}_${T}(${T} x)
 {
-${if_estimates(on_zen=True)}\
+${if_estimates(on_zen)}\
 ${inverse_root()}\
-    result.all = ${lib.fma}(0.5f * y.all, e, y.all);
-    ${avx512.replace_special("result", "t", zero="zero", infinity="zero")}
-    return result.all;
+% if is_twice:
+    return ${estimate} * ${lib.fma}(-root, y.all, 3);
+% else:
+    return ${lib.fma}(0.5f * ${estimate}, ${lib.fma}(-root, y.all, 1), ${estimate});
+% endif
 #else
-    return x == 0 ? ${real(0)} : ${lib.rsqrt}(x);
+    return ${"2 * " * is_twice}(${otherwise});
 #endif
 }
 </%def>
 
-<%def name="reciprocal_estimate()">
-${inline} ${T} reciprocal_estimate_${T}(${T} x)
+<%def name="sqrt_bare()">${bare_root("sqrt_bare", "root", f"{lib.sqrt}(x)")}</%def>
+<%def name="twice_sqrt_bare()">${bare_root("twice_sqrt_bare", "root", f"{lib.sqrt}(x)", is_twice=True)}</%def>
+<%def name="bare_inverse_root(name, is_twice)">\
+${bare_root(name, "y.all", f"x == 0 ? {real(0)} : {lib.rsqrt}(x)", is_twice, on_zen=True)}\
+</%def>
+<%def name="rsqrt_bare()">${bare_inverse_root("rsqrt_bare", False)}</%def>
+<%def name="twice_rsqrt_bare()">${bare_inverse_root("twice_rsqrt_bare", True)}</%def>
+
+<%def name="reciprocal_steps(name, is_guarded)">
+${inline} ${T} ${name}_${T}(${T} x)
 {
 ${if_estimates()}\
     ${avx512.registers("t", "y", "result")}
@@ -59,13 +76,18 @@ ${if_estimates()}\
 % for _ in range(1 + wide):
     result.all = ${lib.fma}(result.all, ${lib.fma}(-x, result.all, 1), result.all);
 % endfor
+% if is_guarded:
     ${avx512.replace_special("result", "y", zero="same", infinity="same", minus_infinity="same")}
+% endif
     return result.all;
 #else
     return 1 / x;
 #endif
 }
 </%def>
+
+<%def name="reciprocal_estimate()">${reciprocal_steps("reciprocal_estimate", True)}</%def>
+<%def name="reciprocal_bare()">${reciprocal_steps("reciprocal_bare", False)}</%def>
 
 ## A reciprocal can overflow where the quotient does not, and scaling the operands takes as long as dividing them.
 <%def name="div_estimate()">

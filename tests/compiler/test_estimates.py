@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,15 +12,23 @@ from unit_cases import assert_accurate
 
 import portalazy
 from portalazy import masks
+from portalazy._compiler.planning.dialect import CPU
+from portalazy._compiler.planning.target import PlanOverrides
+from portalazy._runtime.devices.discovery import backend
 from portalazy.torch import Pm, Vi, Vj
+from tools.ports.recording import Recorder
 
 D, b = Vi(torch.rand(40, 3)).sqdist(Vj(torch.rand(30, 3))), torch.rand(30, 1)
+AVX2, NEWTON = (replace(backend("cpu").limits, simd_bytes=size, free_additions=False) for size in (32, 64))
 
 
-def calls(lazy, reduction="sum"):
-    with portalazy.use("cpu"):
-        loop = lazy.explain(reduction).source.split("void fold(")[1].split("store_")[0]
-    return set(re.findall(r"\b((?:sqrt|rsqrt|log|div|reciprocal)\w*?)_float", loop))
+def loop_of(lazy, reduction, limits):
+    with portalazy.use(Recorder(CPU, limits, PlanOverrides())):
+        return lazy.explain(reduction).source.split("void fold(")[1].split("store_")[0]
+
+
+def calls(lazy, reduction="sum", limits=AVX2):
+    return set(re.findall(r"\b((?:twice|sqrt|rsqrt|log|div|reciprocal)\w*?)_float", loop_of(lazy, reduction, limits)))
 
 
 def test_a_guard_goes_only_where_no_subnormal_number_can_matter():
@@ -113,3 +122,59 @@ def test_the_gradient_of_a_distance_is_zero_at_zero():
     torch.testing.assert_close(
         torch.autograd.grad(distances.sum(dim=1).sum(), x)[0], torch.tensor([[0, 0], [1.2, 1.6]])
     )
+
+
+KERNELS = {
+    "coulomb": lambda D: D.rsqrt(),
+    "softened": lambda D: (3 * (D + 0.25)).rsqrt() / 7 + 0.5 / (D + 0.125),
+    "cauchy": lambda D: 1 / (1 + D),
+    "inverse": lambda D: 1 / (1 + D / 0.5) + 1 / D,
+    "matern": lambda D: (lambda r: (1 + r + 5 / 3 * D) * (-r).exp())((5 * D).sqrt()),
+}
+
+
+def test_newton_steps_fold_their_constants_into_their_neighbours():
+    assert calls((-D.sqrt() / 0.5).exp(), limits=NEWTON) == {"twice_sqrt", "twice_sqrt_bare"}
+    assert calls(D.rsqrt() * Vj(b), limits=NEWTON) == {"twice_rsqrt", "twice_rsqrt_bare"}
+    assert calls(D.sqrt() * Vj(b), limits=NEWTON) == {"sqrt_estimate", "sqrt_bare"}
+    assert "0.25f" not in loop_of(1 / (1 + D), "sum", NEWTON)
+    # The gradient computes a logarithm's terms again, and a clamp could hide the NaN that asks for the guard.
+    assert calls(-D.sqrt() / 0.5, "logsumexp", NEWTON) == {"sqrt_estimate"}
+    assert not any(name.endswith("bare") for name in calls((1 / D).tanh(), limits=NEWTON))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*((name, torch.float32) for name in KERNELS), ("coulomb", torch.float64)])
+def test_a_tile_with_a_zero_or_an_infinity_is_retried_on_a_cpu(name, dtype):
+    """Special pairs lie in the first tile, in one that is guarded after it, and in later ones. No other row changes."""
+    x, y, q = torch.rand(70, 3, dtype=dtype), torch.rand(3000, 3, dtype=dtype), torch.rand(3000, 2, dtype=dtype)
+    with portalazy.use(backend("cpu").variant(NEWTON, PlanOverrides(splits=1))):
+        lazy = KERNELS[name](Vi(x).sqdist(Vj(y))) * Vj(q)
+        assert "_bare" in lazy.explain().source.split("void fold(")[1]
+        before = lazy.sum(dim=1)
+        x[0], x[1], x[2], x[3], x[4], x[69] = y[5], y[300], y[1500], math.inf, math.nan, y[2999]
+        found = lazy.sum(dim=1)
+    assert torch.equal(found[5:69], before[5:69])
+    squares = (x.double()[:, None] - y).square().sum(-1)
+    terms = KERNELS[name](squares)
+    expected = (terms.where(squares != 0, 0) if name == "coulomb" else terms) @ q.double()
+    np.testing.assert_allclose(found, expected, rtol=2e-6 if dtype == torch.float32 else 1e-14)
+
+
+def test_a_sum_of_inverse_roots_overflows_no_sooner_than_it_must():
+    x, y, q = torch.zeros(1, 1), torch.ones(2000, 1), torch.zeros(2000, 1)
+    q[700] = 3e38
+    with portalazy.use(backend("cpu").variant(NEWTON, PlanOverrides(splits=1))):
+        assert torch.equal(Vi(x).sqdist(Vj(y)).rsqrt() @ q, q[700:701])
+
+
+@pytest.mark.parametrize("name", ["cpu", "opencl:0"])
+def test_a_cpus_retry_under_a_condition(name, missing):
+    """The cloud meets itself, so one tile of each row has a zero. Only the condition hides that of `1 / D`."""
+    if name not in portalazy.devices():
+        missing("no OpenCL driver")
+    x = torch.rand(1100, 3)
+    D, squares = Vi(x).sqdist(Vj(x)), (x.double()[:, None] - x).square().sum(-1)
+    with portalazy.use(backend(name).variant(overrides=PlanOverrides(splits=1))), portalazy.tolerance(0):
+        found = torch.cat([(D + 0.5).rsqrt() * D.sqrt(), 1 / D], -1).masked(Vi(x[:, :1]) != Vj(x[:, :1])).sum(dim=1)
+    terms = torch.stack([(squares / (squares + 0.5)).sqrt(), 1 / squares], -1)
+    np.testing.assert_allclose(found, terms.where((x[:, :1] != x[:, 0])[..., None], 0).sum(1), rtol=1e-5)

@@ -29,7 +29,7 @@ WITHOUT_RULE = {
     "made by `simplify`, after bounds are taken": """
         fma exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive div_estimate reciprocal_estimate
         reciprocal_flushed sqrt_estimate sqrt_flushed rsqrt_estimate rsqrt_flushed log_estimate log_of_rounded
-        log_flushed
+        log_flushed twice_sqrt twice_rsqrt rsqrt_factor
     """,
 }
 BINARY = ["add", "sub", "mul", "div", "minimum", "maximum", "remainder", "fmod", "hypot", "pow", "atan2"]

@@ -218,6 +218,23 @@ def test_every_function_over_its_whole_range(backend, software, lanes, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("root", ["sqrt", "rsqrt"])
+def test_twice_a_root_and_the_forms_without_a_guard(root, dtype):
+    """A form without its guard has the same bits wherever it gives a number."""
+    names = [f"twice_{root}", f"twice_{root}_bare", f"{root}_estimate", f"{root}_bare"]
+    body = [f"AT(out, {k}) = {name}_{dtype.c_name(8)}(AT(in, 0));" for k, name in enumerate(names)]
+    source = kernel_source(CPU, True, dtype, 8, body, [(name, dtype, 8) for name in names])
+    inputs = np.ascontiguousarray(samples(names[2], dtype))
+    found = run(CpuBackend(), source, 8, inputs, len(names))
+    error = ulp_errors(found[0], 2 * reference(names[2], dtype)).max()
+    print(f"{dtype.label} {names[0]} {error:.2f} ulp")
+    assert error <= 2.5
+    is_ordinary = (inputs[0] > 0) & np.isfinite(inputs[0])
+    for guarded, bare in found.reshape(2, 2, -1):
+        assert ((guarded == bare) | (np.isnan(bare) & ~is_ordinary)).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("backend", ["pocl"], indirect=True)
 def test_opencl_text_needs_no_processor_builtins(backend, dtype):
     hidden = "".join(f"#undef __{macro}__\n" for macro in ("AVX512DQ", "SSE4_1", "x86_64", "aarch64"))

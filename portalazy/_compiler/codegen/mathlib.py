@@ -26,7 +26,8 @@ _CONTENTS = {
     "math/exponential": "exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive unless_vanishing expm1 tanh erf",
     "math/logarithm": "log log1p pow split_exponent",
     "math/estimates": "sqrt_estimate rsqrt_estimate reciprocal_estimate div_estimate log_estimate log_of_rounded "
-    "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed",
+    "sqrt_flushed rsqrt_flushed reciprocal_flushed log_flushed log2_flushed "
+    "twice_sqrt twice_rsqrt sqrt_bare rsqrt_bare twice_sqrt_bare twice_rsqrt_bare reciprocal_bare",
     "math/remainder": "fmod fmod_slow fmod_lane",
     "math/trigonometry": "sin cos turned_sin reduce_huge asin acos asin_folded atan atan2",
     "math/constants": "exp2_series expm1_series log_series log1p_series sin_series cos_series "

@@ -64,7 +64,8 @@ def around_the_loop(code: KernelBuilder, sums: Sequence[Array]) -> tuple[Code, C
 def either_way(code: KernelBuilder, folds: Sequence[Fold], sums: Sequence[Array]) -> Callable[[Code], Code]:
     """For a CPU: the function that takes a tile's loops, and runs them without guards, with guards, or both in turn.
 
-    Both ways give the same bits, so no row depends on whether another one needed a guard.
+    Both ways give the same bits, so no row depends on whether another one needed a guard. The sums of an `rsqrt_factor`
+    are twice too large on the first way, which only their subnormal terms can show.
     """
     saves, restores, has_failed = _checkpoint(code, sums)
     has_failed = [code.any(test, True) for test in has_failed]

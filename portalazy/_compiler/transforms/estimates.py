@@ -72,6 +72,8 @@ def _quotient(x: Node, y: Node, ranges: Ranges) -> Node:
     if _is_normal(y, ranges, margin=2):
         # A quarter of any number has a normal reciprocal, and both quarters usually cost nothing.
         inverse = apply("reciprocal_flushed", _quarter(y, ranges))
+        if x is graph.constant(1, x.dtype):
+            return mul(inverse, 0.25)
         return mul(inverse, mul(x, 0.25)) if is_moderate else mul(x, mul(inverse, 0.25))
     if is_moderate and ranges.least(x) >= 0:
         inverse = apply("reciprocal_estimate", y)
@@ -88,3 +90,13 @@ def _quarter(y: Node, ranges: Ranges) -> Node:
     if y.op == "fma" and y.args[2].axes == UNIFORM and ranges.exponent(y.args[1]) <= FORMATS[y.dtype].largest - 2:
         return apply("fma", y.args[0], mul(y.args[1], 0.25), mul(y.args[2], 0.25))
     return mul(y, 0.25)
+
+
+def undo_quarter(quarter: Node) -> Node:
+    """The `y` of `_quarter(y)`."""
+    if quarter.op == "mul":
+        return quarter.args[0]
+    term, factor, offset = quarter.args
+    if factor.op == "constant":
+        return apply("add", term, offset.args[0])
+    return apply("fma", term, factor.args[0], offset.args[0])

@@ -57,7 +57,7 @@ class Elementwise(Bitwise):
     __add__, __radd__ = binary("add"), binary("add", reflected=True)
     __sub__, __rsub__ = binary("sub"), binary("sub", reflected=True)
     __mul__, __rmul__ = binary("mul"), binary("mul", reflected=True)
-    __truediv__, __rtruediv__ = binary("div"), binary("div", reflected=True)
+    __truediv__ = binary("div")
     __rpow__ = binary(composites.power, reflected=True)
     __lt__, __gt__ = binary("lt"), binary("lt", reflected=True)
     __le__, __ge__ = binary("le"), binary("le", reflected=True)
@@ -111,6 +111,11 @@ class Elementwise(Bitwise):
     def imag(self) -> Self:
         """The imaginary part, which is 0 for a real formula."""
         return self._map(complex_dispatch.imag)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        if type(other) is int and other == 1:  # As a number, it would cost a product for each pair.
+            return self._map(elementary.reciprocal)
+        return self._combine_with(builder("div"), other, True)
 
     def __pos__(self) -> Self:
         return self

@@ -102,14 +102,14 @@ class GenericLazyTensor(Reducing[Array]):
     def __add__(self, other: Any) -> Self: ...
     def __add__(self, other: Any) -> Any:
         """The entry-by-entry sum. With an operator, such as a product, it is a sum of operators."""
-        return other.__radd__(self) if isinstance(other, LazyOperator) else self._combine(_PLUS, self, other)
+        return other.__radd__(self) if isinstance(other, LazyOperator) else self._combine_with(_PLUS, other, False)
 
     @overload
     def __sub__(self, other: LazyOperator) -> LazyOperator[Array]: ...
     @overload
     def __sub__(self, other: Any) -> Self: ...
     def __sub__(self, other: Any) -> Any:
-        return other.__rsub__(self) if isinstance(other, LazyOperator) else self._combine(_MINUS, self, other)
+        return other.__rsub__(self) if isinstance(other, LazyOperator) else self._combine_with(_MINUS, other, False)
 
     @overload
     def __matmul__(self, v: Symbolic | LazyOperator) -> LazyOperator[Array]: ...
