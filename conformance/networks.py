@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Cauchy
 
 from portalazy.conformance.operations import XY3, column, parameter, row, unary
 from portalazy.conformance.records import Formula
@@ -71,6 +72,10 @@ def _bessel(name: str, dense: Callable[[Tensor], Tensor]) -> Formula:
     return record(name, inputs, lambda x, y: getattr(torch.special, name)(x + y), lambda x, y: dense(x + y))
 
 
+def _log_prob(x: Any, y: Any) -> Any:
+    return Cauchy(y, 1.5, validate_args=False).log_prob(x)  # type: ignore[no-untyped-call]
+
+
 _FINITE = row(-1, 1, 3, special=False), column(-1, 1, 3, special=False)
 
 # The records under each name share one kernel.
@@ -100,6 +105,7 @@ NETWORKS = {
         _bessel("bessel_j0", partial(_bessel_series, sign=-1)),
         _bessel("bessel_y0", lambda x: _bessel_series(x, -1, True) * 2 / np.pi),
         _bessel("modified_bessel_k0", lambda x: -_bessel_series(x, 1, True)),
+        record("log_prob", (row(), column()), _log_prob),
         function("huber_loss", lambda x: F.huber_loss(x, x * 0.5, reduction="none")),
         function("NumPy's where", lambda x: np.where(x > 1, x * x, x), lambda x: torch.where(x > 1, x * x, x)),
     ),

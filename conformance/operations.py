@@ -62,7 +62,7 @@ def _lgamma(x: Tensor) -> Tensor:
     """The same function, with its second derivative taken further out, where torch's series is accurate."""
     is_regular = (x > 0) & x.isfinite()
     regular = torch.where(is_regular, x, 1)
-    shifted = (regular + 40).lgamma() - math.prod(regular + k for k in range(40)).log()  # type: ignore[attr-defined]
+    shifted = (regular + 40).lgamma() - sum((regular + k).log() for k in range(40))
     return torch.where(is_regular, shifted, x.detach().lgamma())
 
 
@@ -334,7 +334,7 @@ VECTOR = (
         _derivatives,
         _derivatives_by_hand,
     ),
-    Formula("cross", XY3, lambda x, y: x.cross(y), lambda x, y: torch.linalg.cross(*torch.broadcast_tensors(x, y))),
+    Formula("cross", XY3, lambda x, y: x.cross(y), lambda x, y: torch.linalg.cross(x, y)),
     Formula("cumsum", XY3, lambda x, y: (x * y).cumsum(-1)),
     Formula(
         "cumprod",

@@ -26,6 +26,7 @@ from portalazy.torch._compile.tracing import with_recorded_methods as _with_reco
 from portalazy.torch._functions.dispatch import refuse as _refuse
 from portalazy.torch._functions.protocol import TensorLike as _TensorLike
 from portalazy.torch._functions.tensor_methods import TensorMethods as _TensorMethods
+from portalazy.torch._internals import distributions as _distributions  # noqa: F401
 from portalazy.torch._library import TorchLibrary as _Library
 
 __all__ = [

@@ -60,7 +60,7 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
         "sorting/serial",
         *(name for name in every if name.startswith("math/")),
     }
-    gpu_math = {"math/builtin", "math/gpu_estimates", "math/halves", "math/relu"}
+    gpu_math = {"math/builtin", "math/gpu_estimates", "math/halves", "math/relu", *mathlib._EVERYWHERE}
     assert every - used == only_cuda | only_cpus - gpu_math
     for scene in covering.CPU_SCENES:
         kernels_of(partial(scene.compute, True), CPU, backend("cpu").limits, scene.overrides)

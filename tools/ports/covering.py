@@ -79,7 +79,10 @@ def _functions_on_a_graph(float64: bool) -> Results:
 
     def formula(x: Tensor, y: Tensor) -> Tensor:
         y = y.sum(-1) if isinstance(y, LazyTensor) else y.sum(-1, keepdim=True)
-        return (x - y).sin() + (x + y + 1).log() + torch.fmod(x + 3, y + 2)
+        bits = (4 * x).long()
+        ones = bits.bitwise_count() if isinstance(bits, LazyTensor) else bits - bits // 2
+        special = (x - y).erfc() + torch.special.i0e(x + y).lgamma() + ones
+        return (x - y).sin() + (x + y + 1).log() + torch.fmod(x + 3, y + 2) + special
 
     ours = formula(LazyTensor(x), LazyTensor(y)).masked(kept.to_sparse()).logsumexp(dim=2)
     return [(ours, formula(x.double(), y.double()).masked_fill(~kept[..., None], -torch.inf).logsumexp(2))]

@@ -4,6 +4,7 @@ Products are built of multiplications alone, so their derivatives are right wher
 """
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import accumulate
 
 from portalazy._compiler.ir.dtypes import DType
@@ -34,7 +35,7 @@ def product(x: Node) -> Node:
     """The product of a vector's entries. Neighbours are multiplied first, so that large and small ones can cancel."""
     x = _numeric(x)
     if x.width <= _LONGEST_SEQUENTIAL:
-        return list(accumulate(_entries(x), mul))[-1]
+        return reduce(mul, _entries(x))
     whole_pairs = product(mul(*_even_and_odd(x)))
     return mul(whole_pairs, extract(x, x.width - 1, 1)) if x.width % 2 else whole_pairs
 
