@@ -1,8 +1,10 @@
 """Roots, quotients and logarithms take their quick forms where they may, and keep every special value."""
 
+import itertools
 import math
 import re
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -178,3 +180,33 @@ def test_a_cpus_retry_under_a_condition(name, missing):
         found = torch.cat([(D + 0.5).rsqrt() * D.sqrt(), 1 / D], -1).masked(Vi(x[:, :1]) != Vj(x[:, :1])).sum(dim=1)
     terms = torch.stack([(squares / (squares + 0.5)).sqrt(), 1 / squares], -1)
     np.testing.assert_allclose(found, terms.where((x[:, :1] != x[:, 0])[..., None], 0).sum(1), rtol=1e-5)
+
+
+STEPS = [
+    lambda v, c: v.sqrt(),
+    lambda v, c: v.rsqrt(),
+    lambda v, c: 1 / v,
+    lambda v, c: c / v,
+    lambda v, c: v + c,
+    lambda v, c: v * c,
+]
+
+
+def test_every_chain_of_estimates_and_constants_keeps_its_value():
+    """A rewrite may meet an operand that another has changed, as in `1 / (c + sqrt(D))`."""
+    x, y = torch.rand(20, 3), torch.rand(9, 3)
+    chains = [
+        *itertools.product(STEPS, repeat=3),
+        *((STEPS[4], a, b, STEPS[4], STEPS[2]) for a in STEPS for b in STEPS),
+    ]
+
+    def values(D):
+        """Each chain has numbers of its own, so that no two share a node."""
+        starts = (D + (0.5 + n / 64) for n in range(len(chains)))
+        return [reduce(lambda v, step: step(v, 1.75), chain, v) for chain, v in zip(chains, starts, strict=True)]
+
+    with portalazy.use(backend("cpu").variant(NEWTON, PlanOverrides(unroll=1))):
+        lazy = values(Vi(x).sqdist(Vj(y)))
+        found = [torch.cat(lazy[first : first + 63], -1).sum(dim=1) for first in range(0, len(lazy), 63)]
+    expected = torch.cat(values((x.double()[:, None] - y).square().sum(-1, keepdim=True)), -1).sum(1)
+    np.testing.assert_allclose(torch.cat(found, -1), expected, rtol=1e-6)

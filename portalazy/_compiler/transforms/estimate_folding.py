@@ -40,7 +40,15 @@ def folded(original: Program, ranges: Ranges) -> Program:
     """The simplified Program, with every rewrite of the table that applies."""
     if not any(node.op in _ESTIMATES for node in original.nodes):
         return original
-    return _with_offsets_first(_with_factors_of_sums(_with_factors_absorbed(original, ranges)), ranges)
+    program = _with_factors_absorbed(original.rewritten(_without_quarter), ranges)
+    return _with_offsets_first(_with_factors_of_sums(program), ranges)
+
+
+def _without_quarter(node: Node, args: tuple[Node, ...]) -> Node:
+    """This comes first and by itself, since `undo_quarter` needs the quarter just as it was built."""
+    if node.op != "reciprocal_flushed":
+        return graph.with_args(node, args)
+    return mul(apply(node.op, undo_quarter(args[0])), 4)
 
 
 def _users(program: Program) -> dict[Node, list[Node | None]]:
@@ -72,8 +80,8 @@ def _with_factors_absorbed(program: Program, ranges: Ranges) -> Program:
 
 def _as_scaled(node: Node, ranges: Ranges) -> _Scaled | None:
     """The estimate as a cheaper one times a factor, if it has such a form."""
-    if node.op == "reciprocal_flushed":
-        return _Scaled(apply(node.op, undo_quarter(node.args[0])), graph.constant(4, node.dtype), 2)
+    if node.op == "mul" and node.args[0].op == "reciprocal_flushed" and node.args[1] is graph.constant(4, node.dtype):
+        return _Scaled(node.args[0], node.args[1], 2)
     if node.op not in _ROOTS + _INVERSE_ROOTS:
         return None
     (x,), root, half = node.args, "sqrt" if node.op in _ROOTS else "rsqrt", graph.constant(0.5, node.dtype)
