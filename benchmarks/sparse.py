@@ -7,18 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from contenders import Contender, Ways, compiled, keops_tensor, warm
+from contenders import Contender, Ways, compiled, keops_tensor, timed, warm
 from races import Race, default_devices, medians, on, sample
 from spellings import BANDWIDTH
 from torch import Tensor
 from workloads import GAUSS_WORK, Work
 
+import portalazy
 from portalazy import masks
+from portalazy._runtime.sorting import order_cache
 from portalazy.torch import LazyTensor
 from portalazy.torch.cluster import from_matrix
 
 _POINTS, _BLOCK = 512, 32
 _DIMENSION, _DEGREE = 16, 32
+_BINS = 100
 
 
 def distances(lazy: Any, x: Tensor, y: Tensor) -> Any:
@@ -222,8 +225,45 @@ def _fine_grains(options: argparse.Namespace) -> Iterator[str]:
         yield f"| {title} | {' | '.join(f'{1e3 * time:.3g}' for time in medians(both, options.rounds).values())} |"
 
 
+def _radial_row(options: argparse.Namespace, points: int, reach: float, is_periodic: bool) -> str:
+    """The times of one histogram of distances in the unit cube, after checking its counts against SciPy's."""
+    from scipy.spatial import cKDTree
+
+    x, side = torch.rand(points, 3), 1.0
+    on_device = x.to(options.tensors)
+    offsets = LazyTensor(on_device[:, None]) - LazyTensor(on_device[None])
+    lengths = (offsets - side * (offsets / side).round() if is_periodic else offsets).norm()
+
+    def histogram() -> list[Tensor]:
+        order_cache._orders().clear()  # So that it pays for its own sort, as SciPy does.
+        return list(lengths.histogram(_BINS, (0, reach)))
+
+    def by_scipy() -> list[Tensor]:
+        tree = cKDTree(x.numpy(), boxsize=side if is_periodic else None)
+        return [torch.from_numpy(tree.count_neighbors(tree, edges[1:].cpu().numpy(), cumulative=False))]
+
+    with portalazy.use(options.device):  # Not through `on`, which forbids skipping.
+        counts, edges = histogram()
+        contenders = {"histogram": histogram, "sum": warm(lambda: [lengths.sum(dim=1)])}
+        ours, plain = medians(contenders, options.rounds).values()
+    peer, (expected,) = timed(by_scipy)
+    # SciPy computes in float64, so a pair within a rounding of an edge may fall on its other side.
+    if (share := float((counts.cpu() - expected).abs().sum() / expected.sum())) > 1e-4:
+        raise RuntimeError(f"{share:.1e} of the pairs are in other bins than SciPy's.")
+    times = f"{1e3 * ours:.3g} | {1e3 * plain:.3g} | {ours / plain:.2f} | {1e3 * peer:,.0f}"
+    return f"| {points:,} | {'periodic' if is_periodic else 'open'} | {int(counts.sum()) / points**2:.2%} | {times} |"
+
+
+def _radial(options: argparse.Namespace) -> Iterator[str]:
+    """Time radial distribution functions, against the plain sum of the same distances and against SciPy."""
+    titles = "Points", "Box", "Pairs in range", "Histogram, ms", "Plain sum, ms", "Histogram / sum", "cKDTree, ms"
+    yield f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}"
+    for points, reach, is_periodic in ((10_000, 0.5, True), (50_000, 0.1, True), (10_000, 3**0.5, False)):
+        yield _radial_row(options, points, reach, is_periodic)
+
+
 def main() -> None:
-    sweeps = {"density": _densities, "fine": _fine_grains}
+    sweeps = {"density": _densities, "fine": _fine_grains, "radial": _radial}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="*", help=f"default: all of {', '.join(sweeps)}")
     parser.add_argument("--tensors", default="cuda" if torch.cuda.is_available() else "cpu", help="torch's device")

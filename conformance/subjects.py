@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from portalazy.conformance import memory, pair_lists, reductions, skipping, sparsity
+from portalazy.conformance import memory, pair_lists, reductions, skipping, sparsity, whole_matrix
 from portalazy.conformance.networks import NETWORKS
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
@@ -148,6 +148,7 @@ SUBJECTS = (
         (reductions.NEAREST, _INTEGER),
         (reductions.KMAX_ARGKMAX, _SCALAR),
     ),
+    *_subjects("sum", *whole_matrix.PAIRINGS),
     *_subjects("wide", *((reductions.SUM, formula) for formula in _WIDE), (reductions.MAX_ARGMAX, _WIDE_EXACT)),
     *_subjects("tables", (reductions.SUM, memory.TABLES[0]), (reductions.LOGSUMEXP, memory.TABLES[1])),
     *_subjects("tables", (reductions.SUM, memory.TABLES[2])),

@@ -13,6 +13,7 @@ from portalazy._frontend.inputs.placeholders import placeholder as _placeholder
 from portalazy._keops import genred as _genred
 from portalazy._keops.complex_classes import ComplexGenericLazyTensor as _ComplexGenericLazyTensor
 from portalazy._keops.reduction_names import KeopsLazyTensor as _KeopsLazyTensor
+from portalazy.numpy import _whole_matrix  # noqa: F401  # It registers NumPy's functions.
 from portalazy.numpy._functions import apply_function as _apply_function
 from portalazy.numpy._library import NumpyLibrary as _Library
 from portalazy.numpy._missing import no_attribute as _no_attribute

@@ -365,7 +365,7 @@ W = torch.ones(4, 4)
         (lambda: torch.exp(H, out=W), TypeError, "torch.exp.*'out'"),
         (lambda: torch.sum(H, -1, dtype=torch.float64), TypeError, r"torch.sum.*\.to\(dtype\)"),
         (lambda: F.softmax(H, -1, dtype=torch.float64), TypeError, "softmax.*'dtype'"),
-        (lambda: torch.sum(H), ValueError, "needs one axis"),
+        (lambda: torch.argmax(H), ValueError, "needs one axis"),
         (lambda: torch.sum(K, dim=-1), ValueError, "ambiguous.*dim=2.*dim=1"),
         (lambda: K.softmax(-1), ValueError, "ambiguous"),
         (lambda: nn.Softmax(dim=1)(H), ValueError, "vector axis.*sumsoftmaxweight"),

@@ -92,9 +92,10 @@ def _cost(roots: Iterable[Node]) -> int:
 
 
 def bounded_values(sink: Sink) -> list[Node | None]:
-    """The sink's values, with None for a scatter's gathers and a selection's column numbers."""
+    """The sink's values, with None for a scatter's gathers, a selection's column numbers and a histogram's bins."""
     if isinstance(sink, Fold):
-        return [None if k and sink.monoid.names_columns else value for k, value in enumerate(sink.values)]
+        count = 1 if sink.monoid.names_columns else sink.monoid.bounded_values or len(sink.values)
+        return [value if k < count else None for k, value in enumerate(sink.values)]
     return [value if k % 2 else None for k, value in enumerate(sink.values)]
 
 

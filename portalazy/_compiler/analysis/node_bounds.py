@@ -12,7 +12,7 @@ from portalazy._compiler.ir import graph, interval
 from portalazy._compiler.ir.domains import unchecked_gather
 from portalazy._compiler.ir.graph import COLUMN, Node
 from portalazy._compiler.ir.interval import TRUE
-from portalazy._compiler.ir.monoids import ShiftedSum, Sum, TopK
+from portalazy._compiler.ir.monoids import Product, ShiftedSum, Sum, TopK
 from portalazy._compiler.ir.program import Fold, Program, Sink, program
 from portalazy._compiler.ir.vector_ops import extract
 
@@ -130,7 +130,9 @@ def _sink_bounds(sink: Sink, values: list[ValueBounds], number_boxes: dict[Node,
         may_be_infinite = interval.any_entry(interval.equal(first.high, math.inf))
         doubt = interval.any_of(first.unknown, may_be_infinite, *(weight.nonfinite for weight in weights))
         return SinkBounds("exponentials", doubt, (first.high, *(weight.magnitude for weight in weights)))
-    if isinstance(sink, Fold) and sink.dtype.is_float and keeps_sums_by_row(sink):
+    if isinstance(sink, Fold) and isinstance(sink.monoid, Product):
+        return SinkBounds("zeros", TRUE)  # Every factor matters.
+    if isinstance(sink, Fold) and isinstance(sink.monoid, Sum) and sink.dtype.is_float and keeps_sums_by_row(sink):
         return SinkBounds("sum", first.nonfinite, (first.magnitude,))
     return SinkBounds("zeros", interval.negation(interval.all_of(*(value.zero for value in values))))
 

@@ -12,6 +12,7 @@ from portalazy._compiler.autodiff.reverse import adjoints, outer_products_apart
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
+from portalazy._compiler.ir.histogram import Histogram
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
@@ -82,7 +83,7 @@ def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[P
 
     Several sinks may add to the tangent of one result. The Program reads the primal one's `slot_count` slots, then one
     slot for each of its results, then one for the tangent of each of its slots. Whatever a monoid is, the tangent of
-    its result is a sum.
+    its result is a sum, or a histogram's another histogram.
     """
     first_tangent = slot_count + len(primal.results)
     leaves = [leaf for leaf in primal.inputs if leaf.attr.slot in seeded and leaf.attr.storage != NUMBER]
@@ -98,7 +99,10 @@ def forward(primal: Program, slot_count: int, seeded: frozenset[int]) -> tuple[P
             for slot, field in enumerate(fold.results, slot_count + number)
         }
         for field in fold.results:
-            if field.differentiable and field.dtype.is_float:
+            if isinstance(fold.monoid, Histogram):
+                rate = rates[fold.values[0]]
+                sinks += [(replace(fold, values=(rate, *fold.values[1:])), number)] if rate else []
+            elif field.differentiable and field.dtype.is_float:
                 probe = _probe(field.dtype, *layouts[field.name])
                 pulled = fold.monoid.adjoints(fold.values, results, {field.name: probe})
                 if term := _transposed_rule(probe, ((value, adjoint, rates[value]) for value, adjoint in pulled)):

@@ -17,6 +17,7 @@ from portalazy._compiler.codegen.resumable import ResumableNest
 from portalazy._compiler.codegen.sinks import weight_gradient
 from portalazy._compiler.codegen.sinks.column_sum import ColumnSumWriter
 from portalazy._compiler.codegen.sinks.context import FoldContext
+from portalazy._compiler.codegen.sinks.histogram import histogram_writer
 from portalazy._compiler.codegen.sinks.pair_list import PairListWriter
 from portalazy._compiler.codegen.sinks.pair_store import PairStoreWriter
 from portalazy._compiler.codegen.sinks.scatter_add import ScatterWriter
@@ -27,6 +28,7 @@ from portalazy._compiler.codegen.tree.printer import printed, printed_function
 from portalazy._compiler.codegen.tree.statements import Code, arrays_in, flatten
 from portalazy._compiler.codegen.tree_walk import TreeWalk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM
+from portalazy._compiler.ir.histogram import Histogram
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.tree_walk import TreePlan
@@ -142,6 +144,8 @@ class FoldKernel:
     def _writer(self, context: FoldContext, output: Output) -> Writer:
         if self._program.lists_pairs:
             return PairListWriter(context, output, self.expressions)
+        if isinstance(context.fold.monoid, Histogram):
+            return histogram_writer(context, output, self.expressions)
         if context.fold.keeps == PAIR:
             return PairStoreWriter(context, output)
         if context.fold.keeps != COLUMN:

@@ -20,6 +20,7 @@ from portalazy._compiler.codegen.tree.printer import printed
 from portalazy._compiler.codegen.tree.statements import flatten, if_
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import ROW, UNIFORM
+from portalazy._compiler.ir.histogram import Histogram
 from portalazy._compiler.ir.op_facts import Trait
 from portalazy._compiler.ir.op_table import has_trait
 from portalazy._compiler.ir.program import Fold, Program
@@ -132,6 +133,10 @@ def _definitions(
         yield render("helpers/pair_list")
     if plan.walk == "tree":
         yield render("helpers/tree_walk", lanes=plan.lanes, dialect=dialect, is_resumable=is_resumable)
+    for fold in program.folds:
+        if isinstance(fold.monoid, Histogram):
+            names = {"method": fold.monoid.method, "dtype": fold.values[1].dtype, "lanes": plan.lanes}
+            yield render("helpers/histogram", plan=plan, dialect=dialect, **names)
     if tables.needs_search:
         yield render("helpers/binary_search", lanes=plan.lanes)
     yield render("helpers/index_errors", reporters=sorted(tables.reporters), failed=FAILED)

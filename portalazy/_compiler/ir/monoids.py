@@ -3,6 +3,7 @@
 A reduction is a monoid, so the columns can be split into ranges, each reduced to a state, and the states merged.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import PAIR, Node, make
-from portalazy._compiler.ir.ops import add, apply, both, div, eq, exp, lt, mul, sub, where
+from portalazy._compiler.ir.graph import PAIR, Node, constant, make
+from portalazy._compiler.ir.ops import add, apply, both, div, eq, exp, lt, mul, square, sub, where
 from portalazy._compiler.ir.vector_ops import reduce
 
 # The formulas that a monoid reduces. Each entry of the first is a channel, which is reduced apart from the others.
@@ -45,11 +46,18 @@ class Monoid(ABC):
     # Whether its results hold column indices. A second value gives those, if the columns are not visited in order.
     names_columns = False
     exponentiates = False  # Whether it takes the exponential of its first value.
+    bounded_values: int | None = (
+        None  # If not all: how many of its values come before those that only say where to add.
+    )
 
     @property
     def shortest_split(self) -> int:
         """The fewest columns that are worth a state of their own."""
         return 128
+
+    def channels(self, values: Values) -> int:
+        """How many results it computes side by side."""
+        return values[0].width
 
     def warm_up(self, columns: float) -> float:
         """Roughly, the extra GPU instructions per row and channel that a split of `columns` pays for starting empty."""
@@ -88,6 +96,53 @@ class Sum(Monoid):
 
     def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
         return [(values[0], given["sum"])]
+
+
+@dataclass(frozen=True)
+class Product(Monoid):
+    """A product. For floats, the zeros are counted apart, and the other factors' product is a significand and a scale.
+
+    Its derivative for one factor is the product of the others. That of the other zeros, as a function of those zeros,
+    follows from their sum and the sum of their squares. Those two results are always 0, and are there for their own
+    derivatives, which make the product's exact at zeros up to the third order.
+    """
+
+    cost = 20
+
+    def state(self, values: Values) -> tuple[Field, ...]:
+        dtype = values[0].dtype
+        if not dtype.is_float:
+            return (Field("prod", dtype),)
+        floats = (Field(name, dtype, differentiable=False) for name in ("significand", "zero_sign"))
+        zeros = Field("zeros", DType.INT64, differentiable=False, needed_for_gradient=True)
+        return *floats, Field("scalings", DType.INT64, differentiable=False), zeros
+
+    def results(self, values: Values) -> tuple[Field, ...]:
+        dtype = values[0].dtype
+        if not dtype.is_float:
+            return self.state(values)
+        parts = (Field(name, dtype, needed_for_gradient=True) for name in ("nonzero", "zero_sum", "zero_squares"))
+        return Field("prod", dtype), *parts, *self.state(values)
+
+    def adjoints(self, values: Values, results: ByField, given: ByField) -> list[tuple[Node, Node]]:
+        (value,) = values
+        is_zero = eq(value, 0)
+        own, others = where(is_zero, value, 0), div(results["nonzero"], where(is_zero, 1, value))
+        total, squares = sub(results["zero_sum"], own), sub(results["zero_squares"], square(own))
+
+        def has_other_zeros(count: int) -> Node:
+            return where(is_zero, eq(results["zeros"], count + 1), eq(results["zeros"], count))
+
+        of_zeros = where(has_other_zeros(1), total, where(has_other_zeros(2), mul(sub(square(total), squares), 0.5), 0))
+        # Beside a zero the derivative is 0, even if the other factors' product has overflowed.
+        beside_zeros = mul(where(eq(apply("abs", others), math.inf), 0, others), of_zeros)
+        slopes = {
+            "prod": where(has_other_zeros(0), others, beside_zeros),
+            "nonzero": where(is_zero, 0, others),
+            "zero_sum": where(is_zero, constant(1, value.dtype), 0),
+            "zero_squares": mul(own, 2),
+        }
+        return [(value, functools.reduce(add, (mul(adjoint, slopes[name]) for name, adjoint in given.items())))]
 
 
 class ShiftedSum(Monoid):

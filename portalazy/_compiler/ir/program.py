@@ -30,7 +30,7 @@ class Fold:
 
     @property
     def channels(self) -> int:
-        return self.values[0].width
+        return self.monoid.channels(self.values)
 
     @property
     def dtype(self) -> DType:

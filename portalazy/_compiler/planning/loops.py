@@ -7,6 +7,7 @@ from portalazy._compiler.analysis import column_sums, matmul
 from portalazy._compiler.analysis.layers import layers
 from portalazy._compiler.ir.domains import Walk
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
+from portalazy._compiler.ir.histogram import Histogram, is_counting
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.ops import ELEMENTWISE_OPS
 from portalazy._compiler.ir.program import Fold, Program, cost
@@ -84,6 +85,9 @@ def plan(
         outer_tile, outer_bytes = group_size * any(map(matmul.is_outer_sum, program.folds)), set_aside.local_bytes
     # A sum over the rows passes through local memory, with a float32 and a float64 for each work-item.
     reserved = outer_bytes + (12 * group_size + 32 if program.has_totals else 0)
+    bin_bytes = sum(8 * fold.channels for fold in program.folds if is_counting(fold))
+    shares_bins = lanes == 1 < group_size and 0 < bin_bytes <= limits.local_bytes // 2
+    reserved += bin_bytes * shares_bins
     stage = preferred.stages_inputs and is_short if overrides.stage is None else overrides.stage
     rows = lanes * unroll * group_size
     placer = Placer(limits, reserved, rows, stage and groups_per_block == 1, unroll_width, shape.input_bytes)
@@ -141,6 +145,7 @@ def plan(
         staged_sums=_staged_sums(program, unroll_width) if outer_tile else (),
         caches_tables=preferred.caches_tables and group_size == 1,
         placements=placements,
+        shares_bins=shares_bins,
     )
 
 
@@ -172,7 +177,7 @@ def _unroll(program: Program, limits: Limits, unroll_width: int, statements: int
     if statements > 600:
         return 1  # A long formula has parallelism of its own, and unrolling it would take long to compile.
     widths = [leaf.width for leaf in program.inputs if leaf.axes == ROW]
-    folds = [fold for fold in program.folds if not fold.keeps & COLUMN]
+    folds = [fold for fold in program.folds if not (fold.keeps & COLUMN or isinstance(fold.monoid, Histogram))]
     widths += [fold.channels * (field.slots if limits.is_gpu else 1) for fold in folds for field in fold.state]
     if limits.is_gpu:
         return 4 if sum(widths) <= 12 else 2 if sum(widths) <= 32 else 1

@@ -42,6 +42,7 @@ class Plan:
     staged_sums: tuple[Fold, ...]  # The sums over all pairs that it takes that way.
     caches_tables: bool  # Whether a work-item may keep its own copy of the part of a table that it reads or adds to.
     placements: Mapping[Node, Placement]  # The memory that each input is read from.
+    shares_bins: bool = False  # Whether a group counts a histogram in local memory; see codegen/sinks/histogram.py.
     flushes_subnormals: bool = False  # Whether an x86 rounds subnormal results to zero; see analysis/underflow.py.
     has_shuffles: bool = False  # Whether a warp's work-items can read each other's registers.
     aligns_loads: bool = False  # Whether a table that turns out to be aligned is read 16 bytes at a time.

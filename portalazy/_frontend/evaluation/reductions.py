@@ -14,7 +14,7 @@ from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import COLUMN, NODES, ROW, Node
-from portalazy._compiler.ir.monoids import LogSumExp, SoftmaxAverage, Sum, TopK
+from portalazy._compiler.ir.monoids import LogSumExp, Product, SoftmaxAverage, Sum, TopK
 from portalazy._compiler.ir.ops import apply, common_width
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import common_dtype, promote
@@ -36,6 +36,11 @@ from portalazy._sparsity.submatrices import Shuffled
 
 def _sum(count: int, value: Node) -> Fold:
     return Fold(Sum(), (value,))
+
+
+def _product(count: int, value: Node) -> Fold:
+    # The gradient must find the zeros that the product counted.
+    return Fold(Product(), (apply("rounded", value),))
 
 
 def _log_sum_exp(count: int, value: Node, *weights: Node) -> Fold:
@@ -66,6 +71,7 @@ _MIN, _MAX, _KMIN = _selection(), _selection(largest=True), _selection(nan_wins=
 REDUCTIONS = {
     "sum": Reduction(_sum, factors=(0,)),
     "mean": Reduction(_sum, least_dtype=DType.FLOAT32, factors=(0,)),
+    "prod": Reduction(_product),
     "logsumexp": Reduction(_log_sum_exp, least_dtype=DType.FLOAT32, weights=(0, 1), factors=(1,)),
     "sumsoftmaxweight": Reduction(_softmax_average, least_dtype=DType.FLOAT32, weights=(1,)),
     "min": Reduction(_MIN),

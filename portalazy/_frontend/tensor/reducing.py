@@ -5,9 +5,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar, Unpack
+from typing import Any, NoReturn, TypeVar, Unpack
 
-from portalazy._compiler.functions import complex_dispatch, composites, statistics
+from portalazy._compiler.functions import complex_dispatch, composites, products, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.evaluation import pair_lists, reductions
@@ -26,8 +26,8 @@ from portalazy._frontend.inputs.placeholders import has_placeholders, placeholde
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.signatures import over_any_axis, over_points
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._frontend.tensor.masking import Masking
 from portalazy._frontend.tensor.vector_axis import VectorAxis
+from portalazy._frontend.tensor.whole_matrix import WholeMatrix
 from portalazy._runtime.strategies.explain import Explanation
 
 _Lazy = TypeVar("_Lazy", bound=Symbolic)
@@ -40,6 +40,16 @@ def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -
     if axis not in (default, dim):
         raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
     return whole_number(dim, "dim")
+
+
+def _chosen_axes(axis: Any, dim: Any, default: int | None = None) -> int | tuple[int, ...] | None:
+    """`chosen_axis`, for a reduction that also takes several axes."""
+    if not (isinstance(axis, tuple | list) or isinstance(dim, tuple | list)):
+        return chosen_axis(axis, dim, default)
+    if dim is not None and axis not in (default, dim):
+        raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
+    axes = tuple(axis if dim is None else dim)
+    return whole_number(axes[0], "dim") if len(axes) == 1 else axes
 
 
 def with_arguments(lazies: Sequence[_Lazy], arguments: Sequence[Any]) -> list[_Lazy]:
@@ -83,15 +93,14 @@ def _weight_and_count(name: str, weight: Any, count: int | None, given: dict[str
     return weight if other is None else other, whole_number(opt_arg, "opt_arg") if opt_arg else count
 
 
-class Reducing(Masking, VectorAxis, Generic[Array]):
+class Reducing(WholeMatrix[Array], VectorAxis):
     """Each reduction takes `dim` or `axis`: with B batch axes, B reduces over i and B + 1 over j.
 
     The shapes below are for a reduction over j; over i, N takes the place of M. Vectors reduce entry by entry.
+    `sum`, `mean`, `min`, `max` and `logsumexp` also take both, as `dim=(B, B + 1)`, and then `keepdim`.
     `options` are PyKeOps's: `ranges`, `out`, `backend`, `device_id`, `dtype_acc`, `call` and the rest.
     With `group`, a torch.distributed group, each rank has some rows and columns, and reduces over those of all.
     """
-
-    backend: str | None = None  # What this tensor's reductions take for their option of that name.
 
     def _reduce(self, name: str, axis: int | None, weight: Any = None, count: int | None = None, **options: Any) -> Any:
         """Run the named reduction over i or j. Without options or placeholders, it goes straight to the driver."""
@@ -135,9 +144,16 @@ class Reducing(Masking, VectorAxis, Generic[Array]):
         return result if options.out is None else write_out(result, options.out)
 
     def _reduce_any_axis(
-        self, name: str, axis: int | None, options: Mapping[str, Any], build: Callable[..., Node], *settings: str
+        self,
+        name: str,
+        axis: int | tuple[int, ...] | None,
+        options: Mapping[str, Any],
+        build: Callable[..., Node],
+        *settings: str,
     ) -> Any:
         """Run the named reduction over i or j. Over the vector axis, return the lazy tensor of `build` in its place."""
+        if isinstance(axis, tuple):
+            return self._reduce_whole(name, axis, options)
         if not self._is_vector_axis(axis):
             return self._reduce(name, axis, **options)
         if options:
@@ -150,17 +166,22 @@ class Reducing(Masking, VectorAxis, Generic[Array]):
         """The sum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
         if type(axis) is int and axis == -1 and dim is None and not options:
             return self._map(vector_ops.reduce)  # type: ignore[return-value]
-        return self._reduce_any_axis("sum", chosen_axis(axis, dim, -1), options, vector_ops.reduce)
+        return self._reduce_any_axis("sum", _chosen_axes(axis, dim, -1), options, vector_ops.reduce)
+
+    @over_any_axis
+    def prod(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
+        """The product, as an array (..., M, D), which overflows only if its value does. Over -1 it is a lazy tensor."""
+        return self._reduce_any_axis("prod", _chosen_axes(axis, dim, -1), options, products.product)
 
     @over_any_axis
     def min(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The minimum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        return self._reduce_any_axis("min", chosen_axis(axis, dim, -1), options, composites.extreme, "minimum")
+        return self._reduce_any_axis("min", _chosen_axes(axis, dim, -1), options, composites.extreme, "minimum")
 
     @over_any_axis
     def max(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The maximum, as an array (..., M, D). Over the vector axis, -1, it is a lazy tensor."""
-        return self._reduce_any_axis("max", chosen_axis(axis, dim, -1), options, composites.extreme, "maximum")
+        return self._reduce_any_axis("max", _chosen_axes(axis, dim, -1), options, composites.extreme, "maximum")
 
     @over_any_axis
     def argmin(self, axis: int | None = -1, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
@@ -233,14 +254,17 @@ class Reducing(Masking, VectorAxis, Generic[Array]):
     @over_any_axis
     def mean(self, axis: int | None = None, dim: int | None = None, **options: Unpack[ReductionOptions]) -> Array:
         """The mean of the kept pairs, (..., M, D); 0 if a mask keeps none. Over the vector axis it is lazy."""
-        return self._reduce_any_axis("mean", chosen_axis(axis, dim), options, statistics.mean)
+        return self._reduce_any_axis("mean", _chosen_axes(axis, dim), options, statistics.mean)
 
     @over_points
     def logsumexp(
         self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[ReductionOptions]
     ) -> Array:
         """`log(sum(exp(x) * weight))` without overflow, (..., M, D). The weight broadcasts with `x`."""
-        return self._reduce("logsumexp", chosen_axis(axis, dim), weight, **options)
+        axes = _chosen_axes(axis, dim)
+        if isinstance(axes, tuple):
+            return self._reduce_whole("logsumexp", axes, options, weight)
+        return self._reduce("logsumexp", axes, weight, **options)
 
     @over_points
     def sumsoftmaxweight(
@@ -260,18 +284,22 @@ class Reducing(Masking, VectorAxis, Generic[Array]):
         *,
         K: int | None = None,
         weight: Any = None,
+        bins: Any = 100,
+        range: Sequence[float] | None = None,
     ) -> Explanation:
         """How the named reduction would run, by default over j, and whether it would skip pairs.
 
         The reduction does not run. But a call that is large enough to skip pairs may sort its points and compile its
         kernel, to count what some of its rows compute. Any other compiles and launches nothing. "nonzero" and
         "to_sparse" count as reductions here.
+        So do "histogram", with `bins` and `range`, and "quantile" and "median".
         """
+        if reduction in ("histogram", "quantile", "median"):
+            return self._explain_whole(reduction, _chosen_axes(axis, dim), bins, range, weight)
         if reduction in ("nonzero", "to_sparse"):
             return pair_lists.explanation(self._library, self._formula, reduction)
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
-        axis = chosen_axis(axis, dim)
-        if axis is None:
-            axis = self.nbatchdims + 1
+        axes = _chosen_axes(axis, dim)
+        axis = axes if isinstance(axes, int) else self.nbatchdims + 1  # Over both axes, the kernel runs over j.
         count = None if K is None else whole_number(K, "K")
         return reductions.explanation(self._library, reduction, operands, axis, count)

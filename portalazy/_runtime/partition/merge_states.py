@@ -10,6 +10,8 @@ import numpy as np
 
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN
+from portalazy._compiler.ir.histogram import Histogram
+from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.signature import Values
 from portalazy._runtime.call import Call, Memory
@@ -74,6 +76,8 @@ def _merge_program(fold: Fold) -> Program:
 
     That kernel knows nothing of the formula and takes the number of channels as an argument, so one serves many folds.
     """
+    if isinstance(fold.monoid, Histogram):
+        fold = Fold(Sum(), fold.values[:1])
     values = (
         graph.array_input(slot, value.dtype.label, max(1, value.width // fold.channels), COLUMN)
         for slot, value in enumerate(fold.values)

@@ -30,7 +30,14 @@ from portalazy.torch._compile.replay_op import replay_at_run_time
 from portalazy.torch._internals import are_transforms_active, dual_level, dynamo, dynamo_patches, is_tracing, is_wrapped
 
 PLAIN = (type(None), bool, str, type(...), torch.dtype, torch.device)
-SEQUENCES: tuple[Any, ...] = (tuple, list, torch.Size, torch.return_types.min, torch.return_types.max)
+SEQUENCES: tuple[Any, ...] = (
+    tuple,
+    list,
+    torch.Size,
+    torch.return_types.min,
+    torch.return_types.max,
+    torch.return_types.histogram,
+)
 OPERATORS: tuple[Any, ...] = (LazyProduct, LazySum, LazyBlock)
 _SIZES = (int, torch.SymInt)
 # For each graph being traced, the outcome of each record on its leaves. Without this cache, every operation in a chain

@@ -1,5 +1,15 @@
 """Implements torch's functions on lazy tensors. Importing a module of handlers registers them."""
 
-from portalazy.torch._functions import axes, bits, complexes, conversions, elementwise, layers, losses, special
+from portalazy.torch._functions import (
+    axes,
+    bits,
+    complexes,
+    conversions,
+    elementwise,
+    layers,
+    losses,
+    special,
+    whole_matrix,
+)
 
-__all__ = ["axes", "bits", "complexes", "conversions", "elementwise", "layers", "losses", "special"]
+__all__ = ["axes", "bits", "complexes", "conversions", "elementwise", "layers", "losses", "special", "whole_matrix"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portalazy._compiler.functions import composites, statistics
+from portalazy._compiler.functions import composites, products, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.inputs.scalars import whole_number
@@ -47,10 +47,18 @@ def _with_keepdim(result: torch.Tensor, axis: int, keepdim: bool) -> torch.Tenso
     return result.unsqueeze(axis) if keepdim else result
 
 
+def _is_whole(name: str, dim: Any) -> bool:
+    """Whether the reduction is to run over several axes, or over all of them."""
+    has_several = dim is None or (isinstance(dim, tuple | list) and len(dim) != 1)
+    return has_several and name in ("sum", "mean", "logsumexp", "min", "max")
+
+
 def _reduction(name: str, build: Callable[..., Node], *settings: str) -> Handler:
     """Make the handler of a reduction over any axis. `build` makes its formula along the vector axis."""
 
     def handler(input: Lazy, dim: Any = None, keepdim: bool = False, *, group: Any = None) -> Any:
+        if _is_whole(name, dim):
+            return input._reduce_whole(name, dim or None, {"keepdim": keepdim, "group": group})
         axis = _one_axis(input, dim, name)
         result = input._reduce_any_axis(name, axis, {} if group is None else {"group": group}, build, *settings)
         return result if input._is_vector_axis(axis) else _with_keepdim(result, axis, keepdim)
@@ -60,6 +68,7 @@ def _reduction(name: str, build: Callable[..., Node], *settings: str) -> Handler
 
 total = implements("sum")(_reduction("sum", vector_ops.reduce))
 mean = implements("mean")(_reduction("mean", statistics.mean))
+implements("prod")(_reduction("prod", products.product))
 implements("logsumexp", torch.special.logsumexp)(_reduction("logsumexp", statistics.logsumexp))
 implements("argmin")(_reduction("argmin", composites.extreme_position, "minimum"))
 implements("argmax")(_reduction("argmax", composites.extreme_position, "maximum"))
@@ -70,6 +79,8 @@ def _extreme(name: str, operation: str) -> Handler:
     pair = getattr(torch.return_types, name)
 
     def handler(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None, group: Any = None) -> Any:
+        if other is None and _is_whole(name, dim):
+            return input._reduce_whole(name, dim, {"keepdim": keepdim, "group": group})
         if group is not None:
             axis = _one_axis(input, dim, name)
             return pair(
@@ -94,9 +105,23 @@ def _vector_reduction(name: str, instead: str, build: Callable[..., Node], *sett
     return lambda input, dim=None, keepdim=False: along_vector(input, dim, name, instead)._map(build, *settings)
 
 
-# Over i or j the gradient goes to the first of tied extremes, which is what `min` does in torch, but not `amin`.
-implements("amin")(_vector_reduction("amin", "K.min(dim)", statistics.shared_extreme, "minimum"))
-implements("amax")(_vector_reduction("amax", "K.max(dim)", statistics.shared_extreme, "maximum"))
+def _shared_extreme(name: str, operation: str) -> Handler:
+    """Make the handler of `amin` or `amax`, in which tied values share the gradient.
+
+    Over i or j alone it would go to the first of them, which is what `min` does in torch.
+    """
+    by_vector = _vector_reduction(f"a{name}", f"K.{name}(dim)", statistics.shared_extreme, operation)
+
+    def handler(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
+        if _is_whole(name, dim):
+            return input._reduce_whole(name, dim or None, {"keepdim": keepdim})
+        return by_vector(input, dim)
+
+    return handler
+
+
+implements("amin")(_shared_extreme("min", "minimum"))
+implements("amax")(_shared_extreme("max", "maximum"))
 implements("any")(_vector_reduction("any", "K.max(dim)", statistics.any_true))
 implements("all")(_vector_reduction("all", "K.min(dim)", statistics.all_true))
 

@@ -47,6 +47,9 @@ def _overloaded(name: str, is_keops_form: Callable[..., bool], **keywords: Any) 
 
 def _is_plain_reduction(lazy: GenericLazyTensor, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
     """Whether the call has none of torch's forms, such as `h.sum(-1, True)`, `h.sum((-1,))` or `h.max(other)`."""
+    axes = arguments[0] if arguments else options.get("dim", options.get("axis"))
+    if isinstance(axes, tuple | list) and len(axes) > 1:  # Both i and j, which also takes `keepdim`.
+        return len(arguments) <= 1
     for given in (*arguments, options.get("dim")):
         if type(given) is not int and given is not None and isinstance(given, _NOT_AN_AXIS):
             return False
@@ -98,6 +101,7 @@ class TensorLike(PairLists, GenericLazyTensor[torch.Tensor]):
         return device_of(self)
 
     sum: ReductionMethod = _overloaded("sum", _is_plain_reduction, keepdim=False)
+    prod: ReductionMethod = _overloaded("prod", _is_plain_reduction, keepdim=False)
     mean: ReductionMethod = _overloaded("mean", _is_over_i_or_j, keepdim=False)
     min: ExtremeMethod = _overloaded("min", _is_plain_reduction, keepdim=False)
     max: ExtremeMethod = _overloaded("max", _is_plain_reduction, keepdim=False)
