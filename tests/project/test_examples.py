@@ -195,9 +195,10 @@ def test_the_gaussian_process_matches_a_dense_solve():
 
 
 def test_atoms_keep_their_energy_while_they_condense(printed_numbers):
-    first, last, change = printed_numbers("molecular_dynamics.py", "--across", "20", "--steps", "400")
+    first, last, change, shell = printed_numbers("molecular_dynamics.py", "--across", "20", "--steps", "400")
     assert last < first - 0.3
     assert change < 1e-3
+    assert abs(shell - 2 ** (1 / 6)) < 0.05
 
 
 def test_the_forces_on_atoms_skip_pairs_and_match_a_list_of_neighbours():
