@@ -64,7 +64,8 @@ def assert_special_values_are_kept():
 
     def functions(value, square):
         of_any = [value.sqrt(), value.rsqrt(), 1 / value, 2.0**-20 / value, value / (value * 0.5), value.log()]
-        return [*of_any, square.log(), 1 / (1 + square), (-square.sqrt()).exp(), (square + 0.5).rsqrt()]
+        quotients = [value / (square * 1.0).sqrt()]
+        return [*of_any, square.log(), 1 / (1 + square), (-square.sqrt()).exp(), (square + 0.5).rsqrt(), *quotients]
 
     lazy = functions(Vi(x) * Vj(torch.ones(1, 1)), Vi(roots).sqdist(Vj(torch.zeros(1, 2))))
     expected = torch.cat(functions(x.double(), x.double().abs()), 1).float()
@@ -129,6 +130,7 @@ def test_the_gradient_of_a_distance_is_zero_at_zero():
 KERNELS = {
     "coulomb": lambda D: D.rsqrt(),
     "softened": lambda D: (3 * (D + 0.25)).rsqrt() / 7 + 0.5 / (D + 0.125),
+    "quotient": lambda D: 0.5 / D.sqrt(),
     "cauchy": lambda D: 1 / (1 + D),
     "inverse": lambda D: 1 / (1 + D / 0.5) + 1 / D,
     "matern": lambda D: (lambda r: (1 + r + 5 / 3 * D) * (-r).exp())((5 * D).sqrt()),
@@ -139,6 +141,8 @@ def test_newton_steps_fold_their_constants_into_their_neighbours():
     assert calls((-D.sqrt() / 0.5).exp(), limits=NEWTON) == {"twice_sqrt", "twice_sqrt_bare"}
     assert calls(D.rsqrt() * Vj(b), limits=NEWTON) == {"twice_rsqrt", "twice_rsqrt_bare"}
     assert calls(D.sqrt() * Vj(b), limits=NEWTON) == {"sqrt_estimate", "sqrt_bare"}
+    assert calls(Vj(b) / D.sqrt(), limits=NEWTON) == {"rsqrt_estimate", "rsqrt_bare"}
+    assert calls(1 / (D + 0.1).sqrt(), limits=NEWTON) == {"twice_rsqrt", "twice_rsqrt_bare"}
     assert "0.25f" not in loop_of(1 / (1 + D), "sum", NEWTON)
     # The gradient computes a logarithm's terms again, and a clamp could hide the NaN that asks for the guard.
     assert calls(-D.sqrt() / 0.5, "logsumexp", NEWTON) == {"sqrt_estimate"}

@@ -6,11 +6,13 @@
 | the same with `rsqrt` | the same with `twice_rsqrt` | the same |
 | `rsqrt(x)` as a factor of a sum's term | `rsqrt_factor`: see codegen/retries.py | a halving, but once for a tile |
 | `reciprocal(y / 4) / 4` | `reciprocal(y)`. Only a GPU needs the quarters | two products |
+| `y / sqrt(x)` | `y * rsqrt(x)`, with infinity at 0 | a division |
 | an estimate of `sum(d ** 2) + c` | the same, with the sum starting from `c` | an addition |
 
 Nothing under a `rounded` node changes, since other kernels must compute that with the same bits.
 """
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from portalazy._compiler.analysis.ranges import FORMATS, Ranges
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import PAIR, UNIFORM, Node
 from portalazy._compiler.ir.monoids import Sum
-from portalazy._compiler.ir.ops import apply, mul
+from portalazy._compiler.ir.ops import apply, eq, mul, where
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.ir.vector_ops import extract
 from portalazy._compiler.transforms.estimates import undo_quarter
@@ -40,15 +42,8 @@ def folded(original: Program, ranges: Ranges) -> Program:
     """The simplified Program, with every rewrite of the table that applies."""
     if not any(node.op in _ESTIMATES for node in original.nodes):
         return original
-    program = _with_factors_absorbed(original.rewritten(_without_quarter), ranges)
-    return _with_offsets_first(_with_factors_of_sums(program), ranges)
-
-
-def _without_quarter(node: Node, args: tuple[Node, ...]) -> Node:
-    """This comes first and by itself, since `undo_quarter` needs the quarter just as it was built."""
-    if node.op != "reciprocal_flushed":
-        return graph.with_args(node, args)
-    return mul(apply(node.op, undo_quarter(args[0])), 4)
+    program = _with_inverse_roots(_without_quarters(original), ranges)
+    return _with_offsets_first(_with_factors_of_sums(_with_factors_absorbed(program, ranges)), ranges)
 
 
 def _users(program: Program) -> dict[Node, list[Node | None]]:
@@ -60,6 +55,34 @@ def _users(program: Program) -> dict[Node, list[Node | None]]:
     for node in (*program.roots, *graph.walk([node for node in program.nodes if node.op == "rounded"])):
         users[node].append(None)
     return users
+
+
+def _without_quarters(program: Program) -> Program:
+    """This comes first and by itself, since `undo_quarter` needs each quarter just as it was built."""
+    users = _users(program)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op != "reciprocal_flushed" or None in users[node]:
+            return graph.with_args(node, args)
+        return mul(apply(node.op, undo_quarter(args[0])), 4)
+
+    return program.rewritten(rule)
+
+
+def _with_inverse_roots(program: Program, ranges: Ranges) -> Program:
+    """The inverse root of any number is normal, so a product with it is in range wherever the quotient is."""
+    users = _users(program)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        root = node.args[-1] if node.op in ("div_estimate", "reciprocal_estimate", "reciprocal_flushed") else node
+        if root is node or root.op not in _ROOTS or len(users[root]) > 1 or ranges.sign(root.args[0]) <= 0:
+            return graph.with_args(node, args)
+        (x,) = args[-1].args
+        inverse = apply("rsqrt_estimate", x)  # It is 0 at 0.
+        inverse = inverse if ranges.least(root.args[0]) > -math.inf else where(eq(x, 0), math.inf, inverse)
+        return mul(inverse, args[0]) if node.op == "div_estimate" else inverse
+
+    return program.rewritten(rule)
 
 
 def _with_factors_absorbed(program: Program, ranges: Ranges) -> Program:
