@@ -74,7 +74,7 @@ class Solver:
         return self.execution.library.converted(operator.rebuilt(in_float64).times(vector), dtype_of(vector))
 
     def for_derivative(self) -> "Solver":
-        """The solver for another right-hand side of the same matrix. It shares the preconditioner and far fields."""
+        """The solver for another right-hand side of the same matrix. It shares the preconditioner."""
         return replace(self, start=None, is_derivative=True)
 
     def for_another_matrix(self) -> "Solver":

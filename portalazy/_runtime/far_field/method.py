@@ -108,7 +108,7 @@ class FarField:
         if goals.all():
             rows, columns = self._clouds
             self._goals, self._clouds = goals, (rows, columns._replace(sums=0 * columns.sums))
-            self._time_left = _MOST_TIME_FOR_ANY_WEIGHTS * self._problem.costs.plain
+            self._time_left *= _MOST_TIME_FOR_ANY_WEIGHTS / _MOST_TIME
             if found := self._best_order():
                 self._time_left = earlier[2]
                 return found

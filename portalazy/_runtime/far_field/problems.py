@@ -52,7 +52,7 @@ class Part(NamedTuple):
             parts = [a for n, each in zip(sizes, found, strict=True) for a in each[number * n : (number + 1) * n]]
             whole = place.stacked(parts) if fold.keeps_batch else sum(parts[1:], parts[0])
             shape = (*fold.leading_shape(call.batch, call.rows, call.columns), fold.channels)
-            results.append(whole if tuple(whole.shape) == shape else place.memory.join([whole.reshape(shape)]))
+            results.append(place.memory.join([whole.reshape(shape)]))  # A copy, since a result must not be a view.
         return results
 
 

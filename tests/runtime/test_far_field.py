@@ -1,0 +1,212 @@
+"""Sums to a tolerance, by a far field: each result is compared with dense float64, and must have been approximated."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from far_fields import CLOUDS, KERNELS, WEIGHTS, error, forced, inverse, sqdist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from small_devices import SmallDevice
+
+import portalazy
+from portalazy import masks
+from portalazy._runtime.far_field import method
+from portalazy.torch import LazyTensor, Pm, Vi, Vj
+
+
+@pytest.fixture(autouse=True)
+def few_orders(monkeypatch):
+    """Each order compiles kernels of its own."""
+    monkeypatch.setattr(method, "_ORDERS", {1: (8, 8), 2: (6, 6), 3: (4, 4)})
+
+
+def summed(formula, rows, columns, *others, lazy=True):
+    """The sums over j of `formula(*rows, *columns, *others)`, lazily or in dense float64."""
+    if lazy:
+        sides = [LazyTensor(a.unsqueeze(-2)) for a in rows] + [LazyTensor(a.unsqueeze(-3)) for a in columns]
+        return formula(*sides, *map(Pm, others)).sum(rows[0].ndim - 1)
+    sides = [a.double().unsqueeze(-2) for a in rows] + [a.double().unsqueeze(-3) for a in columns]
+    return formula(*sides, *(a.double() for a in others)).sum(-2)
+
+
+def check(formula, rows, columns, *others, tolerance=1e-3, least_share=0.3, **options):
+    with forced(tolerance, **options) as shares:
+        found = summed(formula, rows, columns, *others)
+    expected = summed(formula, rows, columns, *others, lazy=False)
+    assert found.shape == expected.shape and found.is_contiguous()
+    assert error(found, expected) <= tolerance and min(shares) > least_share
+    return shares
+
+
+def cauchy(x, y, b):
+    return b / (1 + 30 * sqdist(x, y))
+
+
+def clouds(rows=900, columns=1100, width=1):
+    return [torch.rand(rows, 2)], [torch.rand(columns, 2), torch.randn(columns, width)]
+
+
+@pytest.mark.parametrize("kernel", ["coulomb", "matern", "two scales"])
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    shapes=st.lists(st.sampled_from(sorted(set(CLOUDS) - {"plane"})), min_size=1, max_size=2),
+    weights=st.sampled_from(sorted(WEIGHTS)),
+    sizes=st.tuples(st.integers(1, 1500), st.integers(1, 1500)),
+    digits=st.floats(1, 5),
+    scale=st.floats(0.01, 10),
+    seed=st.integers(0, 2**20),
+)
+def test_the_tolerance_is_kept(kernel, shapes, weights, sizes, digits, scale, seed):
+    torch.manual_seed(seed)
+    points = [CLOUDS[shape](size, 2) for shape, size in zip(shapes, sizes, strict=False)]
+    x, y = points[0], points[-1]
+    b, formula = WEIGHTS[weights](len(y), 1), lambda x, y, b: KERNELS[kernel](x, y, scale) * b
+    with forced(10**-digits):
+        found = summed(formula, [x], [y, b])
+    with portalazy.tolerance(0):
+        expected = summed(formula, [x], [y, b]).double()
+    assert (found - expected).norm() <= 10**-digits * expected.norm()
+
+
+def test_every_backend_keeps_it(device):
+    check(cauchy, *clouds(), device=device)
+
+
+def test_dipoles_and_weights_of_both_sides_in_three_dimensions():
+    def field(x, m, q, y, n):
+        r, inverse_r = x - y, inverse(sqdist(x, y))
+        return q * (r * (r * n).sum(-1, keepdim=True) * inverse_r**3 + (m - n) * inverse_r)
+
+    x, y = CLOUDS["sphere"](900, 3), CLOUDS["normal"](700, 3) + 1.5
+    check(field, [x, torch.randn(900, 3), torch.rand(900, 1)], [y, torch.randn(700, 3)], tolerance=1e-2)
+
+
+def test_float64_on_a_line_with_many_right_hand_sides(monkeypatch):
+    monkeypatch.setattr(method, "_ORDERS", {1: (18, 18)})
+    x, y, b = torch.rand(600, 1).double(), torch.randn(500, 1).double(), torch.randn(500, 20).double()
+    check(lambda x, y, b: (x - y).abs().log() * b, [x], [y, b], tolerance=1e-10)
+
+
+def test_gradients_of_two_orders_in_points_weights_and_parameters():
+    (x,), (y, b) = clouds(500, 600)
+    inputs = [each.requires_grad_() for each in (x, y, b, torch.tensor([0.2]))]
+    seed, direction = torch.randn(500, 1), torch.randn(500, 2)
+
+    def derivatives(lazy):
+        out = summed(lambda x, y, b, s: (-sqdist(x, y) / s).exp() * b, [x], [y, b], inputs[3], lazy=lazy)
+        first = torch.autograd.grad(out, inputs, seed.to(out.dtype), create_graph=True)
+        return *first, *torch.autograd.grad(first[0], x, direction)
+
+    with forced(1e-3) as shares:
+        found = derivatives(True)
+    assert max(map(error, found, derivatives(False))) <= 1e-3
+    assert len(shares) == 5 and min(shares) > 0.3
+
+
+def test_a_batch_of_clouds_and_a_batch_of_weights():
+    (x,), (y, b) = clouds(300, 400)
+    assert len(check(cauchy, [torch.rand(2, 1, 300, 2)], [y[None, None], torch.randn(1, 2, 400, 1)])) == 4
+    assert (
+        len(check(cauchy, [x[None]], [y[None], torch.randn(3, 400, 1) * torch.tensor([1, 1e6, 1e-6])[:, None, None]]))
+        == 1
+    )
+
+
+def test_a_weight_may_be_in_an_exponent_or_a_divisor():
+    x, y = torch.rand(500, 3), torch.rand(600, 3)
+    formula = lambda x, f, y, g, m: (f - (sqdist(x, y) - g) / 2).exp() / (m * (1 + sqdist(x, y)))  # noqa: E731
+    check(formula, [x, torch.rand(500, 1)], [y, torch.randn(600, 1), 1 + torch.rand(600, 1)], tolerance=1e-2)
+
+
+def test_a_point_may_be_kept_from_itself():
+    x, b = torch.rand(700, 2), torch.randn(700, 1)
+    x[1] = x[0]  # Equal points that are not the same one do meet.
+    K, numbers = 1 / (1e-4 + Vi(x).sqdist(Vj(x))), torch.arange(700)[:, None]
+    expected = (1 / (1e-4 + sqdist(x.double()[:, None], x.double()))[..., 0]).fill_diagonal_(0) @ b.double()
+    for mask in (~masks.band(0), Vi(numbers) != Vj(numbers)):
+        with forced(1e-3, leaf=16) as shares:
+            assert error(K.masked(mask) @ b, expected) <= 1e-3
+        assert min(shares) > 0.3
+    with forced(1e-4):
+        assert "compares labels" in str(K.masked(Vi(numbers // 2) != Vj(numbers // 2)).explain())
+
+
+@pytest.mark.parametrize(("length", "weight"), [(1e-12, 1e20), (1e12, 1e-25)])
+def test_units_and_offsets_do_not_matter(length, weight):
+    (x,), (y, b) = clouds()
+    formula = lambda x, y, b: b / (1 + sqdist(x, y) * (30 / length**2))  # noqa: E731
+    check(formula, [(x + 500) * length], [(y + 500) * length, b * weight], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("spoilt", range(3))
+def test_nan_and_infinity_reach_the_same_rows(spoilt, value):
+    (x,), (y, b) = clouds()
+    (x, y, b)[spoilt][77, 0] = value
+    with forced(1e-2):
+        found = summed(cauchy, [x], [y, b])
+    torch.testing.assert_close(found, summed(cauchy, [x], [y, b]), equal_nan=True, rtol=0, atol=0)
+
+
+def test_a_pole_that_one_pair_meets_is_not_smoothed_over():
+    (x,), (y, b) = clouds()
+    x[5] = y[9]
+    with forced(0.1):
+        found = summed(lambda x, y, b: b * (1 + 1e-20 / sqdist(x, y)), [x], [y, b])
+    assert found.isinf().nonzero().tolist() == [[5, 0]]
+
+
+def test_a_miss_is_refined_and_at_last_computed_exactly(monkeypatch):
+    arrays = clouds()
+    monkeypatch.setattr(method, "_AIM", 30)
+    check(cauchy, *arrays, tolerance=1e-4)
+    monkeypatch.setattr(method, "_ATTEMPTS", 1)
+    with forced(1e-4) as shares:
+        found = summed(cauchy, *arrays)
+    assert not shares and torch.equal(found, summed(cauchy, *arrays))
+
+
+def test_a_solve_builds_its_structure_once_and_converges(monkeypatch):
+    built, build = [], method.FarField._structure
+    monkeypatch.setattr(method.FarField, "_structure", lambda *given: built.append(1) or build(*given))
+    x, b = torch.rand(800, 2), torch.rand(800, 1, requires_grad=True)
+    with forced(1e-3) as shares:
+        a = cauchy(Vi(x), Vj(x), 1).solve(b, alpha=3.0, preconditioner=None)
+        assert len(built) == 1 and len(shares) > 10
+        (gradient,) = torch.autograd.grad(a, b, seed := torch.randn(800, 1))
+    matrix = cauchy(x.double()[:, None], x.double(), 1)[..., 0] + 3 * torch.eye(800)
+    assert error(matrix @ a.double(), b) <= 1e-3 and error(matrix @ gradient.double(), seed) <= 1e-3
+    assert len(built) == 2 and min(shares) > 0.3  # The gradient's matrix is the transpose.
+
+
+def reason(formula, tolerance=1e-3, reduction="sum"):
+    with portalazy.use("cpu"), portalazy.tolerance(tolerance):
+        lines = str(formula.explain(reduction)).splitlines()
+    return next(line for line in lines if line.startswith("far field"))
+
+
+def test_explain_gives_the_method_or_the_reason_against_it():
+    x, b, wide = torch.rand(200_000, 2), torch.randn(200_000, 1), torch.rand(200_000, 8)
+    K, D = cauchy(Vi(x), Vj(x), Vj(b)), Vi(x).sqdist(Vj(x))
+    assert "order 6, with 36 proxies" in reason(K) and "pairs for each point" in reason(K)
+    assert "within the formula's rounding" in reason(K, 1e-7)
+    assert "too small" in reason(K[:100, :100]) and "too small" in reason(K[:5000, :5000])
+    assert "8 values of a point" in reason(cauchy(Vi(wide), Vj(wide), Vj(b)))
+    assert "not smooth enough" in reason((D * 3000).cos() * Vj(b))
+    assert "only sums" in reason(D, reduction="min")
+    assert "a pattern" in reason(K.masked(masks.causal()))
+    with portalazy.use(SmallDevice(memory=2**24)), portalazy.tolerance(1e-3):
+        assert "no room" in str(K.explain())
+
+
+def test_a_large_call_takes_a_far_field_unasked_and_repeats_its_bits(monkeypatch):
+    monkeypatch.setenv("PORTALAZY_TOLERANCE", "1e-3")
+    random = np.random.default_rng(0)
+    x, b = random.random((100_000, 2), "float32"), random.standard_normal((100_000, 1), "float32")
+    K = 1 / (1 + 30 * portalazy.numpy.Vi(x).sqdist(portalazy.numpy.Vj(x)))
+    found = K @ b
+    expected = summed(cauchy, [torch.tensor(x[:50])], [torch.tensor(x), torch.tensor(b)], lazy=False)
+    assert 3e-6 < error(torch.tensor(found[:50]), expected) <= 1e-3 and found.flags.owndata
+    assert np.array_equal(found, K @ b)
