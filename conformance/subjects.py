@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from portalazy.conformance import memory, pair_lists, reductions, skipping, sparsity, whole_matrix
+from portalazy.conformance import memory, pair_lists, random_numbers, reductions, skipping, sparsity, whole_matrix
 from portalazy.conformance.networks import NETWORKS
 from portalazy.conformance.operations import OPERATIONS, column, dot, matvec, outer, parameter, row, sqdist, vecmat
 from portalazy.conformance.records import Formula, Reduction
@@ -121,6 +121,7 @@ SUBJECTS = (
         (reductions.RMATMUL, _RISING),
         (reductions.DENSE, _VECTOR),
         (reductions.DENSE, _DISTANCE),
+        (random_numbers.NOISY_SUM, random_numbers.PRODUCTS),
     ),
     *_subjects(
         "softmax",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from portalazy._compiler.ir.dtypes import BEYOND_INT64
-from portalazy._frontend.inputs.library import ADAPTERS, Library
+from portalazy._frontend.inputs.library import ADAPTERS, SEEDS, Library
 from portalazy._runtime.call import Memory
 from portalazy._runtime.host import HostMemory
 from portalazy._sparsity.csr import Edges
@@ -50,6 +50,16 @@ class NumpyLibrary(Library):
         axes = max(array.ndim, indices.ndim + 1)
         array, indices = (part[(None,) * (axes - part.ndim)] for part in (array, indices[..., None]))
         return np.take_along_axis(array, indices, -2)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return np.arange(count, dtype=np.int64)
+
+    def draw_seed(self, generator: Any, memory: Memory) -> int:
+        if isinstance(generator, np.random.Generator):
+            return int(generator.integers(SEEDS))
+        if not isinstance(generator, np.random.RandomState | None):
+            raise TypeError(f"generator must be a np.random.Generator or an int, not {type(generator).__name__}.")
+        return int((generator or np.random).randint(SEEDS, dtype=np.int64))
 
     def converted(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)

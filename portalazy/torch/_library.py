@@ -15,7 +15,7 @@ from portalazy._frontend.inputs.formula import accept_stand_in
 from portalazy._frontend.inputs.library import ADAPTERS, Library
 from portalazy._runtime.call import Memory
 from portalazy.backends.interface import Backend, Queue
-from portalazy.torch import _internals, _rebinding, _resident, _sparse, _streams, _unsigned
+from portalazy.torch import _internals, _rebinding, _resident, _seeds, _sparse, _streams, _unsigned
 from portalazy.torch._autograd import launching, recomputing
 from portalazy.torch._autograd.fold import fold, has_memory, is_tracked
 from portalazy.torch._autograd.solve import solution
@@ -153,6 +153,7 @@ class TorchLibrary(Library):
         return function(*arguments)
 
     as_signed = staticmethod(_unsigned.as_signed)
+    draw_seed = staticmethod(_seeds.draw_seed)
     resident = staticmethod(_resident.snapshot)
     sparse_values = staticmethod(_sparse.edge_values)
     summed_by_edge = staticmethod(_sparse.by_edge)

@@ -41,7 +41,7 @@ UNARY = [
     name
     for name, op in OPS.items()
     if op.interval and op.kind in (Kind.NUMERIC, Kind.REAL)
-    if name not in (*BINARY, *SPECIAL, *WITH_ORDER, "clamp", "halve", "bitand", "unless_vanishing")
+    if name not in (*BINARY, *SPECIAL, *WITH_ORDER, "clamp", "halve", "bitand", "random_bits", "unless_vanishing")
 ]
 CHEAP_UNARY = ["neg", "square", "abs", "relu", "sign", "floor", "rint", "sqrt", "rsqrt", "reciprocal_or_zero", "exp"]
 
@@ -113,6 +113,7 @@ def every_integer_operation(storage):
     return [
         *(apply(name, d) for name in ("neg", "square", "abs", "relu", "sign", "floor", "rint", "halve")),
         apply("bitand", d, 5),
+        apply("random_bits", a, b, p),
         *(apply(name, *pair) for name in BINARY[:8] for pair in ((d, p), (p, d), (d, e))),
         *structural(storage),
     ]

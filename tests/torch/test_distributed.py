@@ -345,6 +345,22 @@ def test_masks_hold_over_all_ranks(group):
 
 
 @on_ranks
+def test_ranks_that_are_seeded_alike_have_one_matrix_of_independent_numbers(group):
+    sizes, ones = (4, 4, 4), torch.ones(4, 1, dtype=torch.float64)
+    torch.manual_seed(0)
+    U, identity = torch.rand_like(Vi(ones) * Vj(ones)), leaf(shard(torch.eye(12, dtype=torch.float64), sizes))
+    own_rows, own_columns = U.matvec(identity, group=group), U.rmatvec(identity, group=group)
+    blocks = [torch.empty_like(own_rows) for _ in sizes]
+    torch.distributed.all_gather(blocks, own_rows.detach(), group)
+    whole = torch.cat(blocks)
+    assert whole.unique().numel() == 144
+    assert_close(own_columns, shard(whole.T, sizes))
+    assert_close(torch.autograd.grad(own_rows.sum(), identity)[0], shard(whole.sum(0)[:, None].expand(12, 12), sizes))
+    with pytest.raises(NotImplementedError, match="varies with i or j"):
+        (U * LazyTensor(ones[0]).dropout()).sum(dim=1, group=group)
+
+
+@on_ranks
 def test_what_names_only_local_pairs_is_refused(group):
     _, _, x, y = clouds((2, 2, 2), (3, 3, 3))
     D, kept = lazy_distances(x, y), torch.ones(2, 3, dtype=torch.bool)

@@ -381,8 +381,6 @@ W = torch.ones(4, 4)
         (lambda: nn.LayerNorm(7)(K), ValueError, r"must be \(1,\)"),
         (lambda: nn.PReLU(7)(K), ValueError, "weight of prelu"),
         (lambda: nn.GLU()(H[:3]), ValueError, "even"),
-        (lambda: nn.Dropout()(H), ValueError, r"eval\(\)"),
-        (lambda: nn.RReLU()(H), ValueError, r"eval\(\)"),
         (lambda: nn.BatchNorm1d(4)(H), ValueError, r"eval\(\)"),
         (lambda: nn.Embedding(3, 2, max_norm=1)(K), ValueError, "max_norm"),
         (lambda: W[0].add_(H), TypeError, "not in place"),

@@ -41,9 +41,10 @@ _EVERYWHERE = {
     "math/special_constants": "erfcx_series lgamma_series stirling_series digamma_series far_digamma_series "
     + " ".join(f"{name}{order}_series" for name in _BESSEL_SERIES.split() for order in (0, 1)),
     "math/bits": "popcount",
+    "math/random": "random_bits",
 }
 _TEMPLATE_OF = {name: template for template, names in (_CONTENTS | _EVERYWHERE).items() for name in names.split()}
-_OPERAND_TYPES = {"any": DType.BOOL, "popcount": DType.INT64}  # All others take floats.
+_OPERAND_TYPES = {"any": DType.BOOL, "popcount": DType.INT64, "random_bits": DType.INT64}  # All others take floats.
 _GPU_ESTIMATES = {"exp2", "exp2_nonpositive", *_CONTENTS["math/estimates"].split()}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")

@@ -382,6 +382,11 @@ def bitand(y: Node, x: Interval, bits: Interval) -> Interval:
     )
 
 
+def random_bits(y: Node, row_key: Interval, column_key: Interval, counter: Interval) -> Interval:
+    """The whole range of the hash. It reads no bound on the keys, so a tree needs no box for them."""
+    return Interval(constant(0, y.dtype), constant(2**24 - 1, y.dtype), sign=1)
+
+
 # Tables.
 
 

@@ -319,6 +319,8 @@ ELEMENTWISE_OPS: dict[str, Op] = {
     "shift_left": Op(NUMERIC, "{0} << {1}", zero=FIRST),
     "shift_right": Op(NUMERIC, "{0} >> {1}", zero=FIRST),
     "popcount": Op(NUMERIC, "popcount_{T}({0})", cost=2, zero=FIRST),
+    # 24 bits, hashed from a row's key, a column's key and a counter: see functions/random_numbers.py.
+    "random_bits": Op(NUMERIC, "random_bits_{T}({0}, {1}, {2})", cost=22, interval=rules.random_bits),
     "halve": Op(NUMERIC, "{0} >> 1", interval=rules.monotone),
     "gate": Op(CHOICE, "{1}", lambda g, y, c, x: (None, where(c, g, 0)), 0,
                interval=rules.unchanged),  # x, with no gradient unless c holds.

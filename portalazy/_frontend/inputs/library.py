@@ -21,6 +21,8 @@ MIXED_LIBRARIES = (
     "Convert the arrays with torch.from_numpy(array) or tensor.numpy()."
 )
 
+SEEDS = 2**62  # Counters can be added to any of them.
+
 # By name: the adapters that have been imported, and the functions that import them, which portalazy/__init__.py sets.
 ADAPTERS: dict[str, "Library"] = {}
 IMPORTERS: dict[str, Callable[[], object]] = {}
@@ -79,12 +81,13 @@ class Library(ABC):
     def gather(self, array: Any, indices: Any) -> Any:
         """The points (..., M, D) of an array (..., N, D) at the indices (..., M). Batch axes broadcast."""
 
+    @abstractmethod
     def arange(self, count: int, like: Any) -> Any:
-        """The integers below `count`, on the device of `like`, an array or a Memory.
+        """The integers below `count`, as int64 on the device of `like`, an array or a Memory."""
 
-        Only autograd and tracing need it.
-        """
-        raise NotImplementedError
+    @abstractmethod
+    def draw_seed(self, generator: Any, memory: Memory) -> Any:
+        """One random integer below `SEEDS`, from a generator of this library, or else from its global one."""
 
     @abstractmethod
     def resident(self, array: Any) -> Any:

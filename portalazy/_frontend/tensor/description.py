@@ -58,6 +58,8 @@ def _text(formula: Formula, node: Node, depth: int, is_operand: bool) -> str:
         return f"{float(node.attr):g}"
     if not depth:
         return "..."
+    if node.op == "random_bits":
+        return "random_bits()"
     if node.op in (*_SILENT, "check") or is_checked_divisor(node) or unchecked(node) is not node:
         return _text(formula, _shown(node)[0], depth - 1, is_operand)
     is_operator = node.op in (*_SIGNS, "neg", "extract")

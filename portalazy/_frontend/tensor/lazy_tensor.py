@@ -34,6 +34,7 @@ from portalazy._frontend.tensor import pair_lists, slicing
 from portalazy._frontend.tensor.description import described
 from portalazy._frontend.tensor.elementwise import builder
 from portalazy._frontend.tensor.masking import mask_text
+from portalazy._frontend.tensor.random_numbers import RandomNumbers
 from portalazy._frontend.tensor.reducing import Reducing, with_arguments
 from portalazy._runtime.devices.location import HOST
 
@@ -51,7 +52,7 @@ def _multiply_from_left_later(
     return with_arguments([matrix], arguments)[0].__rmatmul__(v, **options)
 
 
-class GenericLazyTensor(Reducing[Array]):
+class GenericLazyTensor(RandomNumbers, Reducing[Array]):
     """The lazy tensor of either array library. `portalazy.numpy` and `portalazy.torch` each subclass it."""
 
     @overload

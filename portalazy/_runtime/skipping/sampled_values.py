@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portalazy._compiler.analysis.bounds import is_lookup, without_checks
+from portalazy._compiler.functions.random_numbers import random_bits_in_numpy
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.op_table import op_of
@@ -38,6 +39,7 @@ _ELEMENTWISE: dict[str, Callable[..., Values]] = {
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
     "fmod": np.fmod,
+    "random_bits": random_bits_in_numpy,
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: np.where(x == 0, 0, 1 / np.sqrt(x)),
     "reciprocal_or_zero": lambda x: np.where(x == 0, 0, 1 / x),

@@ -27,6 +27,10 @@ def fake_run() -> Iterator[FakeRun]:
         _CURRENT.reset(token)
 
 
+def is_in_fake_run() -> bool:
+    return _CURRENT.get() is not None
+
+
 def outside_views() -> Sequence[torch.Tensor]:
     run = _CURRENT.get()
     return () if run is None else run.outside_views

@@ -28,6 +28,7 @@ from portalazy.torch._compile.records import (
 )
 from portalazy.torch._compile.replay_op import replay_at_run_time
 from portalazy.torch._internals import are_transforms_active, dual_level, dynamo, dynamo_patches, is_tracing, is_wrapped
+from portalazy.torch._seeds import SeedNeeded
 
 PLAIN = (type(None), bool, str, type(...), torch.dtype, torch.device)
 SEQUENCES: tuple[Any, ...] = (
@@ -54,6 +55,7 @@ class Inference(NamedTuple):
     result: Description = ()
     edited: tuple[int, ...] = ()  # The indices of the lazy operands that it edits in place.
     needs_node: bool = False  # Whether the result has tensors or sizes, which a node of the graph must compute.
+    seed_device: str = ""  # If it draws random numbers, where the graph must draw its seed. It is then recorded again.
 
 
 def infer(arguments: Sequence[Description], traced_leaves: Sequence[Any]) -> Inference:
@@ -78,6 +80,8 @@ def infer(arguments: Sequence[Description], traced_leaves: Sequence[Any]) -> Inf
                 )
             known[(key_of(statements), *nodes)] = effect
             return _inference(effect, statements, tuple(linker.kept))
+        except SeedNeeded as needed:
+            return Inference(seed_device=str(needed))
         except Exception as error:  # If it is the user's mistake, eager mode will raise it.
             return Inference(f"portalazy cannot trace this operation. {type(error).__name__}: {error}")
 

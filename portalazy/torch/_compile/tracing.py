@@ -35,6 +35,7 @@ from portalazy.torch._internals.dynamo import (
     never_compiled_alone,
     pinned_index,
 )
+from portalazy.torch._seeds import new_seed, with_seed
 
 _Class = TypeVar("_Class", bound=type)
 _CONSTANTS = (
@@ -128,7 +129,11 @@ def _record(function: Callable[..., Any], arguments: tuple[Any, ...], options: d
         call.append(_described(argument, leaves, lazies))
     if options.get("out") is not None:
         graph_break("portalazy cannot trace out=. Use the value that the call returns.")
-    break_reason, key, positions, result, edited, needs_node = at_compile_time(shape_inference.infer, call, leaves)
+    inferred = at_compile_time(shape_inference.infer, call, leaves)
+    if seed_device := inferred[-1]:
+        call = [("constant", with_seed), call[1], _described(new_seed(seed_device), leaves, lazies), call[0], *call[2:]]
+        inferred = at_compile_time(shape_inference.infer, call, leaves)
+    break_reason, key, positions, result, edited, needs_node, _ = inferred
     if break_reason:
         graph_break(break_reason)
     kept = tuple([leaves[position] for position in positions])

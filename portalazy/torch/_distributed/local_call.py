@@ -9,12 +9,13 @@ from torch import Tensor
 
 from portalazy._compiler.functions.pair_values import pair_leaves
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import NUMBER, Node
+from portalazy._compiler.ir.graph import NUMBER, UNIFORM, Node
 from portalazy._frontend.evaluation import reductions
 from portalazy._frontend.inputs import array_cache, formula, reading
 from portalazy._frontend.inputs.formula import Formula, Frame
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition
+from portalazy._frontend.inputs.random_keys import scrambled
 from portalazy._runtime.call import Memory
 from portalazy.torch._autograd.fold import has_tangent
 from portalazy.torch._distributed.patterns import PatternDescriber, PatternSpec
@@ -81,11 +82,30 @@ def describe_local_call(
     )
 
 
+def with_keys_of_rank(own: LocalCall, rank: int) -> LocalCall:
+    """Give the points of each rank but the first other keys for their random numbers.
+
+    Ranks are often seeded alike. They then draw the same keys, and all blocks of the matrix would have equal numbers.
+    """
+    slots = {key.attr.slot for key in _random_keys(own.roots)} if rank else ()
+    values = (scrambled(value ^ rank) if slot in slots else value for slot, value in enumerate(own.values))
+    return own._replace(values=tuple(values))
+
+
+def _random_keys(roots: Sequence[Node]) -> list[Node]:
+    return graph.inputs(node for node in graph.walk(roots) if node.op == "random_bits")
+
+
 def _check_supported(roots: Sequence[Node], values: Sequence[Any]) -> None:
     if any(map(pair_leaves, roots)):
         raise NotImplementedError(
             "With group=, a formula cannot have Vij or a dense or sparse mask: those hold only the pairs of a rank's "
             "own rows and columns. Give each point its global index with Vi and Vj, and look the pair up in a table."
+        )
+    if any(key.axes == UNIFORM for key in _random_keys(roots)):
+        raise NotImplementedError(
+            "With group=, random numbers need a formula that varies with i or j: each rank would draw its own for a "
+            "parameter. Drop entries of the tensor before it is made lazy, or if it is one point, write Vi or Vj."
         )
     tensors = (value for value in values if isinstance(value, Tensor))
     has_tangents = dual_level() >= 0 and any(map(has_tangent, tensors))

@@ -26,7 +26,7 @@ from portalazy.torch._autograd.fold import DeviceUsed, OpaqueCall, gradients_of
 from portalazy.torch._compile.boundary import untraced
 from portalazy.torch._distributed.collectives import Ranks
 from portalazy.torch._distributed.handshake import JointCall, handshake
-from portalazy.torch._distributed.local_call import LocalCall, describe_local_call
+from portalazy.torch._distributed.local_call import LocalCall, describe_local_call, with_keys_of_rank
 from portalazy.torch._distributed.patterns import pattern_for_block
 from portalazy.torch._distributed.ring import Ring
 from portalazy.torch._distributed.ring_autograd import RingPass, Terms
@@ -37,6 +37,7 @@ def evaluate_on_ring(
 ) -> reductions.Folded:
     """With `group` given, the `reductions.Evaluator` that folds over the columns of all its ranks."""
     ranks, own = Ranks(group), describe_local_call(library, name, operands, axis, count)
+    own = with_keys_of_rank(own, ranks.rank)
     joint = handshake(ranks, own)
     inputs, circulating = _inputs(own, joint)
     ring = Ring(ranks, joint.rows, joint.columns, own.device)

@@ -8,8 +8,20 @@ from portalazy.torch._functions import (
     elementwise,
     layers,
     losses,
+    random_numbers,
     special,
     whole_matrix,
 )
 
-__all__ = ["axes", "bits", "complexes", "conversions", "elementwise", "layers", "losses", "special", "whole_matrix"]
+__all__ = [
+    "axes",
+    "bits",
+    "complexes",
+    "conversions",
+    "elementwise",
+    "layers",
+    "losses",
+    "random_numbers",
+    "special",
+    "whole_matrix",
+]

@@ -140,18 +140,6 @@ def batch_norm(
     )
 
 
-@implements(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-def dropout(input: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
-    if not 0 <= p <= 1:
-        raise ValueError(f"The probability of dropout must be between 0 and 1, not {p}.")
-    if training and p > 0:
-        raise ValueError(
-            "dropout in training mode would need a random number for each pair of a lazy tensor. "
-            "Call .eval() on the Dropout module, set p=0, or drop entries of the tensors before making them lazy."
-        )
-    return input
-
-
 def _unary(build: Any) -> Handler:
     return lambda input: combine(build, input)
 
@@ -180,16 +168,6 @@ def leaky_relu(input: Lazy, negative_slope: float = 0.01) -> Lazy:
 def prelu(input: Any, weight: Any) -> Lazy:
     _check_shape("prelu", "weight", weight, (first_lazy(input).ndim,), (1,), ())
     return combine(activations.leaky_relu, input, weight)
-
-
-@implements(F.rrelu, "rrelu")
-def rrelu(input: Lazy, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Lazy:
-    if training:
-        raise ValueError(
-            "rrelu in training mode would need a random number for each pair of a lazy tensor. "
-            "Call .eval() on the module, or use nn.LeakyReLU."
-        )
-    return leaky_relu(input, (lower + upper) / 2)
 
 
 @implements(F.threshold, "threshold")

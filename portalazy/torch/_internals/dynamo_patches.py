@@ -1,8 +1,9 @@
 """Corrects Dynamo where it does not treat a class that has `__torch_function__` as Python does.
 
 Depending on its release, Dynamo turns `K @ b` into `b @ K`, fails on `-K`, on `K @ K` and on `K < r` once `r` is
-dynamic, and does not look inside the tuple of `A[I, J]` or `torch.cat((g, h))`. The patches change nothing for any
-other class. They are applied the first time that Dynamo meets one of ours, and that trace then starts again.
+dynamic, does not look inside the tuple of `A[I, J]` or `torch.cat((g, h))`, and takes `torch.rand_like` for a function
+that cannot be overridden. The patches change nothing for any other class. They are applied the first time that Dynamo
+meets one of ours, and that trace then starts again.
 """
 
 import operator
@@ -120,6 +121,20 @@ def _patch_tuples(module: Any, tuple_variable: type[Any]) -> None:
     module._flatten_vts = flatten
 
 
+def _patch_random_functions(function_variable: Any) -> None:
+    """Make Dynamo send `rand_like` and `randn_like` of a lazy tensor to `__torch_function__`, as eager mode does."""
+    original = function_variable.torch_function_override_enabled
+
+    @wraps(original, assigned=())
+    def is_enabled(self: Any, tracer: Any, arguments: Sequence[Any], options: Any) -> Any:
+        is_random = self.value is torch.rand_like or self.value is torch.randn_like
+        if is_random and any(issubclass(_type_of(each), Symbolic) for each in (*arguments, *options.values())):
+            return True
+        return original(self, tracer, arguments, options)
+
+    function_variable.torch_function_override_enabled = is_enabled
+
+
 def apply_if_tracing() -> None:
     """Patch Dynamo if it is tracing and has not been patched yet. In that case, raise to restart the trace."""
     global _is_applied, _are_operators_patched
@@ -134,6 +149,9 @@ def apply_if_tracing() -> None:
     module = optional("_dynamo.variables.torch_function:")
     if hasattr(module, "_flatten_vts"):
         _patch_tuples(module, required("_dynamo.variables:TupleVariable"))
+    function_variable = optional("_dynamo.variables:TorchInGraphFunctionVariable")
+    if hasattr(function_variable, "torch_function_override_enabled"):
+        _patch_random_functions(function_variable)
 
     # Dynamo is in the middle of an operation on our object, which it may have begun wrongly. The second attempt can
     # take another path, so it must not be checked against this one's log.
