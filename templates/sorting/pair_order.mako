@@ -2,16 +2,16 @@
 ## A list has no column twice. A group takes `chunk` lists.
 <% most = 128 %>\
 typedef int${lanes} unaligned_int __attribute__((aligned(4)));
+typedef long${lanes} unaligned_long __attribute__((aligned(8)));
 
-/* The place of a column is the number of smaller ones. Counting those takes vectors, and no branch. */
-INLINE void sort_short(GLOBAL const int* RESTRICT list, int length, GLOBAL i64* RESTRICT sorted)
+/* The place of a column is the number of smaller ones. Counting those takes vectors, and no branch. It reads
+   whole vectors, and so up to ${2 * lanes} values past the list. */
+INLINE void sort_short(GLOBAL const int* RESTRICT keys, int length, int* RESTRICT sorted)
 {
-    int keys[${most}], ranks[${most}];
-    for (int first = 0; first < length; first += ${2 * lanes})
-        for (int k = 0; k < ${2 * lanes}; k++)
-            keys[first + k] = first + k < length ? list[first + k] : 0;
+    int ranks[${most}];
     for (int first = 0; first < length; first += ${2 * lanes}) {
-        const int${lanes} low = *(unaligned_int*)(keys + first), high = *(unaligned_int*)(keys + first + ${lanes});
+        const int${lanes} low = *(GLOBAL const unaligned_int*)(keys + first);
+        const int${lanes} high = *(GLOBAL const unaligned_int*)(keys + first + ${lanes});
         int${lanes} low_ranks = 0, high_ranks = 0;
         for (int k = 0; k < length; k++) {
             low_ranks -= (int${lanes})(keys[k]) < low;
@@ -64,11 +64,27 @@ ${header}
         PREFETCH(ahead + 16);
         PREFETCH(ahead + 32);
         const i64 place = bounds[list], length = bounds[list + 1] - place;
-        if (length <= ${most})
-            sort_short(listed + starts[list], (int)length, columns + place);
-        else
+        if (length > ${most} || starts[list] + length + ${2 * lanes} > pairs) {
             sort_long(listed + starts[list], length, (int)digits, columns + place, rows + place);
-        for (i64 k = 0; k < length; k++)
-            rows[place + k] = row;
+            for (i64 k = 0; k < length; k++)
+                rows[place + k] = row;
+            continue;
+        }
+        int sorted[${most}];
+        sort_short(listed + starts[list], (int)length, sorted);
+        /* Whole blocks are quicker to write. What goes past this list's end is overwritten by the group's later lists. */
+        int k = 0;
+        for (; k < length && place + k + ${2 * lanes} <= bounds[end]; k += ${2 * lanes}) {
+            for (int line = 0; line < ${2 * lanes}; line += 8) {
+                PREFETCH(rows + place + k + line + 256);
+                PREFETCH(columns + place + k + line + 256);
+            }
+% for part in (0, lanes):
+            *(GLOBAL unaligned_long*)(rows + place + k + ${part}) = row;
+            *(GLOBAL unaligned_long*)(columns + place + k + ${part}) = convert_long${lanes}(*(unaligned_int*)(sorted + k + ${part}));
+% endfor
+        }
+        for (; k < length; k++)
+            rows[place + k] = row, columns[place + k] = sorted[k];
     }
 }
