@@ -86,7 +86,7 @@ def test_the_operations_that_stored_formulas_name_still_exist():
         frozen reciprocal_or_zero to_float16 to_bfloat16 bitand halve gate fma
         erfc erfcx ndtr log_ndtr log_ndtr_slope lgamma digamma zeta bitor bitxor shift_left shift_right popcount
         bessel_i0 bessel_i1 bessel_iv bessel_i0e bessel_i1e bessel_ive bessel_j0 bessel_j1 bessel_jv bessel_y0 bessel_y1
-        bessel_k0 bessel_k1 bessel_k0e bessel_k1e
+        bessel_k0 bessel_k1 bessel_k0e bessel_k1e random_bits
     """
     assert set(stored.split()) <= ELEMENTWISE_OPS.keys()
 
@@ -99,7 +99,7 @@ def words_in(value):
 
 
 def test_streams_hold_every_kind_and_no_private_name():
-    fresh = [samples.numpy_samples(), samples.operator_samples(), samples.torch_samples()]
+    fresh = [samples.numpy_samples(), samples.operator_samples(), samples.attention_samples(), samples.torch_samples()]
     migrated = [
         stored_samples(library, version) for library in (portalazy.numpy, portalazy.torch) for version in (1, 2)
     ]

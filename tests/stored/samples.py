@@ -123,6 +123,16 @@ def function_samples():
     return {"special functions": special.grad(x_i, y_j), "bits": (a_i ^ ~b_j << 3).bitwise_count() + (a_i >> 60)}
 
 
+def attention_samples():
+    """Random numbers and the masks that came with format 4."""
+    K, labels = kernel(on_numpy, X, Y), np.array([[1, 1, 0, 0], [0, 1, 0, 1]])
+    return {
+        "random": (K.dropout(0.25, generator=0) + K.randn_like(generator=1)).t(),
+        "pattern of a cache": masks.causal(1) & masks.segments(labels),
+        "pattern with booleans": masks.band(0) | np.broadcast_to(B.T > 2, (4, 4)),
+    }
+
+
 def pykeops_samples():
     portalazy.install_as_pykeops()
     from pykeops.numpy import Genred, LazyTensor
@@ -193,7 +203,7 @@ if __name__ == "__main__":
     version, folder = int(sys.argv[1]), Path(__file__).parent
     # Protocols 0 and 1 rebuild objects in another way than the later ones, and `torch.save` uses 2.
     samples = numpy_samples() | pykeops_samples() | (operator_samples() if version >= 3 else {})
-    samples |= function_samples() if version >= 4 else {}
+    samples |= function_samples() | attention_samples() if version >= 4 else {}
     stream = pickle.dumps(with_results(samples, on_numpy), 1 if version == 1 else 4)
     (folder / f"numpy_{version}.pickle").write_bytes(stream)
     torch.save(with_results(torch_samples(), on_torch), folder / f"torch_{version}.pt")
