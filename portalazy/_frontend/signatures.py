@@ -20,7 +20,7 @@ from typing import (
     overload,
 )
 
-from portalazy._frontend.inputs.options import DeferredOptions, Options, ReductionOptions
+from portalazy._frontend.inputs.options import DeferredOptions, KeepingOptions, Options, ReductionOptions
 from portalazy._frontend.inputs.placeholders import Routine
 
 _Arguments = ParamSpec("_Arguments")
@@ -31,8 +31,9 @@ _Lazy = TypeVar("_Lazy", covariant=True)
 _Result = TypeVar("_Result", covariant=True)
 _Returned = TypeVar("_Returned")
 
+SeveralAxes: TypeAlias = tuple[int, int, *tuple[int, ...]]
 # The axes that surely give an array. 2 is the vector axis without batch axes, and j with one, so no type can tell.
-Points: TypeAlias = Literal[0, 1] | tuple[int, int]
+Points: TypeAlias = Literal[0, 1] | SeveralAxes
 AnyAxis: TypeAlias = SupportsIndex | Sequence[int] | None
 # The options that `help` lists by name. The rest are PyKeOps's, and do little or nothing here.
 _LISTED = ("out", "group", "call", "ranges", "backend", "device_id", "dtype_acc")
@@ -80,6 +81,10 @@ class AxisReduction(Protocol[_Lazy, _Result]):
     def __call__(
         self, axis: Points = ..., dim: Points | None = ..., **options: Unpack[ReductionOptions]
     ) -> _Result: ...
+    @overload
+    def __call__(self, axis: SeveralAxes, **options: Unpack[KeepingOptions]) -> _Result: ...
+    @overload
+    def __call__(self, *, dim: SeveralAxes, **options: Unpack[KeepingOptions]) -> _Result: ...
     @overload
     def __call__(self, axis: AnyAxis = ..., dim: AnyAxis = ..., **options: Unpack[ReductionOptions]) -> Any: ...
 

@@ -52,6 +52,7 @@ def over_the_vector_axis(h: LazyTensor) -> None:
     assert_type(h.mean(axis=-1), LazyTensor)
     assert_type(h.argmin(-1), LazyTensor)
     assert_type(h.logsumexp(dim=-1), LazyTensor)
+    assert_type(h.amax(-1).prod(-1) + h.cumsum(-1).erfc(), LazyTensor)
     assert_type(h.max(h), LazyTensor)
     assert_type(h.max(-1, keepdim=True).values, LazyTensor)
 
@@ -64,6 +65,7 @@ def over_points(K: LazyTensor, b: Tensor, dim: int) -> None:
     assert_type(K.mean(dim=1, keepdim=True), Tensor)
     assert_type(K.min(dim=1), Tensor)
     assert_type(K.min(dim=1, keepdim=True).indices, Tensor)
+    assert_type(K.prod(dim=1), Tensor)
     assert_type(K.argmax(dim=1), Tensor)
     assert_type(K.logsumexp(dim=1, weight=Vj(b)), Tensor)
     assert_type(K.sumsoftmaxweight(Vj(b), dim=dim), Tensor)
@@ -75,6 +77,19 @@ def over_points(K: LazyTensor, b: Tensor, dim: int) -> None:
     # Whether these are the vector axis depends on the number of batch axes.
     assert_type(K.sum(dim=2), Any)
     assert_type(K.sum(dim=dim), Any)
+
+
+def over_all_pairs(K: LazyTensor, h: LazyTensor) -> None:
+    assert_type(K.sum(dim=(0, 1)), Tensor)
+    assert_type(h.mean((0, 1, 2)), Tensor)
+    assert_type(K.max(dim=(0, 1), keepdim=True), Tensor)
+    assert_type(K.logsumexp((0, 1)), Tensor)
+    assert_type(K.amax(), Tensor)
+    assert_type(K.histogram(10, range=(0, 1)), Pair)
+    assert_type(K.quantile([0.1, 0.9]), Tensor)
+    assert_type(K.median(), Tensor)
+    assert_type(K.to_sparse(), Tensor)
+    K.explain("sum", dim=(0, 1))
 
 
 def as_a_matrix(K: LazyTensor, b: Tensor, array: NDArray[np.float32]) -> None:
@@ -121,6 +136,7 @@ def mistakes(K: LazyTensor, b: Tensor) -> None:
     K.sum_reduction(axis=1, rangs=None)  # type: ignore[call-overload]
     K.reduction("Sum", axis=1, rangs=None)  # type: ignore[call-arg]
     K.solve(b, tol=1e-3)  # type: ignore[call-overload]
+    K.quantile(0.5, interpolation="low")  # type: ignore[arg-type]
     K.matvec(b, groups=None)  # type: ignore[call-overload]
     K.clamp(minimum=0)  # type: ignore[call-overload]
     K.softmax(dims=-1)  # type: ignore[call-arg]

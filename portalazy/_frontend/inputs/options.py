@@ -83,6 +83,13 @@ class ReductionOptions(DeferredOptions, total=False):
     call: bool
 
 
+class KeepingOptions(ReductionOptions, total=False):
+    """The keywords of a reduction that can keep its axes: one over both i and j, or in torch any."""
+
+    keepdim: bool
+    keepdims: bool
+
+
 class SolveOptions(CommonOptions, total=False):
     """The keywords of `solve`."""
 

@@ -15,6 +15,7 @@ from portalazy._frontend.inputs import collective_checks, substitution
 from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.library import library_named
 from portalazy._frontend.inputs.options import (
+    KeepingOptions,
     ReductionOptions,
     check_for_vector_axis,
     checked,
@@ -24,7 +25,7 @@ from portalazy._frontend.inputs.options import (
 )
 from portalazy._frontend.inputs.placeholders import has_placeholders, placeholders_in, routine
 from portalazy._frontend.inputs.scalars import whole_number
-from portalazy._frontend.signatures import over_any_axis, over_points
+from portalazy._frontend.signatures import AnyAxis, over_any_axis, over_points
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.vector_axis import VectorAxis
 from portalazy._frontend.tensor.whole_matrix import WholeMatrix
@@ -44,6 +45,8 @@ def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -
 
 def _chosen_axes(axis: Any, dim: Any, default: int | None = None) -> int | tuple[int, ...] | None:
     """`chosen_axis`, for a reduction that also takes several axes."""
+    if type(dim) is int and axis is default:  # The usual case, without another call.
+        return dim
     if not (isinstance(axis, tuple | list) or isinstance(dim, tuple | list)):
         return chosen_axis(axis, dim, default)
     if dim is not None and axis not in (default, dim):
@@ -258,7 +261,7 @@ class Reducing(WholeMatrix[Array], VectorAxis):
 
     @over_points
     def logsumexp(
-        self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[ReductionOptions]
+        self, axis: AnyAxis = None, dim: AnyAxis = None, weight: Any = None, **options: Unpack[KeepingOptions]
     ) -> Array:
         """`log(sum(exp(x) * weight))` without overflow, (..., M, D). The weight broadcasts with `x`."""
         axes = _chosen_axes(axis, dim)
@@ -279,8 +282,8 @@ class Reducing(WholeMatrix[Array], VectorAxis):
     def explain(
         self,
         reduction: str = "sum",
-        axis: int | None = None,
-        dim: int | None = None,
+        axis: AnyAxis = None,
+        dim: AnyAxis = None,
         *,
         K: int | None = None,
         weight: Any = None,

@@ -8,18 +8,13 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, Unpack,
 
 from torch import Tensor
 
-from portalazy._frontend.inputs.options import DeferredOptions, ReductionOptions
+from portalazy._frontend.inputs.options import DeferredOptions, KeepingOptions, ReductionOptions
 from portalazy._frontend.inputs.placeholders import Routine
-from portalazy._frontend.signatures import AnyAxis, Points
+from portalazy._frontend.signatures import AnyAxis, Points, SeveralAxes
 from portalazy._frontend.symbolic import Symbolic
 
 _Instance = TypeVar("_Instance")
 _Lazy = TypeVar("_Lazy", covariant=True)
-
-
-class _Keeping(ReductionOptions, total=False):
-    keepdim: bool
-    keepdims: bool
 
 
 class ValuesAndIndices(NamedTuple, Generic[_Lazy]):
@@ -34,16 +29,18 @@ class Reduction(Protocol[_Lazy]):
 
     @overload
     def __call__(
-        self, axis: Literal[-1] = ..., dim: Literal[-1] | bool | None = ..., **options: Unpack[_Keeping]
+        self, axis: Literal[-1] = ..., dim: Literal[-1] | bool | None = ..., **options: Unpack[KeepingOptions]
     ) -> _Lazy: ...
     @overload
     def __call__(
         self, axis: Points = ..., dim: Points | None = ..., *, call: Literal[False], **options: Unpack[DeferredOptions]
     ) -> Routine: ...
     @overload
-    def __call__(self, axis: Points = ..., dim: Points | bool | None = ..., **options: Unpack[_Keeping]) -> Tensor: ...
+    def __call__(
+        self, axis: Points = ..., dim: Points | bool | None = ..., **options: Unpack[KeepingOptions]
+    ) -> Tensor: ...
     @overload
-    def __call__(self, axis: AnyAxis = ..., dim: AnyAxis = ..., **options: Unpack[_Keeping]) -> Any: ...
+    def __call__(self, axis: AnyAxis = ..., dim: AnyAxis = ..., **options: Unpack[KeepingOptions]) -> Any: ...
 
 
 class Extreme(Protocol[_Lazy]):
@@ -60,13 +57,15 @@ class Extreme(Protocol[_Lazy]):
     @overload
     def __call__(self, axis: Points = ..., dim: Points | None = ..., **options: Unpack[ReductionOptions]) -> Tensor: ...
     @overload
+    def __call__(self, dim: SeveralAxes, keepdim: bool) -> Tensor: ...
+    @overload
     def __call__(self, other: Tensor | Symbolic, /) -> _Lazy: ...
     @overload
     def __call__(self, dim: Literal[-1], keepdim: bool) -> ValuesAndIndices[_Lazy]: ...
     @overload
     def __call__(self, dim: Literal[0, 1], keepdim: bool, *, group: Any = ...) -> ValuesAndIndices[Tensor]: ...
     @overload
-    def __call__(self, axis: AnyAxis = ..., dim: AnyAxis = ..., **options: Unpack[_Keeping]) -> Any: ...
+    def __call__(self, axis: AnyAxis = ..., dim: AnyAxis = ..., **options: Unpack[KeepingOptions]) -> Any: ...
 
 
 class LogSumExp(Protocol[_Lazy]):
@@ -86,11 +85,11 @@ class LogSumExp(Protocol[_Lazy]):
     ) -> Routine: ...
     @overload
     def __call__(
-        self, axis: Points = ..., dim: Points | bool | None = ..., weight: Any = ..., **options: Unpack[_Keeping]
+        self, axis: Points = ..., dim: Points | bool | None = ..., weight: Any = ..., **options: Unpack[KeepingOptions]
     ) -> Tensor: ...
     @overload
     def __call__(
-        self, axis: AnyAxis = ..., dim: AnyAxis = ..., weight: Any = ..., **options: Unpack[_Keeping]
+        self, axis: AnyAxis = ..., dim: AnyAxis = ..., weight: Any = ..., **options: Unpack[KeepingOptions]
     ) -> Any: ...
 
 

@@ -13,10 +13,11 @@ from builtins import bool as _Bool
 from builtins import float as _Float
 from builtins import int as _Int
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 
+from portalazy._frontend.signatures import AnyAxis, SeveralAxes
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor
 from portalazy.torch._functions.dispatch import call
 from portalazy.torch._functions.registry import METHODS
@@ -100,10 +101,21 @@ class TensorMethods(GenericLazyTensor[torch.Tensor]):
         def chunk(self, chunks: _Int, dim: _Int) -> tuple[Self, ...]: ...
         def unbind(self, dim: _Int) -> tuple[Self, ...]: ...
 
-        amin = amax = any = all = _over_vector
+        any = all = _over_vector
         softmax = log_softmax = squeeze = squeeze_ = unsqueeze = unsqueeze_ = cumsum_ = cumprod_ = _along_vector
         std = var
 
+        @overload
+        def amin(self, dim: Literal[-1], keepdim: _Bool = False) -> Self: ...
+        @overload
+        def amin(self, dim: SeveralAxes | None = None, keepdim: _Bool = False) -> torch.Tensor: ...
+        @overload
+        def amin(self, dim: AnyAxis, keepdim: _Bool = False) -> Any: ...
+        def amin(self, dim: AnyAxis = None, keepdim: _Bool = False) -> Any: ...
+
+        amax = amin
+
+        def histc(self, bins: _Int = 100, min: _Float = 0, max: _Float = 0) -> torch.Tensor: ...
         def matmul(self, other: Any) -> Any: ...  # A tensor for a scalar formula, and lazy for a vector one.
         def argwhere(self) -> torch.Tensor: ...
         def numel(self) -> _Int: ...
