@@ -22,6 +22,7 @@ LABELS, HALVES, EDGES = (
     np.array([[0, 2], [2, 5]]),
     np.array([[0, 1, 3, 3, 4], [1, 0, 2, 3, 2]]),
 )
+CODES = np.array([[2**63 + 5], [2**64 - 1], [2**63]], np.uint64)
 ALIASES, GAUSSIAN = ["x = Vi(2)", "y = Vj(2)", "b = Vj(1)"], "Exp(-SqDist(x, y)) * b"
 
 
@@ -70,6 +71,7 @@ FORMULAS = {
     "edges": lambda of: Vij(of(B), indices=of(EDGES), shape=(5, 5)),
     "weights": lambda of: (Vi(X) @ of(W)) @ of(W[0]),
     "tables": lambda of: portalazy.lookup(of(PAIRS), Vi(of(LABELS[:, None])), 1) + Pm(of(B))[Vj(LABELS[:, None])],
+    "bits": lambda of: (Vi(of(CODES)) ^ Vj(CODES)).bitwise_count(),
     "dense mask": lambda of: kernel().masked(of(PAIRS > 0.5)),
     "pattern and mask": lambda of: kernel().masked(masks.causal() & of(PAIRS[:1] > 0.5)),
     "segments": lambda of: kernel().masked(masks.segments(of(LABELS))),
@@ -81,7 +83,7 @@ CALLS = {
     "products": lambda of: [kernel() @ of(B), kernel().matvec(of(X)), kernel().__rmatmul__(of(B))],
     "of operators": lambda of: [(kernel() @ kernel()) @ of(B), (kernel() @ kernel()).__rmatmul__(of(X.T))],
     "solve": lambda of: [
-        kernel().solve(of(B), alpha=of(B + 1), x0=of(B)),
+        kernel().solve(of(B), alpha=of(B + 1), x0=of(B), preconditioner=of),
         (kernel() @ kernel()).solve(of(B), alpha=1),
         KernelSolve(GAUSSIAN, ALIASES, "b", axis=1)(of(X), of(X), of(B), alpha=1),
     ],
@@ -91,6 +93,11 @@ CALLS = {
         ),
         (waiting() @ of(B))(of(X), of(X)),
         kernel().sum(dim=1, call=False).callfun(of(X), of(X[::-1])),
+    ],
+    "whole matrix": lambda of: [
+        kernel()[of(LABELS), of(LABELS[::-1])],
+        *kernel().histogram(of(np.sort(B))),
+        *kernel().histogram(4, of(np.array([0.5, 1]))),
     ],
     "resident": lambda of: [portalazy.resident(of(X))],
     "cluster": lambda of: [

@@ -199,6 +199,16 @@ def test_dtypes_and_distributions(dtype):
     assert on_numpy.Vi(np.ones((2, 1), dtype)).dropout().dtype == dtype
 
 
+def test_the_default_dtype_does_not_widen_the_input():
+    K = dots(*points())
+    torch.set_default_dtype(torch.float64)
+    try:
+        layers = torch.rand_like, torch.randn_like, nn.Dropout(), nn.AlphaDropout(), nn.RReLU()
+        assert {layer(K).dtype for layer in layers} == {"float32"}
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_alpha_dropout_and_rrelu_are_torchs_for_the_same_numbers():
     x = torch.randn(300, 1)
     K, dense = Vi(x) * Vj(torch.ones(300, 1)), x.expand(300, 300)

@@ -61,10 +61,11 @@ def normal(row_key: Node, column_key: Node, width: int, name: str, variance: flo
     return elementary.rounded_to_half(numbers, name) if name in HALVES else numbers
 
 
-def dropout_factors(row_key: Node, column_key: Node, probability: Node, scale: Node, width: int) -> Node:
-    """0 with that probability, and otherwise `scale`. Like a Python number, they leave a product's dtype alone."""
-    drawn = _whole_numbers(row_key, column_key, width, 0, DType.FLOAT32)
-    return where(le(mul(probability, 2.0**_BITS), drawn), scale, 0)
+@complex_dispatch.takes_complex
+def dropout(x: Node, row_key: Node, column_key: Node, probability: Node, scale: Node) -> Node:
+    """Each entry times 0 with that probability, and otherwise times `scale`. As in torch, a dropped NaN stays NaN."""
+    drawn = _whole_numbers(row_key, column_key, x.width, 0, DType.FLOAT32)
+    return complex_dispatch.dispatch(mul, [x, where(le(mul(probability, 2.0**_BITS), drawn), scale, 0)], ())
 
 
 def random_bits_in_numpy(row_key: NDArray[Any], column_key: NDArray[Any], counter: NDArray[Any]) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from portalazy._frontend.evaluation.all_pairs import Dims
 from portalazy._frontend.evaluation.bin_edges import Array
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.array_types import dtype_of, is_tensor
+from portalazy._frontend.inputs.foreign import is_array_like
 from portalazy._frontend.inputs.formula import NO_FRAME, Formula, of_number
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.scalars import whole_number
@@ -129,7 +130,8 @@ class Binning:
 
 
 def checked_range(range: Sequence[float]) -> tuple[float, float]:
-    ends = [float(end) for end in range] if np.iterable(range) else []
+    given = np.asarray(range) if is_array_like(range) and not np.iterable(range) else range
+    ends = [float(end) for end in given] if np.iterable(given) else []
     if len(ends) != 2 or not -math.inf < ends[0] <= ends[1] < math.inf:
         raise ValueError(f"range must be two finite numbers, the lower one first, not {range!r}.")
     return ends[0], ends[1]
@@ -138,7 +140,7 @@ def checked_range(range: Sequence[float]) -> tuple[float, float]:
 def _is_number(bins: Any) -> bool:
     if isinstance(bins, str):
         raise ValueError(f"bins must be a number or the edges. A rule such as {bins!r} would need the stored values.")
-    return not isinstance(bins, Sequence) and getattr(bins, "ndim", 0) == 0
+    return not isinstance(bins, Sequence) and getattr(bins, "ndim", int(is_array_like(bins))) == 0
 
 
 def _numbers(array: Any, argument: str) -> Any:

@@ -5,11 +5,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter, methodcaller
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Step = Callable[[NDArray[Any]], NDArray[Any]]
 
 _PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__cuda_array_interface__", "__dlpack__")
 _NO_MIXING = "One formula cannot mix NumPy and torch: convert it with"
@@ -115,14 +118,15 @@ def accepted(library: HasArrays, data: Any, requirement: str) -> Any:
 
 
 class Foreign:
-    """A foreign array that a formula or a pattern keeps, perhaps with some indexing applied to it.
+    """A foreign array that a formula or a pattern keeps, or a view of one.
 
     Each reduction converts it again. `np.asarray` may copy, and a DataFrame may replace its memory when it is edited,
     so the first conversion would show some edits and miss others.
     """
 
     def __init__(self, data: Any, converted: NDArray[Any]) -> None:
-        self.data, self._keys, self._form = data, tuple[Any, ...](), (converted.shape, converted.dtype)
+        self.data, self._form = data, (converted.shape, converted.dtype)
+        self._steps: tuple[_Step, ...] = ()
         self.shape, self.ndim = converted.shape, converted.ndim
         self.dtype, self.strides = converted.dtype, converted.strides
 
@@ -133,14 +137,20 @@ class Foreign:
                 f"A {type(self.data).__name__} held {self._form[1]} of shape {self._form[0]} when its formula or "
                 f"pattern was built, and now holds {array.dtype} of shape {array.shape}. Build that again."
             )
-        for key in self._keys:
-            array = array[key]
+        for step in self._steps:
+            array = step(array)
         return array
 
+    def _then(self, step: _Step) -> Foreign:
+        other = Foreign(self.data, step(self.read()))
+        other._steps, other._form = (*self._steps, step), self._form
+        return other
+
     def __getitem__(self, key: Any) -> Foreign:
-        part = Foreign(self.data, self.read()[key])
-        part._keys, part._form = (*self._keys, key), self._form
-        return part
+        return self._then(itemgetter(key))
+
+    def view(self, dtype: Any) -> Foreign:
+        return self._then(methodcaller("view", dtype))
 
     def __len__(self) -> int:
         return int(self.shape[0])

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from portalazy._frontend.inputs.array_types import dtype_of
+from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.linalg import iteration
 from portalazy._frontend.linalg.formula_operators import Execution, in_float64
@@ -101,10 +102,7 @@ class UsersPreconditioner:
             return library.xp.stack([self._applied(each) for each in residual])
         # It gets an array of its own, which it may overwrite.
         given = (residual[..., 0] if self._is_flat else residual) + 0
-        result = self._function(given)
-        is_array = isinstance(result, library.array_type)
-        if not is_array:
-            raise TypeError(f"The preconditioner must return a {library.name} array, not {type(result).__name__}.")
+        result = accepted(library, self._function(given), "The preconditioner must return a {} array")
         if result.shape != given.shape:
             raise ValueError(
                 f"The preconditioner must return an array of its argument's shape, {tuple(given.shape)}, "

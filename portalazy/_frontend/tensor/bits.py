@@ -9,6 +9,7 @@ from portalazy._compiler.functions import bitwise, composites
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.array_types import is_tensor
+from portalazy._frontend.inputs.foreign import Foreign
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.reading import Deferred
@@ -32,7 +33,7 @@ def _signed(library: Library, value: Any) -> Any:
         return value._replace(source=_signed(library, value.source))
     if hasattr(value, "with_array"):
         return value.with_array(_signed(library, value.array))
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | Foreign):
         return value.view(np.dtype(np.int64).newbyteorder(value.dtype.byteorder))
     return library.anchored(value.view(library.xp.int64), value)
 

@@ -10,7 +10,6 @@ from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.inputs import formula, random_keys
 from portalazy._frontend.inputs.scalars import plain_number
 from portalazy._frontend.symbolic import Symbolic
-from portalazy._frontend.tensor.elementwise import builder
 
 
 def checked_probability(p: Any) -> float:
@@ -56,8 +55,7 @@ class RandomNumbers(Symbolic):
             return self
         keys = random_keys.drawn_for(self._library, self._formula, generator)
         numbers = map(formula.of_number, (p, 0.0 if p == 1 else 1 / (1 - p)))
-        factors = self._of(formula.apply(random_numbers.dropout_factors, [*keys, *numbers], self.ndim))
-        return self._combine(builder("mul"), self, factors)
+        return self._combine(random_numbers.dropout, self, *map(self._of, (*keys, *numbers)))
 
     def _drawn(self, build: Callable[..., Node], dtype: Any, generator: Any) -> Self:
         name = str(self.dtype if dtype is None else dtype).removeprefix("torch.")

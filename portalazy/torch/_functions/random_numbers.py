@@ -39,8 +39,9 @@ def alpha_dropout(input: Lazy, p: float = 0.5, training: bool = False) -> Lazy:
     p = checked_probability(p)
     if not training or p == 0 or p == 1:
         return input.dropout(p, training)
-    is_kept, scale = input.rand_like(dtype="float32") >= p, ((1 + p * _SELU_FLOOR**2) * (1 - p)) ** -0.5
-    return (input * is_kept + (p - 1.0 * ~is_kept) * _SELU_FLOOR) * scale
+    kept, scale = to(input.rand_like(dtype="float32") >= p, input), ((1 + p * _SELU_FLOOR**2) * (1 - p)) ** -0.5
+    result: Lazy = (input * kept + (kept - (1 - p)) * _SELU_FLOOR) * scale
+    return result
 
 
 @implements(F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)
