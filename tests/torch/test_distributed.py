@@ -135,6 +135,11 @@ def test_sums_and_their_first_and_second_derivatives(group):
 
 
 @on_ranks
+def test_products(group):
+    check(lambda D: D.cos().prod(dim=1, group=group), lambda D: D.cos().prod(1))
+
+
+@on_ranks
 def test_logsumexp_on_both_axes(group):
     # The shards' own maxima are thousands apart, which only a merge with shifts survives.
     check(lambda D: (D * -3000.0).logsumexp(dim=1, group=group), lambda D: (D * -3000).logsumexp(1))

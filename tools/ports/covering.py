@@ -102,8 +102,19 @@ def _narrow_kernel_on_a_tree(float64: bool) -> Results:
     return [(ours, ((-300 * dense).exp() * (dense < 0.3)) @ b.double())]
 
 
+def _histograms(float64: bool) -> Results:
+    """Covers counts, which a GPU shares in local memory, and sums of weights, which each work-item keeps apart."""
+    x, y, edges = _random(19, 1), _random(11, 1), torch.tensor([0.1, 0.2, 1.5])
+    lazy, dense = Vi(x) + Vj(y), (x + y.T).double()
+    return [
+        (lazy.histogram(6, (0, 1.5))[0], dense.histogram(6, range=(0, 1.5)).hist.long()),
+        (lazy.histogram(edges, weight=lazy)[0], dense.histogram(edges.double(), weight=dense).hist),
+    ]
+
+
 _SHARED_SCENES = (
     Scene("network and table", _network_and_table),
+    Scene("histograms", _histograms),
     Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(matmul_mode="plain")),
     Scene("functions on a graph", _functions_on_a_graph, PlanOverrides(group_size=8, groups_per_block=2)),
     Scene("narrow kernel on a tree", _narrow_kernel_on_a_tree, PlanOverrides(tree=True, leaf=8)),

@@ -42,7 +42,8 @@ def least_float(holds: Callable[[Array], Array], count: int, dtype: Any) -> Arra
     infinity = np.array(np.inf, dtype).view(integer)
 
     def as_floats(bits: Array) -> Array:
-        return np.copysign(np.abs(bits).view(dtype), np.sign(bits), dtype=dtype)
+        size = np.abs(bits).view(dtype)
+        return np.where(bits < 0, -size, size)
 
     low, high = np.full(count, -infinity, integer), np.full(count, infinity + 1, integer)
     with np.errstate(all="ignore"):
