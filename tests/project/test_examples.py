@@ -17,6 +17,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 import portalazy
+from portalazy._compiler.planning.target import PlanOverrides
+from portalazy._runtime.devices.discovery import backend
 from portalazy.torch.cluster import grid_cluster
 
 ROOT = Path(__file__).parents[2]
@@ -224,14 +226,14 @@ def test_a_galaxy_keeps_its_energy(printed_numbers):
     assert force_error <= 1e-2
 
 
-def test_the_pull_of_stars_meets_its_tolerance():
+def test_a_far_field_gives_the_pull_of_stars_to_the_tolerance():
     script = example("galaxy.py")
-    with portalazy.tolerance(1e-2):
-        x, _ = script.disc(3000)
+    x, _ = script.disc(6000)
+    with portalazy.use(backend("cpu").variant(overrides=PlanOverrides(far_field=True))), portalazy.tolerance(1e-2):
         pull = script.pull_of_stars(x, x)
-    offsets = x.double() - x[::20, None]
+    offsets = x.double() - x[::40, None]
     expected = (offsets / (offsets.square().sum(-1, keepdim=True) + script.SOFTENING**2) ** 1.5).mean(1)
-    assert error(pull[::20], expected) <= 1e-2
+    assert 1e-6 < error(pull[::40], expected) <= 1e-2  # Over every pair it would be smaller.
 
 
 def test_the_registration_finds_the_motion(printed_numbers):
