@@ -29,7 +29,6 @@ _LONG_SECONDS = 0.5  # A call that takes longer is timed once.
 _SWEEPS = {torch.float32: (200_000, (1e-2, 1e-3, 1e-4, 1e-5)), torch.float64: (100_000, (1e-4, 1e-6, 1e-8, 1e-10))}
 _SIZES = 10_000, 30_000, 100_000, 300_000, 1_000_000
 _ASKED = 1e-3  # Where a table has one tolerance.
-_LIBRARY_POINTS = 100_000
 
 # What the tables `tolerances` and `sizes` have measured, for the picture: errors, seconds, and seconds by size.
 _CURVES: list[dict[str, dict[float, float]]] = [defaultdict(dict) for _ in range(3)]
@@ -154,7 +153,7 @@ def _libraries(options: argparse.Namespace) -> Iterator[str]:
     """The differences are from the run without a tolerance. A library's own sums of our results may cancel further."""
     asked = f"`PORTALAZY_TOLERANCE={_ASKED:g}`, s"
     yield heading("Work", "Points", "Default, s", asked, "Gain", "The result differs by", "Its gradient by")
-    points = _capped(_LIBRARY_POINTS, options)
+    points = _capped(options.library_points, options)
     with far_libraries.process(None) as exactly, far_libraries.process(_ASKED) as approximately:
         for job in far_libraries.JOBS:
             (default, expected), (time, results) = exactly(job, points), approximately(job, points)
@@ -170,6 +169,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=list(_TABLES), default=list(_TABLES))
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="for the table `rows`")
     parser.add_argument("--points", type=int, help="for a short run: the size of each row, and the largest of the rest")
+    parser.add_argument("--library-points", type=int, default=100_000, help="the size of the table `libraries`")
     parser.add_argument("--picture", default="far.png", help="the file in which to draw `tolerances` and `sizes`")
     options = parser.parse_args()
     print_tables(_TABLES, options)
