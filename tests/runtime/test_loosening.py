@@ -21,7 +21,7 @@ from portalazy._compiler.planning.target import PlanOverrides
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.strategies import approximation, loosening
+from portalazy._runtime.strategies import far_field, loosening
 from portalazy.torch import Pm, Vi, Vj
 
 FORCED = PlanOverrides(tree=True, leaf=8)
@@ -34,7 +34,7 @@ WEIGHTS = SIGNED[:, :1].contiguous()
 
 @pytest.fixture(autouse=True)
 def no_far_field(monkeypatch):
-    monkeypatch.setattr(approximation, "choose", loosening.choose)
+    monkeypatch.setattr(far_field, "choose", lambda *_: "this test turns it off")
 
 
 @cache
