@@ -12,14 +12,14 @@ from small_devices import SmallDevice
 
 import portalazy
 from portalazy import masks
-from portalazy._runtime.far_field import method
+from portalazy._runtime.far_field import method, planning
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
 
 
 @pytest.fixture(autouse=True)
 def few_orders(monkeypatch):
     """Each order compiles kernels of its own."""
-    monkeypatch.setattr(method, "_ORDERS", {1: (8, 8), 2: (6, 6), 3: (4, 4)})
+    monkeypatch.setattr(planning, "_ORDERS", {1: (8, 8), 2: (6, 6), 3: (4, 4)})
 
 
 def summed(formula, rows, columns, *others, lazy=True):
@@ -84,7 +84,7 @@ def test_dipoles_and_weights_of_both_sides_in_three_dimensions():
 
 
 def test_float64_on_a_line_with_many_right_hand_sides(monkeypatch):
-    monkeypatch.setattr(method, "_ORDERS", {1: (18, 18)})
+    monkeypatch.setattr(planning, "_ORDERS", {1: (18, 18)})
     x, y, b = torch.rand(600, 1).double(), torch.randn(500, 1).double(), torch.randn(500, 20).double()
     check(lambda x, y, b: (x - y).abs().log() * b, [x], [y, b], tolerance=1e-10)
 
@@ -106,12 +106,24 @@ def test_gradients_of_two_orders_in_points_weights_and_parameters():
 
 
 def test_a_batch_of_clouds_and_a_batch_of_weights():
-    (x,), (y, b) = clouds(300, 400)
+    (x,), (y, _) = clouds(300, 400)
     assert len(check(cauchy, [torch.rand(2, 1, 300, 2)], [y[None, None], torch.randn(1, 2, 400, 1)])) == 4
     assert (
         len(check(cauchy, [x[None]], [y[None], torch.randn(3, 400, 1) * torch.tensor([1, 1e6, 1e-6])[:, None, None]]))
         == 1
     )
+
+
+def test_each_cloud_of_a_ragged_batch_has_a_far_field_of_its_own():
+    (x,), (y, b) = clouds(1000, 1100)
+    of_rows, of_columns = torch.randint(3, (1000,)), torch.randint(1, 4, (1100,))
+    y.requires_grad_()
+    with forced(1e-3, leaf=16) as shares:
+        found = cauchy(Vi(x), Vj(y), Vj(b)).masked(masks.segments(of_rows, of_columns)).sum(1)
+        (gradient,) = torch.autograd.grad(found.sum(), y)
+    expected = (cauchy(x.double()[:, None], y.double(), b) * (of_rows[:, None] == of_columns)[..., None]).sum(1)
+    assert error(found, expected) <= 1e-3 and error(gradient, *torch.autograd.grad(expected.sum(), y)) <= 1e-3
+    assert len(shares) == 4 and min(shares) > 0.3
 
 
 def test_a_weight_may_be_in_an_exponent_or_a_divisor():
@@ -169,8 +181,8 @@ def test_a_miss_is_refined_and_at_last_computed_exactly(monkeypatch):
 
 
 def test_a_solve_builds_its_structure_once_and_converges(monkeypatch):
-    built, build = [], method.FarField._structure
-    monkeypatch.setattr(method.FarField, "_structure", lambda *given: built.append(1) or build(*given))
+    built, build = [], planning.Planner.structure
+    monkeypatch.setattr(planning.Planner, "structure", lambda *given: built.append(1) or build(*given))
     x, b = torch.rand(800, 2), torch.rand(800, 1, requires_grad=True)
     with forced(1e-3) as shares:
         a = cauchy(Vi(x), Vj(x), 1).solve(b, alpha=3.0, preconditioner=None)

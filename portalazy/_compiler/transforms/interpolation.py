@@ -37,7 +37,7 @@ def knots(order: int) -> Floats:
     A box can then be chosen so that its proxies are floats. Rounded proxies would spoil a box far from the origin.
     """
     nodes = -np.cos(np.pi * (np.arange(order) + 0.5) / order)
-    return np.round(nodes * denominator(order)) / denominator(order)
+    return np.asarray(np.round(nodes * denominator(order)) / denominator(order))
 
 
 @cache

@@ -191,7 +191,7 @@ def _assembled(
 
     column_weights = {monomial: position for position, monomial in enumerate(layout)}
     terms = tuple(
-        Terms(number, kernels[kernel], *(tuple(sorted(set(side))) for side in zip(*found, strict=True)), len(found))
+        Terms(number, kernels[kernel], _distinct(found, 0), _distinct(found, 1), len(found))
         for number, result in enumerate(results)
         for kernel, found in _by_kernel(result, row_weights, column_weights).items()
     )
@@ -205,6 +205,10 @@ def _assembled(
 
 def _numbered(items: Iterable[_Item]) -> dict[_Item, int]:
     return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def _distinct(pairs: list[tuple[int, int]], side: int) -> tuple[int, ...]:
+    return tuple(sorted({pair[side] for pair in pairs}))
 
 
 def _by_row_weight(polynomial: Polynomial) -> dict[Monomial, _InnerSum]:

@@ -14,7 +14,7 @@ _HOST_PER_ESTIMATE = 5e-7  # Seconds of NumPy for each block that is considered.
 _CPU_LAUNCH, _GPU_LAUNCH = 2.5e-4, 4e-4  # One round of splitting, or one level of a tree, whatever its size.
 _CPU_PER_POINT, _GPU_PER_POINT = 1.2e-7, 2e-8  # To sort a point, and to copy and add up what belongs to it.
 _BLOCK_SLOWDOWN = 1.2  # Of a pair in a block, against one in a call over all pairs.
-_LEAST_LEAF = 64
+LEAST_LEAF = 64
 _SCALAR_WORK = 64  # A point's own work in a transfer, as the number of lines of proxies that take as long.
 
 
@@ -30,7 +30,7 @@ class Costs(NamedTuple):
 
     def leaf(self, proxies: int) -> int:
         """The points in a leaf: about as many as a box has proxies, but enough that a block outweighs its estimate."""
-        least = max(proxies, _LEAST_LEAF, math.sqrt(self.estimate / self.pair))
+        least = max(proxies, LEAST_LEAF, math.sqrt(self.estimate / self.pair))
         return 1 << round(math.log2(least))
 
     def transfers(self, separated: Separated, rows: Cells, columns: Cells) -> float:

@@ -1,7 +1,8 @@
 """Takes a call apart into the problems that a far field solves, and puts their results together.
 
 Sums for each column are a problem of their own, with the pairs transposed. So is each batch entry, unless the entries
-differ in their weights alone: several then share one problem, and each has results of its own there.
+differ in their weights alone: several then share one problem, and each has results of its own there. So is each
+cloud of a ragged batch.
 """
 
 import math
@@ -17,15 +18,18 @@ from portalazy._compiler.ir.ops import ne
 from portalazy._compiler.ir.program import Program, program
 from portalazy._compiler.transforms.batch_fusion import with_fused_entries
 from portalazy._compiler.transforms.separation import Separated, separated
+from portalazy._compiler.transforms.sorted_inputs import with_own_slots
 from portalazy._compiler.transforms.traversals import Traversal, traversals_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.far_field.launching import Place
 from portalazy._sparsity.block_ranges import BlockRanges
 
 _MOST_SHARING_ENTRIES = 16
+# Each segment takes a call. If there are many, they need this mean size to hide the overhead of that.
+_FEW_SEGMENTS, _LEAST_PAIRS_PER_SEGMENT = 16, 2e7
 
 
-class Part(NamedTuple):
+class ByEntry(NamedTuple):
     """One traversal of a call, with the numbers of the batch entries that make each of its problems."""
 
     call: Call
@@ -56,27 +60,78 @@ class Part(NamedTuple):
         return results
 
 
+class BySegment(NamedTuple):
+    """One traversal of a call whose pairs are whole blocks along a diagonal. Each block is a problem."""
+
+    call: Call  # Without its domain. Each of its inputs of rows or columns has a slot of its own.
+    values: Sequence[Any]
+    sinks: tuple[int, ...]
+    blocks: list[tuple[range, range]]  # Their rows and their columns. The largest is first, since it decides for all.
+
+    def problems(self) -> Iterator[tuple[Call, Sequence[Any]]]:
+        for rows, columns in self.blocks:
+            values = list(self.values)
+            for leaf in (leaf for leaf in self.call.program.inputs if leaf.axes):
+                own = rows if leaf.axes == ROW else columns
+                values[leaf.attr.slot] = values[leaf.attr.slot][own.start : own.stop]
+            yield self.call._replace(rows=len(rows), columns=len(columns)), values
+
+    def joined(self, place: Place, found: Sequence[list[Any]]) -> list[Any]:
+        results = []
+        for fold, parts in zip(self.call.program.folds, zip(*found, strict=True), strict=True):
+            whole = place.adopt(np.zeros((self.call.rows if fold.keeps == ROW else 1, fold.channels)), fold.dtype)
+            for (rows, _), part in zip(self.blocks, parts, strict=True):
+                whole[slice(rows.start, rows.stop) if fold.keeps == ROW else ...] += part
+            results.append(whole)
+        return results
+
+
+Part = ByEntry | BySegment
+
+
 def parts_of(call: Call, values: Sequence[Any]) -> list[Part] | str:
     """The traversals of a call, or the reason why one of them has no far field."""
-    if call.domain is not None:
-        if not _is_all_but_the_diagonal(call.domain):
-            return "a pattern masks the formula"
+    segments = []
+    if _is_all_but_the_diagonal(call.domain):
         numbers = call.memory.adopt(np.arange(call.rows, dtype=np.int32)[:, None])
-        call = call._replace(program=_without_the_diagonal(call.program, len(values)), domain=None)
+        call = call._replace(program=_without_the_diagonal(call.program, len(values)))
         values = [*values, numbers, numbers]
-    whole, parts = call.program, []
-    for own, is_transposed, sinks in traversals_of(whole, False) or [
-        Traversal(whole, False, tuple(range(len(whole.sinks))))
-    ]:
+    elif call.domain is not None and not (segments := _segments(call)):
+        return "a pattern masks the formula"
+    whole, parts = call.program, list[Part]()
+    only = Traversal(whole, False, tuple(range(len(whole.sinks))))
+    for own, is_transposed, sinks in traversals_of(whole, False) or [only]:
         if isinstance(form := separated(own, len(values)), str):
             return form
         rows, columns = (call.columns, call.rows) if is_transposed else (call.rows, call.columns)
-        part = call._replace(program=own, rows=rows, columns=columns)
-        is_shared = _kernel_slots(form).isdisjoint(_batched_slots(part, values))
-        is_shared &= not any(leaf.attr.slot in _batched_slots(part, values) for leaf in graph.inputs(own.conditions))
-        count, step = math.prod(call.batch), _MOST_SHARING_ENTRIES if is_shared else 1
-        parts.append(Part(part, values, sinks, [range(at, min(at + step, count)) for at in range(0, count, step)]))
+        part = call._replace(program=own, rows=rows, columns=columns, domain=None)
+        if segments:
+            own, leaves = with_own_slots(own, len(values))
+            blocks = [(b, a) for a, b in segments] if is_transposed else segments
+            given = [*values, *(values[leaf.attr.slot] for leaf in leaves)]
+            parts.append(BySegment(part._replace(program=own), given, sinks, blocks))
+        else:
+            parts.append(ByEntry(part, values, sinks, _sharing_entries(part, values, form)))
     return parts
+
+
+def _sharing_entries(call: Call, values: Sequence[Any], form: Separated) -> list[range]:
+    """The batch entries, in runs that have the same points and kernels."""
+    of_points = (node for side in (form.rows, form.columns) for node in (side.coordinates, side.label) if node)
+    read = {leaf.attr.slot for leaf in graph.inputs([form.kernels, *of_points, *call.program.conditions])}
+    count, step = math.prod(call.batch), _MOST_SHARING_ENTRIES if read.isdisjoint(_batched_slots(call, values)) else 1
+    return [range(at, min(at + step, count)) for at in range(0, count, step)]
+
+
+def _segments(call: Call) -> list[tuple[range, range]]:
+    """The blocks of a domain that keeps just some large blocks along a diagonal. For any other there are none."""
+    if call.batch or not isinstance(domain := call.domain, BlockRanges):
+        return []
+    tops, bottoms, lefts, rights = domain.diagonal_blocks
+    areas = (bottoms - tops) * (rights - lefts).astype(float)
+    if areas.sum() != domain.pairs or (len(areas) > _FEW_SEGMENTS and areas.mean() < _LEAST_PAIRS_PER_SEGMENT):
+        return []
+    return [(range(tops[k], bottoms[k]), range(lefts[k], rights[k])) for k in np.argsort(-areas, kind="stable")]
 
 
 def _batched_slots(call: Call, values: Sequence[Any]) -> tuple[int, ...]:
@@ -85,11 +140,6 @@ def _batched_slots(call: Call, values: Sequence[Any]) -> tuple[int, ...]:
         return any(size > 1 and stride for size, stride in steps)
 
     return tuple(slot for slot in call.program.array_slots if varies(values[slot]))
-
-
-def _kernel_slots(form: Separated) -> set[int]:
-    read = [form.kernels, *(node for side in (form.rows, form.columns) for node in (side.coordinates, side.label))]
-    return {leaf.attr.slot for leaf in graph.inputs(filter(None, read)) if leaf.attr.slot < form.first}
 
 
 def _entry(call: Call, values: Sequence[Any], number: int) -> list[Any]:

@@ -27,13 +27,13 @@ class Level(NamedTuple):
     """The nodes of one depth. Their number is even, so that two make each batch entry of the level above."""
 
     first: int  # The number of the first.
-    count: int
+    nodes: int
     length: int  # The room for the points or the proxies of each.
     start: int  # The position of the first of those in the layout.
 
     @property
     def end(self) -> int:
-        return self.start + self.count * self.length
+        return self.start + self.nodes * self.length
 
 
 class Layout(NamedTuple):
@@ -68,7 +68,7 @@ def arranged(place: Place, clouds: tuple[Cloud, Cloud], division: Division, lowe
     tile = place.backend.limits.warp_size
     rows = _layout(place, clouds[0], division.rows, int(a.min(initial=division.rows.leaves)), lowering, tile)
     columns = _layout(place, clouds[1], division.columns, int(b.min(initial=division.columns.leaves)), lowering, 1)
-    cuts = starts_of(np.repeat(*zip(*((level.length, level.count) for level in rows.levels), strict=True)))
+    cuts = starts_of(np.concatenate([np.full(level.nodes, level.length) for level in rows.levels]))
     lows = columns.starts()[b]
     highs = lows + np.where(b >= columns.cells.leaves, columns.cells.counts[b], np.prod(columns.orders))
     owners = np.searchsorted(cuts, rows.starts())[a]
@@ -87,8 +87,8 @@ def _layout(place: Place, cloud: Cloud, cells: Cells, top: int, lowering: int, m
     grid = interpolation.grid(orders, padded).astype(cloud.dtype.label)
     while levels[-1].first > top:
         below = levels[-1]
-        levels.append(Level(below.first // 2, below.count // 2 + below.count // 2 % 2, padded, below.end))
-        centres, halves = np.split(_boxes(cells, levels[-1], levels[-1].count).astype(grid.dtype), 2, axis=-1)
+        levels.append(Level(below.first // 2, below.nodes // 2 + below.nodes // 2 % 2, padded, below.end))
+        centres, halves = np.split(_boxes(cells, levels[-1], levels[-1].nodes).astype(grid.dtype), 2, axis=-1)
         parts.append(place.memory.adopt(centres + halves * grid))
     return Layout(cells, orders, levels, place.stacked(parts))
 
@@ -115,7 +115,7 @@ def over_blocks(
 def downwards(place: Place, cloud: Cloud, rows: Layout, sums: Any, dtype: DType) -> Any:
     """The whole sums at the sorted points, from the result of `over_blocks`, which this overwrites."""
     for above, below in zip(rows.levels[:0:-1], rows.levels[-2::-1], strict=True):
-        boxes = below.count // 2
+        boxes = below.nodes // 2
         at_proxies = sums[above.start : above.start + boxes * above.length].reshape(boxes, above.length, -1)
         moved = _transfer(place, cloud, rows, above, below, at_proxies, dtype, to_proxies=False)
         sums[below.start : below.end] += moved
@@ -132,7 +132,7 @@ def _upwards(place: Place, cloud: Cloud, layout: Layout, dtype: DType) -> Any:
 
     parts = [padded(cloud.weights, layout.levels[0])]
     for below, above in zip(layout.levels, layout.levels[1:], strict=False):
-        by_box = parts[-1].reshape(below.count // 2, 2 * below.length, width)
+        by_box = parts[-1].reshape(below.nodes // 2, 2 * below.length, width)
         moved = _transfer(place, cloud, layout, above, below, by_box, dtype, to_proxies=True)
         parts.append(padded(moved, above))
     return place.stacked(parts)

@@ -10,9 +10,10 @@ import numpy as np
 from portalazy._compiler.transforms.separation import separated
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.device_set import DeviceSet
-from portalazy._runtime.far_field import costs, problems, reuse
+from portalazy._runtime.far_field import costs, method, problems, reuse
 from portalazy._runtime.far_field.launching import Place
-from portalazy._runtime.far_field.method import FarField, Problem
+from portalazy._runtime.far_field.method import FarField
+from portalazy._runtime.far_field.planning import Problem
 from portalazy._runtime.far_field.problems import Part
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
@@ -25,7 +26,6 @@ LEAST_WORK = 4e9  # In operations. Trying a far field in vain would slow a small
 _LEAST_EPSILONS = 16  # A smaller tolerance is lost in rounding.
 _HALF_EPSILON = 2.0**-10
 _MOST_TRYING = 0.08  # The share of the plain way's time that may be spent to learn that a far field does not pay.
-_MOST_PAIRS_OF_A_WALK = 2  # If its blocks stand for so few pairs each, a kernel is narrow, and a tree's walk is faster.
 
 
 class Approximated(NamedTuple):
@@ -98,9 +98,4 @@ def _started(call: Call, values: Sequence[Any], place: Place, whole: Call) -> Fa
     if not problems.labels_number_the_points(place, call, values, form):
         return "the formula compares labels"
     assert whole.policy and whole.policy.tolerance
-    field = FarField(Problem(call, values, place, form, whole.policy.tolerance, estimate), reuse.current())
-    if field.refusal:
-        return field.refusal
-    if not is_forced and field.is_narrow(_MOST_PAIRS_OF_A_WALK):
-        return "few pairs matter, so skipping the others is faster"
-    return field
+    return method.started(Problem(call, values, place, form, whole.policy.tolerance, estimate), reuse.current())
