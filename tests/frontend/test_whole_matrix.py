@@ -176,10 +176,10 @@ def test_each_width_of_vector_counts_alike(lanes, monkeypatch):
 
 
 def test_chunks_on_several_devices_give_the_same():
-    lazy, dense = sums(torch.randn(3000), torch.randn(2500) / 300)
+    lazy, dense = sums(torch.randn(100, 30), torch.randn(100, 25))
     members = {SmallDevice("large"): 1, SmallDevice("small", 4096, 2**16): 1}
     with portalazy.use(members):
-        assert_same(lazy.histogram(9, (-1, 1))[0], dense.histogram(9, range=(-1, 1)).hist.long())
+        assert_same(lazy.histogram(99, (-1, 1))[0], dense.histogram(99, range=(-1, 1)).hist.long())
         lazy, dense = sums(torch.tensor([1.0, 1.001]), torch.randn(2500) / 300)
         assert_close(lazy.prod(1)[:, 0], dense.double().prod(1).float())
     assert all(len(member.calls) > 1 for member in members)

@@ -82,7 +82,7 @@ def choose(program: Program, plan: Plan, limits: Limits, overrides: PlanOverride
         # compensated, so it must not take too many tiles.
         most = max(1, min(max(4 * enough, batch * row_tiles // _LONGEST_TOTAL), affordable // program.total_bytes))
         strips, enough = min(strips, overrides.strips or -(-most // batch)), min(enough, most)
-        places = overrides.strips or max(most, _CACHED_BYTES // program.total_bytes)
+        places = overrides.strips or max(most, min(_CACHED_BYTES, affordable) // program.total_bytes)
 
     if plan.walk == "tree":
         # A split would hide from a row the columns that let it skip. A resumable kernel counts a tile for each node.
