@@ -206,3 +206,4 @@ def test_binary_cross_entropy_of_certain_answers():
     lazy = F.binary_cross_entropy(Vi(p), Vj(target), reduction="none").sum(dim=1)
     dense = F.binary_cross_entropy(*torch.broadcast_tensors(p[:, None], target), reduction="none").sum(1)
     torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), p)) for each in (lazy, dense)))
+    assert F.binary_cross_entropy(X, Y, reduction="none").dense().isnan().tolist() == [[False, False, True], [True] * 3]

@@ -6,7 +6,7 @@ from portalazy._compiler.functions.activations import log_sigmoid
 from portalazy._compiler.functions.composites import at_least, dot, sqnorm, xlogx
 from portalazy._compiler.functions.elementary import exact_float
 from portalazy._compiler.ir.graph import Node
-from portalazy._compiler.ir.ops import add, apply, div, eq, exp, le, log, lt, mul, ne, neg, square, sub, where
+from portalazy._compiler.ir.ops import add, apply, div, either, eq, exp, le, log, lt, mul, ne, neg, square, sub, where
 from portalazy._compiler.ir.promotion import promote
 
 _LEAST_LOGARITHM, _TINY = -100, 1e-12  # torch's guards.
@@ -31,7 +31,8 @@ def binary_cross_entropy(p: Node, target: Node) -> Node:
     logged = where(at_edge, fixed, p)
     first, second = (apply("maximum", each, _LEAST_LOGARITHM) for each in (log(logged), apply("log1p", neg(logged))))
     tangent = mul(where(at_edge, sub(p, fixed), 0), div(sub(fixed, target), _TINY))
-    return add(sub(mul(sub(target, 1), second), mul(target, first)), tangent)
+    loss = add(sub(mul(sub(target, 1), second), mul(target, first)), tangent)
+    return where(either(lt(target, 0), lt(1, target)), math.nan, loss)
 
 
 def cross_entropy_of_logits(x: Node, target: Node, positive_weight: Node | None = None) -> Node:
