@@ -23,8 +23,8 @@ from portalazy.conformance import report, tile_probes, tiles
 from portalazy.conformance.checks import error
 from portalazy.torch import Vi, Vj
 from portalazy.torch.cluster import from_matrix
-from tools.gpu_counts.tiles import GPUS, sources
-from tools.ports.recording import Recorder
+from tools.gpu_counts.tiles import GPUS, WORKLOADS, sources
+from tools.ports.recording import Recorder, kernels_of
 
 CPU = torch.device("cpu")
 X, Y = torch.zeros(200, 32), torch.zeros(300, 32)
@@ -196,6 +196,34 @@ def test_rows_on_the_chip_and_columns_fetched_ahead_of_a_jump(driver, mode, widt
         plan, found = lazy.explain().plan, lazy.sum(dim=1)
     assert plan.resident and plan.fetched_words and bool(plan.local_words) == (mode == "tensor")
     assert error(found[:, 0], ((x.double() @ y.double().T).square() * kept).sum(1)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["knn128", "attention64"])
+def test_register_tiles_keep_the_benchmarks_rows_on_the_chip(name):
+    (kernel,) = kernels_of(WORKLOADS[name], CUDA, cuda.H100, policy=Policy("plain"))
+    assert (
+        kernel.plan.resident == {*kernel.plan.contractions, *kernel.plan.sums} and kernel.plan.fetches_during_products
+    )
+
+
+def test_neighbours_share_no_contraction_whose_bits_matter():
+    one_row = PlanOverrides(unroll=1)
+    assert planned(DISTANCE.exp(), "sum", "plain", one_row).shared
+    for formula, reduction in ((DISTANCE, "argmin"), (DISTANCE, "logsumexp"), (DISTANCE.floor(), "sum")):
+        assert not planned(formula, reduction, "plain", one_row).shared
+
+
+@simulated
+def test_neighbours_share_their_rows_but_not_a_nan_or_a_mask(driver):
+    """No width is a multiple of a block's, and the last row has no neighbour."""
+    x, y, values = torch.rand(45, 70), torch.rand(75, 70), torch.randn(75, 40)
+    x[6, 3], values[30, 5] = torch.nan, torch.nan
+    terms = (-(x[:, None] - y).double().square().sum(-1, keepdim=True)).exp() * values
+    last, places = torch.randint(75, (45, 1)), torch.arange(75)[:, None]
+    lazy = ((-Vi(x).sqdist(Vj(y))).exp() * Vj(values)).masked(Vj(places) <= Vi(last))
+    with portalazy.use(device_with(driver, "plain", PlanOverrides(group_size=32))):
+        assert len(lazy.explain().plan.shared) == 2
+        assert error(lazy.sum(dim=1), terms.where(places <= last[:, None], 0).sum(1)) < 1e-5
 
 
 @simulated

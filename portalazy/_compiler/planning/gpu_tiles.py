@@ -6,7 +6,7 @@ contraction inside such a node depends only on that node, the device and the cal
 size or on an override. Such a contraction is called pinned.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from portalazy._compiler.analysis.bilinear import Bilinear, MatrixProduct
 from portalazy._compiler.analysis.matmul import GPU_RULES
 from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.dtypes import DType
-from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, UNIFORM, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning import loops
 from portalazy._compiler.planning.loops import CallShape
@@ -32,6 +32,8 @@ _SPARE_BYTES = 2048  # Local memory that is left for sums over the rows, and sho
 _MANY_REGISTERS = 255
 # For a tile's own sums and factors, for addresses, and for the formula. Tensor cores and AMD's compiler need 32 more.
 _TILE_REGISTERS = 99
+_LEAN_SAVING = 20  # With one row of float32 and no tensor cores, NVIDIA's compiler needs this many fewer.
+_COLUMNS_AT_ONCE, _MOST_UNROLLED_NODES = 4, 24  # In a column loop.
 _MOST_WRITTEN_OUT = 128  # Entries of a contraction whose rows are in registers.
 
 
@@ -64,6 +66,7 @@ class TiledPlan(Plan):
     sums: Mapping[Node, WideSum]
     resident: frozenset[Node]  # The terms whose sums, and the contractions whose rows, stay in registers.
     local_words: Mapping[Node, int]  # The last words of such a row that are in local memory, for lack of registers.
+    shared: frozenset[Node]  # Those for which neighbours share their rows; see matmul/gpu_neighbours.py.
     fetched_words: int  # The most values that a work-item fetches ahead of staging them; see matmul/staging.py.
     fetches_during_products: bool  # Whether those can stay in registers while a contraction is computed.
     has_pinned: bool  # Whether some contraction is pinned, so that no other plan would give its bits.
@@ -91,13 +94,19 @@ def _selects(program: Program) -> bool:
     return any(fold.monoid.names_columns for fold in program.folds)
 
 
+def _deciding(program: Program) -> set[Node]:
+    """The nodes whose last bits may decide something, and so must be those of a plain loop."""
+    found = bilinear.error_sensitive(program.conditions, program.nodes)
+    if _selects(program):  # Only a prefilter's scores are free, since their winners are ranked again.
+        found |= set(program.nodes) - {node.args[0] for node in program.nodes if node.op == "estimate"}
+    return found
+
+
 def _forms(
     program: Program, limits: Limits, policy: Policy, may_use_cores: bool
 ) -> tuple[dict[Node, Bilinear | None], list[Node]]:
     """Each contraction with its form for tensor cores or None, the pinned ones first; and a list of the pinned."""
-    sensitive = bilinear.error_sensitive(program.conditions, program.nodes)
-    if _selects(program):  # Tensor cores may compute only a prefilter's scores, whose winners are ranked again.
-        sensitive |= set(program.nodes) - {node.args[0] for node in program.nodes if node.op == "estimate"}
+    sensitive = _deciding(program)
     forms = {
         node: bilinear.form_of(node) if may_use_cores and node not in sensitive else None
         for node in program.nodes
@@ -139,6 +148,42 @@ def _buffers_for_sums(program: Program, sums: Mapping[Node, WideSum]) -> int:
         fold for fold in program.folds if fold.monoid.exponentiates and sums.keys() & fold.monoid.terms(fold.values)
     ]
     return sum(scalar.op != "term" for scalar in scalars) + len(softmaxes)
+
+
+def _shared(program: Program, contractions: Iterable[Node], sums: Iterable[Node]) -> frozenset[Node]:
+    """The contractions, and the terms of wide sums, that a work-item can compute in part for its neighbours' rows."""
+    # Sharing a contraction changes the order of its terms.
+    in_order = _deciding(program).union(graph.walk([node for node in program.nodes if node.op == "rounded"]))
+
+    def own_leaves(term: Node) -> list[Node]:
+        """Those that a work-item has for its own row only, or can read only at an index that is a constant."""
+        leaves = matmul.leaves(term, GPU_RULES)
+        return [leaf for leaf in leaves if leaf.axes == ROW or (leaf.axes == UNIFORM and leaf.width > 1)]
+
+    def can_be_split(term: Node) -> bool:
+        is_loaded = (
+            leaf.axes == ROW and leaf.width > 1 and matmul.is_computed_from_inputs(leaf) for leaf in own_leaves(term)
+        )
+        return term.width % 2 == 0 and all(is_loaded)
+
+    return frozenset(
+        [node for node in contractions if node not in in_order and can_be_split(node.args[0])]
+        + [term for term in sums if matmul.staged_for_sum(term) and not own_leaves(term)]
+    )
+
+
+def _is_product(term: Node) -> bool:
+    return term.op == "mul" and all(map(GPU_RULES.is_leaf, term.args))
+
+
+def _has_short_column_loop(program: Program, contractions: Iterable[Node], sums: Mapping[Node, WideSum]) -> bool:
+    """Whether the tiles leave only a few scalar operations for each pair, beside which the loop's own steps count."""
+    scalars = [scalar for term in sums for scalar in matmul.column_scalars(term, GPU_RULES)]
+    tiled = {*contractions, *sums}
+    left = graph.walk([*program.roots, *scalars], lambda node: node.axes == PAIR and node not in tiled)
+    is_small = all(node.width == 1 and node.op != "reduce" for node in left) and len(left) <= _MOST_UNROLLED_NODES
+    has_only_rows = all(fold.keeps == ROW for fold in program.folds) and not program.scatters
+    return is_small and has_only_rows
 
 
 def _local_bytes(buffers: int, rows: int, dtype: DType, terms: int) -> int:
@@ -198,7 +243,14 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     # An input that the user has placed comes before the rows.
     is_placed = any(leaf.attr.placement == "local" for leaf in program.inputs)
     spare_words = 0 if is_placed else (local_bytes - _SPARE_BYTES) // (4 * rows)
-    resident, local_words, free = _share_registers(forms, sums, target, unroll, state, spare_words)
+    shares = {count: _share_registers(forms, sums, target, count, state, spare_words) for count in (1, unroll)}
+    # A second row must not push the rows off the chip. Beside differences, NVIDIA's assembler would spill it.
+    has_differences = any(not _is_product(node.args[0]) for node in shares[unroll].resident.intersection(forms))
+    if not overrides.unroll and (shares[1].resident > shares[unroll].resident or has_differences):
+        unroll = 1
+    resident, local_words, free = shares[unroll]
+    is_lean = target.dialect.is_nvidia_only and unroll == words == 1 and not has_cores
+    shared = _shared(program, resident.intersection(forms), sums) if is_lean else frozenset()
     local_bytes -= 4 * rows * sum(local_words.values())
     group = PlanOverrides(lanes=1, unroll=unroll, group_size=rows // unroll, groups_per_block=1, tile=TILE)
     group = replace(group, register_tile=0, stage=overrides.stage, private_bytes=overrides.private_bytes)
@@ -207,6 +259,8 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
         return None
     base = replace(base, placements={leaf: _placement(leaf, place) for leaf, place in base.placements.items()})
     base = replace(base, registers=0, column_block=0, may_retry=False)  # `resident` says what stays in them.
+    if is_lean and state <= TILE and _has_short_column_loop(program, forms, sums):
+        base = replace(base, column_unroll=_COLUMNS_AT_ONCE)
     share = TILE * SPAN * unroll // rows
     # Outside the products, fetched columns can have the registers of a tile's own values.
     staged_terms = len(forms) + sum(len(each.terms) for each in sums.values())
@@ -219,8 +273,9 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
         sums=sums,
         resident=resident,
         local_words=local_words,
+        shared=shared,
         fetched_words=share if fetches else 0,
-        fetches_during_products=share * words * staged_terms + TILE <= free,
+        fetches_during_products=share * words * staged_terms <= free + (_LEAN_SAVING if is_lean else -TILE),
         is_written_out=limits.registers < _MANY_REGISTERS,
         has_pinned=bool(pinned),
         tf32=policy.tf32 and not _selects(program),

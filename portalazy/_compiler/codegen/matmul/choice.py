@@ -4,6 +4,7 @@ from portalazy._compiler.codegen.builder import KernelBuilder
 from portalazy._compiler.codegen.inputs import Inputs
 from portalazy._compiler.codegen.matmul.cpu_registers import RegisterTiles
 from portalazy._compiler.codegen.matmul.gpu_local import LocalTiles
+from portalazy._compiler.codegen.matmul.gpu_neighbours import NeighbourTiles
 from portalazy._compiler.codegen.matmul.interface import Matmul
 from portalazy._compiler.codegen.matmul.tensor_cores import TensorTiles
 from portalazy._compiler.codegen.matmul.tensor_layers import TensorLayers
@@ -17,4 +18,6 @@ def matmul_for(code: KernelBuilder, inputs: Inputs, values: Values) -> Matmul:
         return TensorLayers(code, inputs, values)
     if not isinstance(code.plan, TiledPlan):
         return RegisterTiles(code, inputs, values)
-    return (TensorTiles if code.plan.uses_tensor_cores else LocalTiles)(code, inputs, values)
+    if code.plan.uses_tensor_cores:
+        return TensorTiles(code, inputs, values)
+    return (NeighbourTiles if code.plan.shared else LocalTiles)(code, inputs, values)

@@ -4,7 +4,7 @@ A contraction leaves a value for each pair in a buffer in local memory, ahead of
 monoid's own; it leaves the weights of wide sums in the same buffers, and those are added up after it. A wide sum's
 running totals stay in registers for many tiles, and only then are flushed to the monoid's state.
 
-A contraction takes its terms in the order that a plain loop would, so it has the same bits.
+A contraction here takes its terms in the order that a plain loop would, so it has the same bits.
 """
 
 import math
@@ -31,6 +31,7 @@ from portalazy._compiler.codegen.tree.statements import (
     for_,
     formula_value,
     if_,
+    loop,
     variables,
 )
 from portalazy._compiler.codegen.values import Step, Values
@@ -48,6 +49,15 @@ class DeferredScale(NamedTuple):
 
     of_tile: str = ""  # The variable with the factor for the running totals.
     catch_up: Code = None  # Brings the monoid's state up to date.
+
+
+class SumLayout(NamedTuple):
+    """Which `size` sums of a block of a wide sum a work-item computes. The expressions are for its sum `e`."""
+
+    size: int
+    entry: str = "e"  # Counted from the start of the block.
+    row: str = ""  # In the group. It is empty for the work-item's own.
+    kept_bits: Operand = "kept_bits_@"  # Those of that row, with a bit for each column of the tile.
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,18 +122,20 @@ class LocalTiles(Matmul):
         return array
 
     def _adder(
-        self, term: Node, vectors: list[Node], span: int, by_entry: bool, rows: Mapping[Node, Reader]
+        self, term: Node, vectors: list[Node], span: int, by_entry: bool, rows: Mapping[Node, Reader], row: str = ""
     ) -> Step[tuple[Staging, Adder]]:
         """Return the staging of the columns' `vectors`, and the function that adds an entry of the term.
 
         That function reads the staged vectors at column `t` and position `entry`. `rows` has the vectors in registers.
+        It takes a pair's scalars from the group's `row`, if that is given, and else from the work-item's own.
         """
 
         def leaf(node: Node) -> Step[Reader]:
             if node in vectors:
                 return lambda k: staged("t", entry_of_vector(vectors.index(node), span), by_entry)
             if node.axes & COLUMN:
-                return lambda k: self._held[node]("t")
+                held = self._held[node]
+                return lambda k: held.at("t", row) if row and isinstance(held, PairBuffer) else held("t")
             return rows.get(node) or (yield self._at_hand(node))
 
         add = yield self.adder(term, matmul.GPU_RULES.is_leaf, leaf)
@@ -262,18 +274,22 @@ class LocalTiles(Matmul):
         flush = self.code.loop("k", term.width, assign(totals("k"), running, "+="), assign(running, 0))
         self._flushes[totals].append(flush)
 
-    def _wide_sum(self, term: Node, start: Operand, end: Operand, load: Code, store: Code) -> Step[Code]:
+    def _wide_sum(
+        self, term: Node, start: Operand, end: Operand, load: Code, store: Code, layout: SumLayout | None = None
+    ) -> Step[Code]:
         """Entries `start` to `end` of a wide sum. `load` and `store` move entry `k` to and from `sums_@[e]`."""
-        vectors, each, width, size = matmul.staged_for_sum(term), self.code.unrolled, term.width, _ENTRIES_AT_ONCE
+        vectors, each, width = matmul.staged_for_sum(term), self.code.unrolled, term.width
         is_resident = start == 0 and term in self.plan.resident
         span = self._span(term, vectors)
-        if is_resident and span % TILE == 0:  # Its sums are in registers anyway, so each weight can serve more.
-            size = TILE
-        staging, add = yield self._adder(term, vectors, span, False, {})
+        # Where the sums are in registers anyway, each weight can serve more of them.
+        size, entry, row, kept_bits = layout or SumLayout(
+            TILE if is_resident and span % TILE == 0 else _ENTRIES_AT_ONCE
+        )
+        staging, add = yield self._adder(term, vectors, span, False, {}, row)
         total = add("sums_@[e]", "k")
-        total = c("(kept_bits_@ >> t & 1) ? {} : sums_@[e]", total) if self.code.kept else total
+        total = c("({} >> t & 1) ? {} : sums_@[e]", kept_bits, total) if self.code.kept else total
         within_width = "first + entry" if width % size == 0 else f"first + entry < {width} ? first + entry : 0"
-        add_entry = constants("int", entry="block + e", k=within_width), each(assign("sums_@[e]", total))
+        add_entry = constants("int", entry=f"block + {entry}", k=within_width), each(assign("sums_@[e]", total))
         k = constants("int", k="first + block + e")
         add_block = if_(
             f"first + block < {width}",
@@ -306,6 +322,22 @@ class LocalTiles(Matmul):
         totals = self._own_array("running", length, term in self.plan.resident)
         self.code.identities.append(self.code.loop("k", length, self.code.unrolled(assign(totals("k"), 0))))
         return totals
+
+    def _flush(self, running: Array, term: Node, add: Code, entry: str, row: str) -> Code:
+        """Give each row its running totals, where other work-items hold them. `add` takes `value`, which is entry `k`.
+
+        `entry` and `row` say whose total a work-item has at place `i` of a block of 32.
+        """
+        buffer, total, width = PairBuffer(self.plan, 0), running("block + i"), term.width
+        share = assign(buffer.at(entry, row), total), assign(total, 0)
+        take = constants(self._type, value=buffer.at("k - block", "ITEM_ID")), add
+        body = (
+            Barrier(),
+            unrolled_loop("i", 32, share),
+            Barrier(),
+            loop(variables("int", k="block"), f"k < block + 32 && k < {width}", "k++", take, unroll=4),
+        )
+        return self.code.unrolled(for_("block", 0, width, body, step=32, unroll=unroll_if(term in self.plan.resident)))
 
     def close_tile(self, totals: Array, closing: Code) -> Code:
         """A wide sum is closed only when its running totals are flushed: every few tiles, and after the last."""

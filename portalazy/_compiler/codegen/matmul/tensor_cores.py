@@ -255,7 +255,7 @@ class TensorTiles(LocalTiles):
             term, "span_start", f"span_start + {SPAN}", assign("sums_@[e]", 0), store
         )
         running = self._running_totals(term)
-        self._flushes[totals].append((self._flush(running, width, is_resident, add), reset))
+        self._flushes[totals].append((self._flush(running, term, add, "BLOCK_COLUMN(i)", "BLOCK_ROW(i)"), reset))
 
         add_block = self._add_block(self._scheme(None, vector), weights, running, width, bool(scale.of_tile))
         add_span = (
@@ -310,19 +310,6 @@ class TensorTiles(LocalTiles):
             loop(variables("int", step=0), f"step < {TILE // 8} && !is_in_doubt", "step++", step, unroll=1),
             unrolled_loop("i", 32, assign(total, "sums[i]")),
         )
-
-    def _flush(self, running: Array, width: int, is_resident: bool, add: Code) -> Code:
-        """Each row takes its running totals out of the warp's fragments. `add` takes `value`, which is entry `k`."""
-        buffer, total = PairBuffer(self.plan, 0), running("block + i")
-        share = assign(buffer.at("BLOCK_COLUMN(i)", "BLOCK_ROW(i)"), total), assign(total, 0)
-        take = constants("float", value=buffer.at("k - block", "ITEM_ID")), add
-        body = (
-            Barrier(),
-            unrolled_loop("i", 32, share),
-            Barrier(),
-            loop(variables("int", k="block"), f"k < block + 32 && k < {width}", "k++", take, unroll=4),
-        )
-        return self.code.unrolled(for_("block", 0, width, body, step=32, unroll=unroll_if(is_resident)))
 
 
 def _add_own_span(next_part: Operand, width: int) -> Code:
