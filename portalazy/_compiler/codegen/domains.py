@@ -110,11 +110,14 @@ class _Edges(DomainWalk):
         works_together = program.has_totals or isinstance(self.plan, TensorLayersPlan)
         if not is_edge or self.plan.lanes * self.plan.unroll > 1 or works_together:
             return False
-        (self._end,) = self.code.copies(run(values.operand(condition.args[1], 0, varying=True)))
+        (length,) = self.code.copies(run(values.operand(condition.args[1], 0, varying=True)))
+        self._end = c(
+            "(uint){}", length
+        )  # It is stored in 32 bits. Without a sign, its tiles take fewer steps to find.
         return True
 
     def visit(self, columns: VisitColumns) -> Code:
-        start = f"first_steps[row_tile] * {self.plan.rows_per_group} + ITEM_ID * {self.plan.lanes}"
+        start = f"first_steps[row_tile] * {self.plan.rows_per_group} + (uint)ITEM_ID * {self.plan.lanes}"
         return (
             constants("i64", end_step=self._end),
             variables("GLOBAL const int*", targets=f"all_targets + {start}"),
