@@ -67,8 +67,8 @@ def test_ragged_panels_under_a_mask_on_opencl(missing, group_size, unroll, local
 
 
 @simulated
-def test_a_layer_keeps_nan_and_has_the_bits_of_plain_loops(driver):
-    """A second use of each product keeps it from being a layer."""
+def test_a_layer_keeps_nan_and_decides_with_the_bits_of_plain_loops(driver):
+    """A second use of each product keeps it from being a layer. Under a selection, no sum starts from its bias."""
     driver.uses_nvrtc = False
     x, y, (first, bias, last, _) = torch.randn(40, 3), torch.randn(1, 3), weights_for(3, 21, 2)
     x[7, 0] = torch.nan
@@ -77,7 +77,7 @@ def test_a_layer_keeps_nan_and_has_the_bits_of_plain_loops(driver):
         output = LazyTensor(last.view(-1)).matvecmult((product + LazyTensor(bias)).relu())
         both = output.concat(product)
         assert output.explain().plan.layers and not both.explain().plan.layers
-        fused, plain = output.sum(dim=1), both.sum(dim=1)[:, :2]
+        fused, plain = output.max(dim=1), both.max(dim=1)[:, :2]
     torch.testing.assert_close(fused, plain, rtol=0, atol=0, equal_nan=True)
     assert fused.isnan().all(1).nonzero().tolist() == [[7]]
 

@@ -2,7 +2,8 @@
 
 A layer is a long product of a matrix and a pair's vector, with the elementwise operations that follow it, such as a
 bias and an activation. The product alone then needs no array. A last hidden layer needs none at all, since each of its
-entries can be added to the network's few outputs at once. Neither changes the order of any sum.
+entries can be added to the network's few outputs at once. Neither changes the order of any sum. Starting
+the sums from the bias does, so that is left out where the last bits matter.
 """
 
 from collections import defaultdict
@@ -25,6 +26,7 @@ class Layer(NamedTuple):
     product: Node
     steps: tuple[Node, ...]  # The elementwise operations, arguments first. Only the last one is used elsewhere.
     output: Node | None  # The product with few entries that alone reads the layer, if there is one.
+    bias: Node | None  # What the first step adds, if the product's sums may start from it.
 
     @property
     def value(self) -> Node:
@@ -79,11 +81,17 @@ def layers(program: Program, unroll_width: int) -> dict[Node, Layer]:
     for root in program.roots:
         users[root].append(None)
     found: dict[Node, Layer] = {}
+    in_order = needing_plain_bits(program) if products else set()
     for product in products:
         if product not in found and (steps := _steps(product, users)):
             output = _output(steps[-1], users, unroll_width)
-            found[output or steps[-1]] = Layer(product, steps, output)
+            bias = None if product in in_order or users[product] != [steps[0]] else _added(product, steps[0])
+            found[output or steps[-1]] = Layer(product, steps, output, bias)
     return found
+
+
+def _added(product: Node, step: Node) -> Node | None:
+    return next((arg for arg in step.args if arg is not product), None) if step.op == "add" else None
 
 
 def _is_long_product(node: Node, unroll_width: int) -> bool:

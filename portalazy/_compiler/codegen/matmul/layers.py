@@ -31,10 +31,13 @@ def compute_layer(code: KernelBuilder, values: Values, layer: Layer, result: Rea
         leaves[leaf] = yield _entries(values, leaf)
     take = (yield _added_to_output(code, values, layer, result)) if layer.output else _stored_in(result)
 
+    bias = None if _is_on_cores(code, layer.product) else layer.bias
+    first, *steps = layer.steps if bias else (layer.product, *layer.steps)
+
     def finish(index: Operand, total: Operand) -> Code:
-        known: dict[Node, Operand] = {layer.product: total if is_variable(total) else c("({})", total)}
+        known: dict[Node, Operand] = {first: total if is_variable(total) else c("({})", total)}
         statements = []
-        for step in layer.steps:
+        for step in steps:
             operands = [known[arg] if arg in inside else leaves[arg](index) for arg in step.args]
             if step.op == "relu" and step.dtype == DType.FLOAT32:
                 value: Operand = code.function("relu", step.dtype, True)(*operands)
@@ -44,7 +47,7 @@ def compute_layer(code: KernelBuilder, values: Values, layer: Layer, result: Rea
             statements.append(formula_value(code.type(step.dtype, True), name, value))
         return statements, take(index, known[layer.value])
 
-    yield _product(code, values, layer.product, finish)
+    yield _product(code, values, layer.product, finish, leaves[bias] if bias else None)
 
 
 def _entries(values: Values, node: Node) -> Step[Reader]:
@@ -73,8 +76,12 @@ def _added_to_output(code: KernelBuilder, values: Values, layer: Layer, result: 
     ]
 
 
-def _product(code: KernelBuilder, values: Values, node: Node, store: _Store) -> Step[None]:
-    if isinstance(code.plan, TensorLayersPlan) and node in code.plan.products and (layer := linear_map(node)):
+def _is_on_cores(code: KernelBuilder, product: Node) -> bool:
+    return isinstance(code.plan, TensorLayersPlan) and product in code.plan.products
+
+
+def _product(code: KernelBuilder, values: Values, node: Node, store: _Store, start: Reader | None = None) -> Step[None]:
+    if _is_on_cores(code, node) and (layer := linear_map(node)):
         return (yield tensor_layers.multiply(code, values, layer, store))  # type: ignore[no-any-return]
     shape, varying = node.attr, varies(node)
     left, right = (yield values.array(node.args[0], varying)), (yield values.array(node.args[1], varying))
@@ -88,6 +95,7 @@ def _product(code: KernelBuilder, values: Values, node: Node, store: _Store) -> 
         left=lambda row, k: left(added(scaled(row, row_stride), scaled(k, left_step))),
         right=lambda k, column: right(added(scaled(column, column_stride), scaled(k, right_step))),
         store=lambda row, column, total: store(added(scaled(row, shape.columns), column), total),
+        start=(lambda row, column: start(added(scaled(row, shape.columns), column))) if start else None,
     )
     sums = code.plan.accumulators
     longest = max(8, min(sums // 2, _MOST_TILE_TERMS // shape.inner))

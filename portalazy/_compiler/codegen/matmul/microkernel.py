@@ -28,6 +28,7 @@ class TiledProduct:
     left: Callable[[Operand, Operand], Operand]
     right: Callable[[Operand, Operand], Operand]
     store: Callable[[Operand, Operand, Operand], Code]
+    start: Callable[[Operand, Operand], Operand] | None = None  # Of the sum at a row and a column, in place of 0.
 
     def loops(self, rows: int, columns: int, row_tile: int, column_tile: int) -> Code:
         def across(row: Operand, height: int) -> Code:
@@ -47,7 +48,7 @@ class TiledProduct:
                     steps.append(assign(total, code.function("fma", self.dtype, self.varying)(a, b, total)))
                 else:
                     steps.append(assign(total, c("{} * {}", a, b), "+="))
-                starts.append(variables(kind, (total, zero)))
+                starts.append(variables(kind, (total, self.start(row, column) if self.start else zero)))
                 if ends_block:
                     starts.append(variables(kind, (f"{total}_blocks", zero)))
                     moves.append((assign(f"{total}_blocks", total, "+="), assign(total, zero)))
