@@ -23,7 +23,7 @@ from portalazy._compiler.planning import heuristics, planner
 from portalazy._compiler.planning.loops import CallShape
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import PlanOverrides, Policy, Target
-from portalazy._compiler.transforms import argument_packing, estimate_folding, scaling, simplify
+from portalazy._compiler.transforms import argument_packing, estimate_folding, quotients, scaling, simplify
 from portalazy._compiler.transforms.argument_packing import Packs
 from portalazy._compiler.transforms.edge_lists import along_edges
 
@@ -68,6 +68,8 @@ def generate(
     flushes = target.dialect.can_flush_subnormals and underflow.may_flush(simple, _ranges(program, known))
     if heuristics.of(target.limits).takes_newton_steps and not known.tree:
         simple = estimate_folding.folded(simple, _ranges(program, known))
+    if target.limits.is_gpu and not known.tree:
+        simple = quotients.with_halved_differences(simple)
     box_slots = node_bounds.box_slots(program, known.tree.first_slot) if known.tree else ()
     own_axes = dict(zip((*program.array_slots, *box_slots, DOMAIN), known.batch_axes, strict=True))
     bounds = None

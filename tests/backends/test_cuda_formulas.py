@@ -110,6 +110,19 @@ def test_masks_and_graphs(driver):
 
 
 @simulated
+def test_a_quotient_by_an_offset_distance_over_the_range_of_floats(driver):
+    """Its differences are halved. The last divisor is too large for the reciprocal instruction to take whole."""
+    driver.uses_nvrtc = False
+    x = torch.tensor([0, 1e-20, 1e-3, 1, 1e10, torch.inf, torch.nan, 1e19])[:, None] * torch.tensor([1, -0.5, 0.25])
+    with portalazy.use("cuda:0"):
+        lazy = 1000 / (1e-6 + Vi(x).sqdist(Vj(-x[2:3])))
+        assert "(-0.5f)" in lazy.explain().source
+        found = lazy.sum(dim=1)[:, 0].double()
+    expected = 1000 / (1e-6 + (x.double() + x[2]).square().sum(-1))
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@simulated
 def test_full_blocks_and_partial_ones(driver):
     torch.manual_seed(0)
     x = torch.rand(2, 300, 3)
