@@ -71,7 +71,7 @@ def _is_test_of_activation(node: Node) -> bool:
     return node.width > 1 and (node.op == "sign" or (node.op in ("lt", "le", "eq") and is_against_a_number))
 
 
-def layers(program: Program, unroll_width: int) -> dict[Node, Layer]:
+def layers(program: Program, unroll_width: int, from_biases: bool = False) -> dict[Node, Layer]:
     """The Program's layers, each under the node that computing it gives: its `output`, or else its `value`."""
     products = [node for node in program.nodes if _is_long_product(node, unroll_width)]
     users: dict[Node, list[Node | None]] = defaultdict(list)
@@ -81,7 +81,7 @@ def layers(program: Program, unroll_width: int) -> dict[Node, Layer]:
     for root in program.roots:
         users[root].append(None)
     found: dict[Node, Layer] = {}
-    in_order = needing_plain_bits(program) if products else set()
+    in_order = needing_plain_bits(program) if products and from_biases else set(products)
     for product in products:
         if product not in found and (steps := _steps(product, users)):
             output = _output(steps[-1], users, unroll_width)

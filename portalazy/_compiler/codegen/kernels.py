@@ -28,6 +28,7 @@ from portalazy._compiler.planning.dialect import Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.plan import Plan
 from portalazy._compiler.planning.target import Entry, Source
+from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 from portalazy._compiler.signature import Signature
 from portalazy.templates import render
 
@@ -175,5 +176,5 @@ def _header(name: str, parameters: Signature, plan: Plan, dialect: Dialect) -> t
     """A kernel's entry for the backend, and the text of its declaration."""
     entry = Entry(name, parameters.letters, plan.group_size * plan.groups_per_block)
     declarations = [parameter.declaration for parameter in parameters.parameters]
-    is_crowded = name != "fold" or plan.outer_tile > 0 or isinstance(plan, TiledPlan)
+    is_crowded = name != "fold" or plan.outer_tile > 0 or isinstance(plan, TiledPlan | TensorLayersPlan)
     return entry, render(dialect.template, "kernel", entry=entry, parameters=declarations, is_crowded=is_crowded)

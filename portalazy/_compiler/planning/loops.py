@@ -121,6 +121,8 @@ def plan(
 
     private_bytes = preferred.private_bytes if group_size == 1 else _SHARED_PRIVATE_BYTES
     allocates = lanes == 1 and overrides.private_bytes is None and len(program.nodes) <= _MOST_ALLOCATED_NODES
+    # With one row in a work-item, AMD's compiler adds more moves than the additions that this saves.
+    from_biases = unroll > 1 or limits.tensor_cores
     return Plan(
         walk=walk,
         lanes=lanes,
@@ -140,7 +142,7 @@ def plan(
         accumulators=preferred.accumulators,
         register_tile=register_tile,
         fissioned=fissioned,
-        layers=layers(program, unroll_width) if limits.is_gpu and lanes == 1 else {},
+        layers=layers(program, unroll_width, from_biases) if limits.is_gpu and lanes == 1 else {},
         outer_tile=outer_tile,
         staged_sums=_staged_sums(program, unroll_width) if outer_tile else (),
         caches_tables=preferred.caches_tables and group_size == 1,
