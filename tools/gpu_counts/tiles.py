@@ -9,6 +9,7 @@ import torch
 from portalazy._compiler.planning.dialect import CUDA, Dialect
 from portalazy._compiler.planning.gpu_tiles import TiledPlan
 from portalazy._compiler.planning.target import Limits, Policy
+from portalazy._compiler.planning.tensor_layers import TensorLayersPlan
 from portalazy.torch import Vi, Vj
 from tools.gpu_counts.listings import listings
 from tools.ports import gpus
@@ -31,6 +32,12 @@ def _distances(width: int, tracked: bool = False) -> Any:
     return Vi(_points(width, torch.float32, tracked)).sqdist(Vj(_points(width, torch.float32, tracked)))
 
 
+def _network() -> Any:
+    first, second, last = torch.nn.Linear(3, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 1)
+    points = _points(3, torch.float32, False)
+    return last(second(first((Vi(points) - Vj(points)).abs()).relu()).relu()).sum(dim=1)
+
+
 WORKLOADS: dict[str, Callable[[], Any]] = {
     "knn128": lambda: _distances(128).argKmin(10, dim=1),
     "attention64": lambda: _attention(64),
@@ -39,13 +46,15 @@ WORKLOADS: dict[str, Callable[[], Any]] = {
     "attention64, gradients": lambda: _attention(64, tracked=True).sum().backward(),
     "logsumexp64, gradients": lambda: (-_distances(64, True)).logsumexp(dim=1).sum().backward(),
     "Gaussian 1024 @ 256": lambda: (-_distances(1024)).exp() @ _points(256, torch.float32, False),
+    "mlp": _network,
+    "mlp, gradients": lambda: _network().sum().backward(),
 }
 
 
 def sources(name: str, limits: Limits, policy: Policy, dialect: Dialect = CUDA) -> list[str]:
     """Those of a workload's kernels that have tiles; the forward one is left out where it has gradients."""
     kernels = kernels_of(WORKLOADS[name], dialect, limits, policy=policy._replace(is_never_cut=True))
-    texts = [kernel.lowered.source.text for kernel in kernels if isinstance(kernel.plan, TiledPlan)]
+    texts = [kernel.lowered.source.text for kernel in kernels if isinstance(kernel.plan, TiledPlan | TensorLayersPlan)]
     return texts[name.endswith("gradients") :]
 
 
