@@ -42,7 +42,7 @@ def least_float(holds: Callable[[Array], Array], count: int, dtype: Any) -> Arra
     infinity = np.array(np.inf, dtype).view(integer)
 
     def as_floats(bits: Array) -> Array:
-        size = np.abs(bits).view(dtype)
+        size: Array = np.abs(bits).view(dtype)
         return np.where(bits < 0, -size, size)
 
     low, high = np.full(count, -infinity, integer), np.full(count, infinity + 1, integer)
