@@ -17,8 +17,8 @@ from portalazy.conformance.reductions import by_rows
 def _uniform(shape: torch.Size, seed: int, word: int = 0) -> Tensor:
     """The float32 numbers that a lazy tensor of shape (..., M, N, D) draws from this seed."""
     *batch, rows, columns, width = shape
-    entries, first = math.prod(batch), np.random.default_rng(seed).integers(SEEDS)
-    row_keys, column_keys = np.split(scrambled(first + np.arange(entries * (rows + columns))), [entries * rows])
+    entries, seed = math.prod(batch), int(np.random.default_rng(seed).integers(SEEDS))
+    row_keys, column_keys = np.split(scrambled(seed ^ np.arange(entries * (rows + columns))), [entries * rows])
     keys = row_keys.reshape(*batch, rows, 1, 1), column_keys.reshape(*batch, 1, columns, 1)
     return torch.from_numpy(random_bits_in_numpy(*keys, word * width + np.arange(width)) / 2**24)
 

@@ -241,8 +241,7 @@ def test_a_checkpoint_draws_the_same_numbers_again(use_reentrant):
 
 @pytest.mark.torch_release
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_a_compiled_function_draws_once_for_each_call(compiler):
+def test_a_compiled_function_draws_once_for_each_call():
     layer = nn.Dropout(0.5)
 
     def function(w):
@@ -252,7 +251,7 @@ def test_a_compiled_function_draws_once_for_each_call(compiler):
 
     torch._dynamo.reset()
     is_one_graph, earlier = torch.__version__ >= "2.8", None
-    compiled = torch.compile(function, backend=compiler, dynamic=True, fullgraph=is_one_graph)
+    compiled = torch.compile(function, backend="aot_eager", dynamic=True, fullgraph=is_one_graph)
     with torch._dynamo.config.patch(error_on_recompile=is_one_graph):
         for rows in (M, M, M + 1):
             w = torch.ones(rows, N, requires_grad=True)
@@ -263,6 +262,16 @@ def test_a_compiled_function_draws_once_for_each_call(compiler):
             assert_close([by_row[:, 0], by_column[:, 0]], [kept.sum(1), kept.sum(0)])
             assert_close(torch.autograd.grad(by_row.sum() + 3 * by_column.sum(), w)[0], 4 * kept)
             earlier = kept
+
+
+@pytest.mark.torch_release
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_inductor_computes_the_keys_of_a_given_seed():
+    def function(x):
+        return (Vi(x) * Vj(x)).rand_like(generator=7).max(dim=1)
+
+    torch._dynamo.reset()
+    assert torch.equal(torch.compile(function)(torch.ones(40, 1)), function(torch.ones(40, 1)))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ MIXED_LIBRARIES = (
     "Convert the arrays with torch.from_numpy(array) or tensor.numpy()."
 )
 
-SEEDS = 2**62  # Counters can be added to any of them.
+SEEDS = 2**62  # The number of seeds for random numbers. It is within the range of every library's `randint`.
 
 # By name: the adapters that have been imported, and the functions that import them, which portalazy/__init__.py sets.
 ADAPTERS: dict[str, "Library"] = {}

@@ -45,7 +45,8 @@ def drawn_for(library: Library, model: Formula, generator: Any) -> list[Formula]
     else:
         seed = library.draw_seed(generator, memory)
     rows, columns = frame.sizes
-    keys = scrambled(library.arange(math.prod(frame.batch) * (rows + columns), memory) + seed)
+    # Not a sum: torch's inductor would fold that with the products, in integers that do not wrap round.
+    keys = scrambled(library.arange(math.prod(frame.batch) * (rows + columns), memory) ^ seed)
     first_column = math.prod(frame.batch) * rows
     row_keys = keys[:first_column].reshape((*frame.batch, rows, 1))
     column_keys = keys[first_column:].reshape((*frame.batch, columns, 1))
