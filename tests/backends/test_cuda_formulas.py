@@ -276,3 +276,12 @@ def test_special_functions_and_population_counts(driver):
         totals = (portalazy.numpy.Vi(codes) ^ portalazy.numpy.Vj(codes)).bitwise_count().sum(dim=1)
     assert not {name: error for name, error in errors.items() if not error <= 8}
     np.testing.assert_array_equal(totals[:, 0], (bits[:, None] != bits).sum((1, 2)))
+
+
+@simulated
+def test_random_numbers_have_the_bits_of_the_cpu(driver):
+    lazy = (Vi(torch.ones(2, 9, 3)) * Vj(torch.ones(13, 1))).rand_like()
+    with portalazy.use("cuda:0"):
+        found = lazy.dense()
+    with portalazy.use("cpu"):
+        assert driver.launches and torch.equal(found, lazy.dense())

@@ -8,7 +8,6 @@ import pytest
 import scipy.stats
 import torch
 import torch.nn.functional as F
-from cuda_shim.process import simulated
 from small_devices import SmallDevice
 from torch import nn
 from torch.testing import assert_close
@@ -104,14 +103,6 @@ def test_chunks_and_several_devices_keep_the_numbers():
         with portalazy.use(devices):
             np.testing.assert_array_equal(lazy.max_argmax(axis=2), expected)
     assert len(small.calls) > 4
-
-
-@simulated
-def test_cuda_gives_the_same_bits(driver):
-    lazy = ones(B, M, N, width=3).rand_like(generator=5)
-    with portalazy.use("cuda:0"):
-        np.testing.assert_array_equal(lazy.dense(), computed_in_numpy(lazy))
-    assert driver.launches
 
 
 def test_attention_with_dropout_on_its_weights():
@@ -262,16 +253,6 @@ def test_a_compiled_function_draws_once_for_each_call():
             assert_close([by_row[:, 0], by_column[:, 0]], [kept.sum(1), kept.sum(0)])
             assert_close(torch.autograd.grad(by_row.sum() + 3 * by_column.sum(), w)[0], 4 * kept)
             earlier = kept
-
-
-@pytest.mark.torch_release
-@pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_inductor_computes_the_keys_of_a_given_seed():
-    def function(x):
-        return (Vi(x) * Vj(x)).rand_like(generator=7).max(dim=1)
-
-    torch._dynamo.reset()
-    assert torch.equal(torch.compile(function)(torch.ones(40, 1)), function(torch.ones(40, 1)))
 
 
 @pytest.mark.parametrize(

@@ -354,3 +354,7 @@ def test_the_first_compilation_works_whatever_it_starts_with(function, unpatched
 def test_the_first_compilation_guards_isinstance(unpatched_dynamo):
     compiled, x = torch.compile(lambda x, K: x + isinstance(K, ComplexLazyTensor), backend="eager"), torch.zeros(1, 1)
     assert [compiled(x, K).item() for K in (Vi(x), Vi(x.cfloat()))] == [0, 1]
+
+
+def test_inductor_computes_the_random_numbers_of_a_given_seed():
+    check_one_graph(lambda x: dots(x, x).rand_like(generator=7).sum(dim=1), (torch.ones(40, 1),), backend="inductor")
