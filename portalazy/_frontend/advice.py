@@ -55,6 +55,8 @@ _FOR_TORCH = {
     "conv1d conv2d conv3d": "For a kernel of size 1, use nn.Linear",
     "scaled_dot_product_attention": "Write (q_i | k_j).sumsoftmaxweight(v_j, dim=1)",
     "cross_entropy nll_loss": "Over j, the loss of a row is K.logsumexp(dim=1) less the score of its target",
+    "bernoulli bernoulli_": "Write torch.rand_like(K) < K",
+    "normal normal_ uniform_ randint_like": "Scale and shift torch.randn_like(K) or torch.rand_like(K)",
     "multinomial": "To draw a column for each row, write (K.log() - (-torch.rand_like(K).log()).log()).argmax(dim=1)",
     "logdet slogdet det": "Write portalazy.torch.as_linear_operator(K).add_jitter(alpha).logdet()",
     "eigh eigvalsh eig eigvals svd svdvals": (
