@@ -17,8 +17,8 @@ _UNSET = ("out", "dtype")
 def unsupported(name: str) -> str:
     """Return the error message for a function that has no handler, with advice on what to write in its place."""
     advice = advice_for("torch", name) or (
-        "Spell it with the functions in docs/networks.md. Any function can be applied to the tensors before they are "
-        "made lazy, to a reduction's result, or to K.dense()"
+        "Spell it with the functions in docs/functions.md. Any function can be applied to the tensors before they "
+        "are made lazy, to a reduction's result, or to K.dense()"
     )
     return f"{name} is not supported on a lazy tensor. {advice}."
 
