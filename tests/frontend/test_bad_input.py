@@ -52,7 +52,7 @@ MISTAKES = [
     (lambda: D.Kmin(6, dim=1), ValueError, "the 5 points"),
     (lambda: D.Kmin(5, dim=0), ValueError, "the 4 points"),
     (lambda: D.Kmin(0, dim=1), ValueError, "not 0"),
-    (lambda: D.explain("median"), ValueError, "Unknown reduction"),
+    (lambda: D.explain("mode"), ValueError, "Unknown reduction"),
     (lambda: D.explain("Kmin"), TypeError, "needs K"),
     (lambda: X.norm(1), ValueError, "vector axis"),
     (lambda: X[3], IndexError, "length 3"),
