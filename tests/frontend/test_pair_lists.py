@@ -77,6 +77,14 @@ def test_batches_and_vectors():
     np.testing.assert_allclose(matrix.toarray(), dense.detach())
 
 
+def test_whole_batch_and_vector_axes_may_be_slices():
+    x, y = clouds((2,))
+    lazy, dense, rows, columns = Vi(x) - Vj(y), x[:, :, None] - y, [3, 0], [1, 7]
+    whole = slice(None)
+    for key in (whole, rows, columns), (whole, rows, columns, whole), (1, rows, columns, ...):
+        assert_close(lazy[key], dense[key])
+
+
 def test_what_counts_as_zero():
     column = torch.tensor([[0.0], [-0.0], [math.nan], [math.inf], [1e-4], [2.0]])
     for kind in (torch.float32, torch.float16):  # In float16, the square of 1e-4 is 0.

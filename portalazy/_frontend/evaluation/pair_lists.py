@@ -1,7 +1,6 @@
 """Lists the pairs at which a formula is not zero, or those that its mask keeps, in row-major order."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from portalazy._compiler.ir.half_types import half_type
 from portalazy._compiler.ir.monoids import PairList
 from portalazy._compiler.ir.ops import apply, either
 from portalazy._compiler.ir.program import Fold, Program, program
-from portalazy._frontend.evaluation import at_indices, hoisted, mask_planning, reductions
+from portalazy._frontend.evaluation import all_pairs, at_indices, hoisted, reductions
 from portalazy._frontend.inputs import formula as formulas
 from portalazy._frontend.inputs import reading
-from portalazy._frontend.inputs.formula import Formula, Layout
+from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.inputs.patterns import Condition
 from portalazy._runtime.call import Call
-from portalazy._runtime.devices import explicit
 from portalazy._runtime.devices.location import HOST
 from portalazy._runtime.launch.out_of_memory import host_can_hold, readable
 from portalazy._runtime.launch.pair_lists import TooManyPairs, bytes_for
@@ -89,22 +87,17 @@ def _request(library: Library, formula: Formula, only_nonzeros: bool) -> tuple[C
             "Call them outside the graph."
         )
     frame = formula.frame
-    rows, columns = frame.sizes
+    columns = frame.sizes[1]
     if columns > MOST_POINTS:
         raise ValueError(f"Pairs can be listed among {MOST_POINTS:,} columns, not {columns:,}. Take slices of them.")
     if only_nonzeros:  # This test comes last, since the mask may guard the formula's indices.
         frame = frame._replace(mask=(*frame.mask, Condition(formulas.apply(_has_nonzero, [_unmasked(formula)]))))
-    planned = mask_planning.plan_mask(library, [formulas.of_number(1)], frame, ())
-    layouts, values = mask_planning.share_planned_slots([*planned.operands, *planned.conditions])
-    memory = frame.memory or library.default_memory()
-    call = Call(_program(layouts[1:]), frame.batch, rows, columns, memory, explicit.selected())
-    return call._replace(domain=planned.domain, is_sparse=planned.is_sparse), values
+    call, values, _ = all_pairs.request(library, _program, [formulas.of_number(1)._replace(frame=frame)])
+    return call, values
 
 
-@cache
-def _program(conditions: tuple[Layout, ...]) -> Program:
-    one = graph.constant(1, DType.INT64)
-    return program(Fold(PairList(), (one,)), conditions=tuple(formulas.nodes_of(conditions)))
+def _program(_: Node) -> Program:
+    return program(Fold(PairList(), (graph.constant(1, DType.INT64),)))
 
 
 def _results_of(call: Call, values: Sequence[Any]) -> list[Any]:
@@ -112,7 +105,10 @@ def _results_of(call: Call, values: Sequence[Any]) -> list[Any]:
 
 
 def _listed(library: Library, call: Call, values: Sequence[Any], value_bytes: int) -> Any:
-    """Run a `_request`, and return the int64 indices (batch axes + 2, pairs). Each pair will get `value_bytes` more."""
+    """Run a `_request`, and return the int64 indices (batch axes + 2, pairs).
+
+    `value_bytes` is the memory that the caller will then need for each pair. It counts when a large result is refused.
+    """
     memory = call.memory
     if memory.is_capturing():
         raise RuntimeError("nonzero and to_sparse wait for the number of pairs, which a CUDA graph forbids.")

@@ -16,7 +16,8 @@ from portalazy._frontend.symbolic import Symbolic
 _Index: TypeAlias = Array | int | Sequence[int]
 PairedKey: TypeAlias = (
     tuple[_Index[Array], _Index[Array], *tuple[_Index[Array], ...]]
-    | tuple[EllipsisType, _Index[Array], _Index[Array]]
+    | tuple[EllipsisType | slice, _Index[Array], _Index[Array]]
+    | tuple[_Index[Array], _Index[Array], EllipsisType | slice]
     | tuple[Array, ...]
 )
 
@@ -38,17 +39,28 @@ def entries(lazy: Symbolic) -> tuple[Any, Any]:
 
 
 def paired_keys(key: tuple[Any, ...], rank: int) -> Sequence[Any] | None:
-    """The indices in `key`, if it chooses single pairs of a matrix with `rank` batch axes. Otherwise None."""
+    """The indices in `key`, if it chooses single pairs of a matrix with `rank` batch axes. Otherwise None.
+
+    Two indices are those of the rows and the columns. Any more start at the first batch axis.
+    """
     if len(key) < 2:
         return None
+    if len(key) == rank + 3 and key[0] is not Ellipsis and (key[-1] is Ellipsis or _is_whole(key[-1])):
+        key = key[:-1]
+    if rank and len(key) == rank + 2 and all(map(_is_whole, key[:rank])):
+        key = (Ellipsis, *key[rank:])
     keys = key[1:] if key[0] is Ellipsis else key
     if any(part is Ellipsis or isinstance(part, slice) for part in keys):
         return None
     return keys if len(keys) in ((2,) if key[0] is Ellipsis else (rank + 2, rank + 3)) else None
 
 
+def _is_whole(key: Any) -> bool:
+    return isinstance(key, slice) and key.start is key.stop is key.step is None
+
+
 def at_pairs(lazy: Symbolic, keys: Sequence[Any]) -> Any:
-    """`lazy.dense()[keys]`, for `paired_keys`."""
+    """The values at the pairs that `paired_keys` found, as an array."""
     formula, xp = _with_values(lazy, "K[rows, cols]"), lazy._library.xp
     sizes = formula.shape[-3:-1] if len(keys) == 2 else formula.shape[: len(keys)]
     indices = [_as_indices(lazy, key, size) for key, size in zip(keys, sizes, strict=True)]

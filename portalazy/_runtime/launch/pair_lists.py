@@ -20,7 +20,7 @@ _COLUMN_BYTES, _INDEX_BYTES = 4, 8
 
 
 class Window(NamedTuple):
-    """Where a run of the kernel writes: the `room` places from `first` on, out of those of all lists."""
+    """The part of the joined lists that one run of the kernel writes: `room` entries, starting at entry `first`."""
 
     starts: Any  # For each of the kernel's lists, in the call's memory.
     lengths: Any
