@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from typing import Any
 
@@ -37,6 +38,17 @@ class Choice:
 
     def __repr__(self) -> str:
         return f"{self._setting.name}({getattr(self.value, 'name', self.value)!r})"
+
+
+@contextlib.contextmanager
+def block(chosen_for: Setting, value: Any) -> Iterator[None]:
+    """Like `with Choice(...)`, but no other thread sees the value, even for an instant."""
+    token = chosen_for.set(deque(maxlen=_SCOPE_LENGTH))
+    try:
+        Choice(chosen_for, value)
+        yield
+    finally:
+        chosen_for.reset(token)
 
 
 def latest(scope: deque[Choice]) -> Choice | None:

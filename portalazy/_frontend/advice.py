@@ -1,7 +1,7 @@
 """What to write in place of a function or a method of torch, NumPy or SciPy that lazy tensors do not have."""
 
 _DENSE = "For every value, in O(M N) memory, call K.dense()"
-_TOTAL = "Reduce it first, as in K.sum(dim=1).sum(): K.sum() and K.max() go over the vector axis alone, and stay lazy"
+_TOTAL = "Reduce it first, as in K.sum(dim=(0, 1)): K.sum() and K.max() go over the vector axis alone, and stay lazy"
 
 _FOR_BOTH = {
     # Values.
@@ -30,11 +30,15 @@ _FOR_BOTH = {
     "topk sort argsort kthvalue partition argpartition knn": (
         "For the extremes over i or j, use K.Kmin, K.Kmax or their arg forms"
     ),
-    "count_nonzero": "Write (K != 0).sum(dim=1)",
-    "nansum nanmean nanmin nanmax": "Leave out the NaNs with K.masked(K == K), and reduce that",
+    "count_nonzero": "Write (K != 0).sum(dim=(0, 1)), or dim=1 for each row",
+    "nansum nanmean nanmin nanmax nanprod nanmedian nanquantile nanpercentile": (
+        "Leave out the NaNs with K.masked(K == K), and reduce that"
+    ),
+    "ptp aminmax": "Use K.min(dim=(0, 1)) and K.max(dim=(0, 1)), or dim=1 for each row",
+    "histogram_bin_edges": "Write K.histogram(bins)[1]",
     "average": "Write K.mean(dim=1), or with weights (K @ w) / w.sum()",
     "unique bincount": "To count the values in ranges, write K.histogram(bins)",
-    "matrix_norm": "For the Frobenius norm, write K.abs().square().sum(dim=1).sum() ** 0.5",
+    "matrix_norm": "For the Frobenius norm, write K.abs().square().sum(dim=(0, 1)) ** 0.5",
     # Products.
     "dot inner vdot": "For a matrix product write K @ b, and for the dot product of vectors x | y",
     "einsum mm bmm mv addmm tensordot multi_dot": "Use `@`, or on the vector axis `|`, matvecmult and vecmatmult",
@@ -75,8 +79,8 @@ _FOR_NUMPY = {
     "copy": "Write copy.copy(K), which shares the arrays, or copy.deepcopy(K)",
     "clip": "Write K.clamp(low, high)",
     "pow": "Write K ** p",
-    "any": "Write condition.max(dim=1)",
-    "all": "Write condition.min(dim=1)",
+    "any": "Write condition.max(dim=(0, 1)), or dim=1 for each row",
+    "all": "Write condition.min(dim=(0, 1)), or dim=1 for each row",
     "std var": "Use K.mean(dim=1), and the mean of the squared deviations from it",
     "softmax": "Write K.sumsoftmaxweight(weight, dim=1), or (K - Vi(K.logsumexp(dim=1))).exp() for the lazy matrix",
     "concatenate stack": "To join vectors write x.concat(y), and to join matrices portalazy.block([[A, B], [C, D]])",

@@ -39,6 +39,8 @@ def quantile(a: Lazy, q: Any, axis: Any = None, *, method: Any = "linear", keepd
 
 @implements(np.percentile)
 def percentile(a: Lazy, q: Any, axis: Any = None, *, method: Any = "linear", keepdims: bool = False) -> Any:
+    if not np.all(np.greater_equal(q, 0) & np.less_equal(q, 100)):
+        raise ValueError(f"A percentile must be from 0 to 100, not {q!r}.")
     return a.quantile(np.true_divide(q, 100), axis, keepdims, interpolation=method)
 
 

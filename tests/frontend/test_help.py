@@ -87,7 +87,7 @@ def test_type_checkers_know_every_method_of_tensor_and_its_parameters():
         ("K.toarray()", AttributeError, ".dense()"),
         ("(L @ L).todense()", AttributeError, "K.dense()"),
         ("torch.tril(K @ K)", TypeError, "or call .dense()"),
-        ("K.sum().backward()", AttributeError, "K.sum(dim=1).sum()"),
+        ("K.sum().backward()", AttributeError, "K.sum(dim=(0, 1))"),
         ("math.exp(L)", TypeError, "K.exp()"),
         ("len(L)", TypeError, ".shape"),
         ("K[0, 1] = 0", TypeError, "ifelse"),

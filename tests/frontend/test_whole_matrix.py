@@ -1,5 +1,6 @@
 """Histograms, quantiles, reductions over both axes and products, against dense torch and NumPy."""
 
+import itertools
 import math
 from contextlib import nullcontext
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_shim.process import simulated
+from far_fields import error, forced
 from hard_conditions import shortest_launches
 from small_devices import SmallDevice
 from torch.testing import assert_close
@@ -16,7 +18,8 @@ import portalazy.numpy as lazy_numpy
 from portalazy import masks
 from portalazy._compiler.codegen.sinks import histogram
 from portalazy._compiler.planning.target import PlanOverrides
-from portalazy._frontend.evaluation import histograms
+from portalazy._frontend.evaluation import histograms, worth_hoisting
+from portalazy._runtime.devices import automatic
 from portalazy._runtime.devices.discovery import backend
 from portalazy.torch import Vi, Vj
 
@@ -100,6 +103,7 @@ def test_integers_are_binned_and_ranked_exactly():
         assert_same(lazy.histogram(bins)[0], np.histogram(dense, bins)[0])
     lazy, dense = sums(torch.arange(-20, 50) + 2**60, torch.arange(9) ** 2)
     assert_same(lazy.median(), dense.median())
+    assert lazy.histogram([2**60 - 20, 2**60 - 19, 2**60 + 113])[0].tolist() == [1, 629]
 
 
 def test_very_many_bins_take_several_passes(monkeypatch):
@@ -123,6 +127,22 @@ def test_a_weight_has_derivatives_in_each_batch_entry():
 def test_equal_weights_in_one_bin_add_up_accurately():
     lazy, _ = sums(torch.zeros(70), torch.zeros(100_000))
     assert lazy.histogram(1, (-1, 1), weight=0.1)[0].item() == pytest.approx(700_000, rel=1e-6)
+
+
+def test_a_number_as_a_weight_has_the_values_precision():
+    lazy, _ = sums(torch.zeros(3).double(), torch.zeros(1).double())
+    assert_close(
+        lazy.histogram(1, (-1, 1), weight=0.1)[0], torch.tensor([0.3], dtype=torch.float64), atol=1e-15, rtol=0
+    )
+
+
+def test_integer_results_of_a_large_formula_that_has_gradients(monkeypatch):
+    """To choose what to compute once for each point, a large call prices its gradient. These calls have none."""
+    monkeypatch.setattr(worth_hoisting, "_HOST_CALL_WORK", 0)
+    lazy = Vi(doubles(30, 1)).sin() + Vj(doubles(20, 1)).sin()
+    dense = lazy.dense()
+    assert_close(lazy.median(), dense.median())
+    assert_close((lazy > -1).prod(1)[:, 0], (dense > -1).prod(1))
 
 
 def test_a_narrow_range_skips_pairs_and_matches_a_tree_of_scipy():
@@ -185,6 +205,49 @@ def test_chunks_on_several_devices_give_the_same():
     assert all(len(member.calls) > 1 for member in members)
 
 
+@pytest.mark.parametrize(
+    "result", [torch.median, torch.max, lambda k: k.quantile(0.3), lambda k: k.histogram(9), torch.histc]
+)
+def test_passes_that_compare_values_share_a_kind_of_device(result, monkeypatch):
+    """Another device may round a value differently, and a pass that looks for that value would then find no pair."""
+    lazy = sums(doubles(30), doubles(21))[0]
+    cpu, gpu, twin = backend("cpu"), SmallDevice("gpu"), SmallDevice("twin")
+    turns, chosen, choose = itertools.cycle((gpu, cpu)), set(), automatic.choose
+
+    def by_turns(named, *sizes):
+        chosen.add(device := choose(named or next(turns), *sizes))
+        return device
+
+    monkeypatch.setattr(automatic, "choose", by_turns)
+    result(lazy)
+    assert chosen == {gpu}
+    monkeypatch.setattr(automatic, "repays_sharing", lambda *sizes: True)
+    other = SmallDevice("other")
+    other.description = "another model"
+    with portalazy.use([gpu, other, twin]):
+        result(lazy)
+    assert twin.calls and not other.calls
+
+
+def test_a_tolerance_holds_for_a_total_whose_rows_cancel():
+    x, charges = torch.rand(2, 1000, 1, dtype=torch.float64)
+    dense = charges.T / (1 + 30 * (x - x.T).square())
+    signs = x - (x * dense).sum() / dense.sum() + 1e-5
+    lazy = Vi(signs) * Vj(charges) / (1 + 30 * Vi(x).sqdist(Vj(x)))
+    with forced(1e-2):
+        by_rows, whole = (error(each, (signs * dense).sum()) for each in (lazy.sum(1).sum(), lazy.sum((0, 1))))
+    assert whole < 1e-2 < by_rows
+
+
+@pytest.mark.parametrize("dim", [(1, 2), (0, 1, 2), (1, 2, 3)])
+def test_totals_keep_their_shapes_under_a_tolerance(dim):
+    inputs = x, y = doubles(2, 9, 3), doubles(7, 3)
+    lazy, dense = Vi(x) * Vj(y), x[:, :, None] * y
+    with portalazy.tolerance(1e-3):
+        assert_close(gradients(lazy.mean(dim), inputs), gradients(dense.mean(dim), inputs))
+        assert_close((lazy * (1 + 2j)).sum(dim), (dense * (1 + 2j)).sum(dim))
+
+
 SAMPLES = {
     "normal": lambda: torch.randn(41),
     "ties": lambda: torch.randint(-2, 3, (41,)).float(),
@@ -211,6 +274,11 @@ def test_quantiles_are_those_of_each_library(name, dtype):
     with np.errstate(invalid="ignore"):
         assert_same(np.median(lazy), np.median(dense))
         assert_close(np.percentile(lazy, [41, 55]), np.percentile(dense, [41, 55]), atol=0, rtol=1e-6, equal_nan=True)
+
+
+def test_the_median_of_large_halves_does_not_overflow():
+    lazy, dense = sums(np.float16([40_000, 50_000]), np.float16([0]))
+    assert_same(lazy.median(axis=(0, 1)), np.median(dense))
 
 
 def test_the_median_distance_has_the_gradient_of_torch():
@@ -302,11 +370,14 @@ def test_vmap_forward_mode_and_compile():
         (lambda k: k.histogram(3, (1, 0)), "the lower one first"),
         (lambda k: k.histogram([0, 1], (0, 1)), "leave it out"),
         (lambda k: k.histogram(3), "not finite"),
+        (lambda k: k.histogram(3, (-3e38, 3e38)), "too wide"),
+        (lambda k: k.histogram(3, (0, 1), weight=torch.ones(3)), r"Vj\(w\[:, None\]\)"),
         (lambda k: (k * 1j).median(), "no complex values"),
         (lambda k: k.quantile(1.5), "from 0 to 1"),
         (lambda k: k.quantile(0.5, interpolation="cubic"), "must be one of"),
         (lambda k: k.median(1), r"both i and j, dim=\(0, 1\)"),
         (lambda k: k.sum((0, 1, 1)), "once"),
+        (lambda k: k.explain("sum", (0, 5)), "both i and j"),
         (lambda k: k.prod((0, 1)), "one axis"),
         (lambda k: k.sum((0, 1), call=False), "no group, call"),
     ],

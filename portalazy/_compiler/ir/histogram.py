@@ -31,9 +31,8 @@ class Histogram(Monoid):
     | digit | a shift | some bits of an integer that has the keys' order: the key itself, or a float's signed bits |
     """
 
-    capacity: (
-        int  # A power of two. The bins beyond those in use stay 0, so that one kernel serves many numbers of bins.
-    )
+    # A power of two. The bins beyond those in use stay 0, so that one kernel serves many numbers of bins.
+    capacity: int
     method: Literal["search", "estimate", "digit"]
 
     cost = 24

@@ -46,9 +46,8 @@ class Monoid(ABC):
     # Whether its results hold column indices. A second value gives those, if the columns are not visited in order.
     names_columns = False
     exponentiates = False  # Whether it takes the exponential of its first value.
-    bounded_values: int | None = (
-        None  # If not all: how many of its values come before those that only say where to add.
-    )
+    # How many of its first values can decide that a pair is skipped, or None for all. The rest only choose a bin.
+    bounded_values: int | None = None
 
     @property
     def shortest_split(self) -> int:
@@ -102,9 +101,10 @@ class Sum(Monoid):
 class Product(Monoid):
     """A product. For floats, the zeros are counted apart, and the other factors' product is a significand and a scale.
 
-    Its derivative for one factor is the product of the others. That of the other zeros, as a function of those zeros,
-    follows from their sum and the sum of their squares. Those two results are always 0, and are there for their own
-    derivatives, which make the product's exact at zeros up to the third order.
+    The derivative for one factor is the product of all the others: `nonzero` over that factor, times the other zeros.
+    A product of zeros is 0, but has derivatives too. To get those, it is written with two more results: `zero_sum`,
+    the sum of the factors that are 0, and `zero_squares`, the sum of their squares. Both are always 0, and only their
+    derivatives matter. With them, the product's derivatives at zeros are exact up to the third order.
     """
 
     cost = 20

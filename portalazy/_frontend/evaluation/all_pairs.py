@@ -5,6 +5,8 @@ Between steps, such a result has the shape (*batch, D), in which each axis that 
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,9 +28,12 @@ from portalazy._frontend.inputs.patterns import all_values
 from portalazy._frontend.inputs.placeholders import placeholders_in
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._runtime.call import Call
-from portalazy._runtime.devices import explicit
+from portalazy._runtime.devices import automatic, explicit
+from portalazy._runtime.devices.device_set import DeviceSet, device_set_of
+from portalazy._runtime.devices.location import HOST
 
 Dims = int | Sequence[int] | None
+_ROWS = -2  # As `DeviceSet.axis` counts.
 
 
 class Axes(NamedTuple):
@@ -36,7 +41,7 @@ class Axes(NamedTuple):
 
     frame: Frame
     width: int
-    reduced: tuple[int, ...]  # The others among them, as positions in (*batch, D).
+    reduced: tuple[int, ...]  # The batch and vector axes that are reduced, as positions in (*batch, D).
     shape: tuple[int, ...]  # That of the result, as the user gets it.
 
     @property
@@ -86,11 +91,14 @@ def axes_of(name: str, operands: Sequence[Formula], dim: Dims, keepdim: bool = F
     return Axes(frame, width, reduced, tuple(kept))
 
 
-def ordered(library: Library, name: str, operand: Formula) -> Formula:
-    """The formula in the type that the reduction `name` compares or adds it in. Complex numbers are refused."""
+def ordered(library: Library, name: str, operand: Formula, default_float: DType | None = None) -> Formula:
+    """The formula in the type that the reduction `name` compares or adds it in. Complex numbers are refused.
+
+    Floats that come from Python numbers alone get `default_float`, or else the library's.
+    """
     if is_complex(operand.node):
         raise TypeError(f"{name} takes no complex values. Use .real, .imag or .abs() first.")
-    return formula.apply_to_one(_promoted, operand, (library.default_float(),))
+    return formula.apply_to_one(_promoted, operand, (default_float or library.default_float(),))
 
 
 def _promoted(node: Node, default_float: DType) -> Node:
@@ -99,7 +107,7 @@ def _promoted(node: Node, default_float: DType) -> Node:
 
 
 def parameter(library: Library, array: Any) -> Formula:
-    """The formula of an array (*batch, D)."""
+    """An array (*batch, D) as a formula that is the same at every pair."""
     return of_array(library, array[..., None, :], 2)
 
 
@@ -133,9 +141,10 @@ def request(
 def _masked(
     build: Callable[..., Program], layouts: tuple[Layout, ...], operands: int, settings: tuple[Hashable, ...]
 ) -> Program:
-    """The mask's conditions come first, since they may guard the indices in the Program's own."""
+    """The Program that `build` makes, under the mask. `layouts` has the operands and then the mask's conditions."""
     nodes = formula.nodes_of(layouts)
     built = build(*nodes[:operands], *settings)
+    # The mask comes first, since it may be what keeps the lookups of the other conditions in range.
     return program(*built.sinks, conditions=(*nodes[operands:], *built.conditions))
 
 
@@ -148,8 +157,41 @@ def run(library: Library, requested: reductions.Request) -> Sequence[Any]:
     return library.fold(*hoisted.compute_by_cost(library, call, values, library.fold))
 
 
+def rounding_alike(library: Library, operand: Formula) -> AbstractContextManager[None]:
+    """A context in which every call computes a given pair of the formula on the same kind of device.
+
+    Devices round differently. A pass that looks for a value which an earlier pass found would miss it on another one.
+    """
+    named = explicit.selected()
+    if isinstance(named, DeviceSet):
+        if named.shares:
+            return explicit.using(replace(named, axis=_ROWS))
+        # Measured shares change from call to call, so only members of one model take part: GPUs, if there are any.
+        model = max(named.members, key=lambda member: member.limits.is_gpu)
+        alike = [each for each in named.members if (type(each), each.description) == (type(model), model.description)]
+        return explicit.using(device_set_of(alike))
+    if named is not None or (operand.frame.memory or library.default_memory()).location != HOST:
+        return nullcontext()
+    # For arrays on the host, the automatic choice follows the work, which differs between the passes.
+    call, values, _ = request(library, whole_matrix.extremes, [operand], False)
+    pairs = math.prod(call.batch, start=1 if call.domain else call.rows * call.columns)
+    work = library.example_size(pairs) * (call.domain.pairs if call.domain else 1) * call.program.pair_cost
+    arrays = [values[slot] for slot in call.program.array_slots]
+    copied = sum(library.example_size(math.prod(array.shape)) * array.itemsize for array in arrays)
+    return explicit.using(automatic.choose(None, HOST, work, copied, call.program.uses_float64))
+
+
+def on_host(array: Any, advice: str) -> Any:
+    """An array's values as Python numbers. Under vmap they cannot be read, and the error then ends with `advice`."""
+    try:
+        return array.tolist()
+    except RuntimeError as error:
+        error.add_note(f"Under vmap, {advice}.")
+        raise
+
+
 def channels(library: Library, axes: Axes) -> Formula:
-    """The number of an entry of the vector axis. A histogram takes scalars, so that becomes its first batch axis."""
+    """The numbers 0 to D - 1, along a new first batch axis. A histogram takes scalars, so it bins one entry in each."""
     if axes.width == 1:
         return formula.of_number(0)
     numbers = _integers(library, axes.frame, axes.width)
@@ -175,7 +217,7 @@ def pair_counts(library: Library, axes: Axes) -> Any:
 
 
 def with_gradient(library: Library, axes: Axes, operand: Formula, chosen: Any, key: Any = None) -> Any:
-    """`chosen`, one of the formula's values, with derivatives that the pairs of that value share evenly, as in torch.
+    """Give derivatives to `chosen`, one of the formula's values. The pairs that have that value share them evenly.
 
     If its `key` is given, the pairs are found by that: see functions/whole_matrix.py.
     """

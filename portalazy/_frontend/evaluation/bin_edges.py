@@ -34,9 +34,10 @@ class Bins(NamedTuple):
 
 
 def least_float(holds: Callable[[Array], Array], count: int, dtype: Any) -> Array:
-    """For each of `count` tests that hold from some float on, that float. It is NaN for a test that never holds.
+    """Run `count` bisections at once. Each finds the least float that passes a test, or NaN if none does.
 
-    `holds` takes one float for each test. The search bisects on the floats' bits, which have their order.
+    `holds` takes one float for each test, and says which passed. A test that a float passes, every greater one must
+    pass too. The search runs on the floats' bits, which are ordered as the floats are.
     """
     integer = np.dtype(f"int{8 * np.dtype(dtype).itemsize}")
     infinity = np.array(np.inf, dtype).view(integer)
@@ -77,7 +78,7 @@ def bins_between(edges: Array, dtype: str, is_root: bool) -> Bins:
 
 
 def part_of(bins: Bins, start: int, stop: int) -> Bins:
-    """The bins from `start` to `stop`. A part of them is searched: so many are too narrow for most estimates."""
+    """The bins from `start` to `stop`. Unless that is all of them, they get no estimate, and the kernel searches."""
     least = bins.least
     if stop - start >= len(least):
         return bins
@@ -92,7 +93,7 @@ def part_of(bins: Bins, start: int, stop: int) -> Bins:
 
 
 def _integer_bins(edges: list[float]) -> Bins:
-    """In Python's integers, which compare exactly with floats."""
+    """`bins_between` for int64 keys. It works in Python's integers, which compare exactly with floats."""
     smallest, largest = -(2**63), 2**63 - 1
     *starts, end = (min(max(edge, 2 * smallest), 2 * largest) for edge in edges)
     least, greatest = [max(-int(-start // 1), smallest) for start in starts], min(int(end // 1), largest)

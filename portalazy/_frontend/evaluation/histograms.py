@@ -31,10 +31,18 @@ class Binning:
     def __init__(self, library: Library, operand: Formula, weight: Formula | None, dim: Dims) -> None:
         self._library = library
         self._values = all_pairs.ordered(library, "histogram", operand)
-        self._weight = _ONE if weight is None else all_pairs.ordered(library, "histogram", weight)
+        own_float = self._values.node.dtype if self._values.node.dtype.is_float else None
+        self._weight = _ONE if weight is None else all_pairs.ordered(library, "histogram", weight, own_float)
         if half := half_type([operand.node]):  # Kernels compute it in float32, and `dense()` then rounds.
             self._values = formula.apply_to_one(_rounded, self._values, (half,))
         self._axes = all_pairs.axes_of("histogram", [self._values, self._weight], dim)
+        if self._weight.node.width > self._values.node.width and len(self._axes.frame.batch) in self._axes.reduced:
+            rank = len(self._axes.frame.batch)
+            raise ValueError(
+                f"The weight is a vector of {self._weight.node.width} at each pair, but the value is a scalar. "
+                "For a weight of each row, column or pair, pass Vi(w[:, None]), Vj(w[:, None]) or Vij(w). "
+                f"For a histogram of each entry of the vector, pass dim={(rank, rank + 1)}."
+            )
         self._memory = self._axes.frame.memory or library.default_memory()
         self.dtype = self._values.node.dtype.label
         self._edge_dtype = "float64" if self.dtype == "int64" else self.dtype
@@ -64,16 +72,18 @@ class Binning:
         """Arrays with the results' shapes and dtypes, and with a gradient if they will have one."""
         library = self._library
         library.leave_out("A histogram")
-        is_number = _is_number(bins)
-        edges = library.arange(bins + 1 if is_number else len(bins), self._memory)
-        edges = library.converted(edges, self._edge_dtype if is_number or not is_tensor(bins) else dtype_of(bins))
+        edges = library.arange(bins + 1 if is_number(bins) else len(bins), self._memory)
+        if is_number(bins):
+            edges = library.converted(edges, self._edge_dtype)
+        else:
+            edges = library.converted(edges, dtype_of(bins if is_tensor(bins) else self._given_edges(bins, None)))
         weights = totals.total(library, self._axes, self._weight._replace(frame=self._axes.frame), is_mean=False)
         counts = library.converted(weights, self._weight.node.dtype.label)[..., None]
         return library.xp.broadcast_to(counts, (*self._axes.kept_shape, len(edges) - 1)).clone(), edges
 
     def edges(self, bins: Any, range: Sequence[float] | None) -> Array:
         """The edges on the host. For a number of bins they come from the array library, and so have its roundings."""
-        if not _is_number(bins):
+        if not is_number(bins):
             return self._given_edges(bins, range)
         count = whole_number(bins, "bins")
         if count < 1:
@@ -83,17 +93,21 @@ class Binning:
         with self._library.outside_transforms(()):
             sample = np.array(ends if range is None else [], self._edge_dtype)
             sample = xp.from_numpy(sample) if self._library.name == "torch" else sample
-            return np.array(
-                xp.histogram(sample, bins=count, range=None if range is None else ends)[1].tolist(), self._edge_dtype
+            edges = xp.histogram(sample, bins=count, range=None if range is None else ends)[1].tolist()
+        if not np.isfinite(edges).all():
+            raise ValueError(
+                f"The range from {ends[0]:g} to {ends[1]:g} is too wide to divide in {self._edge_dtype}. "
+                "Give histogram a narrower range, or the edges."
             )
+        return np.array(edges, self._edge_dtype)
 
     def _given_edges(self, bins: Any, range: Sequence[float] | None) -> Array:
         if range is not None:
             raise ValueError("range goes with a number of bins. With their edges, leave it out.")
         if is_tensor(bins):
             edges = np.array(_numbers(bins, "bins"), dtype_of(bins).replace("bfloat16", "float32"))
-        else:  # torch takes edges of the values' own dtype, and NumPy compares in the wider of the two.
-            edges = np.array(bins, self._edge_dtype if self._library.name == "torch" else None)
+        else:  # torch takes edges of the floats' own dtype, and NumPy compares in the wider of the two.
+            edges = np.array(bins, self.dtype if self._library.name == "torch" and self.dtype != "int64" else None)
         if edges.ndim != 1 or len(edges) < 2 or edges.dtype.kind not in "iuf" or not (edges[:-1] <= edges[1:]).all():
             raise ValueError(f"bins must be a number, or a vector of two or more edges in rising order, not {edges!r}.")
         return edges
@@ -137,18 +151,15 @@ def checked_range(range: Sequence[float]) -> tuple[float, float]:
     return ends[0], ends[1]
 
 
-def _is_number(bins: Any) -> bool:
+def is_number(bins: Any) -> bool:
+    """Whether `bins` is a number of bins, and not their edges."""
     if isinstance(bins, str):
         raise ValueError(f"bins must be a number or the edges. A rule such as {bins!r} would need the stored values.")
     return not isinstance(bins, Sequence) and getattr(bins, "ndim", int(is_array_like(bins))) == 0
 
 
 def _numbers(array: Any, argument: str) -> Any:
-    try:
-        return array.tolist()
-    except RuntimeError as error:
-        error.add_note(f"Under vmap, all entries share a histogram's edges: give `{argument}` as plain numbers.")
-        raise
+    return all_pairs.on_host(array, f"all entries share a histogram's edges: give `{argument}` as plain numbers")
 
 
 def _rounded(node: graph.Node, half: str) -> graph.Node:

@@ -48,17 +48,19 @@ class Selection:
         self._first_counts: Any = None
 
     def first_pass(self) -> reductions.Request:
+        """The call that counts the leading digit of every key."""
         zeros = self.count * 0
         return self._pass(zeros + self._least, zeros + self._greatest, self._shifts[0])
 
     def _pass(self, low: Any, high: Any, shift: int) -> reductions.Request:
+        """The call that counts the digit at `shift`, among the keys whose integers are from `low` to `high`."""
         library, axes = self._library, self._axes
         ends = [all_pairs.parameter(library, self._key(bits)) for bits in (low, high)]
         operands = [self._operand, all_pairs.channels(library, axes), *ends, of_number(shift)]
         return all_pairs.request(library, whole_matrix.digit_counts, operands, 1 << self._digit, axes.keeps_batch)
 
     def _key(self, bits: Any) -> Any:
-        """The key that has these signed bits: see `Histogram`."""
+        """Turn integers back into keys. A float's integer is the bits of its absolute value, with the float's sign."""
         library, bits = self._library, bits.clip(self._least, self._greatest)
         if self.dtype == "int64":
             return bits
@@ -106,7 +108,7 @@ class Selection:
 
 
 def median(library: Library, operand: Formula, axes: Axes) -> Any:
-    """Of two middle values, torch takes the lower and NumPy their mean."""
+    """The median of the kept pairs. Of two middle values, torch takes the lower and NumPy their mean."""
     selection = Selection(library, "median", operand, axes)
     dtype, rank = half_type([operand.node]) or selection.dtype, (selection.count - 1).clip(0) // 2
     if library.name == "torch":
@@ -114,7 +116,7 @@ def median(library: Library, operand: Formula, axes: Axes) -> Any:
     dtype = "float64" if dtype == "int64" else dtype
     low, high = (library.converted(each, dtype) for each in selection.around(rank, selection.count % 2 == 0))
     with np.errstate(all="ignore"):
-        return axes.final(np.where(low == high, low, (low + high) / 2))
+        return axes.final(np.where(low == high, low, np.mean([low, high], 0)))
 
 
 def quantile(library: Library, operand: Formula, axes: Axes, q: Any, interpolation: str) -> Any:
@@ -139,7 +141,9 @@ def _shares(library: Library, q: Any) -> tuple[list[Any], bool]:
         shares, rank = list(q.reshape(-1)), q.ndim
         if library.is_tracing():
             library.leave_out("Checking q")
-        numbers = [0] * len(shares) if library.is_tracing() else q.reshape(-1).tolist()
+            numbers = [0] * len(shares)
+        else:
+            numbers = all_pairs.on_host(q.reshape(-1), "all entries share `q`. For several quantiles, pass a vector")
     elif library.is_tracing() and not hasattr(q, "__len__"):
         shares, rank, numbers = [q], 0, [q]
     else:

@@ -49,8 +49,10 @@ def worth_hoisting(
     tracked = whole.array_slots if is_tracked else ()
     if is_tracked is None:
         tracked = tuple(slot for slot in whole.array_slots if library.is_tracked([values[slot]]))
+    # Integers have no gradient, and in a selection only the winners have one.
+    has_pair_gradients = whole.results[0].dtype.is_float and not isinstance(whole.folds[0].monoid, TopK)
     usage = Usage(
-        frozenset(() if isinstance(whole.folds[0].monoid, TopK) else tracked),  # Only its winners have gradients.
+        frozenset(tracked if has_pair_gradients else ()),
         frozenset(slot for slot, batch in sizes.batches.items() if math.prod(batch) > 1),
         not isinstance(domain, Edges),
     )

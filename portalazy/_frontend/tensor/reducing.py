@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, Unpack
 from portalazy._compiler.functions import complex_dispatch, composites, products, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import Node
-from portalazy._frontend.evaluation import pair_lists, reductions
+from portalazy._frontend.evaluation import all_pairs, pair_lists, reductions
 from portalazy._frontend.inputs import collective_checks, substitution
 from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.library import library_named
@@ -28,7 +28,7 @@ from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.signatures import AnyAxis, over_any_axis, over_points
 from portalazy._frontend.symbolic import Symbolic
 from portalazy._frontend.tensor.vector_axis import VectorAxis
-from portalazy._frontend.tensor.whole_matrix import WholeMatrix
+from portalazy._frontend.tensor.whole_matrix import WholeMatrix, one_of
 from portalazy._runtime.strategies.explain import Explanation
 
 _Lazy = TypeVar("_Lazy", bound=Symbolic)
@@ -38,9 +38,7 @@ def chosen_axis(axis: int | None, dim: int | None, default: int | None = None) -
     """The axis that the user gave as either `axis` or `dim`. `default` is the default of `axis`."""
     if dim is None:
         return None if axis is None else whole_number(axis, "axis")
-    if axis not in (default, dim):
-        raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
-    return whole_number(dim, "dim")
+    return whole_number(one_of(axis, dim, default), "dim")
 
 
 def _chosen_axes(axis: Any, dim: Any, default: int | None = None) -> int | tuple[int, ...] | None:
@@ -49,9 +47,7 @@ def _chosen_axes(axis: Any, dim: Any, default: int | None = None) -> int | tuple
         return dim
     if not (isinstance(axis, tuple | list) or isinstance(dim, tuple | list)):
         return chosen_axis(axis, dim, default)
-    if dim is not None and axis not in (default, dim):
-        raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
-    axes = tuple(axis if dim is None else dim)
+    axes = tuple(one_of(axis, dim, default))
     return whole_number(axes[0], "dim") if len(axes) == 1 else axes
 
 
@@ -293,9 +289,9 @@ class Reducing(WholeMatrix[Array], VectorAxis):
         """How the named reduction would run, by default over j, and whether it would skip pairs.
 
         The reduction does not run. But a call that is large enough to skip pairs may sort its points and compile its
-        kernel, to count what some of its rows compute. Any other compiles and launches nothing. "nonzero" and
-        "to_sparse" count as reductions here.
-        So do "histogram", with `bins` and `range`, and "quantile" and "median".
+        kernel, to count what some of its rows compute. Any other compiles and launches nothing.
+
+        `reduction` may also be "nonzero", "to_sparse", "quantile", "median", or "histogram" with `bins` and `range`.
         """
         if reduction in ("histogram", "quantile", "median"):
             return self._explain_whole(reduction, _chosen_axes(axis, dim), bins, range, weight)
@@ -303,6 +299,8 @@ class Reducing(WholeMatrix[Array], VectorAxis):
             return pair_lists.explanation(self._library, self._formula, reduction)
         operands = [self._formula] if weight is None else [self._formula, self._operand(weight)]
         axes = _chosen_axes(axis, dim)
+        if isinstance(axes, tuple):
+            all_pairs.axes_of(reduction, operands, axes)
         axis = axes if isinstance(axes, int) else self.nbatchdims + 1  # Over both axes, the kernel runs over j.
         count = None if K is None else whole_number(K, "K")
         return reductions.explanation(self._library, reduction, operands, axis, count)

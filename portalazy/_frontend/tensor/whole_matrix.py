@@ -3,14 +3,14 @@
 # The drivers return Any. Each method says what that is.
 # mypy: warn-return-any=False
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, Literal
 
 from portalazy._compiler.ir.half_types import half_type
 from portalazy._frontend.evaluation import all_pairs, quantiles, reductions, totals
 from portalazy._frontend.evaluation.all_pairs import Dims
-from portalazy._frontend.evaluation.histograms import Binning
+from portalazy._frontend.evaluation.histograms import Binning, is_number
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.array_types import Array
 from portalazy._frontend.inputs.arrays import dtype_of_formula
@@ -21,16 +21,31 @@ from portalazy._runtime.strategies.explain import Explanation
 Interpolation = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
 
+def one_of(axis: Any, dim: Any, default: int | None = None) -> Any:
+    """What the user gave as either `axis` or `dim`. `default` is the default of `axis`."""
+    if dim is None:
+        return axis
+    if axis not in (default, dim):
+        raise ValueError(f"axis={axis} and dim={dim} are two names for one argument: give one.")
+    return dim
+
+
 class WholeMatrix(Masking, Generic[Array]):
     """Each result is what the array library gives on `dense()`, without the pairs that a mask leaves out.
 
-    `dim` counts in the shape of `dense()`. It must name both i and j, and by default names every axis.
+    `dim`, or `axis`, counts in the shape of `dense()`. It must name both i and j, and by default names every axis.
     """
 
     backend: str | None = None  # What this tensor's reductions take for their option of that name.
 
-    def _on_own_backend(self) -> AbstractContextManager[None]:
-        return device_for(checked({"backend": self.backend}, "backend"), self._formula.frame)
+    @contextmanager
+    def _on_device(self, name: str, compares_passes: bool = True) -> Iterator[None]:
+        """Select the device for the result `name`, which may compare the values that several passes compute."""
+        library = self._library
+        with device_for(checked({"backend": self.backend}, "backend"), self._formula.frame):
+            values = all_pairs.ordered(library, name, self._formula)
+            with all_pairs.rounding_alike(library, values) if compares_passes else nullcontext():
+                yield
 
     def _reduce_whole(self, name: str, dim: Dims, given: Mapping[str, Any], weight: Any = None) -> Any:
         """Run "sum", "mean", "logsumexp", "min" or "max" over both i and j. `given` has its options."""
@@ -38,7 +53,10 @@ class WholeMatrix(Masking, Generic[Array]):
         keepdim = given.pop("keepdim", False) | given.pop("keepdims", False)
         options = checked(given, name)
         if name not in ("sum", "mean", "logsumexp", "min", "max"):
-            raise ValueError(f"{name} of a lazy tensor takes one axis, not dim={dim!r}.")
+            raise ValueError(
+                f"{name} of a lazy tensor takes one axis, not dim={dim!r}. "
+                f"Reduce over j with dim={len(self._formula.frame.batch) + 1}, and then reduce the array that you get."
+            )
         if options.group is not None or not options.call or options.is_complex is not None:
             raise TypeError(f"{name} over both i and j takes no group, call or is_complex. Over one of them it does.")
         own = (self if options.ranges is None else self.masked(options.ranges))._formula
@@ -55,7 +73,8 @@ class WholeMatrix(Masking, Generic[Array]):
                 result = totals.total(library, axes, operands[0], name == "mean")
             else:
                 values = all_pairs.ordered(library, name, own)
-                result = all_pairs.with_gradient(library, axes, values, totals.extreme(library, axes, values, name))
+                with all_pairs.rounding_alike(library, values):
+                    result = all_pairs.with_gradient(library, axes, values, totals.extreme(library, axes, values, name))
                 result = result > 0 if dtype == "bool" else result
         if is_widened or (weight is None and half_type([own.node])):
             result = library.converted(result, dtype)
@@ -72,6 +91,7 @@ class WholeMatrix(Masking, Generic[Array]):
         density: bool = False,
         *,
         dim: Dims = None,
+        axis: Dims = None,
     ) -> tuple[Array, Array]:
         """How many values fall in each bin, as exact int64 counts (..., bins), and the bins' edges.
 
@@ -87,8 +107,9 @@ class WholeMatrix(Masking, Generic[Array]):
         >>> counts.tolist(), edges.tolist()
         ([4, 6, 6], [0.0, 1.0, 2.0, 3.0])
         """
-        with self._on_own_backend():
-            return self._binning(weight, dim).results(bins, range, density)
+        binning = self._binning(weight, one_of(axis, dim))
+        with self._on_device("histogram", compares_passes=range is None and is_number(bins)):
+            return binning.results(bins, range, density)
 
     def quantile(
         self,
@@ -97,6 +118,7 @@ class WholeMatrix(Masking, Generic[Array]):
         keepdim: bool = False,
         *,
         interpolation: Interpolation = "linear",
+        axis: Dims = None,
     ) -> Array:
         """The exact quantile `q`, from 0 to 1, of all values. For a vector `q`, its axis comes first in the result.
 
@@ -109,14 +131,14 @@ class WholeMatrix(Masking, Generic[Array]):
         >>> (Vi(x) - Vj(x)).abs().quantile([0.25, 1]).tolist()
         [0.75, 3.0]
         """
-        axes = all_pairs.axes_of("quantile", [self._formula], dim, keepdim)
-        with self._on_own_backend():
+        axes = all_pairs.axes_of("quantile", [self._formula], one_of(axis, dim), keepdim)
+        with self._on_device("quantile"):
             return quantiles.quantile(self._library, self._formula, axes, q, interpolation)
 
-    def median(self, dim: Dims = None, keepdim: bool = False) -> Array:
+    def median(self, dim: Dims = None, keepdim: bool = False, *, axis: Dims = None) -> Array:
         """The exact median: see `quantile`. Of two middle values, torch takes the lower, and NumPy their mean."""
-        axes = all_pairs.axes_of("median", [self._formula], dim, keepdim)
-        with self._on_own_backend():
+        axes = all_pairs.axes_of("median", [self._formula], one_of(axis, dim), keepdim)
+        with self._on_device("median"):
             return quantiles.median(self._library, self._formula, axes)
 
     def _explain_whole(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from portalazy import _scoped
@@ -33,6 +34,11 @@ def use(name: str | Device | Sequence[str | Device] | Mapping[Any, float] | None
     if isinstance(name, list | tuple | Mapping):
         return Choice(_SETTING, device_set_of(list(map(_resolve, name)), name if isinstance(name, Mapping) else None))
     return Choice(_SETTING, _resolve(name))
+
+
+def using(device: Device) -> AbstractContextManager[None]:
+    """A block on this device, for the library's own choices. Other threads never see it."""
+    return _scoped.block(_SETTING, device)
 
 
 def _resolve(name: object) -> Device:

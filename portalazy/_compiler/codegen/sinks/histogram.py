@@ -124,7 +124,7 @@ class _OwnCounts(_HistogramWriter):
 
 
 class _QueuedCounts(_OwnCounts):
-    """The same with vectors. The bins of the counted lanes are packed into a queue, which a scalar loop empties.
+    """Counts on a CPU with vectors. The bins of the counted lanes go into a queue, which a scalar loop empties.
 
     That loop has no branch to mispredict, and spends nothing on pairs that are out of range. If the bins are few, it
     takes two at a time: one increment of a square table counts for both the entry's row and its column.
