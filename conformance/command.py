@@ -35,15 +35,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     from tqdm import tqdm
 
-    from portalazy.conformance import cases, report, runner, tile_probes, tiles
+    from portalazy.conformance import cases, far_fields, report, runner, tile_probes, tiles
 
-    work = []
+    work: list[tuple[cases.Case | far_fields.FarCase, Backend]] = []
     probed: list[Backend] = []
     for device in backends:
         if arguments.tiles:
             probed += tiles.variants(device)
             continue
         chosen = cases.full(device.limits.float64) if arguments.full else cases.quick(device)
+        work += [(case, device) for case in far_fields.cases(device, arguments.full)]
         work += [(case, device) for case in chosen]
     work += [(case, device) for device in probed for case in tiles.cases(device)]
     if not work:

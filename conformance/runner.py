@@ -7,8 +7,9 @@ import torch
 
 from portalazy.backends.cpu import threads
 from portalazy.backends.interface import Backend
+from portalazy.conformance import checks, far_fields
 from portalazy.conformance.cases import Case
-from portalazy.conformance.checks import check
+from portalazy.conformance.far_fields import FarCase
 from portalazy.conformance.outcomes import Outcome
 
 # Beyond this, threads only queue for Python's lock.
@@ -24,14 +25,19 @@ def tensor_device(backend: Backend) -> torch.device:
     return torch.device(backend.name if in_place else "cpu")
 
 
-def run_cases(work: Sequence[tuple[Case, Backend]]) -> Iterator[Outcome]:
+def _check(case: Case | FarCase, backend: Backend) -> Outcome:
+    device = tensor_device(backend)
+    return far_fields.check(case, backend, device) if isinstance(case, FarCase) else checks.check(case, backend, device)
+
+
+def run_cases(work: Sequence[tuple[Case | FarCase, Backend]]) -> Iterator[Outcome]:
     """The outcomes, in the order of `work`."""
     pool = ThreadPoolExecutor(min(threads.allowed_cores(), _MOST_THREADS))
     torch_threads = torch.get_num_threads()
     # The references are small, and torch's idle threads would spin on the cores that the compilers need.
     torch.set_num_threads(1)
     try:
-        futures = [pool.submit(check, case, backend, tensor_device(backend)) for case, backend in work]
+        futures = [pool.submit(_check, case, backend) for case, backend in work]
         for future in futures:
             yield future.result()
     finally:

@@ -11,7 +11,8 @@ from small_devices import SmallDevice
 
 import portalazy
 from portalazy._cli.main import main
-from portalazy.conformance import cases
+from portalazy._runtime.far_field import summing
+from portalazy.conformance import cases, far_fields
 from portalazy.conformance.cases import Case
 from portalazy.conformance.operations import OPERATIONS
 from portalazy.conformance.reductions import SUM
@@ -24,12 +25,14 @@ def case_of(formula):
 
 RIGHT = case_of(OPERATIONS[0])
 WRONG = case_of(replace(OPERATIONS[0], name="mistaken", dense=lambda x, y: x - y))
+FAR_CASES = far_fields.CASES
 
 
 @pytest.fixture(autouse=True)
 def short_sets(monkeypatch):
     monkeypatch.setattr(cases, "pairwise", lambda float64: [RIGHT])
     monkeypatch.setattr(cases, "full", lambda float64: [RIGHT, WRONG])
+    monkeypatch.setattr(far_fields, "CASES", ())
 
 
 def python(code):
@@ -42,6 +45,16 @@ def test_a_pass_prints_the_table_and_no_progress_bar(capsys):
     assert ["cpu", "operations", "1", "0", "0"] in [line.split()[:5] for line in printed.out.splitlines()]
     assert printed.out.endswith("All 1 cases passed.\n")
     assert printed.err == ""
+
+
+def test_far_fields_pass_and_a_faulty_one_cannot_hide_behind_the_exact_way(capsys, monkeypatch):
+    monkeypatch.setattr(far_fields, "CASES", FAR_CASES)
+    assert main(["conformance", "--device", "cpu"]) == 0
+    assert ["cpu", "far", "field", "3", "0", "0"] in [line.split()[:6] for line in capsys.readouterr().out.splitlines()]
+    monkeypatch.setattr(far_fields, "CASES", FAR_CASES[1:2])
+    monkeypatch.setattr(summing, "downwards", lambda place, cloud, rows, sums, dtype: 2 * sums[: cloud.size])
+    assert main(["conformance", "--device", "cpu"]) == 1
+    assert "takes a far field: it computed" in capsys.readouterr().out
 
 
 def test_a_list_of_devices_is_checked_one_by_one(capsys):

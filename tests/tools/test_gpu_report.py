@@ -170,6 +170,20 @@ def test_a_tree_is_checked_and_timed_beside_every_pair(monkeypatch):
     assert timings.tree(*step.arguments)["status"] == "failed"
 
 
+def test_a_far_field_is_checked_and_timed_beside_every_pair(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    from tools.gpu_report.jobs import timings
+
+    monkeypatch.setattr(timings.races, "medians", lambda runs, _: dict.fromkeys(runs, 0.5))
+    step = next(stages.far_fields([{"name": "cpu", "tensors": "cpu"}], 300))
+    step.data = timings.far_field(*step.arguments)
+    assert "status" not in step.data
+    assert tables.far_fields([step])[-1].startswith("| coulomb on cpu | 300 | 500 | 500 |")
+    honest = timings.far_rows._dense_sums
+    monkeypatch.setattr(timings.far_rows, "_dense_sums", lambda *given: 1.01 * honest(*given))
+    assert timings.far_field(*step.arguments)["status"] == "failed"
+
+
 def test_a_wrong_small_call_fails(monkeypatch):
     monkeypatch.setitem(calls.CALLS, "sum", lambda is_lazy, x, y, b: x * (1 + 1e-4 * is_lazy))
     assert calls.check("cpu", "sum")["status"] == "failed"

@@ -17,7 +17,7 @@ from tools.gpu_report.report import Report
 from tools.gpu_report.stages import Device
 from tools.gpu_report.steps import Step
 
-STAGES = ("calls", "conformance", "hardware", "benchmarks", "trees", "plans")
+STAGES = ("calls", "conformance", "hardware", "benchmarks", "trees", "far", "plans")
 USUAL_MINUTES = 9
 _SHARE_FOR_LATE_PEERS = 0.1
 _WORKER_BYTES = 1.5e9  # Of the host's memory and of the GPU's: torch, a context and a compiler.
@@ -66,8 +66,10 @@ class Agenda:
         timings = self._add(races.without_peers(timings)) + timings
         self._run(checks)
         trees = self._add(stages.trees(devices, self._options.points) if "trees" in wanted else ())
-        self._run(trees, 0.5, alone=True)
-        timings += trees
+        far = self._add(stages.far_fields(devices, self._options.points) if "far" in wanted else ())
+        self._run(trees, 0.35 if far else 0.5, alone=True)
+        self._run(far, 0.35, alone=True)
+        timings += trees + far
         if "plans" in wanted:
             self._run(self._add(races.plan_compiles()), 0.4)
             timings = self._add(races.plan_timings()) + timings

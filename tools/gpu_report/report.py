@@ -93,6 +93,7 @@ class Report:
             "Conformance": tables.conformance(self.steps),
             "Benchmarks": tables.benchmarks(self.steps) + tables.peers_ways(self.steps),
             "Skipping": tables.trees(self.steps),
+            "Far fields": tables.far_fields(self.steps),
             "Other plans": tables.plans(self.steps),
             "Left out": tables.left_out(self.steps),
         }
@@ -108,6 +109,7 @@ class Report:
             [f"{name}: {description}" for name, description in self.devices.items()] + self.notes,
             tables.benchmarks(self.steps),
             tables.trees(self.steps),
+            tables.far_fields(self.steps),
             tables.best_plans(self.steps),
             tables.counts(self.steps),
             faults,

@@ -23,6 +23,7 @@ _PLANNED_ROWS = (
     *("skinny", "lookup", "mlp", "batched_ranges", "graph_mask"),
 )
 _TREE_ROWS = ("knn_large", "kde", "lennard_jones", "softmin")  # The reference for chamfer needs SciPy.
+_FAR_KERNELS = ("coulomb", "gauss")
 _PLANS = [
     {choice: value}
     for choice, values in {"unroll": (1, 2, 4, 8), "group_size": (64, 128, 256), "tile": (32, 128)}.items()
@@ -86,6 +87,16 @@ def trees(devices: Sequence[Device], points: int | None) -> Iterator[Step]:
         name, inputs = device["name"], {"tensors": device["tensors"], "points": points}
         for row in _TREE_ROWS:
             yield _step("trees", f"{row} on {name}", "timings:tree", row, name, inputs, limit=_LONG, device=name)
+
+
+def far_fields(devices: Sequence[Device], points: int | None) -> Iterator[Step]:
+    """The steps that check and time a large sum under a tolerance."""
+    for device in devices:
+        name, inputs = device["name"], {"tensors": device["tensors"], "points": points}
+        for kernel in _FAR_KERNELS:
+            yield _step(
+                "far", f"{kernel} on {name}", "timings:far_field", kernel, name, inputs, limit=_LONG, device=name
+            )
 
 
 class Races:

@@ -96,6 +96,18 @@ def trees(steps: Sequence[Step]) -> list[str]:
     return _table(titles, rows)
 
 
+def far_fields(steps: Sequence[Step]) -> list[str]:
+    """The times of sums under a tolerance. That for every pair may be scaled up from some of the rows."""
+    rows = []
+    for step in _having(steps, "far", "times"):
+        times, accuracy = step.data["times"], (f"{step.data[key]:.0e}" for key in ("tolerance", "error"))
+        cells = (_milliseconds(times[label]) for label in ("default", "far field", "every pair"))
+        gain = f"{times['every pair'] / times['far field']:.1f}x"
+        rows.append([step.name, f"{step.data['points']:,}", *cells, gain, *accuracy])
+    titles = "Default, ms", "By a far field, ms", "Every pair, ms", "The far field's gain", "Tolerance", "Our error"
+    return _table(["Kernel", "Points", *titles], rows)
+
+
 def _gains(race: Step) -> dict[str, float]:
     """Each plan's speed-up over the default."""
     times = race.data["ours"]

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import torch
 
 from portalazy._runtime.devices.discovery import backend
-from portalazy.conformance import cases, checks, report, runner, tile_probes, tiles
+from portalazy.conformance import cases, checks, far_fields, report, runner, tile_probes, tiles
 from portalazy.conformance.outcomes import Outcome
 
 _MOST_LINES, _MOST_CHARACTERS = 10, 4000
@@ -25,6 +25,7 @@ def cases_of(name: str) -> list[tuple[str, Callable[[], Outcome]]]:
     device = backend(name)
     tensors = runner.tensor_device(device)
     found = [(str(case), partial(checks.check, case, device, tensors)) for case in cases.quick(device)]
+    found += [(str(case), partial(far_fields.check, case, device, tensors)) for case in far_fields.cases(device)]
     for variant in tiles.variants(device):
         family = tiles.family(variant)
         found += [(f"{family}: {case}", partial(checks.check, case, variant, tensors)) for case in tiles.cases(variant)]

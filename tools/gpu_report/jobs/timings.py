@@ -19,13 +19,14 @@ from tools.gpu_report.pool import ROOT
 
 # The scripts import each other by bare name, and so does the process that they start for geomloss.
 sys.path.insert(0, str(ROOT / "benchmarks"))
-contenders, large_rows, limits, races, rows = map(
-    importlib.import_module, ("contenders", "large_rows", "limit", "races", "rows")
+contenders, far_rows, large_rows, limits, races, rows = map(
+    importlib.import_module, ("contenders", "far_rows", "large_rows", "limit", "races", "rows")
 )
 del sys.modules["sparse"]  # SciPy would take that script for the package of its name.
 
 _ROUNDS = 5
 _TIMED_PAIRS = 10**9, 10**11  # On a CPU and a GPU, for a time over every pair. Fewer would not fill the device.
+_FAR_POINTS, _FAR_TOLERANCE, _FAR_ROUNDS = (100_000, 1_000_000), 1e-3, 2  # The points are for a CPU and a GPU.
 # These have the least to tell about a GPU, so they are the first to go when time is short.
 _LAST_ROWS = ("coulomb", "matern", "tiny", "infonce_grad", "cosine_grad", "dense64")
 
@@ -133,4 +134,26 @@ def tree(row: str, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
             times["every pair"] = work.every_pair_seconds(-(-(work.points**2) // pairs))
     found = {"points": work.points, "times": times, "error": max(errors)}
     is_right = max(errors) <= races.TOLERANCE
+    return found if is_right else found | {"status": "failed", "detail": f"The result is off by {max(errors):.1e}."}
+
+
+def far_field(kernel: str, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Check and time a kernel of benchmarks/far_rows.py under a tolerance.
+
+    It runs as the device chooses, with a far field forced, and over every pair.
+    """
+    is_gpu = backend(name).limits.is_gpu
+    points = inputs["points"] or _FAR_POINTS[is_gpu]
+    with _memory_shared(inputs["tensors"], 1):
+        arrays = (each.to(inputs["tensors"]) for each in far_rows.inputs(points))
+        work = far_rows.FarRow(far_rows.product(kernel, getattr(far_rows, kernel), *arrays), _FAR_TOLERANCE)
+        expected, times, errors = work.row.reference(), {}, []
+        for label, plan in (("default", {}), ("far field", {"far_field": True})):
+            with portalazy.use(_planned(name, plan)):
+                errors.append(far_rows.error_of(work.ours(), expected))
+                times |= races.medians({label: work.ours}, _FAR_ROUNDS)
+        with portalazy.use(name):
+            times["every pair"] = work.row.every_pair_seconds(-(-(points**2) // _TIMED_PAIRS[is_gpu]))
+    found = {"points": points, "times": times, "tolerance": _FAR_TOLERANCE, "error": max(errors)}
+    is_right = max(errors) <= _FAR_TOLERANCE
     return found if is_right else found | {"status": "failed", "detail": f"The result is off by {max(errors):.1e}."}
