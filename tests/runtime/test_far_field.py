@@ -1,10 +1,14 @@
 """Sums to a tolerance, by a far field: each result is compared with dense float64, and must have been approximated."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from cuda_shim.process import simulated
+from cuda_shim.streams import simulated_cuda_tensors
 from far_fields import CLOUDS, KERNELS, WEIGHTS, error, forced, inverse, sqdist
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +16,9 @@ from small_devices import SmallDevice
 
 import portalazy
 from portalazy import masks
+from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.far_field import method, planning
+from portalazy.conformance import far_fields as conformance
 from portalazy.torch import LazyTensor, Pm, Vi, Vj
 
 
@@ -74,6 +80,39 @@ def test_every_backend_keeps_it(device):
     check(cauchy, *clouds(), device=device)
 
 
+@simulated
+def test_cuda_takes_one_for_host_arrays_and_for_its_own_but_not_in_a_graph(driver):
+    case, gpu, arrays = conformance.CASES[-1], backend("cuda:0"), clouds(40, 50)
+    assert not conformance.check(replace(case, has_gradient=False), gpu, torch.device("cpu")).failures
+    with simulated_cuda_tensors(driver) as cuda:
+        assert not conformance.check(case, gpu, torch.device("cpu")).failures
+        with forced(1e-2, gpu) as shares, cuda.graph():
+            summed(cauchy, *arrays)
+    assert not shares
+
+
+def test_several_devices_share_the_blocks_and_threads_share_nothing():
+    arrays, devices = clouds(), {SmallDevice("one"): 1, SmallDevice("two"): 1}
+
+    def found(tolerance):
+        with portalazy.use(devices), portalazy.tolerance(tolerance):
+            return error(summed(cauchy, *arrays), summed(cauchy, *arrays, lazy=False)) / tolerance
+
+    for device in devices:
+        device.overrides = replace(device.overrides, far_field=True, leaf=32)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(0.01 < ratio <= 1 for ratio in pool.map(found, (1e-2, 1e-3, 1e-4, 1e-2)))
+    assert all(device.calls for device in devices)
+
+
+@pytest.mark.parametrize("free", [25_000, 40_000])
+def test_a_device_whose_memory_runs_out_computes_every_pair(free):
+    arrays, device = clouds(), SmallDevice(free=free)
+    with forced(1e-3, device) as shares:
+        found = summed(cauchy, *arrays)
+    assert error(found, summed(cauchy, *arrays, lazy=False)) <= 1e-5 and not shares
+
+
 def test_dipoles_and_weights_of_both_sides_in_three_dimensions():
     def field(x, m, q, y, n):
         r, inverse_r = x - y, inverse(sqdist(x, y))
@@ -126,6 +165,55 @@ def test_each_cloud_of_a_ragged_batch_has_a_far_field_of_its_own():
     assert len(shares) == 4 and min(shares) > 0.3
 
 
+def test_a_sum_over_both_axes_keeps_it_when_its_rows_cancel():
+    (x,), (y, b) = clouds()
+    u, exact = torch.randn(900, 1), summed(cauchy, [x], [y, b], lazy=False)
+    u -= (0.9 * (u * exact).sum() * exact / exact.square().sum()).float()
+    with forced(1e-2) as shares:
+        found = (cauchy(Vi(x), Vj(y), Vj(b)) * Vi(u)).sum((0, 1))
+    assert error(found, (u * exact).sum()) <= 1e-2 and shares
+
+
+def test_a_gradient_keeps_it_when_the_batch_entries_cancel():
+    (x,), (y, b) = clouds(500, 600)
+    x = torch.stack([x, (x + 3e-3 * torch.randn(500, 2))])
+    seed = torch.randn(500, 1) * torch.tensor([1, -1])[:, None, None]
+
+    def gradient(lazy):
+        return torch.autograd.grad(summed(cauchy, [x], [y[None], b.requires_grad_()[None]], lazy=lazy), b, seed)[0]
+
+    with forced(1e-2) as shares:
+        found = gradient(True)
+    assert error(found, gradient(False)) <= 1e-2 and len(shares) > 4
+
+
+def test_points_that_are_written_twice_count_once():
+    (x,), (y, b) = clouds()
+    x.requires_grad_()
+
+    def results(rows, columns):
+        out = (cauchy(rows(x), columns(y), columns(b)) * cauchy(rows(x), columns(y.clone()), 1)).sum(1)
+        return out, *torch.autograd.grad(out.square().sum(), x)
+
+    with forced(1e-3) as shares:
+        found = results(Vi, Vj)
+    assert max(map(error, found, results(lambda a: a.double()[:, None], torch.Tensor.double))) <= 1e-3
+    assert len(shares) == 2
+
+
+def test_a_bad_index_or_divisor_is_an_error_just_where_it_is_without_a_tolerance():
+    (x,), (y, b) = clouds()
+    K, numbers = cauchy(Vi(x), Vj(y), 1), Vj(torch.arange(1101)[1:, None])
+    weighted = K * portalazy.lookup(b, numbers)
+    with forced(1e-3):
+        found = weighted.masked(numbers < 1100).sum(1)
+        with pytest.raises(IndexError):
+            weighted.sum(1)
+        with pytest.raises(ZeroDivisionError):
+            (K * (1 // Pm(torch.tensor([0])))).sum(1)
+    assert error(found, summed(cauchy, [x], [y[:-1], b[1:]], lazy=False)) <= 1e-3
+
+
 def test_a_weight_may_be_in_an_exponent_or_a_divisor():
     x, y = torch.rand(500, 3), torch.rand(600, 3)
     formula = lambda x, f, y, g, m: (f - (sqdist(x, y) - g) / 2).exp() / (m * (1 + sqdist(x, y)))  # noqa: E731
@@ -142,6 +230,7 @@ def test_a_point_may_be_kept_from_itself():
             assert error(K.masked(mask) @ b, expected) <= 1e-3
         assert min(shares) > 0.3
     with forced(1e-4):
+        K = 1 / (1e-4 + Vi(x.requires_grad_()).sqdist(Vj(x)))
         assert "compares labels" in str(K.masked(Vi(numbers // 2) != Vj(numbers // 2)).explain())
 
 
@@ -193,6 +282,20 @@ def test_a_solve_builds_its_structure_once_and_converges(monkeypatch):
     assert len(built) == 2 and min(shares) > 0.3  # The gradient's matrix is the transpose.
 
 
+def test_a_solve_keeps_it_whatever_the_scale_of_each_system_or_factor():
+    x, b, scales = torch.rand(600, 2), torch.randn(2, 600, 1), torch.tensor([1, 1e-12])[:, None, None]
+    points = torch.stack([x, x.flip(1)])
+    dense = cauchy(points.double()[:, :, None], points.double()[:, None], 1)[..., 0]
+    shift = 3 * torch.eye(600)
+    K = cauchy(Vi(points), Vj(points), 1)
+    with forced(1e-3) as shares:
+        a = (K * Pm(scales)).solve(b, alpha=3 * scales, eps=1e-4, preconditioner=None)
+        product = cauchy(Vi(x), Vj(x), 1e6) @ cauchy(Vi(x), Vj(x), 1e-8)
+        factored = product.solve(b[0], alpha=3.0, eps=1e-4, preconditioner=None)
+    assert max(map(error, (dense + shift) @ (scales * a).double(), b)) <= 1.1e-3 and max(shares) > 0.3
+    assert error((dense[0] @ dense[0] / 100 + shift) @ factored.double(), b[0]) <= 1.1e-3
+
+
 def reason(formula, tolerance=1e-3, reduction="sum"):
     with portalazy.use("cpu"), portalazy.tolerance(tolerance):
         lines = str(formula.explain(reduction)).splitlines()
@@ -207,6 +310,9 @@ def test_explain_gives_the_method_or_the_reason_against_it():
     assert "too small" in reason(K[:100, :100]) and "too small" in reason(K[:5000, :5000])
     assert "8 values of a point" in reason(cauchy(Vi(wide), Vj(wide), Vj(b)))
     assert "not smooth enough" in reason((D * 3000).cos() * Vj(b))
+    assert "rounding" in reason(cauchy(Vi(x.bfloat16()), Vj(x.bfloat16()), 1))
+    assert "depends on integers" in reason(K.dropout(0.1))
+    assert "skipping the others is faster" in reason((-3e4 * D).exp() * Vj(b))
     assert "only sums" in reason(D, reduction="min")
     assert "a pattern" in reason(K.masked(masks.causal()))
     with portalazy.use(SmallDevice(memory=2**24)), portalazy.tolerance(1e-3):

@@ -144,6 +144,17 @@ def test_terms_that_cancel_get_a_smaller_share_or_none():
     assert found[2][0] == 0 and "the terms cancel too much" in found[2][1]
 
 
+def test_rows_that_cancel_in_a_sum_over_both_axes_get_a_smaller_share():
+    x, b = CUBE[:200], WEIGHTS.abs()
+    rows = dense_laplace(x, CUBE, b)
+    u = ((1e-2 + 1 - 2 * (torch.arange(200)[:, None] % 2)) / rows).float()
+    terms = lazy_scores(x, CUBE, torch.tensor([100.0])).exp() * Vj(b) * Vi(u)
+    with asking(0.1) as walks:
+        terms.sum(1)
+        assert error(terms.sum((0, 1)), (rows * u).sum()) <= 0.1
+    assert 0 < shares(walks)[1] < shares(walks)[0] / 16
+
+
 def test_one_row_whose_large_terms_cancel_is_found_and_the_call_runs_again():
     """Row 77 lies between two opposite charges. Beside those, all that it really gets from other columns is small."""
     x, y, b = CUBE[:1000].clone(), CUBE.clone(), WEIGHTS.abs() * 1e-3
@@ -268,6 +279,7 @@ def test_the_choice_of_a_tree_follows_the_tolerance_and_other_calls_launch_nothi
         assert "none, since" in repr(lazy_scores(x, x, rate).exp().explain())
         with portalazy.tolerance(0.1):
             assert "a walk of a tree" in repr(lazy_scores(x, x, rate).exp().explain())
+            assert loosening.LABEL not in repr(lazy_scores(x, x, rate * 100).exp().explain())  # It is quick anyway.
             with mock.patch.object(cpu, "before_launch", lambda call, *_: launched.append(call)):
                 for points, slope in ((x, rate / 30), (x[:2000], rate * 10)):
                     assert loosening.LABEL not in repr(lazy_scores(points, points, slope).exp().explain())

@@ -79,11 +79,6 @@ def digit_counts(
     return _in_range(Histogram(capacity, "digit"), ONE, key, (shift,), low, high, keeps_batch)
 
 
-def total(value: Node, adds_entries: bool, keeps_batch: bool) -> Program:
-    """The sum over all pairs, and with `adds_entries` also over the vector axis."""
-    return program(Fold(Sum(), (reduce(value) if adds_entries else value,), UNIFORM, keeps_batch))
-
-
 def extremes(value: Node, largest: bool) -> Program:
     """Each row's least or greatest value. NaN wins."""
     return program(Fold(TopK(largest=largest), (apply("exact", value),)))

@@ -9,6 +9,8 @@ from portalazy._compiler.ir.dtypes import HALVES, DType
 from portalazy._compiler.ir.graph import ARRAY_RANK, SCALAR_RANK, Node, make, walk
 from portalazy._compiler.ir.promotion import cast
 
+EPSILONS: dict[str | None, float] = {"float16": 2.0**-10, "bfloat16": 2.0**-7, None: 0}  # By `half_type`.
+
 _FOUND: dict[Node, str | None] = {}
 
 

@@ -27,6 +27,14 @@ class Fold:
     # Batch axes, counted from the last, that a gradient's sum also runs over. No kernel does that: see
     # torch/_autograd/launching.py.
     summed_axes: tuple[int, ...] = ()
+    # Axes of the result (*batch, points, channels), counted from the last, that the caller goes on to add up. A
+    # tolerance must hold for that sum, which may cancel. Nothing else reads this.
+    added_axes: tuple[int, ...] = ()
+
+    @property
+    def is_total(self) -> bool:
+        """Whether the user gets only its sum over all pairs, be it the kernel or the caller that adds up the rows."""
+        return self.keeps == UNIFORM or -2 in self.added_axes
 
     @property
     def channels(self) -> int:

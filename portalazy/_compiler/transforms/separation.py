@@ -88,6 +88,8 @@ def separated(original: Program, first: int) -> Separated | str:
         return "only sums of floats have a far field"
     if any(node.axes == PAIR and op_of(node).kind in (Kind.LOOKUP, Kind.LEAF) for node in original.nodes):
         return "the formula looks up a value for each pair"
+    if all(value.op == "constant" for value in original.values):
+        return "the sum only counts pairs"  # Callers test whether a count is 0, which an estimate cannot tell.
     values, conditions = original.values, _conjuncts(original.conditions)
     labels = _label_test([*conditions, *values])
     # Until the kernels are known, a parameter stands for the test.

@@ -1,22 +1,24 @@
 """`sum`, `mean`, `logsumexp`, `min` and `max` over both i and j.
 
-A kernel reduces each row, and the array library then reduces those results. Only a sum under a tolerance is one call.
+A kernel reduces each row, and the array library then reduces those results.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from portalazy._compiler.functions import whole_matrix
-from portalazy._compiler.functions.complex_dispatch import is_complex
 from portalazy._compiler.ir.half_types import half_type, with_float_type
+from portalazy._compiler.ir.program import Program, program
 from portalazy._frontend.evaluation import all_pairs, reductions
 from portalazy._frontend.evaluation.all_pairs import Axes
-from portalazy._frontend.inputs import complex_arrays, formula
+from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.array_types import dtype_of
 from portalazy._frontend.inputs.formula import Formula
 from portalazy._frontend.inputs.library import Library
-from portalazy._runtime import tolerance
 
 
 def total(library: Library, axes: Axes, operand: Formula, is_mean: bool) -> Any:
@@ -24,10 +26,16 @@ def total(library: Library, axes: Axes, operand: Formula, is_mean: bool) -> Any:
     half = half_type([operand.node])
     if half:  # A row's sum may overflow a half type where the mean does not.
         operand = formula.apply_to_one(with_float_type, operand, ("float32",))
-    if tolerance.current() and operand.node.dtype.is_float:
-        rows = _approximate_total(library, axes, operand)
-    else:
-        rows = reductions.reduce(library, "sum", [operand], len(axes.frame.batch) + 1)
+    rank = len(axes.frame.batch)
+    # The rows' sums may cancel, so a tolerance must know along which axes they will be added up.
+    added_axes = -2, *(-1 if axis == rank else axis - rank - 2 for axis in axes.reduced)
+
+    def by_row(library: Library, name: str, operands: Sequence[Formula], axis: int | None, _: Any) -> reductions.Folded:
+        call, values, _ = reductions.request(library, name, operands, axis, None)
+        call = call._replace(program=_to_be_added_up(call.program, added_axes))
+        return reductions.run(library, name, reductions.Request(call, values, False))
+
+    rows = reductions.reduce(library, "sum", [operand], rank + 1, evaluator=by_row)
     dtype = half or dtype_of(rows)
     if dtype == "int64" and not is_mean:
         return axes.over_rows(library.xp.sum, rows)
@@ -40,15 +48,9 @@ def total(library: Library, axes: Axes, operand: Formula, is_mean: bool) -> Any:
         return library.converted(found, library.default_float().label if dtype == "int64" else dtype)
 
 
-def _approximate_total(library: Library, axes: Axes, operand: Formula, is_planar: bool = False) -> Any:
-    """The sum as a single row (*batch, 1, D), so that the tolerance applies to it. The rows' own sums may cancel."""
-    if is_complex(operand.node):
-        parts = _approximate_total(library, axes, complex_arrays.planar(operand), is_planar=True)
-        return complex_arrays.from_planar(library, parts)
-    rank = len(axes.frame.batch)
-    settings = rank in axes.reduced and not is_planar, not set(range(rank)) <= set(axes.reduced)
-    operands = [all_pairs.ordered(library, "sum", operand)]
-    return all_pairs.run(library, all_pairs.request(library, whole_matrix.total, operands, *settings, factors=[0]))[0]
+@cache
+def _to_be_added_up(whole: Program, axes: tuple[int, ...]) -> Program:
+    return program(*(replace(fold, added_axes=axes) for fold in whole.folds), conditions=whole.conditions)
 
 
 def logsumexp(library: Library, axes: Axes, operands: list[Formula]) -> Any:

@@ -1,5 +1,6 @@
 """The settings of one call of `solve`, which its derivatives share, and the user's own preconditioner."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,9 +10,9 @@ from portalazy._frontend.inputs.array_types import dtype_of
 from portalazy._frontend.inputs.foreign import accepted
 from portalazy._frontend.inputs.library import Library
 from portalazy._frontend.linalg import iteration
-from portalazy._frontend.linalg.formula_operators import Execution, in_float64
+from portalazy._frontend.linalg.formula_operators import Execution, FormulaOperator, MatrixOperator, in_float64
 from portalazy._frontend.linalg.krylov import Space
-from portalazy._frontend.linalg.operators import LinearOperator, Matvec, Shifted
+from portalazy._frontend.linalg.operators import Block, LinearOperator, Matvec, Shifted, Sum
 from portalazy._frontend.linalg.preconditioning import Automatic, Made
 from portalazy._runtime.devices.device_set import DeviceSet
 from portalazy._runtime.far_field import reuse
@@ -55,11 +56,11 @@ class Solver:
 
     def _sharing_far_fields(self, operator: Shifted) -> Matvec:
         """The operator's product, for which each formula's far field is built once."""
-        times, xp = operator.bind(), self.execution.library.xp
+        times, xp, is_plain = operator.bind(), self.execution.library.xp, _only_adds_products(operator)
 
         def shared(vector: Any) -> Any:
-            added = xp.abs(operator.alpha * vector)
-            with reuse.sharing(reuse.Reuse(self.far_fields, (added * added).mean().item() ** 0.5)):
+            added = _least_size(xp, operator.alpha * vector) if is_plain else 0
+            with reuse.sharing(reuse.Reuse(self.far_fields, added)):
                 return times(vector)
 
         return shared
@@ -80,6 +81,23 @@ class Solver:
 
     def for_another_matrix(self) -> "Solver":
         return replace(self, made=Made())
+
+
+def _only_adds_products(operator: LinearOperator) -> bool:
+    """Whether each formula's product goes into the operator's as it is. A further factor could magnify its error."""
+    if isinstance(operator, Shifted):
+        return _only_adds_products(operator.operator)
+    if isinstance(operator, Sum | Block):
+        return all(map(_only_adds_products, operator.parts))
+    return isinstance(operator, MatrixOperator | FormulaOperator)
+
+
+def _least_size(xp: Any, array: Any) -> float:
+    """The least root mean square of a batch entry of `array`. Entries that are 0 or not finite do not count."""
+    sizes = xp.abs(array)
+    squares = (sizes * sizes).mean((-2, -1))
+    least = xp.where(squares > 0, squares, math.inf).min().item()
+    return math.sqrt(least) if least < math.inf else 0
 
 
 class UsersPreconditioner:

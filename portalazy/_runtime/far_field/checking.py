@@ -111,7 +111,8 @@ def exact_rows(
         samples.take(place.memory, array, numbers) if leaf.axes == ROW else array
         for leaf, array in zip(leaves, copies, strict=True)
     ]
-    results = place.run(place.call(own, count, call.columns), [*values, *copies])
+    sample = place.call(own, count, call.columns)._replace(checks_input=call.checks_input)
+    results = place.run(sample, [*values, *copies])
     scales = np.sqrt(ends[-1] / (count * importance[drawn]))[:, None]
     return ExactRows(drawn, scales, list(map(place.memory.inspect, results)))
 

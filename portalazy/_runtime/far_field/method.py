@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from portalazy._compiler.ir import graph
+from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.transforms.interpolation import Floats
 from portalazy._runtime.call import Call, Number
 from portalazy._runtime.far_field import checking, summing
@@ -25,8 +26,8 @@ from portalazy._runtime.sorting.permuting import unpermute
 from portalazy.backends.digests import digest
 
 _NOT_FINITE = "some points, weights or sums are not finite"
-_TOO_ROUGH = "the kernel is not smooth enough for a far field to save time at this size"
-_NARROW = "few pairs matter, so skipping the others is faster"
+TOO_ROUGH = "the kernel is not smooth enough for a far field to save time at this size"
+NARROW = "few pairs matter, so skipping the others is faster"
 
 _FIRST_ROWS, _CHECKED_ROWS = 64, 512
 _AIM = 0.4  # The share of the tolerance that the estimates are held to,
@@ -38,6 +39,14 @@ _MOST_PAIRS_OF_A_WALK = 2  # If the blocks stand for so few times their own pair
 _LOWERING = 2  # For the result that a total is compared with. Errors of odd and even orders cancel in different ways.
 
 Run = Callable[[Call, Sequence[Any]], list[Any]]  # It computes the blocks, on one device or on several.
+
+
+class Solution(NamedTuple):
+    """A problem's results. For each, the norm of its estimated error and its own, with a total's rows added up."""
+
+    results: list[Any]
+    errors: Floats
+    sizes: Floats
 
 
 class FarField(NamedTuple):
@@ -68,7 +77,7 @@ class FarField(NamedTuple):
         assert structure
         return self._over_blocks(structure.arrangement)
 
-    def results(self, run: Run) -> list[Any] | None:
+    def solved(self, run: Run) -> Solution | None:
         """The call's results, or None if they could not be had to the tolerance in less time than every pair takes."""
         planner, forecast, structure = self.planner, self.forecast, self.kept.get(self.key)
         self.kept[self.key] = None
@@ -79,10 +88,10 @@ class FarField(NamedTuple):
                 structure = forecast and planner.structure(forecast, structure)
             if structure is None:
                 break
-            results, misses = self._checked(structure, run, attempt + 1)
+            solution, misses = self._checked(structure, run, attempt + 1)
             if (misses <= 1).all():
                 self.kept[self.key] = structure
-                return results
+                return solution
             if not np.isfinite(misses).all():
                 break
             if forecast:  # A kept structure was built for other goals, so its miss says nothing of these.
@@ -103,7 +112,7 @@ class FarField(NamedTuple):
             return [sums]
         return place.run(place.call(separated.by_row, call.rows, 1), [*values, sums, rows.weights])
 
-    def _checked(self, structure: Structure, run: Run, seed: int) -> tuple[list[Any], Floats]:
+    def _checked(self, structure: Structure, run: Run, seed: int) -> tuple[Solution, Floats]:
         """The results, and the ratio of each one's error to what passes. That is not finite if a result is not."""
         problem, clouds, *_ = self.planner
         (call, values, place, *_), rows = problem, clouds[0]
@@ -113,18 +122,20 @@ class FarField(NamedTuple):
         on_host = list(map(place.memory.inspect, by_row))
         importance = self.importance + checking.by_error(structure.division, rows.size) + checking.by_size(on_host)
         exact = checking.exact_rows(place, call, values, rows, importance, _CHECKED_ROWS, seed)
-        results, misses = [], []
-        for number, (found, is_total) in enumerate(zip(on_host, problem.totals, strict=True)):
-            if is_total:
-                error = exact.error_of_total(number, found, place.memory.inspect(rough[number]))
+        results, errors, sizes = [], np.zeros(len(by_row)), np.zeros(len(by_row))
+        for number, (fold, found) in enumerate(zip(call.program.folds, on_host, strict=True)):
+            if fold.is_total:
+                errors[number] = exact.error_of_total(number, found, place.memory.inspect(rough[number]))
                 found = found.sum(0, float, keepdims=True)
-                results.append(place.adopt(found, call.program.folds[number].dtype))
             else:
-                error = exact.error(number, found)
+                errors[number] = exact.error(number, found)
+            sizes[number] = checking.norm(found)
+            if fold.keeps == ROW:
                 results.append(unpermute(place.memory, place.backend, by_row[number], rows.order))
-            size = checking.norm(found)
-            misses.append(error and error / max(size, self.floors[number]) if math.isfinite(size) else math.nan)
-        return results, np.array(misses) / (_PASS * problem.tolerance)
+            else:
+                results.append(place.adopt(found, fold.dtype))
+        misses = np.where(errors == 0, 0, errors / np.maximum(sizes, self.floors)) / (_PASS * problem.tolerance)
+        return Solution(results, errors, sizes), np.where(np.isfinite(sizes), misses, math.nan)
 
 
 def started(problem: Problem, reuse: Reuse | None) -> FarField | str:
@@ -147,7 +158,7 @@ def started(problem: Problem, reuse: Reuse | None) -> FarField | str:
     planners = [Planner(problem, (rows, columns), aims * np.maximum(sizes, floors), _MOST_TIME * plain)]
     kept, key = (reuse.structures, _identity(problem, rows, columns)) if reuse else ({}, None)
     if key in kept:
-        return FarField(planners[0], None, importance, floors, kept, key) if kept[key] else _TOO_ROUGH
+        return FarField(planners[0], None, importance, floors, kept, key) if kept[key] else TOO_ROUGH
     if floors.all():  # A solver's hardest products have weights of mixed signs, whose sums cancel to nothing.
         mixed = rows, columns._replace(sums=0 * columns.sums)
         planners.insert(0, Planner(problem, mixed, aims * floors, _MOST_TIME_FOR_ANY_WEIGHTS * plain))
@@ -155,9 +166,9 @@ def started(problem: Problem, reuse: Reuse | None) -> FarField | str:
     for planner in planners:
         if forecast := planner.best_order():
             if 0 < forecast.sample.covered <= _MOST_PAIRS_OF_A_WALK * forecast.sample.pairs and not overrides.far_field:
-                return _NARROW
+                return NARROW
             return FarField(planner._replace(seconds=_MOST_TIME * plain), forecast, importance, floors, kept, key)
-    return _TOO_ROUGH
+    return TOO_ROUGH
 
 
 def _identity(problem: Problem, *clouds: Cloud) -> Hashable:

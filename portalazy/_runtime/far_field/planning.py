@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portalazy._compiler.ir.graph import UNIFORM
 from portalazy._compiler.transforms.interpolation import Floats
 from portalazy._compiler.transforms.separation import Separated
 from portalazy._runtime.call import Call
@@ -37,7 +36,7 @@ class Problem(NamedTuple):
     @property
     def totals(self) -> list[bool]:
         """For each result, whether it is a sum over all pairs."""
-        return [fold.keeps == UNIFORM for fold in self.call.program.folds]
+        return [fold.is_total for fold in self.call.program.folds]
 
 
 class Forecast(NamedTuple):

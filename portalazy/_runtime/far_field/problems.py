@@ -176,5 +176,5 @@ def labels_number_the_points(place: Place, call: Call, values: Sequence[Any], fo
     if call.rows != call.columns:
         return False
     nodes = form.rows.label, form.columns.label, form.rows.coordinates, form.columns.coordinates
-    i, j, x, y = (place.memory.inspect(place.at_points(node, call.rows, values, call.checks_input)) for node in nodes)
+    i, j, x, y = (place.memory.on_host(place.at_points(node, call.rows, values, call.checks_input)) for node in nodes)
     return np.array_equal(i, j) and np.array_equal(x, y) and bool(np.diff(np.sort(i, None, "stable")).all())

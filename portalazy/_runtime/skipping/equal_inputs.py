@@ -1,20 +1,22 @@
-"""Lets a condition read the formula's own points, where it has a copy of them.
+"""Lets a formula read one array of points where it has several equal ones.
 
-`masks.radius(x, y, r)` holds copies of x and y. Without this, each pair's distance would be computed twice, and the
-points would be sorted and boxed twice.
+`masks.radius(x, y, r)` holds copies of x and y, and `Vi(x)` makes a new input each time that it is written. Without
+this, each pair's distance would be computed twice, and the points would be sorted and boxed twice.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.location import HOST
+from portalazy.backends.digests import digest
 
 
 def merged(call: Call, values: Sequence[Any]) -> Call:
@@ -27,6 +29,22 @@ def merged(call: Call, values: Sequence[Any]) -> Call:
 
     equal = tuple(pair for pair in _candidates(call.program) if np.array_equal(*map(bits, pair)))
     return call._replace(program=_replaced(call.program, equal))
+
+
+def all_merged(call: Call, values: Sequence[Any], widest: int) -> Call:
+    """The call with one input for all the equal arrays of a side, up to this width. It waits for those on a GPU."""
+    alike: dict[Node, list[Node]] = defaultdict(list)
+    for leaf in call.program.inputs:
+        if leaf.axes in (ROW, COLUMN) and leaf.dtype.is_float and leaf.width <= widest:
+            alike[graph.moved_input(leaf, 0, leaf.axes)].append(leaf)
+    equal = []
+    for leaves in (leaves for leaves in alike.values() if len(leaves) > 1):
+        firsts: dict[Hashable, Node] = {}
+        for leaf in leaves:
+            array = np.ascontiguousarray(call.memory.on_host(values[leaf.attr.slot]))
+            if (first := firsts.setdefault((array.shape, digest(array)), leaf)) is not leaf:
+                equal.append((leaf, first))
+    return call._replace(program=_replaced(call.program, tuple(equal))) if equal else call
 
 
 @cache

@@ -52,8 +52,9 @@ class Walk(NamedTuple):
     values: Sequence[Any]
     leaf: int
     is_scaled: bool
-    share: float | None  # Roughly, the share of the pairs that it will compute. None if there was no probe.
+    share: float | None  # Roughly, the share of the pairs that it will compute. None if nothing has told.
     built: SortedCall | None = None
+    time_share: float = 1  # Its time, with that of building the tree, over the plain way's. 1 if `share` is None.
 
     def sorted_call(self) -> SortedCall:
         call = self.call
@@ -126,8 +127,12 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, plain_work: fl
     if is_on_device and estimate.plain < _LEAST_SECONDS_WORTH_A_WAIT:
         return Refusal("the call is too short to wait for a probe")
     if summary:
-        return _in_a_block(walk, estimate, summary, conditions, may_probe)
-    return _measured(walk, call, estimate, may_probe)
+        found = _in_a_block(walk, estimate, summary, conditions, may_probe)
+    else:
+        found = _measured(walk, call, estimate, may_probe)
+    if isinstance(found, Refusal) or found.share is None:
+        return found
+    return found._replace(time_share=min(1, (estimate.building + found.share * estimate.walking) / estimate.plain))
 
 
 def _under_a_domain(estimate: costs.Costs, summary: domains.Summary, is_gpu: bool) -> costs.Costs:
@@ -156,17 +161,19 @@ def _in_a_block(
     if isinstance(found, Refusal):
         return found
     is_whole = (block.rows, block.columns) == (whole.rows, whole.columns)
-    return walk._replace(share=(found.share or 0) * summary.share, built=found.built if is_whole else None)
+    share = None if found.share is None else found.share * summary.share
+    return walk._replace(share=share, built=found.built if is_whole else None)
 
 
 def _measured(walk: Walk, call: Call, estimate: costs.Costs, may_probe: bool) -> Walk | Refusal:
     """Decide by the inputs' values. `call` is the one to take a first look at."""
     values, leaf, analysis = walk.values, walk.leaf, skipping.analyse(call.program)
     may_compute_terms = estimate.sampling_terms <= _MOST_SCREENING * estimate.plain
-    needed = screen.share_that_matters(call, values, estimate.most_share / 4, may_compute_terms)
-    dimensions = _dimensions(call.program)
+    seen = screen.share_that_matters(call, values, estimate.most_share / 4, may_compute_terms)
+    needed, dimensions = seen or 0, _dimensions(call.program)
     # A row visits the ball of the pairs that matter, and the leaves that reach into it.
-    if (needed ** (1 / dimensions) + (leaf / call.columns) ** (1 / dimensions)) ** dimensions > estimate.most_share:
+    visited = (needed ** (1 / dimensions) + (leaf / call.columns) ** (1 / dimensions)) ** dimensions
+    if visited > estimate.most_share:
         if not may_compute_terms:
             return Refusal(TOO_SMALL)
         return Refusal(f"about {needed:.0%} of the pairs matter, which leaves too little to gain")
@@ -174,7 +181,7 @@ def _measured(walk: Walk, call: Call, estimate: costs.Costs, may_probe: bool) ->
     if estimate.plain < _LONG_SECONDS and 2 * screen.share_in_reach(call, values, leaf) > estimate.most_share:
         return Refusal(f"the points fill too many dimensions for a tree of {call.columns:,} to tell them apart")
     if not may_probe:
-        return walk
+        return walk._replace(share=None if seen is None else visited)
     walk = _probed(walk, estimate, needed)
     if walk.share is None or walk.share > estimate.most_share + (estimate.leeway if walk.built else 0):
         loose = f"; there is no bound for {' or '.join(analysis.unbounded)}" if analysis.unbounded else ""

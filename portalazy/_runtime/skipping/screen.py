@@ -41,19 +41,19 @@ def _may_be_crowded(program: Program) -> bool:
     return not coordinates.column_keys and sum(node.width for node in coordinates.columns) > _MOST_SURE_DIMENSIONS
 
 
-def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_compute_terms: bool) -> float:
-    """Roughly, the share of the pairs that even perfect bounds could not skip. It is 0 where only a probe can tell.
+def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_compute_terms: bool) -> float | None:
+    """Roughly, the share of the pairs that even perfect bounds could not skip. It is None where only a probe can tell.
 
     If the conditions alone bring it below `enough`, the terms are not computed. All that the conditions keep is taken
     to matter if the terms may not be computed, or have a part with no bound.
     """
     program = call.program
     if selects(program):
-        return 0  # Few of a selection's pairs ever matter.
+        return None  # Few of a selection's pairs ever matter.
     sample = Sample(call, values, spread(call.rows, _ROWS, 1), spread(call.columns, _COLUMNS, 2))
     with np.errstate(all="ignore"):
         if (conditions := sample(*program.conditions)) is None:
-            return 0
+            return None
         kept = functools.reduce(np.logical_and, conditions, np.ones((1, 1, 1), bool))
         share = np.count_nonzero(kept) / kept.size
         if share < enough or not may_compute_terms:
@@ -61,7 +61,7 @@ def share_that_matters(call: Call, values: Sequence[Any], enough: float, may_com
         matters = np.zeros((1, 1), bool)
         for sink in program.sinks:
             if (found := _term_sizes(sink, sample, kept)) is None:
-                return share if skipping.analyse(program).unbounded else 0
+                return share if skipping.analyse(program).unbounded else None
             budget = max(ALLOWED_ERROR.get(sink.values[-1].dtype, 0), call.allowance.share if call.allowance else 0)
             for sizes in found:
                 sizes = np.where(kept, sizes, 0) if conditions else sizes

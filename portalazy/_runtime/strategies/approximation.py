@@ -1,13 +1,14 @@
 """Chooses how a call makes use of a tolerance between 0 and 1: by a far field, or else by skipping more pairs."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from portalazy._runtime.call import Call
 from portalazy._runtime.far_field import reuse
 from portalazy._runtime.launch.specialise import Prepared
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart, Strategy
-from portalazy._runtime.strategies import far_field, loosening
+from portalazy._runtime.strategies import far_field, loosening, skipping
 
 
 class WithoutFarField(NamedTuple):
@@ -31,9 +32,11 @@ class WithoutFarField(NamedTuple):
 
 
 def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Strategy:
-    found = far_field.choose(call, values, prepared)
+    # Either way must repay its trials against what the call would take without a tolerance, which may skip most pairs.
+    time_share = cache(partial(skipping.time_share, call, values, prepared))
+    found = far_field.choose(call, values, prepared, time_share)
     if not isinstance(found, str):
         return found
     # What a loosened walk drops depends on the weights, and a solver needs products with one fixed matrix.
-    loosened = None if reuse.current() else loosening.choose(call, values, prepared)
+    loosened = None if reuse.current() else loosening.choose(call, values, prepared, time_share)
     return WithoutFarField(call, values, prepared, found, loosened)

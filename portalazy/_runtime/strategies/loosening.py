@@ -8,7 +8,7 @@ The share is chosen once, for the whole call. It holds however the call is then 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from portalazy._compiler.analysis.node_bounds import keeps_sums_by_row
 from portalazy._compiler.analysis.skipping import analyse
 from portalazy._compiler.codegen.sinks.skip_tests import ALLOWED_ERROR
+from portalazy._compiler.ir import half_types
 from portalazy._compiler.ir.graph import PAIR, ROW
 from portalazy._compiler.ir.monoids import LogSumExp, Sum
 from portalazy._compiler.ir.program import Fold, Program
@@ -34,12 +35,11 @@ from portalazy._sparsity.csr import Edges
 LABEL = "loosened"
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 64  # In the random sample,
-_MOST_SAMPLING = 0.025  # which may take this share of the plain way's work.
+_MOST_SAMPLING = 0.025  # which may take this share of the call's work.
 _MARGIN = 2  # For the error of the sample's estimates.
 _MARGIN_FOR_GRADIENTS = 8  # A gradient divides by its call's sum of exponentials, and may magnify the error of that.
 _LEAST_LOOSENING = 16  # A share under this many times the default's spares too few pairs to repay the checks.
 _UNLUCKY_TOTAL = 1 / 16  # A sum of random signs is seldom smaller than this part of its standard deviation.
-_HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 class _Sample(NamedTuple):
@@ -94,11 +94,12 @@ class Loosened(NamedTuple):
         weak = exact_rows.weak_rows(call, values, by_row)
         rows = np.concatenate((sample.rows, weak))
         weights = np.where(np.arange(len(rows)) < count, sample.weight, 1)[:, None]  # A weak row stands for itself.
-        parts = zip(call.program.folds, found, sample.folds, exact_rows.compute(call, values, weak), strict=True)
+        parts = zip(call.program.folds, found, sample.folds, _exact_rows(call, values, weak), strict=True)
         for fold, result, *both in parts:
             expected, worst = (np.concatenate(arrays, -2) for arrays in zip(*both, strict=True))
+            result = result.sum(fold.added_axes, float, keepdims=True) if fold.added_axes else result
             allowed = self.tolerance * _norm(result)
-            if fold.keeps != ROW:  # No row of a total is kept to compare, so its worst case must do.
+            if fold.is_total:  # No row of a total is kept to compare, so its worst case must do.
                 is_within = self.share * _norm(_total(fold, worst * weights)) <= allowed
             else:
                 errors = result[..., rows, :] - expected
@@ -112,23 +113,30 @@ class Loosened(NamedTuple):
         return True
 
 
-def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> Loosened | None:
-    """None if the call would skip no more pairs for its tolerance. The questions come in order of their cost."""
+def choose(call: Call, values: Sequence[Any], prepared: Prepared, time_share: Callable[[], float]) -> Loosened | None:
+    """None if the call would skip no more pairs for its tolerance. The questions come in order of their cost.
+
+    `time_share` gives the share of the plain way's time that the call takes without a tolerance.
+    """
     tolerance, is_forced = prepared.policy.tolerance, prepared.backend.overrides.tree
     assert tolerance is not None
     if prepared.work < costs.LEAST_LOOSENED_WORK and not is_forced:
         return None
     least = _least_share(call.program)
-    if tolerance < max(_MARGIN * least, _HALF_EPSILONS.get(call.program.half_type or "", 0)):
+    if tolerance < max(_MARGIN * least, half_types.EPSILONS[call.program.half_type]):
         return None
     # A sum within a radius keeps all of its terms, and a CUDA graph cannot wait for a check.
     if not prepared.may_skip or type(call.domain) is Edges or call.is_sparse or call.memory.is_capturing():
+        return None
+    work = prepared.work * time_share()
+    seconds = work * costs.seconds_per_operation(call.program, prepared.backend.limits)
+    if time_share() < 1 and seconds < costs.LEAST_LOOSENED_SECONDS:
         return None
     hoped = skipping.choose(call._replace(allowance=Allowance(tolerance / _MARGIN)), values, prepared, may_probe=False)
     if isinstance(hoped, skipping.EveryPair) or any(analyse(w.call.program).only_conditions for w, _ in hoped.walks):
         return None
     row_work = sum(w.call.columns * exact_rows.with_absolute_terms(w.call.program).pair_cost for w, _ in hoped.walks)
-    count = _MOST_ROWS if is_forced else int(_MOST_SAMPLING * prepared.work / (math.prod(call.batch) * row_work))
+    count = _MOST_ROWS if is_forced else int(_MOST_SAMPLING * work / (math.prod(call.batch) * row_work))
     if count < _FEWEST_ROWS:
         return None
     with np.errstate(all="ignore"):
@@ -157,14 +165,22 @@ def _sample(walk: Walk, positions: Sequence[int], count: int) -> _Sample:
     owners = [fold.results[0] == field for fold in call.program.folds for field in fold.results]
     firsts = [position for position, is_first in zip(positions, owners, strict=True) if is_first]
     rows = spread(call.rows, count, 4)
-    return _Sample(walk._replace(call=call), firsts, rows, exact_rows.compute(call, walk.values, rows))
+    return _Sample(walk._replace(call=call), firsts, rows, _exact_rows(call, walk.values, rows))
+
+
+def _exact_rows(call: Call, values: Sequence[Any], rows: Indices) -> list[ExactRows]:
+    """Each fold at these rows, summed over the batch axes and the channels that the caller will add up."""
+    return [
+        ExactRows(*(array.sum(tuple(set(fold.added_axes) - {-2}), keepdims=True) for array in found))
+        for fold, found in zip(call.program.folds, exact_rows.compute(call, values, rows), strict=True)
+    ]
 
 
 def _magnification(sample: _Sample) -> float:
     """The greatest relative error that a result could have, over the share that a walk drops. It is at least 1."""
     ratios = [1.0]
     for fold, (values, worst) in zip(sample.walk.call.program.folds, sample.folds, strict=True):
-        if fold.keeps == ROW:
+        if not fold.is_total:
             ratios.append(_ratio(_norm(worst), _norm(values)))
         else:
             size = _size_of_total(fold, values, sample.weight)

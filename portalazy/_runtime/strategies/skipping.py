@@ -92,6 +92,14 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared, may_probe: boo
     return Skipping(walks, prepared)
 
 
+def time_share(call: Call, values: Sequence[Any], prepared: Prepared) -> float:
+    """A guess at the time that skipping leaves of the plain way's, from a look at a few pairs. It launches nothing."""
+    if not prepared.may_skip or type(call.domain) is Edges:
+        return 1
+    found = choose(call, values, prepared, may_probe=False)
+    return max(walk.time_share for walk, _ in found.walks) if isinstance(found, Skipping) else 1
+
+
 def may_skip_pairs(call: Call, values: Sequence[Any]) -> bool:
     """Whether `choose` may look at the call's values, and not just at its sizes."""
     prepared = prepare(call, values)

@@ -31,6 +31,8 @@ from portalazy._sparsity.submatrices import Shuffled
 # The smallest memory budget of a launch. A GPU's is larger, because it needs more work than a CPU to be busy.
 _LEAST_HOST_BYTES, _LEAST_DEVICE_BYTES = 2**23, 2**27
 _COPIES_OF_COLUMN_SUMS = 3  # A CPU keeps a partial sum and its rounding error beside the result.
+# A tolerance is checked within one launch, and chunks that each met it could cancel. So its calls are cut later.
+_ROOM_UNDER_A_TOLERANCE = 8
 _MOST_TERMS = 32  # How many chunks one running sum may add up. This bounds its rounding error.
 
 
@@ -60,6 +62,7 @@ def launch(call: Call, values: Sequence[Any]) -> Outcome:
         results = zip(result_shapes(call, values), call.program.results, strict=True)
         needed = sum(math.prod(shape) * field.dtype.size for shape, field in results)
         budget = max(budget, 2 * (needed + sum(values[slot].nbytes for slot in call.program.array_slots)))
+        budget *= _ROOM_UNDER_A_TOLERANCE if call.policy and call.policy.tolerance else 1
     return _launch_in_chunks(call, values, rewritten, max(1, budget // max(1, entry_bytes + plain.total_bytes)))
 
 
@@ -108,7 +111,10 @@ def _rewritten(whole: Program, first_slot: int) -> _Rewritten | None:
     """Rewrite a Program to launch in chunks, with new slots from `first_slot`. Returns None if it runs as it is."""
     if not any(map(_is_winner_read, whole.nodes)) and not any(fold.summed_axes for fold in whole.folds):
         return None
-    folds: list[Sink] = [replace(fold, summed_axes=()) for fold in whole.folds]
+    folds: list[Sink] = [
+        replace(fold, summed_axes=(), added_axes=(*fold.added_axes, *(axis - 2 for axis in fold.summed_axes)))
+        for fold in whole.folds
+    ]
     sources: list[tuple[int, int | None]] = [(number, None) for number in range(len(folds))]
     scatters = [scatter for scatter in whole.scatters if not _is_winner_read(scatter.values[0])]
     first_scatter = len(whole.sinks) - len(scatters)
