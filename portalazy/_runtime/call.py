@@ -116,6 +116,8 @@ class Call(NamedTuple):
     is_sparse: bool = False
     tree: Tree | None = None  # Only a call without a domain has one, and only on the way to its one traversal.
     allowance: Allowance | None = None  # If None, a walk drops no more than rounding would lose.
+    # Whether its derivatives must not use its tolerance, since a later step adds them up and could magnify their error.
+    has_exact_gradient: bool = False
 
     @property
     def is_masked(self) -> bool:

@@ -16,6 +16,7 @@ from small_devices import SmallDevice
 
 import portalazy
 from portalazy import masks
+from portalazy._frontend.evaluation import worth_hoisting
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.far_field import method, planning
 from portalazy.conformance import far_fields as conformance
@@ -185,6 +186,20 @@ def test_a_gradient_keeps_it_when_the_batch_entries_cancel():
     with forced(1e-2) as shares:
         found = gradient(True)
     assert error(found, gradient(False)) <= 1e-2 and len(shares) > 4
+
+
+def test_the_gradient_for_a_layer_on_each_point_stays_exact(monkeypatch):
+    """A large call hoists the layer. Its gradient then adds up those for the points, which no check can foresee."""
+    monkeypatch.setattr(worth_hoisting, "_HOST_CALL_WORK", 0)
+    (x,), (y, b) = clouds(300, 400)
+    layer = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
+
+    def gradient():
+        return torch.autograd.grad(cauchy(layer(Vi(x)), layer(Vj(y)), Vj(b)).sum(1).sum(), layer[0].bias)[0]
+
+    with forced(1e-2) as shares:
+        found = gradient()
+    assert len(shares) == 1 and error(found, gradient().double()) <= 1e-4
 
 
 def test_points_that_are_written_twice_count_once():

@@ -77,6 +77,10 @@ def _computed_where_read(
     counted: list[tuple[Part, range, Program]] = []
     for part in parts:
         at_points, inputs = _at_points(call, part, known)
+        # The gradient for a part's parameters is a sum of those for its points, which may cancel.
+        parameters = [inputs[leaf.attr.slot] for leaf in part.program.inputs if not leaf.axes]
+        if part.axes != UNIFORM and library.is_tracked(parameters):
+            call = call._replace(has_exact_gradient=True)
         slots = range(len(known), len(known) + len(part.program.folds))
         counter = _read_counter(remaining, slots, call.domain is not None)
         if counter and library.is_tracked(inputs):

@@ -81,6 +81,8 @@ def launch(call: Call, values: Sequence[Any]) -> Outcome:
     if decision is None:
         return traverse(call, values, prepared), (prepared.backend, policy)
     results, device = _follow(*decision)
+    if call.has_exact_gradient and policy.tolerance:
+        policy = policy._replace(tolerance=None)
     return results, (device, policy)
 
 

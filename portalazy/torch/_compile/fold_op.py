@@ -101,7 +101,8 @@ def _register(template: _Template) -> str:
     arguments.
     """
     call, slots = template
-    content = (fingerprint(call.program), slots, len(call.batch), str(call.memory), call.checks_input)
+    flags = call.checks_input, call.has_exact_gradient
+    content = (fingerprint(call.program), slots, len(call.batch), str(call.memory), *flags)
     name = hashlib.sha256(repr(content).encode()).hexdigest()[:32]
     while _TEMPLATES.setdefault(name, template).call != call:
         name += "'"
