@@ -56,8 +56,10 @@ def test_the_covering_set_has_every_template_domain_and_placement(monkeypatch):
     only_cuda = {"dialects/cuda", "helpers/tensor_cores"}
     only_cpus = {
         "dialects/cpu",
+        "helpers/pair_list",
         "helpers/row_squares",
         "helpers/shuffles",
+        "sorting/pair_order",
         "sorting/serial",
         *(name for name in every if name.startswith("math/")),
     }

@@ -11,6 +11,7 @@ from portalazy import masks
 from portalazy._compiler.planning.target import PlanOverrides
 from portalazy.backends.interface import Backend
 from portalazy.conformance.checks import TOLERANCE, error
+from portalazy.conformance.random_numbers import _uniform
 from portalazy.torch import LazyTensor, Vi, Vij, Vj
 
 Results = list[tuple[Tensor, Tensor]]  # Ours, and what they should be.
@@ -112,9 +113,17 @@ def _histograms(float64: bool) -> Results:
     ]
 
 
+def _random_pairs(float64: bool) -> Results:
+    """Covers lists of pairs, and random numbers."""
+    x, y = _random(19, 1), _random(11, 1)
+    drawn, dense = (Vi(x) + Vj(y)).rand_like(generator=0), _uniform(torch.Size((19, 11, 1)), seed=0)[..., 0]
+    return [((drawn < Vi(x)).nonzero(), (dense < x).nonzero())]
+
+
 _SHARED_SCENES = (
     Scene("network and table", _network_and_table),
     Scene("histograms", _histograms),
+    Scene("random pairs", _random_pairs),
     Scene("neighbours in blocks", _neighbours_in_blocks, PlanOverrides(matmul_mode="plain")),
     Scene("functions on a graph", _functions_on_a_graph, PlanOverrides(group_size=8, groups_per_block=2)),
     Scene("narrow kernel on a tree", _narrow_kernel_on_a_tree, PlanOverrides(tree=True, leaf=8)),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from portalazy._compiler import sorting
-from portalazy._compiler.planning.dialect import Dialect
+from portalazy._compiler.planning.dialect import CPU, Dialect
 from portalazy._compiler.planning.target import Limits
 from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.host import HOST_MEMORY
@@ -20,6 +20,7 @@ def source_texts(dialect: Dialect, limits: Limits) -> list[str]:
         sorting.for_order(dialect, limits, sorting.Layout(storage, 3, "int64", 1), 2),
         sorting.for_permuting(dialect, limits, 2),
         sorting.for_boxes(dialect, limits, storage),
+        *([sorting.for_pair_order(dialect, limits)] if dialect == CPU else []),
     )
     return [each.source.text for each in kernels]
 
