@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from cuda_shim.process import simulated
 from cuda_shim.streams import simulated_cuda_tensors
@@ -22,7 +23,7 @@ from portalazy._runtime.devices.discovery import backend
 from portalazy._runtime.devices.location import Location
 from portalazy._runtime.host import HostMemory
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.skipping import costs, probe, sampled_values, samples
+from portalazy._runtime.skipping import costs, probe, sampled_values, samples, special_estimates
 from portalazy._runtime.strategies import dispatch, skipping
 from portalazy.backends.cuda import H100
 from portalazy.numpy import Vi, Vj
@@ -263,6 +264,15 @@ def test_numpy_gives_the_kernels_values():
     with np.errstate(all="ignore"):
         (found,) = sampled_values.Sample(call, values, np.array([1, 4]), np.arange(7))(*call.program.values)
     np.testing.assert_allclose(found.transpose(1, 2, 0), formula.dense()[[0, 1], [1, 4]], rtol=1e-4, atol=1e-6)
+
+
+def test_estimates_of_special_functions_have_the_right_size():
+    x, renamed = np.array([0.01, 0.3, 1.9, 5.0, 24.0]), {"lgamma": "gammaln"}
+    for name, estimate in special_estimates.ESTIMATES.items():
+        operands = (np.full(1, 3.0), x) if name.endswith(("v", "ve", "zeta")) else (x,)
+        expected = getattr(scipy.special, renamed.get(name, name.removeprefix("bessel_")))(*operands)
+        oscillates = name.startswith(("bessel_j", "bessel_y"))
+        np.testing.assert_allclose(estimate(*operands), expected, rtol=0.4, atol=0.25 * oscillates, err_msg=name)
 
 
 def test_numpy_has_every_operation_that_a_user_can_differentiate():

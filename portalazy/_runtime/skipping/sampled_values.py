@@ -18,16 +18,13 @@ from portalazy._compiler.ir.graph import COLUMN, NUMBER, ROW, UNIFORM, Node
 from portalazy._compiler.ir.op_table import op_of
 from portalazy._runtime.call import Call
 from portalazy._runtime.skipping.samples import Indices, fetch
+from portalazy._runtime.skipping.special_estimates import ESTIMATES
 
 Values = NDArray[Any]  # The vector axis, the rows and the columns. An axis along which nothing varies may have size 1.
 
 
 def _same(x: Values) -> Values:
     return x
-
-
-def _erfc(x: Values) -> Values:
-    return np.vectorize(math.erfc, [x.dtype])(x)  # type: ignore[no-any-return]
 
 
 _IN_NUMPY = "add square abs sign minimum maximum floor rint remainder sqrt hypot exp expm1 log log1p sin cos tanh where"
@@ -43,10 +40,7 @@ _ELEMENTWISE: dict[str, Callable[..., Values]] = {
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: np.where(x == 0, 0, 1 / np.sqrt(x)),
     "reciprocal_or_zero": lambda x: np.where(x == 0, 0, 1 / x),
-    "erf": lambda x: np.tanh(1.2 * x),
-    "erfc": _erfc,
-    "ndtr": lambda x: _erfc(x * -math.sqrt(0.5)) / 2,
-    **dict.fromkeys(("bessel_k0", "bessel_k1"), lambda x: np.exp(-x) / np.sqrt(x)),
+    **ESTIMATES,
     "gate": lambda condition, x: x,
 }
 
