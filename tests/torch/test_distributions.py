@@ -11,6 +11,7 @@ from torch import distributions as D
 from torch import nn
 
 from portalazy.torch import LazyTensor, Vi, Vj
+from portalazy.torch._internals.dynamo import CAN_RECORD
 
 pytestmark = pytest.mark.torch_release
 
@@ -86,6 +87,7 @@ def of_vectors(x, a, matrices):
         "a precision for each column": (D.MultivariateNormal(a, precision_matrix=covariance), x),
         "low rank": (D.LowRankMultivariateNormal(a, matrices[..., :2], matrices[0, 0, 0]), x),
         "Dirichlet": (D.Dirichlet(a), x / total(x)),
+        "LogisticNormal": (D.LogisticNormal(a[..., :2], a[..., 1:]), x / total(x)),
         "Multinomial": (D.Multinomial(9, a), (3 * x).floor()),
         "Categorical": (D.Categorical(a), label),
         "OneHotCategorical": (D.OneHotCategorical(logits=a), one_hot),
@@ -107,7 +109,8 @@ def test_a_batch_of_differences():
         cases = {"VonMises": (D.VonMises(one, 5 * one), d), "Normal": (D.Normal(d, 3), d * d)}
         if hasattr(D, "GeneralizedPareto"):
             cases["GeneralizedPareto"] = D.GeneralizedPareto(-1.0, 2.0, torch.tensor([0, 0.5])), d
-        return log_probs(cases) | {"cdf": D.Normal(0 * one, one).cdf(d)}
+        others = {"cdf": D.Normal(0 * one, one).cdf(d), "entropy": D.Categorical(logits=d).entropy()}
+        return log_probs(cases) | others | {"KL": D.kl_divergence(D.Normal(d, one), D.Normal(one, d.exp()))}
 
     # torch's normalizer of VonMises has seven digits.
     assert_same(results(LazyTensor(x) - LazyTensor(y)), results(x - y), tolerance=1e-6)
@@ -131,6 +134,8 @@ V = Vi(torch.ones(2, 3))
         (lambda: D.MultivariateNormal(V, V), TypeError, "Only the mean"),
         (lambda: D.Beta(V, 1.0), ValueError, "must be scalars"),
         (lambda: D.Categorical(torch.ones(3)).log_prob(V), ValueError, "must be a scalar"),
+        (lambda: D.Wishart(4, torch.eye(3)).log_prob(V), TypeError, "distribution of matrices"),
+        (lambda: D.LKJCholesky(3, X), TypeError, "distribution of matrices"),
         (lambda: F.mse_loss(X, Y), ValueError, 'reduction="none"'),
         (lambda: F.huber_loss(X, Y, "none", 0.0), ValueError, "delta > 0"),
     ],
@@ -143,6 +148,12 @@ def test_mistakes(mistake, error, words):
 def test_only_the_pairs_that_a_mask_keeps_are_validated():
     total = D.Exponential(1.0).log_prob((X - Y).masked(X > Y)).sum(dim=1)
     assert total.tolist() == [[-0.25], [-3.25]]
+
+
+def test_all_and_any_of_every_pair():
+    """The validation of older releases of torch calls `all`."""
+    found = [(X > Y).all(), (X > Y).masked(X > 1).all(), torch.any(X > 2), (V > Y).any(), (X + Y[:, :0] > 1).all()]
+    assert [each.item() for each in found] == [False, True, False, True, True]
 
 
 def test_validation_under_vmap_and_tensors_as_before():
@@ -159,7 +170,29 @@ def test_validation_under_vmap_and_tensors_as_before():
     assert pickle.loads(pickle.dumps(D.Normal(0.0, 1.0).log_prob))(value=torch.zeros(())) < 0
 
 
-def test_compiled_without_a_break():
+def test_a_subclass_may_delegate_its_attributes():
+    class Wrapped(D.Normal):
+        def __init__(self, base):
+            super().__init__(base.loc, base.scale)
+            self.base = base
+
+        def __getattr__(self, name):
+            return getattr(self.base, name)
+
+    assert Wrapped(D.Normal(0.0, 1.0)).log_prob(torch.zeros(())) < 0
+
+
+def test_a_method_on_tensors_is_still_compiled():
+    graphs, normal, x = [], D.Normal(0.0, 1.0), torch.ones(2)
+    compiled = torch.compile(normal.log_prob, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    torch.testing.assert_close(compiled(x), normal.log_prob(x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.skipif(not CAN_RECORD, reason="fullgraph=True needs torch 2.8")
+def test_compiled_without_a_break(monkeypatch):
+    monkeypatch.setattr(D.Distribution, "_validate_args", False)  # As the first torch.compile of a process does.
+
     def total(x, y, codes):
         x_i, y_j, c_i = Vi(x), Vj(y), Vi(codes)
         log_prob = D.Independent(D.Normal(y_j, 0.5), 1).log_prob(x_i) + D.Gamma(2.0, y_j[0]).log_prob(x_i[1])
@@ -199,6 +232,13 @@ def losses(x, y, w):
 def test_losses():
     inputs = uniform(4, 1, 3), uniform(1, 5, 3, seed=1), uniform(1, 5, 3, seed=2)
     assert_same(losses(*map(LazyTensor, inputs)), losses(*torch.broadcast_tensors(*inputs)), inputs)
+
+
+@pytest.mark.skipif("weight" not in inspect.signature(F.l1_loss).parameters, reason="l1_loss has no weight")
+def test_l1_loss_keeps_its_weight_under_a_default_device():
+    with torch.device("cpu"):
+        loss = F.l1_loss(X, Y, reduction="none", weight=Y)
+    torch.testing.assert_close(loss.dense(), ((X - Y).abs() * Y).dense())
 
 
 def test_binary_cross_entropy_of_certain_answers():

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from portalazy._compiler.functions import composites, products, statistics
 from portalazy._compiler.ir import vector_ops
-from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._frontend.inputs.placeholders import has_placeholders
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch._functions.registry import Handler, as_lazy, combine, first_lazy, implements
@@ -122,8 +123,37 @@ def _shared_extreme(name: str, operation: str) -> Handler:
 
 implements("amin")(_shared_extreme("min", "minimum"))
 implements("amax")(_shared_extreme("max", "maximum"))
-implements("any")(_vector_reduction("any", "K.max(dim)", statistics.any_true))
-implements("all")(_vector_reduction("all", "K.min(dim)", statistics.all_true))
+
+
+def _holds_anywhere(condition: Lazy) -> torch.Tensor:
+    """Whether a scalar condition holds at a pair that its mask keeps. One of rows alone takes no pass over columns."""
+    formula = condition._formula
+    if has_placeholders(formula):
+        raise TypeError(
+            "A placeholder has no values to test. For a distribution of placeholders, pass validate_args=False."
+        )
+    frame, axes = formula.frame, formula.node.axes
+    if not frame.mask and 0 not in frame.sizes:
+        frame = frame._replace(
+            rows=frame.rows if axes & ROW else None, columns=frame.columns if axes & COLUMN else None
+        )
+    with torch.no_grad():
+        counts: torch.Tensor = condition._of(formula._replace(frame=frame))._reduce("sum", len(frame.batch) + 1)
+    return counts.any()
+
+
+@implements("any")
+def any_true(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is None and not keepdim:
+        return _holds_anywhere(input._map(statistics.any_true))
+    return along_vector(input, dim, "any", "K.max(dim)")._map(statistics.any_true)
+
+
+@implements("all")
+def all_true(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is None and not keepdim:
+        return ~_holds_anywhere(~input._map(statistics.all_true))
+    return along_vector(input, dim, "all", "K.min(dim)")._map(statistics.all_true)
 
 
 def _divisor(input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> Any:

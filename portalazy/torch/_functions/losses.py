@@ -54,9 +54,13 @@ def mse_loss(input: Any, target: Any, weight: Any = None) -> Lazy:
 
 
 def _weight_of_l1_loss() -> Any:
-    """The weight of the running `F.l1_loss`, read from its frame: torch forgets to pass it to `__torch_function__`."""
+    """The weight of the running `F.l1_loss`, read from its frame: torch forgets to pass it to `__torch_function__`.
+
+    Under a mode such as `torch.set_default_device`, the function runs again without it, so an outer frame has it.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(currentframe()) if frame.f_code is F.l1_loss.__code__)
-    return next((frame.f_locals.get("weight") for frame in frames), None)
+    weights = (frame.f_locals.get("weight") for frame in frames)
+    return next((weight for weight in weights if weight is not None), None)
 
 
 @_unreduced(F.l1_loss)

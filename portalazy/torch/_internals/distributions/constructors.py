@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import distributions as D
 from torch.distributions import constraints
 
@@ -32,6 +33,18 @@ def _around_lazy_mean(original: Any, self: Any, loc: Any, *arguments: Any, **opt
     require(self, constraints.real, loc, "the parameter loc")
 
 
+@replaces(D.Wishart, "__init__")
+@replaces(D.Wishart, "log_prob")
+@replaces(D.LKJCholesky, "__init__")
+@replaces(D.LKJCholesky, "log_prob")
+def _refuse_matrices(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
+    raise TypeError(
+        f"{type(self).__name__} takes no lazy value or parameter: it is a distribution of matrices, and a lazy tensor "
+        "has one vector for each pair. Write its density on flat matrices: a trace of a product is (A_i * B_j).sum(-1) "
+        "if one is symmetric, and terms of one point, such as log-determinants, are ordinary tensors."
+    )
+
+
 @replaces(D.Beta, "__init__")
 def _beta(original: Any, self: Any, concentration1: Any, concentration0: Any, validate_args: Any = None) -> None:
     first, second = torch.broadcast_tensors(concentration1, concentration0)  # type: ignore[no-untyped-call]
@@ -59,6 +72,16 @@ def _gumbel(original: Any, self: Any, loc: Any, scale: Any, validate_args: Any =
     self.loc, self.scale = torch.broadcast_tensors(loc, scale)  # type: ignore[no-untyped-call]
     base = D.Exponential(torch.ones_like(self.loc), validate_args=False)
     transforms = [D.ExpTransform().inv, D.AffineTransform(self.loc, -self.scale)]
+    D.TransformedDistribution.__init__(self, base, transforms, validate_args)
+
+
+@replaces(D.Kumaraswamy, "__init__")
+def _kumaraswamy(original: Any, self: Any, concentration1: Any, concentration0: Any, validate_args: Any = None) -> None:
+    """Older releases of torch pass a parameter's dtype to `torch.finfo`, and a lazy tensor's is a string."""
+    first, second = torch.broadcast_tensors(concentration1, concentration0)  # type: ignore[no-untyped-call]
+    self.concentration1, self.concentration0 = first, second
+    base = D.Uniform(torch.zeros_like(first), torch.ones_like(first), validate_args)
+    transforms = [D.PowerTransform(1 / second), D.AffineTransform(1.0, -1.0), D.PowerTransform(1 / first)]
     D.TransformedDistribution.__init__(self, base, transforms, validate_args)
 
 
@@ -101,3 +124,20 @@ def _affine_jacobian(original: Any, self: Any, x: Any, y: Any) -> Any:
 def _logit(original: Any, self: Any, y: Any) -> Any:
     limits = torch.finfo(float_type(y))
     return torch.logit(y.clamp(limits.tiny, 1 - limits.eps))
+
+
+def _log_pieces_left(y: Any) -> Any:
+    """For each piece of a broken stick but the last, the logarithm of the number of pieces after it."""
+    return torch.arange(y.size(-1) - 1, 0, -1, dtype=float_type(y), device=y.device).log()
+
+
+@replaces(D.StickBreakingTransform, "_inverse")
+def _unbreak_stick(original: Any, self: Any, y: Any) -> Any:
+    pieces = y[..., :-1]
+    rest = (1 - pieces.cumsum(-1)).clamp(min=torch.finfo(float_type(y)).tiny)
+    return pieces.log() - rest.log() + _log_pieces_left(y)
+
+
+@replaces(D.StickBreakingTransform, "log_abs_det_jacobian")
+def _stick_jacobian(original: Any, self: Any, x: Any, y: Any) -> Any:
+    return (F.logsigmoid(_log_pieces_left(y) - x) + y[..., :-1].log()).sum(-1)

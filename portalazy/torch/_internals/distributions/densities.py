@@ -10,7 +10,7 @@ from torch import Tensor
 from torch import distributions as D
 
 from portalazy.torch._internals.distributions.validation import check_event, require
-from portalazy.torch._internals.distributions.wrapping import as_lazy, replaces
+from portalazy.torch._internals.distributions.wrapping import as_lazy, float_type, replaces
 
 _Density = Callable[[Any, Any], Any]
 
@@ -97,6 +97,11 @@ def _geometric(self: Any, value: Any) -> Any:
 @_log_prob_of("Categorical")
 def _categorical(self: Any, value: Any) -> Any:
     return as_lazy(self.logits, value)[_one_entry(self, value).long()]
+
+
+@replaces(D.Categorical, "entropy")
+def _categorical_entropy(original: Any, self: Any) -> Any:
+    return -(self.logits.clamp(min=torch.finfo(float_type(self.logits)).min) * self.probs).sum(-1)
 
 
 @_log_prob_of("OneHotCategorical")

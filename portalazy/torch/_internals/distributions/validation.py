@@ -5,30 +5,15 @@ from typing import Any
 import torch
 from torch.distributions import Distribution, constraints
 
-from portalazy._compiler.functions import statistics
-from portalazy._compiler.ir.graph import COLUMN, ROW
-from portalazy._frontend.inputs.placeholders import has_placeholders
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
 from portalazy.torch._functions.registry import implements
 from portalazy.torch._internals import optional
 from portalazy.torch._internals.distributions.wrapping import replaces
 
-is_all_true = optional("_is_all_true") or torch.all  # What torch's own validation calls.
-
-
-@implements(is_all_true)
-def _holds_for_every_pair(valid: Lazy) -> Any:
-    """Whether a condition holds wherever its mask keeps a pair. One of rows alone takes no pass over the columns."""
-    fails = (~valid._map(statistics.all_true))._formula
-    if has_placeholders(fails):
-        raise TypeError("A placeholder has no values to validate. Make the distribution with validate_args=False.")
-    frame, axes = fails.frame, fails.node.axes
-    if not frame.mask:
-        frame = frame._replace(
-            rows=frame.rows if axes & ROW else None, columns=frame.columns if axes & COLUMN else None
-        )
-    with torch.no_grad():
-        return is_all_true(valid._of(fails._replace(frame=frame))._reduce("sum", len(frame.batch) + 1) == 0)
+# What torch's own validation calls. Older releases call the method `all`.
+is_all_true = optional("_is_all_true") or torch.all
+if is_all_true is not torch.all:
+    implements(is_all_true)(lambda valid: is_all_true(valid.all()))
 
 
 def require(distribution: Any, constraint: Any, value: Any, what: str) -> None:

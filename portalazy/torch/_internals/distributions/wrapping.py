@@ -1,5 +1,6 @@
 """Wraps functions of torch.distributions, so that they run our code for lazy arguments and their own for all others."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar
@@ -14,15 +15,21 @@ from portalazy.torch._internals.dynamo import never_compiled_alone
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The attribute in which a distribution or a transform with lazy parameters keeps one of them.
 _MARK = "_lazy_parameter"
+# With a default, reading the mark never reaches a subclass's `__getattr__`, which may not work before its `__init__`.
+for _base in (Distribution, Transform):
+    setattr(_base, _MARK, None)
+# Dynamo decides by a function's file name how to compile it. With this one, it treats a wrapper as torch's own code.
+_WRAPPERS_FILE = os.path.join(os.path.dirname(distributions.__file__), "<portalazy's wrapper>")
 
 
+@never_compiled_alone
 def lazy_among(values: Iterable[Any]) -> Any:
     """A lazy tensor that is one of the values, or a parameter of one of them. None if there is none."""
     for value in values:
         if isinstance(value, Lazy):
             return value
         if isinstance(value, (Distribution, Transform, list)):
-            found = lazy_among(value) if isinstance(value, list) else getattr(value, _MARK, None)
+            found = lazy_among(value) if isinstance(value, list) else getattr(value, _MARK)
             if found is not None:
                 return found
     return None
@@ -39,23 +46,22 @@ def float_type(lazy: Any) -> torch.dtype:
 
 
 def replaces(owner: Any, name: str) -> Callable[[_Function], _Function]:
-    """Make a method or a module's function call the decorated one if an argument is lazy, or has a lazy parameter.
+    """Decorate the function to run in place of `owner.name` when an argument is lazy, or has a lazy parameter.
 
-    That gets the original function as its first argument. A name that this release of torch lacks is left alone.
+    It gets the original function as its first argument. A name that this release of torch lacks is left alone.
     """
 
     def install(replacement: _Function) -> _Function:
         original: Any = getattr(owner, name, None)
         if original is not None:
 
-            @wraps(original)
-            @never_compiled_alone
             def either(*arguments: Any, **options: Any) -> Any:
                 if lazy_among((*arguments, *options.values())) is None:
                     return original(*arguments, **options)
                 return replacement(original, *arguments, **options)
 
-            setattr(owner, name, either)
+            either.__code__ = either.__code__.replace(co_filename=_WRAPPERS_FILE)
+            setattr(owner, name, wraps(original)(either))
         return replacement
 
     return install
@@ -64,7 +70,7 @@ def replaces(owner: Any, name: str) -> Callable[[_Function], _Function]:
 def _construct(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
     """Mark the object as lazy. Numbers get the lazy parameter's precision, as they would get a tensor's."""
     given = (*arguments, *options.values())
-    if getattr(self, _MARK, None) is None:
+    if getattr(self, _MARK) is None:
         setattr(self, _MARK, lazy_among(given))
     lazies = [value for value in given if isinstance(value, Lazy)]
     if not lazies or isinstance(self, (Transform, distributions.Multinomial)):
