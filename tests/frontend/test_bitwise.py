@@ -24,8 +24,12 @@ def ones(array):
     return np.vectorize(lambda value: int(value).bit_count(), [int])(array)
 
 
+def either(a, b):
+    return a.bitwise_or(b) if isinstance(a, LazyTensor) else a | b
+
+
 def operations(a, b):
-    return [a & b, a | b, a ^ b, ~a, a << b, a >> b, 3 << b, ~(a ^ 5) >> 1, np.maximum(a, b) << 1]
+    return [a & b, either(a, b), (a ^ 1) | b, a ^ b, ~a, a << b, a >> b, 3 << b, ~(a ^ 5) >> 1, np.maximum(a, b) << 1]
 
 
 def test_every_type_gives_numpys_values():
@@ -118,8 +122,17 @@ def test_torchs_spellings_and_types():
 def test_the_bar_stays_the_dot_product_of_plain_vectors():
     x, y = np.array([[1, 6]], "uint8"), np.array([[3, 5]], "uint8")
     a, b = Vi(x), Vj(y)
-    results = [a | b, (a > 0) | (b > 0), a[1] | b[1], a | 8, (a << 4) | b, np.bitwise_or(a, b), y[0] | a, y[0] ^ a]
-    expected = [33, 2, 7, 9, 14, 19, 101, 3, 7, 33, 2, 3]
+    results = [
+        a | b,
+        (a > 0) | (b > 0),
+        a[1] | 2.0,
+        a.bitwise_or(8),
+        (a << 4) | b,
+        np.bitwise_or(a, b),
+        y[0] | a,
+        y[0] ^ a,
+    ]
+    expected = [33, 2, 12, 9, 14, 19, 101, 3, 7, 33, 2, 3]
     assert LazyTensor.cat(results).dense().ravel().tolist() == expected
 
 
@@ -128,6 +141,12 @@ def test_the_bar_stays_the_dot_product_of_plain_vectors():
     [
         (lambda a: a * 0.5 ^ a, "condition or integers, but got float32"),
         (lambda a: a << 1.0, "condition or integers"),
+        (lambda a: a | a.t(), r"bitwise_or\(b\) for OR, or a \* b"),
+        (lambda a: 4 | a.concat(a), "could mean OR"),
+        (lambda a: (a > 0) | a, "could mean OR"),
+        (lambda a: np.ones(1, "int8") | a, "could mean OR"),
+        (lambda a: (a.concat(a) | a.concat(a).t()).t().bitwise_count(), "For OR, write a.bitwise_or"),
+        (lambda a: ~((a.concat(a) > 0) | (a.concat(a) < 0)), "For OR, write a.bitwise_or"),
     ],
 )
 def test_mistakes(mistake, words):

@@ -23,7 +23,7 @@ LARGE_UINT64 = -2
 WEAK = "weak"  # The type of a Python number, which takes that of the other operand.
 
 _BITWISE = ("bitand", "bitor", "bitxor", "shift_left", "shift_right")
-# For the operations that keep a type: the operands whose values they give. The first kind never looks at those.
+# These keep their operands' type. A "move" copies values from the operands in its slice, and never compares them.
 _MOVES = dict.fromkeys(("extract", "expand", "permute", "concat", "exact"), slice(None))
 _MOVES |= {"where": slice(1, None), "gather": slice(1)}
 _COMPARES = ("minimum", "maximum", "clamp")
@@ -74,7 +74,7 @@ def integer_type(root: Node, uint64_slots: frozenset[int] = frozenset()) -> str:
 
 
 def _moved(root: Node) -> list[Node]:
-    """The nodes whose values reach the root unchanged and unexamined."""
+    """The root, and the nodes whose values reach it through nothing but slicing, joining, `where` and lookups."""
     reached = {root: None}
     for node in reversed(graph.walk([root], lambda node: node.op in _MOVES)):
         if node in reached:
@@ -84,7 +84,7 @@ def _moved(root: Node) -> list[Node]:
 
 @cache
 def slots_of_bits(root: Node) -> frozenset[int]:
-    """The slots that the node only passes on, so that a bitwise operation on it reads nothing but their bits."""
+    """The slots whose values the node only slices or selects. No arithmetic or comparison reads them as numbers."""
     moved = _moved(root)
     examined = [arg for node in moved for arg in node.args if arg not in node.args[_MOVES.get(node.op, slice(0))]]
     slots = {node.attr.slot for node in moved if node.op == "input"}
@@ -93,6 +93,15 @@ def slots_of_bits(root: Node) -> frozenset[int]:
 
 def _marked(x: Node, name: str) -> Node:
     return make("cast", (x,), DType.INT64, x.width, name)
+
+
+def integer_dot(a: Node, b: Node) -> Node:
+    """`a | b` for vectors of integers or conditions: the dot product, with a mark by which `operand` knows it."""
+    return _marked(composites.dot(a, b), "int64")
+
+
+def _is_integer_dot(node: Node) -> bool:
+    return (node.op, node.attr) == ("cast", "int64") and (node.args[0].op, node.args[0].attr) == ("reduce", "add")
 
 
 def as_int64(x: Node, uint64_slots: frozenset[int]) -> Node:
@@ -109,6 +118,11 @@ def operand(x: Node, uint64_slots: frozenset[int], name: str | None) -> Node:
         )
     if x.dtype == DType.BOOL:
         return x
+    if any(map(_is_integer_dot, _moved(x))):
+        raise TypeError(
+            "This bitwise operation is applied to `a | b`, which between two vectors is their dot product. For OR, "
+            "write a.bitwise_or(b). For the bits of the dot product, write (a * b).sum(-1)."
+        )
     name = name or integer_type(x, uint64_slots)
     if name == "uint64":
         moved = set(_moved(x))
@@ -117,7 +131,7 @@ def operand(x: Node, uint64_slots: frozenset[int], name: str | None) -> Node:
 
 
 def _only_moved(node: Node, args: tuple[Node, ...]) -> Node:
-    """A rule that drops the checks of the values that a node passes on."""
+    """A rewrite rule that drops the uint64 check from each value that is only sliced or selected."""
     if node.op not in _MOVES:
         return unchecked(node)
     passed = range(len(args))[_MOVES[node.op]]

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from portalazy._compiler.functions import bitwise, composites
+from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node
 from portalazy._frontend.inputs import formula
 from portalazy._frontend.inputs.array_types import is_tensor
@@ -61,17 +62,23 @@ class Bitwise(Symbolic):
         return lazy
 
     def _bar(self, other: Any, reflected: bool) -> Self:
-        """The operator `|`. It is bitwise for two scalar integers, and beside the result of a bitwise operation."""
-        own = self._formula.node
-        if not own.dtype.is_float:
-            node = self._operand(0 if isinstance(other, int | np.integer) else other).node
-            is_bitwise = own.width == node.width == 1 or bitwise.is_result(own) or bitwise.is_result(node)
-            if not node.dtype.is_float and (is_bitwise or isinstance(other, int | np.integer)):
-                return self._bitwise(bitwise.bitwise_or, *((other, self) if reflected else (self, other)))
-        return self._combine_with(composites.dot, other, reflected)
+        """The operator `|`, which is the dot product in PyKeOps and OR in NumPy. It raises if either could be meant."""
+        own, is_number = self._formula.node, isinstance(other, int | np.integer)
+        node = own if own.dtype.is_float else self._operand(0 if is_number and type(other) is not bool else other).node
+        if node.dtype.is_float:
+            return self._combine_with(composites.dot, other, reflected)
+        are_scalars = own.width == node.width == 1
+        if bitwise.is_result(own) or bitwise.is_result(node) or (are_scalars and own.dtype == node.dtype == DType.BOOL):
+            return self._bitwise(bitwise.bitwise_or, *((other, self) if reflected else (self, other)))
+        if are_scalars or is_number:
+            raise TypeError(
+                "`a | b` with a scalar integer could mean OR, or the dot product that it means for vectors. "
+                "Write a.bitwise_or(b) for OR, or a * b for the product."
+            )
+        return self._combine_with(bitwise.integer_dot, other, reflected)
 
     def __or__(self, other: Any) -> Self:
-        """The dot product. It is OR between two scalar conditions or integers, and beside another bitwise operation."""
+        """The dot product. It is OR between two scalar conditions, and beside a bitwise result: `(a << 8) | b`."""
         return self._bar(other, False)
 
     def __ror__(self, other: Any) -> Self:
