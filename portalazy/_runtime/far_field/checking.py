@@ -1,7 +1,7 @@
 """Measures a far field's error on rows that are computed exactly, with the user's own formula.
 
-Rows are drawn with unequal chances: evenly, by their weights, by their results, and by the error that the estimates
-expect of them. Each drawn row stands for the inverse of its chance, so the sample gives the norm over all rows.
+This is importance sampling. A row's *importance* is its relative chance of being drawn, and is the sum of `by_weight`,
+`by_error` and `by_size`. Each drawn row is scaled by the inverse of its chance, which gives a norm over all rows.
 """
 
 import math
@@ -39,14 +39,14 @@ def norm(array: NDArray[Any]) -> Any:
 
 
 def by_weight(place: Place, rows: Cloud) -> Floats:
-    """The importance of each sorted row: 1 in all, shared evenly, and 1 more that is shared by their weights."""
+    """An importance for each sorted row: an equal part, and a part that grows with its weights. Each adds up to 1."""
     squares = rows.squares[1]
     weights, scales = place.memory.inspect(rows.weights), np.where(squares > 0, 1 / squares, 0) / len(squares)
     return np.einsum("pw,pw,w->p", weights, weights, scales, dtype=float) + 1 / rows.size  # type: ignore[no-any-return]
 
 
 def by_error(division: Division, size: int) -> Floats:
-    """An importance of 2 in all: half by each row's estimated squared error, and half for the weakest rows."""
+    """An importance by each row's estimated squared error, plus one by its cube. Each adds up to 1."""
     cells = division.rows
     errors = np.bincount(division.blocks.rows, division.errors, 2 * cells.leaves) / np.maximum(1, cells.counts)
     for depth in range(1, cells.leaves.bit_length()):
@@ -57,14 +57,14 @@ def by_error(division: Division, size: int) -> Floats:
 
 
 def by_size(results: Sequence[NDArray[Any]]) -> Floats:
-    """An importance of 1 in all, by the squares of the results. Where a sum is large, so is its error."""
+    """An importance by the squares of the results, which adds up to 1. Where a sum is large, so is its error."""
     scaled = (result / result.dtype.type(norm(result) or 1) for result in results)
     return np.nan_to_num(sum(np.einsum("pw,pw->p", each, each) for each in scaled) / len(results))  # type: ignore
 
 
 class ExactRows(NamedTuple):
     positions: Integers  # Among the sorted rows.
-    scales: Floats  # The root of the number of rows that each stands for, as a column.
+    scales: Floats  # For each, as a column: the square root of the number of rows that it stands for.
     results: list[NDArray[Any]]
 
     @property

@@ -50,14 +50,14 @@ class Solution(NamedTuple):
 
 
 class FarField(NamedTuple):
-    """One problem, after steps 1 and 2."""
+    """A problem whose clouds are sorted and whose order is chosen. `solved` takes steps 3 and 4."""
 
     planner: Planner
-    forecast: Forecast | None  # None if a structure has been kept.
+    forecast: Forecast | None  # None if an earlier product of the solve has left a structure in `kept`.
     importance: Floats  # Of each sorted row, for drawing exact ones.
     floors: Floats  # The error in each result is measured against this norm, if its own is smaller.
-    kept: dict[Hashable, Structure | None]  # None stands for a far field that has failed.
-    key: Hashable
+    kept: dict[Hashable, Structure | None]  # A solve's structures. None marks a far field that has failed.
+    key: Hashable  # This problem's place in `kept`.
 
     def summary(self) -> str:
         """A line for `explain`."""
@@ -113,7 +113,10 @@ class FarField(NamedTuple):
         return place.run(place.call(separated.by_row, call.rows, 1), [*values, sums, rows.weights])
 
     def _checked(self, structure: Structure, run: Run, seed: int) -> tuple[Solution, Floats]:
-        """The results, and the ratio of each one's error to what passes. That is not finite if a result is not."""
+        """Compute the sums, and check them. Also returns each error over the largest that passes, so above 1 is a miss.
+
+        That ratio is not finite if the result is not.
+        """
         problem, clouds, *_ = self.planner
         (call, values, place, *_), rows = problem, clouds[0]
         by_row = rough = self._by_row(structure.arrangement, run)
@@ -172,7 +175,7 @@ def started(problem: Problem, reuse: Reuse | None) -> FarField | str:
 
 
 def _identity(problem: Problem, *clouds: Cloud) -> Hashable:
-    """What a structure is built for: the kernels, with their parameters, and the points."""
+    """A key that is equal for problems which can share a structure: same kernels, parameters and points."""
     _, values, (memory, *_), separated, *_ = problem
     given = (values[leaf.attr.slot] for leaf in graph.inputs([separated.kernels]) if not leaf.axes)
     parameters = (each.value if isinstance(each, Number) else digest(memory.on_host(each)) for each in given)

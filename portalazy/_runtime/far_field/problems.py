@@ -30,7 +30,7 @@ _FEW_SEGMENTS, _LEAST_PAIRS_PER_SEGMENT = 16, 2e7
 
 
 class ByEntry(NamedTuple):
-    """One traversal of a call, with the numbers of the batch entries that make each of its problems."""
+    """One traversal of a call, split by its batch. Each range in `entries` lists the entries of one problem."""
 
     call: Call
     values: Sequence[Any]

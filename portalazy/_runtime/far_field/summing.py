@@ -24,7 +24,7 @@ from portalazy._sparsity.ragged import Integers, starts_of
 
 
 class Level(NamedTuple):
-    """The nodes of one depth. Their number is even, so that two make each batch entry of the level above."""
+    """The nodes at one depth of a tree. They are padded to an even number, so that each parent has two children."""
 
     first: int  # The number of the first.
     nodes: int
