@@ -202,6 +202,21 @@ def test_the_gradient_for_a_layer_on_each_point_stays_exact(monkeypatch):
     assert len(shares) == 1 and error(found, gradient().double()) <= 1e-4
 
 
+def test_a_length_that_scales_each_point_keeps_the_far_field_of_its_gradient(monkeypatch):
+    monkeypatch.setattr(worth_hoisting, "_HOST_CALL_WORK", 0)
+    monkeypatch.setattr(worth_hoisting.far_field, "LEAST_WORK", 0)
+    (x,), (y, b) = clouds(500, 600)
+    length = torch.tensor([2.0, 3.0], requires_grad=True)
+
+    def gradient(lazy):
+        out = summed(lambda x, y, b, length: cauchy(x / length, y / length, b), [x], [y, b], length, lazy=lazy)
+        return torch.autograd.grad(out.square().sum(), length)[0]
+
+    with forced(1e-2) as shares:
+        found = gradient(True)
+    assert len(shares) == 2 and error(found, gradient(False).double()) <= 1e-2
+
+
 def test_points_that_are_written_twice_count_once():
     (x,), (y, b) = clouds()
     x.requires_grad_()

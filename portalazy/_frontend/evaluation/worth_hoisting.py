@@ -9,9 +9,12 @@ from portalazy._compiler.ir.graph import COLUMN, ROW, UNIFORM
 from portalazy._compiler.ir.monoids import TopK
 from portalazy._compiler.transforms.hoisting import Hoisted
 from portalazy._compiler.transforms.hoisting_by_cost import Candidate, Usage, candidates, hoist_chosen, point_cost
+from portalazy._compiler.transforms.separation import separated
 from portalazy._frontend.inputs.library import Library
+from portalazy._runtime import tolerance
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.location import HOST
+from portalazy._runtime.strategies import far_field
 from portalazy._sparsity.csr import Edges
 
 # The operations that a CPU and a GPU do while Python makes one more call, with a margin for compiling its kernel.
@@ -63,7 +66,16 @@ def worth_hoisting(
         short = [each for each in candidates(whole, usage, True) if each.part.axes in crowded and _fits(each, sizes)]
         found = (*(candidate for candidate in found if candidate.part.axes not in crowded), *short)
     chosen = tuple(candidate for candidate in found if _pays(candidate, sizes, call.is_masked, call_work))
+    if chosen and _may_take_far_field(call, len(values), pairs):
+        # A far field can check the gradient for a parameter only if the parameter stays in the formula.
+        learned = {leaf.attr.slot for leaf in whole.inputs if not leaf.axes} & usage.tracked
+        chosen = tuple(candidate for candidate in chosen if learned.isdisjoint(candidate.part.slots))
     return hoist_chosen(whole, len(values), chosen) if chosen else None
+
+
+def _may_take_far_field(call: Call, slots: int, pairs: float) -> bool:
+    is_large = pairs * call.program.pair_cost >= far_field.LEAST_WORK
+    return is_large and bool(tolerance.current()) and not isinstance(separated(call.program, slots), str)
 
 
 def _sizes_of(library: Library, call: Call, values: Sequence[Any], pairs: float) -> _Sizes:
