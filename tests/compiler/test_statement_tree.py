@@ -244,7 +244,7 @@ def test_a_very_long_body_needs_no_deep_recursion_and_loses_its_consts():
     assert not any("const float" in printed(each.body) for each in result.functions)
 
 
-EMPTY = Sections(**dict.fromkeys(Sections.__annotations__, ()))
+EMPTY = Sections(**dict.fromkeys(Sections.__annotations__, ()) | {"around_loops": lambda loops: loops})
 
 
 @pytest.mark.parametrize(("kind", "outer"), [("dense", []), ("edges", []), ("block_sparse", ["number"])])

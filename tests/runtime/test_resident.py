@@ -183,7 +183,7 @@ def test_the_automatic_choice_counts_no_copy_for_a_snapshot(monkeypatch):
 
 @pytest.mark.parametrize(
     "value",
-    [[1.0], scipy.sparse.eye(2), torch.eye(2).to_sparse(), np.ma.masked_array([1.0]), Vi(torch.ones(2, 1))],
+    ["points", scipy.sparse.eye(2), torch.eye(2).to_sparse(), np.ma.masked_array([1.0]), Vi(torch.ones(2, 1))],
     ids=type,
 )
 def test_only_plain_arrays_are_taken(value):

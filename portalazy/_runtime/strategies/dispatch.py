@@ -45,7 +45,8 @@ def decide(call: Call, values: Sequence[Any], prepared: Prepared, top: int) -> t
     backend, work = prepared.backend, prepared.work
     strategy: Strategy | None
     # The error is that of the whole result. Parts that each met the tolerance could cancel, and miss it together.
-    if prepared.policy.tolerance and top <= APPROXIMATION:
+    may_approximate = prepared.policy.tolerance and top <= APPROXIMATION
+    if may_approximate and (work >= costs.LEAST_LOOSENED_WORK or backend.overrides.far_field or backend.overrides.tree):
         return approximation.choose(call, values, prepared), APPROXIMATION
     if top <= DEVICES and isinstance(call.device, DeviceSet):
         return multi_device.choose(call, values, prepared, call.device), DEVICES

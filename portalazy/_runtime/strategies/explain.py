@@ -49,8 +49,6 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         strategies.append("copies   of the rows and the columns, in the order in which the pattern has blocks")
     prepared, top, device = prepare(call, values), dispatch.APPROXIMATION, None
     call = call._replace(policy=prepared.policy)
-    if tolerance.current() and not prepared.policy.tolerance:  # A small call does not look it up.
-        strategies.append(f"{far_field.LABEL} none, since {far_field.TOO_SMALL}")
     while decision := dispatch.decide(call, values, prepared, top):
         strategy, rung = decision
         label, text, call, values = strategy.describe()
@@ -59,6 +57,8 @@ def explain(call: Call, values: Sequence[Any], title: str, transposed: bool, par
         if isinstance(strategy, Shared):
             device = strategy.devices
         prepared, top = prepare(call, values), rung + 1
+    if tolerance.current() and not any(line.startswith(far_field.LABEL) for line in strategies):
+        strategies.insert(0, f"{far_field.LABEL} none, since {far_field.TOO_SMALL}")
     if top <= dispatch.SKIPPING and call.domain is None:
         strategies.append(f"{skipping.LABEL} {skipping.why_not_considered(call, prepared)}")
     backend, known, *_ = prepared
