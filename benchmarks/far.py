@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=list(_TABLES), default=list(_TABLES))
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="for the table `rows`")
     parser.add_argument("--points", type=int, help="for a short run: the size of each row, and the largest of the rest")
-    parser.add_argument("--library-points", type=int, default=100_000, help="the size of the table `libraries`")
+    parser.add_argument("--library-points", type=int, default=200_000, help="the size of the table `libraries`")
     parser.add_argument("--picture", default="far.png", help="the file in which to draw `tolerances` and `sizes`")
     options = parser.parse_args()
     print_tables(_TABLES, options)

@@ -35,7 +35,9 @@ _AIM_OF_A_TOTAL = 0.1  # or, for a sum over all pairs, that those of its rows ar
 _PASS = 0.8  # The share that the check accepts. The rest is for the check's own uncertainty.
 _ATTEMPTS, _MARGIN_AFTER_A_MISS = 3, 1.5
 _MOST_TIME, _MOST_TIME_FOR_ANY_WEIGHTS = 0.7, 0.2  # As shares of the time of every pair.
-_MOST_PAIRS_OF_A_WALK = 2  # If the blocks stand for so few times their own pairs, a tree's walk is faster.
+# A kernel is narrow if its blocks cover at most the first share of the pairs. A tree's walk has finer leaves, and then
+# takes about the second share of the time that the covered pairs would.
+_MOST_COVERED_IF_NARROW, _TIME_OF_A_WALK = 0.2, 0.28
 _LOWERING = 2  # For the result that a total is compared with. Errors of odd and even orders cancel in different ways.
 
 Run = Callable[[Call, Sequence[Any]], list[Any]]  # It computes the blocks, on one device or on several.
@@ -168,7 +170,9 @@ def started(problem: Problem, reuse: Reuse | None) -> FarField | str:
     kept[key] = None
     for planner in planners:
         if forecast := planner.best_order():
-            if 0 < forecast.sample.covered <= _MOST_PAIRS_OF_A_WALK * forecast.sample.pairs and not overrides.far_field:
+            is_narrow = 0 < forecast.sample.covered <= _MOST_COVERED_IF_NARROW * call.rows * call.columns
+            walking = _TIME_OF_A_WALK * forecast.sample.covered * costs.pair
+            if is_narrow and walking < forecast.seconds and not overrides.far_field:
                 return NARROW
             return FarField(planner._replace(seconds=_MOST_TIME * plain), forecast, importance, floors, kept, key)
     return TOO_ROUGH

@@ -17,7 +17,7 @@ from portalazy._runtime.far_field.launching import Place
 from portalazy._runtime.far_field.summing import Arrangement
 from portalazy._runtime.skipping.samples import spread
 
-_ORDERS = {1: (4, 24), 2: (4, 20), 3: (3, 16)}  # The least and the greatest, by dimension.
+_ORDERS = {1: (4, 24), 2: (4, 24), 3: (3, 24)}  # The least and the greatest, by dimension.
 _SAMPLED_LEAVES = 32
 _MOST_FORETELLING = 0.05  # As a share of the least time that has been found.
 _MOST_SURPRISE = 2  # A division may take this many times what its sample foretold, whatever time is left.
