@@ -183,7 +183,7 @@ def test_a_subclass_may_delegate_its_attributes():
 
 
 def test_a_method_on_tensors_is_still_compiled():
-    graphs, normal, x = [], D.Normal(0.0, 1.0), torch.ones(2)
+    graphs, normal, x = [], D.Normal(0.0, 1.0, validate_args=False), torch.ones(2)  # Validation breaks any graph.
     compiled = torch.compile(normal.log_prob, backend=lambda graph, inputs: graphs.append(graph) or graph)
     torch.testing.assert_close(compiled(x), normal.log_prob(x))
     assert len(graphs) == 1
