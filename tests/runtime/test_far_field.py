@@ -55,7 +55,7 @@ def clouds(rows=900, columns=1100, width=1):
     return [torch.rand(rows, 2)], [torch.rand(columns, 2), torch.randn(columns, width)]
 
 
-@pytest.mark.parametrize("kernel", ["coulomb", "matern", "two scales"])
+@pytest.mark.parametrize("kernel", ["coulomb", "matern", "two scales", "mirrored"])
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     shapes=st.lists(st.sampled_from(sorted(set(CLOUDS) - {"plane"})), min_size=1, max_size=2),
@@ -287,6 +287,14 @@ def test_a_pole_that_one_pair_meets_is_not_smoothed_over():
     with forced(0.1):
         found = summed(lambda x, y, b: b * (1 + 1e-20 / sqdist(x, y)), [x], [y, b])
     assert found.isinf().nonzero().tolist() == [[5, 0]]
+
+
+def test_a_narrow_peak_away_from_equal_points_is_not_smoothed_over(monkeypatch):
+    """One pair is on the peak, so only the bounds can find it: neither a probe nor a checked row meets it."""
+    monkeypatch.setattr(method, "_CHECKED_ROWS", 1)
+    (x,), (y, b) = clouds()
+    x[5], b[9] = 1 - y[9], 1
+    check(lambda x, y, b: KERNELS["mirrored"](x, y, 1e-6) * b, [x], [y, b], tolerance=1e-4)
 
 
 def test_a_miss_is_refined_and_at_last_computed_exactly(monkeypatch):

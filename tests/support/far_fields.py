@@ -35,6 +35,11 @@ KERNELS = {
     "waves": lambda x, y, s: (sqdist(x, y) + s).sqrt().cos() * (x * y).sum(-1, keepdim=True).tanh(),
     "two scales": lambda x, y, s: (-sqdist(x, y) / 9).exp() + 30 * (-sqdist(x, y) * 3000 / s).exp(),
     "cut off": lambda x, y, s: (sqdist(x, y) < s) * (1 + sqdist(x, y)).rsqrt(),
+    "shifted": lambda x, y, s: (sqdist(x - y, 0.7) + s / 1000).rsqrt(),
+    "mirrored": lambda x, y, s: (
+        (-sqdist(x, y) / 9).exp() + 5 * (-((x + y - 1) ** 2).sum(-1, keepdim=True) * 300 / s).exp()
+    ),
+    "ring": lambda x, y, s: 1 + 3 * (-(((sqdist(x, y).sqrt() - 0.9) * 300) ** 2) / s).exp(),
     "periodic": lambda x, y, s: 1 / (s / 100 + (((x - y) * 1.5).sin() ** 2).sum(-1, keepdim=True)),
 }
 

@@ -9,15 +9,17 @@ A row of these Programs is a block: a box of rows and a box of columns. Two thin
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from portalazy._compiler.analysis.bounds import Intervals, is_true
+from portalazy._compiler.analysis.peaks import off_centre
 from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph, interval
 from portalazy._compiler.ir.domains import unchecked_gather
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
-from portalazy._compiler.ir.interval import any_entry, any_of
+from portalazy._compiler.ir.interval import Interval, any_entry, any_of
 from portalazy._compiler.ir.monoids import Sum
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
@@ -40,7 +42,8 @@ _PROBES = (
 # Above this order the errors count for more. Three probes see little of its large boxes, and accuracy is cheap.
 _HIGH_ORDER = 6
 _COMMON_POINT = 0.382  # Where the boxes overlap, the nearest points are this far along the overlap.
-_MOST_PEAK = 64  # If a bound is this many times the probes' mean, they may have missed a peak.
+_MOST_PEAK = 64  # If a kernel's bound is this many times the probes' mean, they may have missed a peak.
+_MOST_PEAK_OFF_CENTRE = 3  # The same for a part whose peaks need not be at the nearest points, where probes look.
 _UNSEEN_SHARE = 0.1  # The root mean square of such a peak or of a jump over the block, as a share of its bound.
 _STEPS = frozenset({"floor", "rint", "sign"})
 
@@ -81,8 +84,9 @@ def _overlap(separated: Separated, low: Node, high: Node) -> tuple[Node, Node]:
 
 @cache
 def probes(separated: Separated) -> Program:
-    """The Program that gives each line's error for each kernel, and then the sum of each kernel's magnitudes.
+    """The Program that gives each line's error for each kernel, and then sums of magnitudes.
 
+    Those are the kernels', followed by those of their parts that may peak off centre.
     Its inputs are the numbers of each block's two boxes, the two tables of boxes, and `probe_lines`.
     """
     x, y, kernels = separated.x, separated.y, separated.kernels
@@ -106,13 +110,14 @@ def probes(separated: Separated) -> Program:
     middle = add(nearest, mul(pull, sub(add(centre, mul(target, half)), nearest)))
     on_line = where(ne(along, 0), add(centre, mul(half, knot)), middle)
 
-    def at(points: Node) -> Node:
-        return graph.substitute([kernels], {x: extract(points, *sides[0]), y: extract(points, *sides[1])})[0]
+    def at(points: Node, formula: Node = kernels) -> Node:
+        return graph.substitute([formula], {x: extract(points, *sides[0]), y: extract(points, *sides[1])})[0]
 
     gap = cast(div(reduce(mul(along, sub(middle, on_line))), reduce(mul(along, half))), kernels.dtype)
     slope = mul(sub(at(on_line), at(middle)), apply("reciprocal_or_zero", gap))
     errors = contract(slope, cast(weight, kernels.dtype), MatmulShape(kernels.width, 1, count))
-    return program(Fold(Sum(), (errors,)), Fold(Sum(), (apply("abs", at(on_line)),)))
+    parts = (cast(reduce(apply("abs", part), "maximum"), kernels.dtype) for part in off_centre(kernels, x, y))
+    return program(Fold(Sum(), (errors,)), Fold(Sum(), (at(on_line, concat(apply("abs", kernels), *parts)),)))
 
 
 @cache
@@ -129,8 +134,12 @@ def block_errors(separated: Separated) -> Program:
     row_box, column_box, centre, half = _boxes(separated)
     count, groups = (x.width + y.width) * len(_PROBES), len(separated.terms)
     lines = graph.array_input(first + 4, dtype.label, kernels.width * count, ROW)
-    total = graph.array_input(first + 5, dtype.label, kernels.width, ROW)
-    mean = mul(total, graph.number_input(first + 6, dtype))
+    totals = graph.array_input(first + 5, dtype.label, probes(separated).folds[1].channels, ROW)
+    means = mul(totals, graph.number_input(first + 6, dtype))
+    mean, part_means = (
+        extract(means, 0, kernels.width),
+        [extract(means, k, 1) for k in range(kernels.width, means.width)],
+    )
     row_size, column_size = (
         unchecked_gather(graph.table_input(slot, dtype.label, groups), box, groups)
         for slot, box in enumerate((row_box, column_box), first + 7)
@@ -152,29 +161,38 @@ def block_errors(separated: Separated) -> Program:
         for start, width in ((0, by_rows), (by_rows, count - by_rows))
     )
     low, high = sub(centre, half), add(centre, half)
-    if (bounds := _bounds(separated, low, high)) is None:
+    if (bounds := _bounds(separated, low, high, part_means)) is None:
         # Without bounds, only the distance between the boxes keeps a pole at equal points out of a block.
         touch = eq(reduce(apply("not", le(*_overlap(separated, low, high)))), 0)
         unseen, left_out = where(touch, np.inf, mul(at_rows, 0)), add(mul(at_rows, 0), np.inf)
     else:
-        magnitude, spread, unknown, may_jump = bounds
+        magnitude, spread, unknown, may_jump, hidden = bounds
         bound = of_vector(mul(magnitude, _UNSEEN_SHARE))
         unseen = where(may_jump, of_vector(mul(spread, _UNSEEN_SHARE)), 0)
         unseen = where(le(bound, of_vector(mul(mean, _MOST_PEAK * _UNSEEN_SHARE))), unseen, bound)
+        if hidden:
+            unseen = add(unseen, of_vector(mul(hidden, _UNSEEN_SHARE)))
         likely = add(mul(mean, 2), mul(magnitude, _UNSEEN_SHARE))
         left_out = of_vector(where(lt(likely, magnitude), likely, magnitude))
         unseen, left_out = (where(unknown, np.inf, each) for each in (unseen, left_out))
     return program(Fold(Sum(), (concat(at_rows, at_columns, unseen, left_out),)))
 
 
-def _bounds(separated: Separated, low: Node, high: Node) -> tuple[Node, Node, Node, Node] | None:
-    """Over a block: each kernel's greatest magnitude and its range, and whether any may be NaN, and may jump.
+class _Bounds(NamedTuple):
+    """What interval arithmetic says of the kernels over a block."""
 
-    None if an operation has no bounds.
-    """
+    magnitude: Node  # Each kernel's greatest,
+    spread: Node  # and the length of its range.
+    unknown: Node  # Whether any may be NaN or infinite,
+    may_jump: Node  # and whether any may be discontinuous.
+    hidden: Node | None  # The share of each spread that is due to peaks off centre, which the probes have not seen.
+
+
+def _bounds(separated: Separated, low: Node, high: Node, part_means: list[Node]) -> _Bounds | None:
+    """None if an operation has no bounds. `part_means` has what the probes saw of each part that is `off_centre`."""
     x, y = separated.x, separated.y
     boxed = graph.moved_input(x, separated.first, COLUMN)  # `Intervals` takes a row's values for exact.
-    (kernels,) = graph.substitute([separated.kernels], {x: boxed})
+    kernels, *parts = graph.substitute([separated.kernels, *off_centre(separated.kernels, x, y)], {x: boxed})
     boxes = [concat(extract(low, *part), extract(high, *part)) for part in ((0, x.width), (x.width, y.width))]
     intervals = Intervals((boxed, y), boxes, Ranges({}))
     found = intervals.of(kernels)
@@ -188,8 +206,20 @@ def _bounds(separated: Separated, low: Node, high: Node) -> tuple[Node, Node, No
             steps.append(intervals.of(apply("floor", div(*node.args))))
     may_jump = any_of(*(any_entry(ne(step.low, step.high)) for step in steps))
     unknown = any_of(found.unknown, found.may_be_infinite)
-    magnitude, spread, unknown, may_jump = (
-        node if node.op == "constant" else interval.operation("exact", node)
-        for node in (found.magnitude, interval.minus(found.high, found.low), unknown, may_jump)
+    spread = interval.minus(found.high, found.low)
+
+    # The same bounds, if no part went far beyond what the probes saw of it. A peak on a background shows only so.
+    capped = Intervals((boxed, y), boxes, Ranges({}))
+    for part, mean in zip(parts, part_means, strict=True):
+        own, cap = capped.of(part), cast(mul(mean, _MOST_PEAK_OFF_CENTRE), part.dtype)
+        least, most = (interval.larger(interval.smaller(end, cap), interval.negated(cap)) for end in own.ends)
+        capped.assume(part, Interval(least, most, own.unknown, own.sign))
+    seen = capped.of(kernels)
+    hidden = add(apply("abs", sub(found.high, seen.high)), apply("abs", sub(found.low, seen.low)))
+
+    def exact(node: Node) -> Node:
+        return node if node.op == "constant" else interval.operation("exact", node)
+
+    return _Bounds(
+        exact(found.magnitude), exact(spread), exact(unknown), exact(may_jump), exact(hidden) if parts else None
     )
-    return magnitude, spread, unknown, may_jump
