@@ -46,6 +46,11 @@ def traversals_of(whole: Program, may_fuse: bool, may_fuse_wide: bool = False) -
     return tuple(found)
 
 
+def unfused(whole: Program) -> tuple[Traversal, ...]:
+    """Traversals of `whole` that have no sums for each column. If it has none itself, it is the only one."""
+    return traversals_of(whole, False) or (Traversal(whole, False, tuple(range(len(whole.results)))),)
+
+
 def _transposed(sink: Sink) -> Sink:
     sink = replace(sink, values=graph.transposed(sink.values))
     return replace(sink, keeps=ROW) if isinstance(sink, Fold) and sink.keeps == COLUMN else sink

@@ -6,15 +6,12 @@ This is importance sampling. A row's *importance* is its relative chance of bein
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from portalazy._compiler.ir.graph import ROW
-from portalazy._compiler.ir.program import Program, program
+from portalazy._compiler.ir.program import program
 from portalazy._compiler.transforms.interpolation import Floats
 from portalazy._compiler.transforms.sorted_inputs import with_own_slots
 from portalazy._runtime.call import Call
@@ -22,6 +19,7 @@ from portalazy._runtime.far_field.blocks import Division
 from portalazy._runtime.far_field.clouds import Cloud
 from portalazy._runtime.far_field.launching import Place
 from portalazy._runtime.skipping import samples
+from portalazy._runtime.skipping.exact_rows import by_row
 from portalazy._sparsity.ragged import Integers
 
 _STEPS = 2**40  # Chances are rounded to multiples of its inverse.
@@ -105,20 +103,9 @@ def exact_rows(
     drawn = np.searchsorted(ends, samples.spread(_STEPS, count, seed) * (ends[-1] / _STEPS), "right")
     drawn = drawn.clip(max=rows.size - 1)
     numbers = place.memory.inspect(rows.order)[drawn].astype(np.int64)
-    own, leaves = with_own_slots(_by_row(call.program), len(values))
-    copies = [values[leaf.attr.slot] for leaf in leaves]
-    copies = [
-        samples.take(place.memory, array, numbers) if leaf.axes == ROW else array
-        for leaf, array in zip(leaves, copies, strict=True)
-    ]
-    sample = place.call(own, count, call.columns)._replace(checks_input=call.checks_input)
-    results = place.run(sample, [*values, *copies])
+    by_rows = program(*map(by_row, call.program.folds), conditions=call.program.conditions)
+    own, leaves = with_own_slots(by_rows, len(values))
+    whole = place.call(own, call.rows, call.columns)._replace(checks_input=call.checks_input)
+    results = place.run(*samples.of_rows(whole, [*values, *(values[leaf.attr.slot] for leaf in leaves)], numbers))
     scales = np.sqrt(ends[-1] / (count * importance[drawn]))[:, None]
     return ExactRows(drawn, scales, list(map(place.memory.inspect, results)))
-
-
-@cache
-def _by_row(original: Program) -> Program:
-    """The Program with its sums over all pairs kept apart by row."""
-    folds = (replace(fold, keeps=ROW, keeps_batch=True) for fold in original.folds)
-    return program(*folds, conditions=original.conditions)

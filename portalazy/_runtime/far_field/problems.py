@@ -19,7 +19,7 @@ from portalazy._compiler.ir.program import Program, program
 from portalazy._compiler.transforms.batch_fusion import with_fused_entries
 from portalazy._compiler.transforms.separation import Separated, separated
 from portalazy._compiler.transforms.sorted_inputs import with_own_slots
-from portalazy._compiler.transforms.traversals import Traversal, traversals_of
+from portalazy._compiler.transforms.traversals import unfused
 from portalazy._runtime.call import Call
 from portalazy._runtime.far_field.launching import Place
 from portalazy._sparsity.block_ranges import BlockRanges
@@ -98,9 +98,8 @@ def parts_of(call: Call, values: Sequence[Any]) -> list[Part] | str:
         values = [*values, numbers, numbers]
     elif call.domain is not None and not (segments := _segments(call)):
         return "a pattern masks the formula"
-    whole, parts = call.program, list[Part]()
-    only = Traversal(whole, False, tuple(range(len(whole.sinks))))
-    for own, is_transposed, sinks in traversals_of(whole, False) or [only]:
+    parts: list[Part] = []
+    for own, is_transposed, sinks in unfused(call.program):
         if isinstance(form := separated(own, len(values)), str):
             return form
         rows, columns = (call.columns, call.rows) if is_transposed else (call.rows, call.columns)

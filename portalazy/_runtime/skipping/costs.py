@@ -12,7 +12,7 @@ from portalazy._compiler.ir import graph
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
 from portalazy._compiler.ir.program import Program
 from portalazy._compiler.planning.target import Limits
-from portalazy._compiler.transforms.traversals import traversals_of
+from portalazy._compiler.transforms.traversals import unfused
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import FEWEST_PAIRS_FOR_A_TREE
 from portalazy._runtime.skipping import screen
@@ -137,10 +137,9 @@ def buffers_of_a_chunk(call: Call, entries: int, rows: int, columns: int) -> lis
     is_large = pairs >= FEWEST_PAIRS_FOR_A_TREE and math.prod(call.batch) * pairs * call.program.pair_cost >= LEAST_WORK
     if call.domain is not None or not is_large or (is_exact and not call.is_sparse):
         return []
-    parts = [(program, is_transposed) for program, is_transposed, _ in traversals_of(call.program, False)]
     found = [
         _buffers(program, entries, *((columns, rows) if is_transposed else (rows, columns)))
-        for program, is_transposed in parts or [(call.program, False)]
+        for program, is_transposed, _ in unfused(call.program)
         if skipping.analyse(program).reason is None
     ]
     return max(found, key=sum, default=[])

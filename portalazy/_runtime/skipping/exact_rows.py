@@ -22,7 +22,7 @@ from portalazy._runtime.call import Call
 from portalazy._runtime.devices import discovery
 from portalazy._runtime.launch.runner import traverse
 from portalazy._runtime.launch.specialise import prepare
-from portalazy._runtime.skipping.samples import Indices, spread, take
+from portalazy._runtime.skipping.samples import Indices, of_rows, spread
 
 _EXTREMES = 4  # How many points to take from each array for their large values.
 _RANDOM_COLUMNS, _MOST_WEAK_ROWS = 8, 48
@@ -41,7 +41,7 @@ def compute(call: Call, values: Sequence[Any], rows: Indices) -> list[ExactRows]
     results = iter(_at_rows(call._replace(program=both), values, rows))
     fields = {fold: {field.name: next(results).astype(np.float64) for field in fold.results} for fold in both.folds}
     found = []
-    for fold in map(_by_row, call.program.folds):
+    for fold in map(by_row, call.program.folds):
         plain, absolute = fields[fold], fields[_absolute(fold)]
         name = fold.results[0].name
         if isinstance(fold.monoid, LogSumExp):
@@ -57,11 +57,12 @@ def compute(call: Call, values: Sequence[Any], rows: Indices) -> list[ExactRows]
 @cache
 def with_absolute_terms(original: Program) -> Program:
     """The Program that has each fold for each row, and each again over the absolute values of its terms."""
-    folds = list(map(_by_row, original.folds))
+    folds = list(map(by_row, original.folds))
     return program(*dict.fromkeys((*folds, *map(_absolute, folds))), conditions=original.conditions)
 
 
-def _by_row(fold: Fold) -> Fold:
+def by_row(fold: Fold) -> Fold:
+    """The fold with a result for each row and batch entry, even if it was a sum over all pairs."""
     return replace(fold, keeps=ROW, keeps_batch=True)
 
 
@@ -114,10 +115,7 @@ def _extreme_points(array: NDArray[Any]) -> Indices:
 
 
 def _at_rows(call: Call, values: Sequence[Any], rows: Indices) -> list[NDArray[Any]]:
-    given = list(values)
-    for slot in {leaf.attr.slot for leaf in call.program.inputs if leaf.axes == ROW}:
-        given[slot] = take(call.memory, values[slot], rows)
-    call = call._replace(rows=len(rows), checks_input=False)  # The call itself reports a bad index.
+    call, given = of_rows(call._replace(checks_input=False), values, rows)  # The call itself reports a bad index.
     try:
         results = traverse(call, given, prepare(call, given))
     except MemoryError:  # The device cannot hold all the columns, and the call itself will run in chunks.

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from portalazy._compiler.analysis import bounds, skipping
-from portalazy._compiler.ir.graph import ROW
 from portalazy._compiler.ir.program import Program, program
 from portalazy._compiler.planning.tree_walk import leaf_size
 from portalazy._compiler.transforms.sorted_inputs import with_own_slots
@@ -221,9 +220,7 @@ def share_visited(built: SortedCall, most_pairs: float = 2.0**62) -> float:
     runs = min(max(int(most_pairs / (_RUN * call.columns)), _FEWEST_RUNS), _MOST_RUNS)
     if runs * _RUN < call.rows:
         rows = (_RUN * samples.spread(call.rows // _RUN, runs)[:, None] + np.arange(_RUN)).ravel()
-        for slot in {leaf.attr.slot for leaf in call.program.inputs if leaf.axes == ROW}:
-            values[slot] = samples.take(call.memory, values[slot], rows)
-        call = call._replace(rows=len(rows))
+        call, values = samples.of_rows(call, values, rows)
     # The call itself reports a bad index.
     probe = built._replace(call=call._replace(checks_input=False), values=values).with_tree(counts_visits=True)
     return min(1.0, float(call.memory.inspect(probe.sorted_results()[-1]).mean()) / call.columns)
@@ -233,10 +230,7 @@ def share_kept(call: Call, values: Sequence[Any]) -> float:
     """Roughly, the share of the pairs that the conditions keep, for `explain`. It counts them in some rows."""
     counter = skipping.pair_counter(call.program)
     call, given = samples.of_entries(call._replace(program=counter, checks_input=False), values, _MOST_SAMPLED_ENTRIES)
-    rows = samples.spread(call.rows, _COUNTED_ROWS)
-    for slot in {leaf.attr.slot for leaf in counter.inputs if leaf.axes == ROW}:
-        given[slot] = samples.take(call.memory, given[slot], rows)
-    call = call._replace(rows=len(rows))
+    call, given = samples.of_rows(call, given, samples.spread(call.rows, _COUNTED_ROWS))
     return float(call.memory.inspect(traverse(call, given, prepare(call, given))[0]).mean()) / call.columns
 
 

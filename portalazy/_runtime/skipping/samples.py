@@ -65,6 +65,14 @@ def of_points(call: Call, values: Sequence[Any], rows: int, columns: int) -> tup
     return call._replace(rows=rows, columns=columns), given
 
 
+def of_rows(call: Call, values: Sequence[Any], rows: Indices) -> tuple[Call, list[Any]]:
+    """The call on these of its rows. Each of its inputs of rows must have a slot of its own."""
+    given = list(values)
+    for slot in {leaf.attr.slot for leaf in call.program.inputs if leaf.axes == ROW}:
+        given[slot] = take(call.memory, values[slot], rows)
+    return call._replace(rows=len(rows)), given
+
+
 def take(memory: Memory, array: Any, points: Indices) -> Any:
     """A copy of some of an array's points, in the same memory."""
     return memory.adopt(np.array(fetch(memory, array, (..., points, slice(None))), order="C"))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from portalazy._compiler.analysis import skipping
-from portalazy._compiler.ir.program import Program
-from portalazy._compiler.transforms.traversals import Traversal, traversals_of
+from portalazy._compiler.transforms.traversals import unfused
 from portalazy._runtime.call import Call
 from portalazy._runtime.launch.specialise import Prepared, prepare
 from portalazy._runtime.partition.strategy import Description, Launched, RunPart
@@ -77,7 +76,7 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared, may_probe: boo
         prepared = prepare(call, values)
     named = call._replace(device=prepared.backend, policy=prepared.policy)
     given = [prepared.arrays.get(slot, value) for slot, value in enumerate(values)]
-    parts = _traversals(call.program)
+    parts = unfused(call.program)
     work = prepared.work / (domains.OVERESTIMATE if call.domain else 1)
     work_per_cost = work / sum(part.program.pair_cost for part in parts)
     walks = []
@@ -109,12 +108,8 @@ def may_skip_pairs(call: Call, values: Sequence[Any]) -> bool:
 
 def why_not_considered(call: Call, prepared: Prepared) -> str:
     """For `explain`: what to say of a call without a domain that is too small for `choose` to be asked."""
-    reasons = (skipping.analyse(part.program).reason for part in _traversals(call.program))
+    reasons = (skipping.analyse(part.program).reason for part in unfused(call.program))
     return f"none, since {_forbidden(call, prepared) or next(filter(None, reasons), probe.TOO_SMALL)}"
-
-
-def _traversals(whole: Program) -> Sequence[Traversal]:
-    return traversals_of(whole, False) or [Traversal(whole, False, tuple(range(len(whole.results))))]
 
 
 def _forbidden(call: Call, prepared: Prepared) -> str | None:
