@@ -10,19 +10,21 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from portalazy._compiler.analysis import node_bounds, underflow
+from portalazy._compiler.analysis.bilinear import Bilinear
 from portalazy._compiler.analysis.node_bounds import NodeBounds, TreeKey
 from portalazy._compiler.analysis.ranges import Ranges, classed_inputs
 from portalazy._compiler.codegen.fold import DOMAIN
 from portalazy._compiler.codegen.kernels import Lowered, lower
 from portalazy._compiler.ir.domains import Walk, free_slot
 from portalazy._compiler.ir.program import Program
-from portalazy._compiler.planning import heuristics, planner
+from portalazy._compiler.planning import gpu_tiles, heuristics, planner
 from portalazy._compiler.planning.loops import CallShape
 from portalazy._compiler.planning.plan import Plan
-from portalazy._compiler.planning.target import PlanOverrides, Policy, Target
+from portalazy._compiler.planning.target import Limits, PlanOverrides, Policy, Target
 from portalazy._compiler.transforms import argument_packing, estimate_folding, quotients, scaling, simplify
 from portalazy._compiler.transforms.argument_packing import Packs
 from portalazy._compiler.transforms.edge_lists import along_edges
@@ -109,6 +111,16 @@ def generate(
 
 def simplified(program: Program, known: Specialisation) -> Program:
     return simplify.simplified(known.scaled.program if known.scaled else program, _ranges(program, known))
+
+
+def pinned_forms(program: Program, known: Specialisation, limits: Limits) -> tuple[Bilinear, ...]:
+    """The contractions that tensor cores must compute alike in a call and its derivatives: see gpu_tiles.py."""
+    return _pinned_forms(program, known) if gpu_tiles.may_pin(limits, known.policy) else ()
+
+
+@cache
+def _pinned_forms(program: Program, known: Specialisation) -> tuple[Bilinear, ...]:
+    return tuple(gpu_tiles.pinned_forms(simplified(program, known), known.policy).values())
 
 
 def _bounds(program: Program, known: Specialisation, key: TreeKey) -> NodeBounds:

@@ -70,6 +70,29 @@ def test_a_logsumexp_has_a_centre_only_where_it_is_never_cut(is_never_cut):
         assert [form.is_centred for form in DISTANCE.explain("logsumexp").plan.contractions.values()] == [is_never_cut]
 
 
+def test_no_tree_takes_a_logsumexp_off_tensor_cores():
+    """A call and its gradient each decide whether to walk a tree, and a walk has the bits of plain loops."""
+
+    def walks(reduction, mode, formula=-DISTANCE, **limits):
+        return planned(formula, reduction, mode, PlanOverrides(tree=True), limits).walk == "tree"
+
+    assert not walks("logsumexp", "tensor")
+    assert walks("logsumexp", "plain") and walks("logsumexp", "tensor", tensor_cores=False) and walks("max", "tensor")
+    assert walks("logsumexp", "tensor", (-DISTANCE).masked(DISTANCE < 1))
+
+
+def test_no_lookup_moves_the_centre_of_a_logsumexp():
+    """Sorting by the indices changes the first row and column, and a gradient that reads no table would not sort."""
+    weight = torch.ones(9, 9)[Vi(torch.zeros(200, 1, dtype=int)), Vj(torch.zeros(300, 1, dtype=int))]
+
+    def sorts(formula, **policy):
+        with portalazy.use(Recorder(CUDA, cuda.H100, PlanOverrides(shortcuts=True), Policy("tensor", **policy))):
+            return "sorted by them" in str(formula.explain("logsumexp", weight=weight))
+
+    assert not sorts(DISTANCE, is_never_cut=True)
+    assert sorts(DISTANCE) and sorts(DOT, is_never_cut=True)
+
+
 def test_the_columns_gradient_adds_high_and_low_parts_in_the_same_order():
     """The other order changes a value's last bit too seldom for a small probe to meet."""
     texts = sources("logsumexp64, gradients", cuda.H100, Policy("tensor"))

@@ -3,7 +3,8 @@
 The gradient of a sum of exponentials computes its argument (a `rounded` node) again, and needs the forward kernel's
 bits. Register tiles give the bits of a plain loop, but tensor cores do not. So whether tensor cores compute a
 contraction inside such a node depends only on that node, the device and the call's Policy, and never on the kernel's
-size or on an override. Such a contraction is called pinned.
+size or on an override. Such a contraction is called pinned. The runtime keeps it from a walk of a tree, which has no
+tensor cores, and from any new order of the points that would move its centre.
 """
 
 from collections.abc import Iterable, Mapping
@@ -102,28 +103,39 @@ def _deciding(program: Program) -> set[Node]:
     return found
 
 
-def _forms(
-    program: Program, limits: Limits, policy: Policy, may_use_cores: bool
-) -> tuple[dict[Node, Bilinear | None], list[Node]]:
-    """Each contraction with its form for tensor cores or None, the pinned ones first; and a list of the pinned."""
-    sensitive = _deciding(program)
-    forms = {
-        node: bilinear.form_of(node) if may_use_cores and node not in sensitive else None
-        for node in program.nodes
-        if matmul.is_contraction(node, GPU_RULES)
-    }
-    pinned: dict[Node, Bilinear | None] = {}
+def may_pin(limits: Limits, policy: Policy) -> bool:
+    return limits.tensor_cores and policy.matmul_mode == "tensor"
+
+
+def pinned_forms(program: Program, policy: Policy) -> dict[Node, Bilinear]:
+    """The contractions that are pinned wherever `may_pin` holds, each with its form."""
+    found = {}
     for value in program.nodes:
         if value.op == "rounded":
             under = graph.walk([value])
-            inside = [node for node in under if node in forms]
-            forms |= dict.fromkeys(inside)
-            if limits.tensor_cores and policy.matmul_mode == "tensor":
-                sensitive = bilinear.error_sensitive(program.conditions, under)
-                able = [(node, bilinear.form_of(node)) for node in inside if node not in sensitive]
-                # A derivative may be cut into other chunks than its value, and each chunk would have its own centre.
-                pinned.update((node, form._replace(is_centred=policy.is_never_cut)) for node, form in able if form)
-    return pinned | forms | pinned, list(pinned)
+            sensitive = bilinear.error_sensitive(program.conditions, under)
+            for node in under:
+                is_free = matmul.is_contraction(node, GPU_RULES) and node not in sensitive
+                if is_free and (form := bilinear.form_of(node)):
+                    # A derivative may be cut into other chunks than its value, and each would have its own centre.
+                    found[node] = form._replace(is_centred=policy.is_never_cut)
+    return found
+
+
+def _recomputed(program: Program) -> list[Node]:
+    """The nodes that a gradient computes again, and must get the same bits for."""
+    return graph.walk([node for node in program.nodes if node.op == "rounded"])
+
+
+def _forms(program: Program, pinned: Mapping[Node, Bilinear], may_use_cores: bool) -> dict[Node, Bilinear | None]:
+    """Each contraction with its form for tensor cores or None, the pinned ones first."""
+    plain = _deciding(program).union(_recomputed(program))
+    others = {
+        node: bilinear.form_of(node) if may_use_cores and node not in plain else None
+        for node in program.nodes
+        if matmul.is_contraction(node, GPU_RULES) and node not in pinned
+    }
+    return {**pinned, **others}
 
 
 def _wide_sums(program: Program, forms: Mapping[Node, Bilinear | None], may_use_cores: bool) -> dict[Node, WideSum]:
@@ -153,7 +165,7 @@ def _buffers_for_sums(program: Program, sums: Mapping[Node, WideSum]) -> int:
 def _shared(program: Program, contractions: Iterable[Node], sums: Iterable[Node]) -> frozenset[Node]:
     """The contractions, and the terms of wide sums, that a work-item can compute in part for its neighbours' rows."""
     # Sharing a contraction changes the order of its terms.
-    in_order = _deciding(program).union(graph.walk([node for node in program.nodes if node.op == "rounded"]))
+    in_order = _deciding(program).union(_recomputed(program))
 
     def own_leaves(term: Node) -> list[Node]:
         """Those that a work-item has for its own row only, or can read only at an index that is a constant."""
@@ -202,7 +214,8 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     if not limits.is_gpu or shape.walk == "edges" or (mode == "off" and policy.matmul_mode != "tensor"):
         return None
     may_use_cores = limits.tensor_cores and mode == "tensor"
-    forms, pinned = _forms(program, limits, policy, may_use_cores)
+    pinned = pinned_forms(program, policy) if may_pin(limits, policy) else {}
+    forms = _forms(program, pinned, may_use_cores)
     if not pinned and (mode == "off" or 0 < height < TILE or (overrides.group_size or TILE) < TILE):
         return None
     sums = _wide_sums(program, forms, may_use_cores)

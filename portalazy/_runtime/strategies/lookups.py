@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from portalazy._compiler import pipeline
 from portalazy._compiler.analysis import lookups
 from portalazy._compiler.analysis.lookups import Lookups
 from portalazy._compiler.ir.graph import COLUMN, PAIR, ROW, Node
@@ -164,6 +165,7 @@ def choose(call: Call, values: Sequence[Any], prepared: Prepared) -> IndicesFirs
     pays = pays and (backend.limits.is_gpu or not call.program.scatters)
     may_sort = call.domain is None and _may_be_sorted(call.program) and max(call.rows, call.columns) <= MOST_POINTS
     sorts = (is_forced or pays) and may_sort and _has_room(call, backend, found, sorts=True)
+    sorts = sorts and not _has_pinned_centre(call, prepared)
     if not (sorts or (found.sums and _has_room(call, backend, found, sorts=False))):
         return None
     keys = {axes: key for axes in (ROW, COLUMN) if sorts and (key := _key(call.program, largest, axes))}
@@ -185,6 +187,12 @@ def _may_be_sorted(program: Program) -> bool:
     """False if the Program reads or writes an array of pairs, or searches a pattern. Those rely on the given order."""
     reads_pairs = any(node.op == "rank" or (node.op == "gather" and node.attr) for node in program.nodes)
     return not reads_pairs and all(fold.keeps != PAIR for fold in program.folds)
+
+
+def _has_pinned_centre(call: Call, prepared: Prepared) -> bool:
+    """Whether bits that a gradient needs depend on which row and column come first. A gradient may sort otherwise."""
+    forms = pipeline.pinned_forms(call.program, prepared.known, prepared.backend.limits)
+    return any(form.kind == "distance" and form.is_centred for form in forms)
 
 
 def _has_room(call: Call, backend: Backend, found: Lookups, sorts: bool) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from portalazy._compiler import pipeline
 from portalazy._compiler.analysis import skipping
 from portalazy._compiler.transforms.traversals import unfused
 from portalazy._runtime.call import Call
@@ -117,5 +118,7 @@ def _forbidden(call: Call, prepared: Prepared) -> str | None:
         return "the plan's overrides forbid a tree"
     if prepared.policy.tolerance == 0 and not call.is_sparse:
         return "the tolerance is 0"
+    if pipeline.pinned_forms(call.program, prepared.known, prepared.backend.limits):
+        return "tensor cores compute a value whose bits a gradient needs, and a walk would give others"
     pairs = call.domain.pairs if call.domain else call.rows * call.columns
     return None if pairs * math.prod(call.batch) else "there is no pair"
