@@ -1,6 +1,8 @@
 """Runs a large sum by a far field, if its formula is a kernel of two points and that promises to save time."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 from portalazy._compiler.analysis.kernel_points import MOST_DIMENSIONS
 from portalazy._compiler.ir import half_types
 from portalazy._compiler.ir.program import Fold, Program
+from portalazy._compiler.transforms.interpolation import Floats
 from portalazy._compiler.transforms.separation import separated
 from portalazy._runtime.call import Call
 from portalazy._runtime.devices.device_set import DeviceSet
@@ -32,6 +35,18 @@ _LEAST_SECONDS = 0.05  # Of the plain way. No shorter call takes a far field, so
 _LEAST_EPSILONS = 16  # A smaller tolerance is lost in rounding.
 _ATTEMPTS = 3  # For sums of several problems. After that, every pair is computed.
 _MOST_TRYING = 0.08  # The share of the plain way's time that may be spent to learn that a far field does not pay.
+_MOST_USES = 10  # Every subset of this many alike gradients is checked. Of more, the pairs and the whole are.
+
+
+class _Result(NamedTuple):
+    fold: Fold
+    array: Any
+    error: float  # The norm of the estimated errors in the problems that it is made of,
+    size: float  # and that of their results.
+
+    def added_up(self, place: Place) -> Floats:
+        """The array as the user will get it."""
+        return place.memory.inspect(self.array).sum(self.fold.added_axes, float, keepdims=True)  # type: ignore
 
 
 class Approximated(NamedTuple):
@@ -50,19 +65,30 @@ class Approximated(NamedTuple):
         def run(call: Call, values: Sequence[Any]) -> list[Any]:
             return run_part(call._replace(device=device), values)[0]
 
-        results: dict[int, Any] = {}
-        with np.errstate(all="ignore"):
-            for part in self.parts:
-                results.update(zip(part.sinks, self._results(part, run), strict=True))
-        return [results[sink] for sink in range(len(results))], device
-
-    def _results(self, part: Part, run: Run) -> list[Any]:
-        """A part's results. If sums of several problems cancel, those are solved again, to a smaller tolerance."""
         tolerance, attempts = self.tolerance, _ATTEMPTS
+        with np.errstate(all="ignore"):
+            while True:
+                found: dict[int, _Result] = {}
+                for part in self.parts:
+                    found.update(zip(part.sinks, self._results(part, tolerance, run), strict=True))
+                results = [found[sink] for sink in range(len(found))]
+                # Only a derivative has results that autograd goes on to add to each other.
+                needed = None if self.call.checks_input else _tolerance_for_uses(self.place, results, self.tolerance)
+                if needed is None:
+                    return [result.array for result in results], device
+                attempts -= 1
+                tolerance = min(needed, tolerance / 2) if attempts else 0
+
+    def _results(self, part: Part, wanted: float, run: Run) -> list[_Result]:
+        """A part's results. If sums of several problems cancel, those are solved again, to a smaller tolerance."""
+        tolerance, attempts, folds = wanted, _ATTEMPTS, part.call.program.folds
         while True:
             solutions = [self._solved(*problem, tolerance, run) for problem in part.problems()]
-            results = part.joined(self.place, [solution.results for solution in solutions])
-            needed = _tolerance_for_sums(self.place, part.call.program.folds, results, solutions, self.tolerance)
+            arrays = part.joined(self.place, [solution.results for solution in solutions])
+            errors = np.hstack([solution.errors.reshape(len(folds), -1) for solution in solutions])
+            sizes = np.hstack([solution.sizes.reshape(len(folds), -1) for solution in solutions])
+            results = list(map(_Result, folds, arrays, map(checking.norm, errors), map(checking.norm, sizes)))
+            needed = _tolerance_for_sums(self.place, results, wanted)
             if needed is None:
                 return results
             attempts -= 1
@@ -150,19 +176,39 @@ def _least_tolerance(whole: Program) -> float:
     return max(_LEAST_EPSILONS * float(epsilon), half_types.EPSILONS[whole.half_type])
 
 
-def _tolerance_for_sums(
-    place: Place, folds: Sequence[Fold], results: Sequence[Any], solutions: Sequence[Solution], tolerance: float
-) -> float | None:
+def _tolerance_for_sums(place: Place, results: Sequence[_Result], tolerance: float) -> float | None:
     """The tolerance that the problems need, if their own has not been enough for the sums that are made of them.
 
     Those are sums over batch entries, segments or channels. The errors of their terms are taken to be independent.
     """
-    errors = np.hstack([solution.errors.reshape(len(folds), -1) for solution in solutions])
-    sizes = np.hstack([solution.sizes.reshape(len(folds), -1) for solution in solutions])
     needed = []
-    for fold, result, own_errors, own_sizes in zip(folds, results, errors, sizes, strict=True):
-        if (fold.is_total or fold.added_axes) and own_errors.any():
-            sums = place.memory.inspect(result).sum(fold.added_axes, float, keepdims=True)
-            if checking.norm(own_errors) > (allowed := tolerance * checking.norm(sums[np.isfinite(sums)])):
-                needed.append(float(allowed / checking.norm(own_sizes)))
+    for result in results:
+        if (result.fold.is_total or result.fold.added_axes) and result.error:
+            sums = result.added_up(place)
+            if result.error > (allowed := tolerance * checking.norm(sums[np.isfinite(sums)])):
+                needed.append(float(allowed / result.size))
+    return min(needed, default=None)
+
+
+def _tolerance_for_uses(place: Place, results: Sequence[_Result], tolerance: float) -> float | None:
+    """The same for the gradient of an array that the formula uses more than once, as in `Vi(u) - Vj(u)`.
+
+    Each use has a result of its own, and nothing here says which are of one array. So any of one shape may be added.
+    """
+    alike = defaultdict(list)
+    for result in (result for result in results if not result.fold.is_total):
+        sizes = enumerate(result.array.shape, -result.array.ndim)
+        alike[tuple(size for axis, size in sizes if size > 1 and axis not in result.fold.added_axes)].append(result)
+    needed = []
+    for uses in alike.values():
+        if len(uses) < 2 or not any(use.error for use in uses):
+            continue
+        unit = max(use.size for use in uses) or 1
+        terms = np.stack([use.added_up(place).ravel() for use in uses]) / unit
+        products = np.einsum("ap,bp->ab", terms, terms)
+        for count in range(2, len(uses) + 1) if len(uses) <= _MOST_USES else (2, len(uses)):
+            for chosen in itertools.combinations(range(len(uses)), count):
+                allowed = tolerance * unit * np.sqrt(products[np.ix_(chosen, chosen)].sum().clip(0))
+                if math.hypot(*(uses[k].error for k in chosen)) > allowed:
+                    needed.append(float(allowed / math.hypot(*(uses[k].size or unit for k in chosen))))
     return min(needed, default=None)
