@@ -188,6 +188,18 @@ def test_a_gradient_keeps_it_when_the_batch_entries_cancel():
     assert error(found, gradient(False)) <= 1e-2 and len(shares) > 4
 
 
+def test_a_gradient_keeps_it_when_the_uses_of_one_array_cancel():
+    """The gradient of a graph's energy is nearly 0 for a nearly constant signal, but two of its three terms are not."""
+    x, u = torch.rand(500, 2), (1 + 0.003 * torch.randn(500, 1)).requires_grad_()
+
+    def gradient(rows, columns):
+        return torch.autograd.grad(cauchy(rows(x), columns(x), rows(u) * (rows(u) - columns(u))).sum(1).sum(), u)[0]
+
+    with forced(1e-2):
+        found = gradient(Vi, Vj)
+    assert error(found, gradient(lambda a: a.double()[:, None], torch.Tensor.double)) <= 1e-2
+
+
 def test_the_gradient_for_a_layer_on_each_point_stays_exact(monkeypatch):
     """A large call hoists the layer. Its gradient then adds up those for the points, which no check can foresee."""
     monkeypatch.setattr(worth_hoisting, "_HOST_CALL_WORK", 0)
@@ -295,6 +307,27 @@ def test_a_narrow_peak_away_from_equal_points_is_not_smoothed_over(monkeypatch):
     (x,), (y, b) = clouds()
     x[5], b[9] = 1 - y[9], 1
     check(lambda x, y, b: KERNELS["mirrored"](x, y, 1e-6) * b, [x], [y, b], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("feature", ["ring", "hat", "shell", "slope"])
+def test_a_narrow_feature_on_a_background_is_not_smoothed_over(feature, monkeypatch):
+    """One pair meets it, so only the bounds can find it. All features are in one formula, which is compiled once."""
+    monkeypatch.setattr(method, "_CHECKED_ROWS", 1)
+    (x,), (y, _) = clouds(300, 200)
+    if feature == "slope":  # It is 0 at the nearest points. In a flat cloud, some probes never leave those.
+        x[:, 1], y[:, 1] = 0, 0
+        x[5, 0] = y[9, 0] + 1e-4
+
+    def formula(x, y, b, shift, scales, heights):
+        u = (sqdist(x, y).sqrt() + shift) * 1e4
+        ring, hat = (-((u * scales) ** 2)).exp().sum(-1, keepdim=True), (1 - u.abs()).relu()
+        shell = (4 * u + 4).sigmoid() - (4 * u - 4).sigmoid()
+        slope = 3e4 * (x - y).sum(-1, keepdim=True) * (-1e8 * sqdist(x, y)).exp()
+        return b * (1000 + sum(heights[k : k + 1] * each for k, each in enumerate((ring, hat, shell, slope))))
+
+    heights = torch.tensor([feature == each for each in ("ring", "hat", "shell", "slope")]).float()
+    b, scales = (torch.arange(200) == 9).float()[:, None], torch.tensor([1, 1e-5])  # A wide ring is beside the other.
+    check(formula, [x], [y, b], -sqdist(x[5], y[9]).sqrt(), scales, heights, tolerance=1e-5)
 
 
 def test_a_miss_is_refined_and_at_last_computed_exactly(monkeypatch):

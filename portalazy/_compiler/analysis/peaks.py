@@ -1,56 +1,68 @@
-"""Finds the parts of a kernel that can have a pole or a sharp peak elsewhere than where its two points meet."""
+"""Finds the parts of a kernel from which a narrow feature can arise, such as a peak, a ring, a dip or a shell.
 
-from enum import Enum, auto
+Each is found by its operation alone. Where it is narrow depends on the numbers, so each block's bounds decide that.
+"""
 
-from portalazy._compiler.analysis.kernel_points import MARKERS
-from portalazy._compiler.ir import graph
-from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from functools import cache
+from typing import NamedTuple
+
+from portalazy._compiler.ir import graph, interval
+from portalazy._compiler.ir.graph import Node
+from portalazy._compiler.ir.interval import Interval, all_of, any_of, at_most, less, minus, times
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
+from portalazy._compiler.ir.ops import div, mul
 
-_COPIES = MARKERS | {"neg", "extract", "concat", "expand", "cast"}
-_BOUNDED = frozenset({"sin", "cos", "tanh", "sigmoid", "erf", "atan"})
-
-
-class _Form(Enum):
-    POINT = auto()  # One point's coordinates, each times a factor.
-    OFFSET = auto()  # The same of `x - y`.
-    RADIAL = auto()  # A function of the sizes of such offsets.
-    CROSSING = auto()  # The same, if it is a difference or a wave, and so may pass through 0 at any distance.
-    OTHER = auto()
+_WIDE = frozenset({"sqrt", "hypot", "log", "log1p", "sin", "cos"})  # None is narrower than its operand.
+_SATURATING = frozenset({"tanh", "sigmoid", "erf", "erfc", "ndtr", "atan", "expm1"})
+_CLIPPING = frozenset({"relu", "minimum", "maximum", "clamp"})
+_STEEP = 32  # Probes may miss a step that takes up less than the inverse of this, of its operand's range.
 
 
-def off_centre(kernels: Node, x: Node, y: Node) -> list[Node]:
-    """The quotients, roots, exponentials and the like that read more than the offset `x - y` and its size.
+class Parts(NamedTuple):
+    kernels: Node  # With each quotient as a product, so that a numerator cannot mask the peak of its divisor.
+    peaks: list[Node]  # These may be far larger somewhere than anywhere else.
+    steps: list[Node]  # These may level off, and so act as a jump. Two of them can make a shell.
 
-    Periodic, shifted and mirrored kernels have some. So has a ring, such as `exp(-(r - 1) ** 2)`.
+
+@cache
+def parts_of(kernels: Node) -> Parts:
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op == "div" and all(arg.axes for arg in args):
+            return mul(args[0], div(1, args[1]))
+        return graph.with_args(node, args)
+
+    def can_peak(node: Node) -> bool:
+        is_scaled = node.op == "div" and not node.args[1].axes
+        return op_of(node).kind is Kind.REAL and not is_scaled and node.op not in _WIDE | _SATURATING
+
+    (kernels,) = graph.rewrite([kernels], rule)
+    nodes = [node for node in graph.walk([kernels], lambda node: bool(node.axes)) if node.dtype.is_float]
+    steps = [node for node in nodes if node.op in _SATURATING | _CLIPPING or node.op == "exp"]
+    return Parts(kernels, list(filter(can_peak, nodes)), steps)
+
+
+def is_broad(peak: Node, operands: list[Interval]) -> Node:
+    """For each entry of one of the `peaks`: whether it changes too slowly for a narrow one to fit in a block.
+
+    A high bound then more likely means loose arithmetic, as in the cross term of a rotated Gaussian.
     """
-    forms: dict[Node, _Form] = {}
-    found = []
-    for node in graph.walk([kernels], lambda node: bool(node.axes)):
-        forms[node] = _form(node, [forms[arg] for arg in node.args if arg.axes], x, y)
-        operands = node.args[1:] if node.op == "div" else node.args
-        can_peak = op_of(node).kind is Kind.REAL and node.op not in _BOUNDED
-        harmless = {None, _Form.OFFSET, _Form.RADIAL, _Form.CROSSING if node.op == "exp" else None}
-        if can_peak and not harmless.issuperset(map(forms.get, operands)):
-            found.append(node)
-    return found
+    if peak.op != "exp":
+        return interval.FALSE
+    return less(minus(operands[0].high, operands[0].low), _STEEP / 2)
 
 
-def _form(node: Node, operands: list[_Form], x: Node, y: Node) -> _Form:
-    """`operands` has the forms of those that depend on a point."""
-    forms = set(operands)
-    if not forms:
-        return _Form.POINT
-    is_scaled = len(operands) == 1 and (node.op == "mul" or (node.op == "div" and not node.args[1].axes))
-    if len(forms) == 1 and (is_scaled or node.op in _COPIES):
-        return operands[0]
-    if forms == {_Form.RADIAL}:
-        return _Form.CROSSING if node.op in ("sub", "sin", "cos", "remainder") else _Form.RADIAL
-    if forms == {_Form.OFFSET} and node.op in ("square", "abs", "hypot", "mul"):
-        return _Form.RADIAL
-    if forms == {_Form.POINT} and node.op == "sub" and x.width == y.width:
-        row, column = sorted(node.args, key=lambda arg: arg.axes)
-        if (row.axes, column.axes) == (ROW, COLUMN) and row is graph.substitute([column], {y: x})[0]:
-            return _Form.OFFSET
-    return _Form.OTHER
+def is_steep(step: Node, own: Interval, operands: list[Interval]) -> Node:
+    """For each entry of one of the `steps`: whether all of its change may happen in a small part of a block."""
+    first = operands[0]
+    if step.op == "exp":  # As in `1 / (1 + exp(u))`. One that only decays is among the peaks.
+        return all_of(less(first.low, -_STEEP / 2), less(interval.negated(first.high), -_STEEP / 2))
+    if step.op in _SATURATING:
+        return less(minus(first.low, first.high), -_STEEP)
+    least = times(minus(own.high, own.low), _STEEP)
+    return any_of(
+        *(
+            all_of(less(least, minus(each.high, each.low)), at_most(each.low, own.high), at_most(own.low, each.high))
+            for each in operands
+        )
+    )

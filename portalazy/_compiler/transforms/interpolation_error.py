@@ -8,13 +8,14 @@ A row of these Programs is a block: a box of rows and a box of columns. Two thin
   or a narrow peak.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from portalazy._compiler.analysis import peaks
 from portalazy._compiler.analysis.bounds import Intervals, is_true
-from portalazy._compiler.analysis.peaks import off_centre
 from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph, interval
 from portalazy._compiler.ir.domains import unchecked_gather
@@ -43,7 +44,8 @@ _PROBES = (
 _HIGH_ORDER = 6
 _COMMON_POINT = 0.382  # Where the boxes overlap, the nearest points are this far along the overlap.
 _MOST_PEAK = 64  # If a kernel's bound is this many times the probes' mean, they may have missed a peak.
-_MOST_PEAK_OFF_CENTRE = 3  # The same for a part whose peaks need not be at the nearest points, where probes look.
+_MOST_PEAK_WITHIN = 3  # The same for a part of a kernel, if it peaks at neither the nearest nor the farthest points.
+_SHORT_LINE = 1 / 16  # As a share of the block's longest side. A line that is shorter hardly leaves its point.
 _UNSEEN_SHARE = 0.1  # The root mean square of such a peak or of a jump over the block, as a share of its bound.
 _STEPS = frozenset({"floor", "rint", "sign"})
 
@@ -82,11 +84,39 @@ def _overlap(separated: Separated, low: Node, high: Node) -> tuple[Node, Node]:
     return start, apply("minimum", extract(high, 0, shared), extract(high, rows, shared))
 
 
+def _extremes(separated: Separated, centre: Node, half: Node) -> tuple[Node, Node]:
+    """The nearest points of the two boxes, and the farthest."""
+    low, high = sub(centre, half), add(centre, half)
+    start, end = _overlap(separated, low, high)
+    common = add(start, mul(sub(end, start), _COMMON_POINT))
+    sides = ((0, separated.x.width), (separated.x.width, separated.y.width))
+
+    def on_both_sides(*shared: Node) -> Node:
+        """Each side's values on the axes that both have, followed by its centre on the others."""
+        return concat(
+            *(
+                concat(own, extract(centre, at + own.width, width - own.width)) if width > own.width else own
+                for own, (at, width) in zip(shared, sides, strict=True)
+            )
+        )
+
+    nearest = apply("minimum", apply("maximum", on_both_sides(common, common), low), high)
+    rows_are_lower = le(*(extract(centre, at, common.width) for at, _ in sides))
+    lows, highs = ([extract(ends, at, common.width) for at, _ in sides] for ends in (low, high))
+    return nearest, on_both_sides(where(rows_are_lower, lows[0], highs[0]), where(rows_are_lower, highs[1], lows[1]))
+
+
+def _at(separated: Separated, points: Node, formula: Node) -> Node:
+    """A formula of the kernels' two points, which are given side by side."""
+    x, y = separated.x, separated.y
+    return graph.substitute([formula], {x: extract(points, 0, x.width), y: extract(points, x.width, y.width)})[0]
+
+
 @cache
 def probes(separated: Separated) -> Program:
     """The Program that gives each line's error for each kernel, and then sums of magnitudes.
 
-    Those are the kernels', followed by those of their parts that may peak off centre.
+    Those are the kernels', followed by those of their parts that may peak.
     Its inputs are the numbers of each block's two boxes, the two tables of boxes, and `probe_lines`.
     """
     x, y, kernels = separated.x, separated.y, separated.kernels
@@ -96,28 +126,19 @@ def probes(separated: Separated) -> Program:
     pull, knot, target = extract(line, 0, 1), extract(line, 1, 1), extract(line, 2, axes)
     along, weight = extract(line, 2 + axes, axes), extract(line, 2 + 2 * axes, count)
 
-    low, high = sub(centre, half), add(centre, half)
-    start, end = _overlap(separated, low, high)
-    common = add(start, mul(sub(end, start), _COMMON_POINT))
-    sides = ((0, x.width), (x.width, y.width))
-    wanted = concat(
-        *(
-            concat(common, extract(centre, at + common.width, width - common.width)) if width > common.width else common
-            for at, width in sides
-        )
-    )
-    nearest = apply("minimum", apply("maximum", wanted, low), high)
+    nearest, _ = _extremes(separated, centre, half)
     middle = add(nearest, mul(pull, sub(add(centre, mul(target, half)), nearest)))
     on_line = where(ne(along, 0), add(centre, mul(half, knot)), middle)
-
-    def at(points: Node, formula: Node = kernels) -> Node:
-        return graph.substitute([formula], {x: extract(points, *sides[0]), y: extract(points, *sides[1])})[0]
-
-    gap = cast(div(reduce(mul(along, sub(middle, on_line))), reduce(mul(along, half))), kernels.dtype)
-    slope = mul(sub(at(on_line), at(middle)), apply("reciprocal_or_zero", gap))
+    length = reduce(mul(along, half))
+    gap = cast(div(reduce(mul(along, sub(middle, on_line))), length), kernels.dtype)
+    values = _at(separated, on_line, kernels)
+    slope = mul(sub(values, _at(separated, middle, kernels)), apply("reciprocal_or_zero", gap))
     errors = contract(slope, cast(weight, kernels.dtype), MatmulShape(kernels.width, 1, count))
-    parts = (cast(reduce(apply("abs", part), "maximum"), kernels.dtype) for part in off_centre(kernels, x, y))
-    return program(Fold(Sum(), (errors,)), Fold(Sum(), (at(on_line, concat(apply("abs", kernels), *parts)),)))
+    # In a flat box, a whole line may lie on a peak at the nearest points, and see nothing of how narrow that is.
+    is_stuck = apply("and", eq(pull, 0), lt(length, mul(reduce(half, "maximum"), _SHORT_LINE)))
+    parts = (where(is_stuck, 0, _at(separated, on_line, part)) for part in peaks.parts_of(kernels).peaks)
+    magnitudes = apply("abs", concat(values, *(cast(part, kernels.dtype) for part in parts)))
+    return program(Fold(Sum(), (errors,)), Fold(Sum(), (magnitudes,)))
 
 
 @cache
@@ -136,10 +157,7 @@ def block_errors(separated: Separated) -> Program:
     lines = graph.array_input(first + 4, dtype.label, kernels.width * count, ROW)
     totals = graph.array_input(first + 5, dtype.label, probes(separated).folds[1].channels, ROW)
     means = mul(totals, graph.number_input(first + 6, dtype))
-    mean, part_means = (
-        extract(means, 0, kernels.width),
-        [extract(means, k, 1) for k in range(kernels.width, means.width)],
-    )
+    mean = extract(means, 0, kernels.width)
     row_size, column_size = (
         unchecked_gather(graph.table_input(slot, dtype.label, groups), box, groups)
         for slot, box in enumerate((row_box, column_box), first + 7)
@@ -161,7 +179,7 @@ def block_errors(separated: Separated) -> Program:
         for start, width in ((0, by_rows), (by_rows, count - by_rows))
     )
     low, high = sub(centre, half), add(centre, half)
-    if (bounds := _bounds(separated, low, high, part_means)) is None:
+    if (bounds := _bounds(separated, low, high, _caps(separated, centre, half, means))) is None:
         # Without bounds, only the distance between the boxes keeps a pole at equal points out of a block.
         touch = eq(reduce(apply("not", le(*_overlap(separated, low, high)))), 0)
         unseen, left_out = where(touch, np.inf, mul(at_rows, 0)), add(mul(at_rows, 0), np.inf)
@@ -178,6 +196,21 @@ def block_errors(separated: Separated) -> Program:
     return program(Fold(Sum(), (concat(at_rows, at_columns, unseen, left_out),)))
 
 
+def _caps(separated: Separated, centre: Node, half: Node, means: Node) -> list[Node]:
+    """For each part that may peak, the magnitude up to which the probes have seen enough of it.
+
+    `means` has the probes' means of the kernels, and then of those parts.
+    """
+    caps, start, extremes = [], separated.kernels.width, _extremes(separated, centre, half)
+    for part in peaks.parts_of(separated.kernels).peaks:
+        mean = cast(extract(means, start, part.width), part.dtype)
+        expected = interval.larger(*(apply("abs", _at(separated, points, part)) for points in extremes))
+        allowed = interval.smaller(mul(expected, _MOST_PEAK_WITHIN), mul(mean, _MOST_PEAK))
+        caps.append(interval.larger(allowed, mul(mean, _MOST_PEAK_WITHIN)))
+        start += part.width
+    return caps
+
+
 class _Bounds(NamedTuple):
     """What interval arithmetic says of the kernels over a block."""
 
@@ -185,14 +218,14 @@ class _Bounds(NamedTuple):
     spread: Node  # and the length of its range.
     unknown: Node  # Whether any may be NaN or infinite,
     may_jump: Node  # and whether any may be discontinuous.
-    hidden: Node | None  # The share of each spread that is due to peaks off centre, which the probes have not seen.
+    hidden: Node | None  # The share of each spread that is due to peaks and steps which the probes may have missed.
 
 
-def _bounds(separated: Separated, low: Node, high: Node, part_means: list[Node]) -> _Bounds | None:
-    """None if an operation has no bounds. `part_means` has what the probes saw of each part that is `off_centre`."""
+def _bounds(separated: Separated, low: Node, high: Node, caps: list[Node]) -> _Bounds | None:
+    """None if an operation has no bounds."""
     x, y = separated.x, separated.y
     boxed = graph.moved_input(x, separated.first, COLUMN)  # `Intervals` takes a row's values for exact.
-    kernels, *parts = graph.substitute([separated.kernels, *off_centre(separated.kernels, x, y)], {x: boxed})
+    (kernels,) = graph.substitute([separated.kernels], {x: boxed})
     boxes = [concat(extract(low, *part), extract(high, *part)) for part in ((0, x.width), (x.width, y.width))]
     intervals = Intervals((boxed, y), boxes, Ranges({}))
     found = intervals.of(kernels)
@@ -207,19 +240,34 @@ def _bounds(separated: Separated, low: Node, high: Node, part_means: list[Node])
     may_jump = any_of(*(any_entry(ne(step.low, step.high)) for step in steps))
     unknown = any_of(found.unknown, found.may_be_infinite)
     spread = interval.minus(found.high, found.low)
-
-    # The same bounds, if no part went far beyond what the probes saw of it. A peak on a background shows only so.
-    capped = Intervals((boxed, y), boxes, Ranges({}))
-    for part, mean in zip(parts, part_means, strict=True):
-        own, cap = capped.of(part), cast(mul(mean, _MOST_PEAK_OFF_CENTRE), part.dtype)
-        least, most = (interval.larger(interval.smaller(end, cap), interval.negated(cap)) for end in own.ends)
-        capped.assume(part, Interval(least, most, own.unknown, own.sign))
-    seen = capped.of(kernels)
-    hidden = add(apply("abs", sub(found.high, seen.high)), apply("abs", sub(found.low, seen.low)))
+    hidden = _hidden(peaks.parts_of(kernels), caps, lambda: Intervals((boxed, y), boxes, Ranges({})))
 
     def exact(node: Node) -> Node:
         return node if node.op == "constant" else interval.operation("exact", node)
 
-    return _Bounds(
-        exact(found.magnitude), exact(spread), exact(unknown), exact(may_jump), exact(hidden) if parts else None
-    )
+    return _Bounds(exact(found.magnitude), exact(spread), exact(unknown), exact(may_jump), hidden and exact(hidden))
+
+
+def _hidden(parts: peaks.Parts, caps: list[Node], new_intervals: Callable[[], Intervals]) -> Node | None:
+    """How far the kernels' bounds move if each peak is cut off at its cap, and each steep step is made flat.
+
+    A narrow feature on a background shows only so. None if the kernels have no such parts.
+    """
+    if not parts.peaks and not parts.steps:
+        return None
+    whole, tamed, cap_of = new_intervals(), new_intervals(), dict(zip(parts.peaks, caps, strict=True))
+    for node in graph.walk([parts.kernels], lambda node: bool(node.axes)):
+        if node not in cap_of and node not in parts.steps:
+            continue
+        own, operands = tamed.of(node), list(map(tamed.of, node.args))
+        low, high = own.ends
+        if node in parts.steps:
+            high = interval.select(peaks.is_steep(node, own, operands), low, high)
+        if cap := cap_of.get(node):  # One that is NaN, as in a branch that is not taken, cuts nothing off.
+            cap = interval.select(peaks.is_broad(node, operands), mul(cap, _MOST_PEAK / _MOST_PEAK_WITHIN), cap)
+            low, high = (interval.larger(interval.negated(cap), interval.smaller(cap, end)) for end in (low, high))
+        # Both forget the same facts, so that they differ only where a part was changed.
+        for intervals, ends in ((whole, whole.of(node).ends), (tamed, (low, high))):
+            intervals.assume(node, Interval(*ends, own.unknown, own.sign))
+    moved = zip(whole.of(parts.kernels).ends, tamed.of(parts.kernels).ends, strict=True)
+    return add(*(where(eq(a, b), 0, apply("abs", sub(a, b))) for a, b in moved))
