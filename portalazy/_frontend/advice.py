@@ -90,6 +90,16 @@ _FOR_NUMPY = {
     "cholesky": "To solve, write K.solve(b)",
 }
 
+# Few reductions are a reduction of the rows' results: the variance of their variances is not the variance.
+_OVER_ALL_PAIRS = {
+    "prod": "K.prod(dim={j}).prod()",
+    "argmin": "K.min_argmin(dim={j}), and take the row of its least value",
+    "argmax": "K.max_argmax(dim={j}), and take the row of its greatest value",
+    "norm": "K.abs().square().sum(dim={all}) ** 0.5 for the 2-norm",
+    "var": "(K - K.mean(dim={all})).square().mean(dim={all}), which has correction=0",
+    "std": "(K - K.mean(dim={all})).square().mean(dim={all}) ** 0.5, which has correction=0",
+}
+
 _ADVICE = {
     library: {name: advice for names, advice in (_FOR_BOTH | own).items() for name in names.split()}
     for library, own in (("torch", _FOR_TORCH), ("numpy", _FOR_NUMPY))
@@ -108,3 +118,11 @@ def advice_for_operator(library: str, name: str) -> str | None:
     advice = advice_for(library, name)
     is_possible = advice and any(spelling in advice for spelling in _OF_OPERATORS)
     return advice if is_possible else None
+
+
+def advice_over_all_pairs(name: str, shape: tuple[int, ...], batch_axes: int) -> str:
+    """A sentence on how to get a reduction over every axis, with a space before it, or nothing."""
+    if name not in _OVER_ALL_PAIRS:
+        return ""
+    spelling = _OVER_ALL_PAIRS[name].format(j=batch_axes + 1, all=tuple(range(len(shape))))
+    return f" Over all values, write {spelling}."

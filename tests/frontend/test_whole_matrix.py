@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -385,3 +386,16 @@ def test_vmap_forward_mode_and_compile():
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(sums(torch.tensor([1, math.inf]), torch.ones(3))[0])
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(torch.var, {"correction": 0}), (torch.std, {"correction": 0}), (torch.linalg.norm, {}), (torch.prod, {})],
+)
+def test_the_advice_for_a_reduction_over_every_axis_gives_its_value(function, options, batch):
+    lazy, dense = sums(torch.rand(*batch, 5), torch.rand(*batch, 4))
+    with pytest.raises(ValueError, match="one axis") as raised:
+        function(lazy)
+    spelling = re.search(r"write (.*?)(, which| for the|\.$)", str(raised.value))[1]
+    assert_close(eval(spelling, {"K": lazy}), function(dense, **options))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, Literal
 
 from portalazy._compiler.ir.half_types import half_type
+from portalazy._frontend.advice import advice_over_all_pairs
 from portalazy._frontend.evaluation import all_pairs, quantiles, reductions, totals
 from portalazy._frontend.evaluation.all_pairs import Dims
 from portalazy._frontend.evaluation.histograms import Binning, is_number
@@ -53,10 +54,8 @@ class WholeMatrix(Masking, Generic[Array]):
         keepdim = given.pop("keepdim", False) | given.pop("keepdims", False)
         options = checked(given, name)
         if name not in ("sum", "mean", "logsumexp", "min", "max"):
-            raise ValueError(
-                f"{name} of a lazy tensor takes one axis, not dim={dim!r}. "
-                f"Reduce over j with dim={len(self._formula.frame.batch) + 1}, and then reduce the array that you get."
-            )
+            advice = advice_over_all_pairs(name, self.shape, len(self._formula.frame.batch))
+            raise ValueError(f"{name} of a lazy tensor takes one axis, not dim={dim!r}.{advice}")
         if options.group is not None or not options.call or options.is_complex is not None:
             raise TypeError(f"{name} over both i and j takes no group, call or is_complex. Over one of them it does.")
         own = (self if options.ranges is None else self.masked(options.ranges))._formula

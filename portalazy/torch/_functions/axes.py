@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from portalazy._compiler.functions import composites, products, statistics
 from portalazy._compiler.ir import vector_ops
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
+from portalazy._frontend.advice import advice_over_all_pairs
 from portalazy._frontend.inputs.placeholders import has_placeholders
 from portalazy._frontend.inputs.scalars import whole_number
 from portalazy._frontend.tensor.lazy_tensor import GenericLazyTensor as Lazy
@@ -21,8 +22,8 @@ def _one_axis(input: Lazy, dim: Any, name: str) -> int:
         dim = dim[0]
     if dim is None or isinstance(dim, tuple | list | bool):
         raise ValueError(
-            f"{name} of a lazy tensor needs one axis, not dim={dim}: dim=-1 is the vector axis. "
-            f"For a total, reduce over j with dim={input.nbatchdims + 1}, and then reduce the tensor that you get."
+            f"{name} of a lazy tensor needs one axis, not dim={dim}: dim=-1 is the vector axis."
+            + advice_over_all_pairs(name, input.shape, input.nbatchdims)
         )
     axis = whole_number(dim, "dim")
     if axis == -1 and input.ndim == 1 and input.nj not in (None, 1):
@@ -156,9 +157,9 @@ def all_true(input: Lazy, dim: Any = None, keepdim: bool = False) -> Any:
     return along_vector(input, dim, "all", "K.min(dim)")._map(statistics.all_true)
 
 
-def _divisor(input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> Any:
+def _divisor(name: str, input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> Any:
     """Return the number by which a variance divides its sum of squares."""
-    along_vector(input, dim, "A variance", "the means of K and of its squared deviations")
+    along_vector(input, dim, name, "the means of K and of its squared deviations")
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
     return max(input.ndim - correction, 0)
@@ -168,14 +169,14 @@ def _divisor(input: Lazy, dim: Any, unbiased: bool | None, correction: Any) -> A
 def var(
     input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Lazy:
-    return combine(statistics.variance, input, _divisor(input, dim, unbiased, correction))
+    return combine(statistics.variance, input, _divisor("var", input, dim, unbiased, correction))
 
 
 @implements("std")
 def std(
     input: Lazy, dim: Any = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Lazy:
-    return combine(statistics.standard_deviation, input, _divisor(input, dim, unbiased, correction))
+    return combine(statistics.standard_deviation, input, _divisor("std", input, dim, unbiased, correction))
 
 
 @implements("norm")
