@@ -309,7 +309,10 @@ def test_a_narrow_peak_away_from_equal_points_is_not_smoothed_over(monkeypatch):
     check(lambda x, y, b: KERNELS["mirrored"](x, y, 1e-6) * b, [x], [y, b], tolerance=1e-4)
 
 
-@pytest.mark.parametrize("feature", ["ring", "hat", "shell", "slope"])
+FEATURES = "ring", "hat", "shell", "slope", "cut"
+
+
+@pytest.mark.parametrize("feature", FEATURES)
 def test_a_narrow_feature_on_a_background_is_not_smoothed_over(feature, monkeypatch):
     """One pair meets it, so only the bounds can find it. All features are in one formula, which is compiled once."""
     monkeypatch.setattr(method, "_CHECKED_ROWS", 1)
@@ -317,15 +320,18 @@ def test_a_narrow_feature_on_a_background_is_not_smoothed_over(feature, monkeypa
     if feature == "slope":  # It is 0 at the nearest points. In a flat cloud, some probes never leave those.
         x[:, 1], y[:, 1] = 0, 0
         x[5, 0] = y[9, 0] + 1e-4
+    if feature == "cut":
+        x[5], y[9] = 0, 1
 
     def formula(x, y, b, shift, scales, heights):
         u = (sqdist(x, y).sqrt() + shift) * 1e4
         ring, hat = (-((u * scales) ** 2)).exp().sum(-1, keepdim=True), (1 - u.abs()).relu()
         shell = (4 * u + 4).sigmoid() - (4 * u - 4).sigmoid()
         slope = 3e4 * (x - y).sum(-1, keepdim=True) * (-1e8 * sqdist(x, y)).exp()
-        return b * (1000 + sum(heights[k : k + 1] * each for k, each in enumerate((ring, hat, shell, slope))))
+        cut = torch.atan2(1.99 - sqdist(x, y), 9 - 18 * heights[4:])
+        return b * (1000 + sum(heights[k : k + 1] * each for k, each in enumerate((ring, hat, shell, slope, cut))))
 
-    heights = torch.tensor([feature == each for each in ("ring", "hat", "shell", "slope")]).float()
+    heights = torch.tensor([feature == each for each in FEATURES]).float()
     b, scales = (torch.arange(200) == 9).float()[:, None], torch.tensor([1, 1e-5])  # A wide ring is beside the other.
     check(formula, [x], [y, b], -sqdist(x[5], y[9]).sqrt(), scales, heights, tolerance=1e-5)
 

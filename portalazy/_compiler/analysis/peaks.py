@@ -13,7 +13,11 @@ from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.ops import div, mul
 
-_WIDE = frozenset({"sqrt", "hypot", "log", "log1p", "sin", "cos"})  # None is narrower than its operand.
+# Probes see these from afar. Some have the same bounds everywhere, which would pass for a peak.
+_WIDE = frozenset(
+    {"sqrt", "hypot", "sin", "cos", "asin", "acos", "atan2"}
+    | {f"bessel_{name}" for name in ("j0", "j1", "jv", "y0", "y1", "i1e", "ive")}
+)
 _SATURATING = frozenset({"tanh", "sigmoid", "erf", "erfc", "ndtr", "atan", "expm1"})
 _CLIPPING = frozenset({"relu", "minimum", "maximum", "clamp"})
 _STEEP = 32  # Probes may miss a step that takes up less than the inverse of this, of its operand's range.
@@ -66,3 +70,10 @@ def is_steep(step: Node, own: Interval, operands: list[Interval]) -> Node:
             for each in operands
         )
     )
+
+
+def may_turn_abruptly(y: Interval, x: Interval) -> Node:
+    """For each entry of `atan2(y, x)`: whether it may cross its cut, or pass close by the origin."""
+    crosses = all_of(at_most(x.low, 0), at_most(y.low, 0), at_most(interval.negated(y.high), 0))
+    distance = interval.larger(x.least_magnitude, y.least_magnitude)
+    return any_of(crosses, *(less(times(distance, _STEEP), minus(each.high, each.low)) for each in (x, y)))

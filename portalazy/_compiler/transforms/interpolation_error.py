@@ -231,13 +231,15 @@ def _bounds(separated: Separated, low: Node, high: Node, caps: list[Node]) -> _B
     found = intervals.of(kernels)
     if is_true(found.unknown):
         return None
-    steps = []
+    steps, turns = [], []
     for node in graph.walk([kernels], lambda node: bool(node.axes)):
         if node.op in _STEPS or op_of(node).kind is Kind.COMPARISON or (node.op == "cast" and not node.dtype.is_float):
             steps.append(intervals.of(node))
-        elif node.op == "remainder":
+        elif node.op in ("remainder", "fmod"):
             steps.append(intervals.of(apply("floor", div(*node.args))))
-    may_jump = any_of(*(any_entry(ne(step.low, step.high)) for step in steps))
+        elif node.op == "atan2":
+            turns.append(peaks.may_turn_abruptly(*map(intervals.of, node.args)))
+    may_jump = any_of(*map(any_entry, (*turns, *(ne(step.low, step.high) for step in steps))))
     unknown = any_of(found.unknown, found.may_be_infinite)
     spread = interval.minus(found.high, found.low)
     hidden = _hidden(peaks.parts_of(kernels), caps, lambda: Intervals((boxed, y), boxes, Ranges({})))
