@@ -236,6 +236,14 @@ def test_neighbours_share_no_contraction_whose_bits_matter():
         assert not planned(formula, reduction, "plain", one_row).shared
 
 
+@pytest.mark.parametrize("width", [171, 179])
+def test_a_placed_input_leaves_local_memory_for_the_neighbours(width):
+    values, scores = Vj(torch.zeros(300, width), placement="local"), DOT.masked(Vi(X[:, :1]) < Vj(Y[:, :1]))
+    (kernel,) = kernels_of(lambda: scores.sumsoftmaxweight(values, dim=1), CUDA, cuda.H100, policy=Policy("plain"))
+    words = sum(map(int, re.findall(r"LOCAL \w+ \w+\[(\d+)\]", kernel.lowered.source.text)))
+    assert isinstance(kernel.plan, TiledPlan) == (width == 171) and 4 * words <= cuda.H100.local_bytes
+
+
 @simulated
 def test_neighbours_share_their_rows_but_not_a_nan_or_a_mask(driver):
     """No width is a multiple of a block's, and the last row has no neighbour."""

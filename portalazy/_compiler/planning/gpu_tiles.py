@@ -264,7 +264,8 @@ def plan(program: Program, target: Target, policy: Policy, shape: CallShape) -> 
     resident, local_words, free = shares[unroll]
     is_lean = target.dialect.is_nvidia_only and unroll == words == 1 and not has_cores
     shared = _shared(program, resident.intersection(forms), sums) if is_lean else frozenset()
-    local_bytes -= 4 * rows * sum(local_words.values())
+    # Neighbours that share a wide sum also publish each row's scale and its mask.
+    local_bytes -= 4 * rows * (sum(local_words.values()) + (0 if shared.isdisjoint(sums) else 2))
     group = PlanOverrides(lanes=1, unroll=unroll, group_size=rows // unroll, groups_per_block=1, tile=TILE)
     group = replace(group, register_tile=0, stage=overrides.stage, private_bytes=overrides.private_bytes)
     base = loops.plan(program, replace(limits, local_bytes=local_bytes), group, shape)
