@@ -25,7 +25,7 @@ from portalazy._runtime.devices.discovery import backend
 WITHOUT_RULE = {
     "leaves": "input constant iota step listed term sum",
     "gone before bounds are taken": "complex check",
-    "unbounded": "zeta bessel_iv bitor bitxor shift_left shift_right popcount recurrence",
+    "unbounded": "bitor bitxor shift_left shift_right popcount recurrence",
     "made by `simplify`, after bounds are taken": """
         fma exp2 exp2_nonpositive scaled_exp2 scaled_exp2_nonpositive div_estimate reciprocal_estimate
         reciprocal_flushed sqrt_estimate sqrt_flushed rsqrt_estimate rsqrt_flushed log_estimate log_of_rounded
@@ -33,7 +33,7 @@ WITHOUT_RULE = {
     """,
 }
 BINARY = ["add", "sub", "mul", "div", "minimum", "maximum", "remainder", "fmod", "hypot", "pow", "atan2"]
-WITH_ORDER = ["bessel_jv", "bessel_ive"]
+WITH_ORDER = ["bessel_jv", "bessel_iv", "bessel_ive", "zeta"]
 SPECIAL = ["erfc", "erfcx", "ndtr", "log_ndtr", "log_ndtr_slope", "lgamma", "digamma"]
 SPECIAL += [name for name, op in OPS.items() if name.startswith("bessel") and op.interval and name not in WITH_ORDER]
 COMPARISONS = ["lt", "le", "eq", "ne"]
@@ -104,7 +104,8 @@ def every_special_function(storage):
     a, _, b, *_ = leaves_of(storage)
     d = sub(a, b)
     operands = d, apply("abs", d)
-    return [*(apply(name, x) for name in SPECIAL for x in operands), *(apply(name, 2, d) for name in WITH_ORDER)]
+    with_order = (apply(name, order, d) for name in WITH_ORDER for order in (2, 3))
+    return [*(apply(name, x) for name in SPECIAL for x in operands), *with_order]
 
 
 def every_integer_operation(storage):

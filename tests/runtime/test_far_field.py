@@ -336,6 +336,23 @@ def test_a_narrow_feature_on_a_background_is_not_smoothed_over(feature, monkeypa
     check(formula, [x], [y, b], -sqdist(x[5], y[9]).sqrt(), scales, heights, tolerance=1e-5)
 
 
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda u: (u + 1).relu() - 2 * u.relu() + (u - 1).relu(),
+        lambda u: (u * u + 1).sqrt() - u.abs(),
+        lambda u: 9 * torch.special.i1e(u + 1),
+    ],
+    ids=["kinks", "root", "bessel"],
+)
+def test_a_narrow_feature_with_no_peak_or_step_among_its_parts_is_found_too(feature, monkeypatch):
+    """Each has a formula of its own, since another feature's parts would give it away."""
+    monkeypatch.setattr(method, "_CHECKED_ROWS", 1)
+    x, y = torch.rand(300, 2).double(), torch.rand(200, 2).double()
+    b, radius = (torch.arange(200) == 9).double()[:, None], sqdist(x[5], y[9]).sqrt()
+    check(lambda x, y, b, r: b * (1000 + feature((sqdist(x, y).sqrt() - r) * 1e4)), [x], [y, b], radius, tolerance=3e-6)
+
+
 def test_a_miss_is_refined_and_at_last_computed_exactly(monkeypatch):
     arrays = clouds()
     monkeypatch.setattr(method, "_AIM", 30)
@@ -389,6 +406,7 @@ def test_explain_gives_the_method_or_the_reason_against_it():
     assert "not smooth enough" in reason((D * 3000).cos() * Vj(b))
     assert "rounding" in reason(cauchy(Vi(x.bfloat16()), Vj(x.bfloat16()), 1))
     assert "depends on integers" in reason(K.dropout(0.1))
+    assert "has no bounds" in reason(K * (1 + (8 * D).long() ^ 5))
     assert "skipping the others is faster" in reason((-3e4 * D).exp() * Vj(b))
     assert "only sums" in reason(D, reduction="min")
     assert "a pattern" in reason(K.masked(masks.causal()))

@@ -1,26 +1,31 @@
-"""Finds the parts of a kernel from which a narrow feature can arise, such as a peak, a ring, a dip or a shell.
+"""Finds the parts of a kernel from which a narrow feature can arise, such as a peak, a ring, a shell or a jump.
 
 Each is found by its operation alone. Where it is narrow depends on the numbers, so each block's bounds decide that.
 """
 
+import functools
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from portalazy._compiler.ir import graph, interval
+from portalazy._compiler.ir.dtypes import DType
 from portalazy._compiler.ir.graph import Node
-from portalazy._compiler.ir.interval import Interval, all_of, any_of, at_most, less, minus, times
+from portalazy._compiler.ir.interval import Interval, all_of, any_entry, any_of, at_most, less, minus, times
 from portalazy._compiler.ir.op_facts import Kind
 from portalazy._compiler.ir.op_table import op_of
-from portalazy._compiler.ir.ops import div, mul
+from portalazy._compiler.ir.ops import add, apply, div, lt, mul, ne, sub
+from portalazy._compiler.ir.promotion import cast
+from portalazy._compiler.ir.vector_ops import concat, reduce
 
+_WITHIN_ONE = frozenset(f"bessel_{name}" for name in ("j0", "j1", "jv", "i1e", "ive"))  # Each is largest near 0.
 # Probes see these from afar. Some have the same bounds everywhere, which would pass for a peak.
-_WIDE = frozenset(
-    {"sqrt", "hypot", "sin", "cos", "asin", "acos", "atan2"}
-    | {f"bessel_{name}" for name in ("j0", "j1", "jv", "y0", "y1", "i1e", "ive")}
-)
+_WIDE = _WITHIN_ONE | {"sqrt", "hypot", "sin", "cos", "asin", "acos", "atan2", "bessel_y0", "bessel_y1"}
+_JUMPING = frozenset({"floor", "rint", "sign"})
 _SATURATING = frozenset({"tanh", "sigmoid", "erf", "erfc", "ndtr", "atan", "expm1"})
 _CLIPPING = frozenset({"relu", "minimum", "maximum", "clamp"})
 _STEEP = 32  # Probes may miss a step that takes up less than the inverse of this, of its operand's range.
+_COINCIDENT = 1e-6  # A kink this near a point, as a share of its operand's range, is at that point.
 
 
 class Parts(NamedTuple):
@@ -72,8 +77,61 @@ def is_steep(step: Node, own: Interval, operands: list[Interval]) -> Node:
     )
 
 
-def may_turn_abruptly(y: Interval, x: Interval) -> Node:
-    """For each entry of `atan2(y, x)`: whether it may cross its cut, or pass close by the origin."""
-    crosses = all_of(at_most(x.low, 0), at_most(y.low, 0), at_most(interval.negated(y.high), 0))
-    distance = interval.larger(x.least_magnitude, y.least_magnitude)
-    return any_of(crosses, *(less(times(distance, _STEEP), minus(each.high, each.low)) for each in (x, y)))
+def may_jump(kernels: Node, bounds_of: Callable[[Node], Interval], at_nearest: Callable[[Node], Node]) -> Node:
+    """Whether the kernels may be discontinuous in a block, or change so abruptly that probes could miss it as well.
+
+    The two functions take a part of the kernels. They give its bounds, and its value at the boxes' nearest points.
+    """
+    nodes = graph.walk([kernels], lambda node: bool(node.axes))
+    jumps = (_may_jump(node, bounds_of) for node in nodes)
+    # The slopes beyond one kink show it from afar. Those of several can cancel, as in a hat that is made of three.
+    kinks = [_may_bend(node, bounds_of, at_nearest) for node in nodes if _is_kink(node)]
+    several = lt(1, reduce(concat(*(cast(kink, DType.FLOAT32) for kink in kinks)))) if kinks else interval.FALSE
+    return any_of(*map(any_entry, jumps), several)
+
+
+def _may_jump(node: Node, bounds_of: Callable[[Node], Interval]) -> Node:
+    """For each entry of one node."""
+    if node.op in ("remainder", "fmod"):
+        node = apply("floor", div(*node.args))
+    if node.op in _JUMPING or op_of(node).kind is Kind.COMPARISON or (node.op == "cast" and not node.dtype.is_float):
+        return ne(*bounds_of(node).ends)
+    if node.op == "atan2":
+        y, x = map(bounds_of, node.args)
+        crosses_cut = all_of(at_most(x.low, 0), at_most(y.low, 0), at_most(interval.negated(y.high), 0))
+        return any_of(crosses_cut, _passes_origin(y, x))
+    if node.op in _WITHIN_ONE:
+        x = bounds_of(node.args[-1])
+        return all_of(_passes_origin(x), less(minus(x.low, x.high), -_STEEP))
+    return interval.FALSE
+
+
+def _passes_origin(*coordinates: Interval) -> Node:
+    """Whether a box comes close to the origin, for its size."""
+    distance = functools.reduce(interval.larger, (each.least_magnitude for each in coordinates))
+    return any_of(*(less(times(distance, _STEEP), minus(each.high, each.low)) for each in coordinates))
+
+
+def _is_kink(node: Node) -> bool:
+    """A root turns sharply where a sum of squares is nearly 0. One of a clamped value has that value's kink."""
+    if node.op == "sqrt":
+        return node.args[0].op not in _CLIPPING
+    return node.dtype.is_float and node.op in _CLIPPING | {"abs", "hypot"}
+
+
+def _may_bend(kink: Node, bounds_of: Callable[[Node], Interval], at_nearest: Callable[[Node], Node]) -> Node:
+    """For each entry of a kink: whether it may lie in the block. The probes see one at the nearest points."""
+
+    def is_elsewhere(gap: Node) -> Node:
+        bounds = bounds_of(gap)
+        least = add(times(bounds.least_magnitude, 2), times(minus(bounds.high, bounds.low), _COINCIDENT))
+        return less(least, apply("abs", at_nearest(gap)))
+
+    def changes_sign(gap: Node) -> Node:
+        return all_of(less(bounds_of(gap).low, 0), less(interval.negated(bounds_of(gap).high), 0))
+
+    first, *others = kink.args
+    if kink.op in ("sqrt", "hypot"):
+        return all_of(_passes_origin(*map(bounds_of, kink.args)), any_of(*map(is_elsewhere, kink.args)))
+    gaps = [sub(first, other) for other in others] or [first]
+    return any_of(*(all_of(changes_sign(gap), is_elsewhere(gap)) for gap in gaps))

@@ -547,6 +547,21 @@ def digamma(y: Node, x: Interval) -> Interval:
     return _widened(Interval(*_at_ends(y, x), any_of(x.unknown, any_entry(at_most(x.low, 0)))), _FUNCTION_ULPS)
 
 
+def zeta(y: Node, order: Interval, x: Interval) -> Interval:
+    """It falls for positive operands, and has a pole at each other whole number."""
+    high, low = _at_ends(y, order, x)
+    return _widened_past_underflow(low, high, any_of(x.unknown, any_entry(at_most(x.low, 0))), x.high)
+
+
+def bessel_iv(y: Node, order: Interval, x: Interval) -> Interval:
+    """It rises for positive operands, and is odd or even as its order is. It is NaN where I0 overflows."""
+    x = x if float(y.args[0].attr) % 2 else absolute(y, x)
+    bounds = _widened(Interval(*_at_ends(y, order, x), sign=x.sign), _FUNCTION_ULPS)
+    error = _underflow_error(x.magnitude)
+    overflows = any_entry(negation(less(operation("exp", plus(x.magnitude, 1)), math.inf)))
+    return Interval(minus(bounds.low, error), plus(bounds.high, error), any_of(x.unknown, overflows))
+
+
 def bessel_y(y: Node, x: Interval) -> Interval:
     """Y0 and Y1 rise from minus infinity at 0, and then oscillate between -0.35 and 0.53."""
     unknown = any_of(x.unknown, _outside(x, 0, math.inf), x.may_be_infinite)

@@ -273,10 +273,11 @@ ELEMENTWISE_OPS: dict[str, Op] = {
                   interval=rules.digamma),
     # Hurwitz's zeta function, of a constant whole order above 1 and of x.
     "zeta": Op(REAL, "zeta_{T}({0}, {1})",
-               lambda g, y, s, x: (None, mul(mul(g, -float(s.attr)), apply("zeta", float(s.attr) + 1, x))), 100, _JUMP),
+               lambda g, y, s, x: (None, mul(mul(g, -float(s.attr)), apply("zeta", float(s.attr) + 1, x))), 100, _JUMP,
+               interval=rules.zeta),
     "bessel_i0": _first_kind("i{}", 0, interval=rules.nan_at_infinity(rules.even(rules.increasing()))),
     "bessel_i1": _first_kind("i{}", 1, zero=FIRST, interval=rules.nan_at_infinity(rules.increasing())),
-    "bessel_iv": _first_kind("i{}", None),
+    "bessel_iv": _first_kind("i{}", None, interval=rules.bessel_iv),
     "bessel_i0e": _first_kind("i{}e", 0, interval=rules.even(rules.decreasing(is_finite=True))),
     "bessel_i1e": _first_kind("i{}e", 1, zero=FIRST, interval=rules.within_one),
     "bessel_ive": _first_kind("i{}e", None, interval=rules.within_one),

@@ -9,6 +9,7 @@ A row of these Programs is a block: a box of rows and a box of columns. Two thin
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,10 +21,8 @@ from portalazy._compiler.analysis.ranges import Ranges
 from portalazy._compiler.ir import graph, interval
 from portalazy._compiler.ir.domains import unchecked_gather
 from portalazy._compiler.ir.graph import COLUMN, ROW, Node
-from portalazy._compiler.ir.interval import Interval, any_entry, any_of
+from portalazy._compiler.ir.interval import Interval, any_of
 from portalazy._compiler.ir.monoids import Sum
-from portalazy._compiler.ir.op_facts import Kind
-from portalazy._compiler.ir.op_table import op_of
 from portalazy._compiler.ir.ops import add, apply, div, eq, le, lt, mul, ne, square, sub, where
 from portalazy._compiler.ir.program import Fold, Program, program
 from portalazy._compiler.ir.promotion import cast
@@ -47,7 +46,6 @@ _MOST_PEAK = 64  # If a kernel's bound is this many times the probes' mean, they
 _MOST_PEAK_WITHIN = 3  # The same for a part of a kernel, if it peaks at neither the nearest nor the farthest points.
 _SHORT_LINE = 1 / 16  # As a share of the block's longest side. A line that is shorter hardly leaves its point.
 _UNSEEN_SHARE = 0.1  # The root mean square of such a peak or of a jump over the block, as a share of its bound.
-_STEPS = frozenset({"floor", "rint", "sign"})
 
 
 @cache
@@ -178,30 +176,24 @@ def block_errors(separated: Separated) -> Program:
         weighed([extract(lines, kernel * count + start, width) for kernel in range(kernels.width)])
         for start, width in ((0, by_rows), (by_rows, count - by_rows))
     )
-    low, high = sub(centre, half), add(centre, half)
-    if (bounds := _bounds(separated, low, high, _caps(separated, centre, half, means))) is None:
-        # Without bounds, only the distance between the boxes keeps a pole at equal points out of a block.
-        touch = eq(reduce(apply("not", le(*_overlap(separated, low, high)))), 0)
-        unseen, left_out = where(touch, np.inf, mul(at_rows, 0)), add(mul(at_rows, 0), np.inf)
-    else:
-        magnitude, spread, unknown, may_jump, hidden = bounds
-        bound = of_vector(mul(magnitude, _UNSEEN_SHARE))
-        unseen = where(may_jump, of_vector(mul(spread, _UNSEEN_SHARE)), 0)
-        unseen = where(le(bound, of_vector(mul(mean, _MOST_PEAK * _UNSEEN_SHARE))), unseen, bound)
-        if hidden:
-            unseen = add(unseen, of_vector(mul(hidden, _UNSEEN_SHARE)))
-        likely = add(mul(mean, 2), mul(magnitude, _UNSEEN_SHARE))
-        left_out = of_vector(where(lt(likely, magnitude), likely, magnitude))
-        unseen, left_out = (where(unknown, np.inf, each) for each in (unseen, left_out))
+    magnitude, spread, unknown, may_jump, hidden = _bounds(separated, _extremes(separated, centre, half), means)
+    bound = of_vector(mul(magnitude, _UNSEEN_SHARE))
+    unseen = where(may_jump, of_vector(mul(spread, _UNSEEN_SHARE)), 0)
+    unseen = where(le(bound, of_vector(mul(mean, _MOST_PEAK * _UNSEEN_SHARE))), unseen, bound)
+    if hidden:
+        unseen = add(unseen, of_vector(mul(hidden, _UNSEEN_SHARE)))
+    likely = add(mul(mean, 2), mul(magnitude, _UNSEEN_SHARE))
+    left_out = of_vector(where(lt(likely, magnitude), likely, magnitude))
+    unseen, left_out = (where(unknown, np.inf, each) for each in (unseen, left_out))
     return program(Fold(Sum(), (concat(at_rows, at_columns, unseen, left_out),)))
 
 
-def _caps(separated: Separated, centre: Node, half: Node, means: Node) -> list[Node]:
+def _caps(separated: Separated, extremes: tuple[Node, Node], means: Node) -> list[Node]:
     """For each part that may peak, the magnitude up to which the probes have seen enough of it.
 
     `means` has the probes' means of the kernels, and then of those parts.
     """
-    caps, start, extremes = [], separated.kernels.width, _extremes(separated, centre, half)
+    caps, start = [], separated.kernels.width
     for part in peaks.parts_of(separated.kernels).peaks:
         mean = cast(extract(means, start, part.width), part.dtype)
         expected = interval.larger(*(apply("abs", _at(separated, points, part)) for points in extremes))
@@ -221,28 +213,31 @@ class _Bounds(NamedTuple):
     hidden: Node | None  # The share of each spread that is due to peaks and steps which the probes may have missed.
 
 
-def _bounds(separated: Separated, low: Node, high: Node, caps: list[Node]) -> _Bounds | None:
-    """None if an operation has no bounds."""
-    x, y = separated.x, separated.y
+def _boxed(separated: Separated) -> tuple[Separated, Callable[[], Intervals]]:
+    """The same kernels, made ready for interval arithmetic over a block, and a function that starts it."""
+    x, y, (_, _, centre, half) = separated.x, separated.y, _boxes(separated)
+    low, high = sub(centre, half), add(centre, half)
     boxed = graph.moved_input(x, separated.first, COLUMN)  # `Intervals` takes a row's values for exact.
     (kernels,) = graph.substitute([separated.kernels], {x: boxed})
     boxes = [concat(extract(low, *part), extract(high, *part)) for part in ((0, x.width), (x.width, y.width))]
-    intervals = Intervals((boxed, y), boxes, Ranges({}))
+    return replace(separated, x=boxed, kernels=kernels), lambda: Intervals((boxed, y), boxes, Ranges({}))
+
+
+@cache
+def has_bounds(separated: Separated) -> bool:
+    """Whether interval arithmetic can say anything of the kernels. If not, nothing would find what probes miss."""
+    boxed, new_intervals = _boxed(separated)
+    return not is_true(new_intervals().of(boxed.kernels).unknown)
+
+
+def _bounds(separated: Separated, extremes: tuple[Node, Node], means: Node) -> _Bounds:
+    boxed, new_intervals = _boxed(separated)
+    kernels, intervals, caps = boxed.kernels, new_intervals(), _caps(separated, extremes, means)
     found = intervals.of(kernels)
-    if is_true(found.unknown):
-        return None
-    steps, turns = [], []
-    for node in graph.walk([kernels], lambda node: bool(node.axes)):
-        if node.op in _STEPS or op_of(node).kind is Kind.COMPARISON or (node.op == "cast" and not node.dtype.is_float):
-            steps.append(intervals.of(node))
-        elif node.op in ("remainder", "fmod"):
-            steps.append(intervals.of(apply("floor", div(*node.args))))
-        elif node.op == "atan2":
-            turns.append(peaks.may_turn_abruptly(*map(intervals.of, node.args)))
-    may_jump = any_of(*map(any_entry, (*turns, *(ne(step.low, step.high) for step in steps))))
+    may_jump = peaks.may_jump(kernels, intervals.of, lambda part: _at(boxed, extremes[0], part))
     unknown = any_of(found.unknown, found.may_be_infinite)
     spread = interval.minus(found.high, found.low)
-    hidden = _hidden(peaks.parts_of(kernels), caps, lambda: Intervals((boxed, y), boxes, Ranges({})))
+    hidden = _hidden(peaks.parts_of(kernels), caps, new_intervals)
 
     def exact(node: Node) -> Node:
         return node if node.op == "constant" else interval.operation("exact", node)

@@ -12,6 +12,7 @@ import numpy as np
 from portalazy._compiler.analysis.kernel_points import MOST_DIMENSIONS
 from portalazy._compiler.ir import half_types
 from portalazy._compiler.ir.program import Fold, Program
+from portalazy._compiler.transforms import interpolation_error
 from portalazy._compiler.transforms.interpolation import Floats
 from portalazy._compiler.transforms.separation import separated
 from portalazy._runtime.call import Call
@@ -150,6 +151,8 @@ def _started(call: Call, values: Sequence[Any], place: Place, tolerance: float, 
     estimate = costs.of(form, call.rows, call.columns, time_share * call.program.pair_cost, limits)
     if estimate.sorting + estimate.foretelling > _MOST_TRYING * estimate.plain and not is_forced:
         return TOO_SMALL
+    if not interpolation_error.has_bounds(form):
+        return "an operation of the kernel has no bounds"
     if 4 * max(call.rows, call.columns) <= MOST_POINTS and costs.fits(form, call.rows, call.columns, limits):
         with _unless_out_of_memory():
             try:
