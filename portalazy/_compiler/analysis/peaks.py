@@ -34,6 +34,11 @@ class Parts(NamedTuple):
     steps: list[Node]  # These may level off, and so act as a jump. Two of them can make a shell.
 
 
+def varying(kernels: Node) -> list[Node]:
+    """The nodes of the kernels that depend on a point, arguments first."""
+    return graph.walk([kernels], lambda node: bool(node.axes))
+
+
 @cache
 def parts_of(kernels: Node) -> Parts:
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
@@ -46,7 +51,7 @@ def parts_of(kernels: Node) -> Parts:
         return op_of(node).kind is Kind.REAL and not is_scaled and node.op not in _WIDE | _SATURATING
 
     (kernels,) = graph.rewrite([kernels], rule)
-    nodes = [node for node in graph.walk([kernels], lambda node: bool(node.axes)) if node.dtype.is_float]
+    nodes = [node for node in varying(kernels) if node.dtype.is_float]
     steps = [node for node in nodes if node.op in _SATURATING | _CLIPPING or node.op == "exp"]
     return Parts(kernels, list(filter(can_peak, nodes)), steps)
 
@@ -82,7 +87,7 @@ def may_jump(kernels: Node, bounds_of: Callable[[Node], Interval], at_nearest: C
 
     The two functions take a part of the kernels. They give its bounds, and its value at the boxes' nearest points.
     """
-    nodes = graph.walk([kernels], lambda node: bool(node.axes))
+    nodes = varying(kernels)
     jumps = (_may_jump(node, bounds_of) for node in nodes)
     # The slopes beyond one kink show it from afar. Those of several can cancel, as in a hat that is made of three.
     kinks = [_may_bend(node, bounds_of, at_nearest) for node in nodes if _is_kink(node)]

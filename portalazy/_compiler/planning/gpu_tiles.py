@@ -95,12 +95,12 @@ def _selects(program: Program) -> bool:
     return any(fold.monoid.names_columns for fold in program.folds)
 
 
-def _deciding(program: Program) -> set[Node]:
-    """The nodes whose last bits may decide something, and so must be those of a plain loop."""
+def _bit_exact(program: Program) -> set[Node]:
+    """The nodes that need a plain loop's bits, unless pinned: those decide something, or a gradient recomputes them."""
     found = bilinear.error_sensitive(program.conditions, program.nodes)
     if _selects(program):  # Only a prefilter's scores are free, since their winners are ranked again.
         found |= set(program.nodes) - {node.args[0] for node in program.nodes if node.op == "estimate"}
-    return found
+    return found.union(graph.walk([node for node in program.nodes if node.op == "rounded"]))
 
 
 def may_pin(limits: Limits, policy: Policy) -> bool:
@@ -122,14 +122,9 @@ def pinned_forms(program: Program, policy: Policy) -> dict[Node, Bilinear]:
     return found
 
 
-def _recomputed(program: Program) -> list[Node]:
-    """The nodes that a gradient computes again, and must get the same bits for."""
-    return graph.walk([node for node in program.nodes if node.op == "rounded"])
-
-
 def _forms(program: Program, pinned: Mapping[Node, Bilinear], may_use_cores: bool) -> dict[Node, Bilinear | None]:
     """Each contraction with its form for tensor cores or None, the pinned ones first."""
-    plain = _deciding(program).union(_recomputed(program))
+    plain = _bit_exact(program)
     others = {
         node: bilinear.form_of(node) if may_use_cores and node not in plain else None
         for node in program.nodes
@@ -165,7 +160,7 @@ def _buffers_for_sums(program: Program, sums: Mapping[Node, WideSum]) -> int:
 def _shared(program: Program, contractions: Iterable[Node], sums: Iterable[Node]) -> frozenset[Node]:
     """The contractions, and the terms of wide sums, that a work-item can compute in part for its neighbours' rows."""
     # Sharing a contraction changes the order of its terms.
-    in_order = _deciding(program).union(_recomputed(program))
+    in_order = _bit_exact(program)
 
     def own_leaves(term: Node) -> list[Node]:
         """Those that a work-item has for its own row only, or can read only at an index that is a constant."""

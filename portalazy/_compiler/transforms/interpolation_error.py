@@ -75,19 +75,14 @@ def _boxes(separated: Separated) -> tuple[Node, Node, Node, Node]:
     return numbers[0], numbers[1], concat(*centres), concat(*halves)
 
 
-def _overlap(separated: Separated, low: Node, high: Node) -> tuple[Node, Node]:
-    """The ends of the two boxes' overlap, on the axes that both have. They are reversed where there is a gap."""
-    rows, shared = separated.x.width, min(separated.x.width, separated.y.width)
-    start = apply("maximum", extract(low, 0, shared), extract(low, rows, shared))
-    return start, apply("minimum", extract(high, 0, shared), extract(high, rows, shared))
-
-
 def _extremes(separated: Separated, centre: Node, half: Node) -> tuple[Node, Node]:
     """The nearest points of the two boxes, and the farthest."""
     low, high = sub(centre, half), add(centre, half)
-    start, end = _overlap(separated, low, high)
-    common = add(start, mul(sub(end, start), _COMMON_POINT))
     sides = ((0, separated.x.width), (separated.x.width, separated.y.width))
+    axes = min(separated.x.width, separated.y.width)  # Those that both sides have.
+    lows, highs, centres = ([extract(values, at, axes) for at, _ in sides] for values in (low, high, centre))
+    start, end = apply("maximum", *lows), apply("minimum", *highs)  # Of the overlap. A gap reverses them.
+    common = add(start, mul(sub(end, start), _COMMON_POINT))
 
     def on_both_sides(*shared: Node) -> Node:
         """Each side's values on the axes that both have, followed by its centre on the others."""
@@ -99,8 +94,7 @@ def _extremes(separated: Separated, centre: Node, half: Node) -> tuple[Node, Nod
         )
 
     nearest = apply("minimum", apply("maximum", on_both_sides(common, common), low), high)
-    rows_are_lower = le(*(extract(centre, at, common.width) for at, _ in sides))
-    lows, highs = ([extract(ends, at, common.width) for at, _ in sides] for ends in (low, high))
+    rows_are_lower = le(*centres)
     return nearest, on_both_sides(where(rows_are_lower, lows[0], highs[0]), where(rows_are_lower, highs[1], lows[1]))
 
 
@@ -253,7 +247,7 @@ def _hidden(parts: peaks.Parts, caps: list[Node], new_intervals: Callable[[], In
     if not parts.peaks and not parts.steps:
         return None
     whole, tamed, cap_of = new_intervals(), new_intervals(), dict(zip(parts.peaks, caps, strict=True))
-    for node in graph.walk([parts.kernels], lambda node: bool(node.axes)):
+    for node in peaks.varying(parts.kernels):
         if node not in cap_of and node not in parts.steps:
             continue
         own, operands = tamed.of(node), list(map(tamed.of, node.args))
